@@ -1,0 +1,62 @@
+// The gRPC contract as TypeScript. A decoded message has every scalar and list, but a field that holds a message is
+// null when the sender left it out, whatever its type says.
+import type { Writer } from 'protobufjs';
+import { tokenwire } from './generated/worker.js';
+
+export import v1 = tokenwire.v1;
+
+interface Codec<Decoded, Plain> {
+  encode(message: Plain): Writer;
+  decode(bytes: Uint8Array): Decoded;
+}
+
+function serializer<Plain>(codec: Codec<unknown, Plain>) {
+  return (message: Plain) => {
+    const bytes = codec.encode(message).finish();
+    return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+  };
+}
+
+function method<Request, PlainRequest, Response, PlainResponse>(
+  name: string,
+  request: Codec<Request, PlainRequest>,
+  response: Codec<Response, PlainResponse>,
+  streams = false,
+) {
+  return {
+    path: `/tokenwire.v1.WorkerService/${name}`,
+    requestStream: streams,
+    responseStream: streams,
+    requestSerialize: serializer(request),
+    requestDeserialize: (bytes: Buffer) => request.decode(bytes),
+    responseSerialize: serializer(response),
+    responseDeserialize: (bytes: Buffer) => response.decode(bytes),
+  };
+}
+
+export const workerService = {
+  describe: method('Describe', v1.DescribeRequest, v1.DescribeResponse),
+  generate: method('Generate', v1.GenerateRequest, v1.GenerateResponse, true),
+  abort: method('Abort', v1.AbortRequest, v1.AbortResponse),
+  flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
+  stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
+  applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
+  getStatus: method('GetStatus', v1.GetStatusRequest, v1.GetStatusResponse),
+};
+
+/**
+ * Options for both ends of a connection. The defaults are too small for a tokenizer or a long prompt's scores. There
+ * are no keepalive pings, because heartbeats on the stream tell a hang.
+ */
+export const channelOptions = {
+  'grpc.max_receive_message_length': 256 * 1024 * 1024,
+  'grpc-node.max_session_memory': Number.MAX_SAFE_INTEGER,
+};
+
+/** The state that a worker starts in. */
+export const initialFleetState = new v1.FleetState({ weightVersion: 'default' });
+
+/** Positive if `a` is the newer state, negative if `b` is, and 0 if they are the same. */
+export function compareFleetStates(a: v1.FleetState, b: v1.FleetState): number {
+  return a.epoch - b.epoch || Number(a.nonce > b.nonce) - Number(a.nonce < b.nonce);
+}

@@ -1,0 +1,17 @@
+// Generates the gRPC codecs and compiles the source into dist/.
+import { execFileSync } from 'node:child_process';
+import { chmodSync, cpSync, mkdirSync, rmSync } from 'node:fs';
+
+const run = (script, ...args) => execFileSync(process.execPath, [script, ...args], { stdio: 'inherit' });
+
+mkdirSync('proto/generated', { recursive: true });
+run(
+  'node_modules/protobufjs-cli/bin/pbjs',
+  ...['--target', 'static-module', '--wrap', 'esm', '--dts', '--force-long', '--null-semantics', '--root', 'tokenwire'],
+  ...['--no-verify', '--no-convert', '--no-delimited', '--no-service', '--no-typeurl', '--no-create'],
+  ...['--out', 'proto/generated/worker.js', 'proto/tokenwire/v1/worker.proto'],
+);
+rmSync('dist', { recursive: true, force: true });
+cpSync('proto/generated', 'dist/proto/generated', { recursive: true });
+run('node_modules/typescript/bin/tsc');
+chmodSync('dist/cli/main.js', 0o755);
