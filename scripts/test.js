@@ -5,6 +5,6 @@ import './setup.js';
 const tap = (args, stdio) => spawnSync(process.execPath, ['node_modules/tap/dist/esm/run.mjs', ...args], { stdio });
 
 // .taprc drops tap's TypeScript loader. tap applies that by rebuilding itself, which takes effect from its next start.
-const { signature } = await import('@tapjs/test');
-if (signature.includes('@tapjs/typescript')) tap(['build'], 'ignore');
+const { default: root } = await import('tap');
+if (root.pluginSignature.includes('@tapjs/typescript')) tap(['build'], 'ignore');
 process.exit(tap(process.argv.slice(2), 'inherit').status ?? 1);
