@@ -43,8 +43,11 @@ export interface Backend {
   /** Ends every sequence that has no slot, now and from now on, with ERROR_CODE_UNAVAILABLE. */
   drain(): void;
   flushCache(): Promise<void>;
-  /** Loads the safetensors files in `folder` beside the serving weights. Staging the same digest again is cheap. */
-  stage(digest: string, folder: string): Promise<void>;
+  /**
+   * Loads the safetensors files in `folder` beside the serving weights, or rejects with a `Refusal`. Staging the same
+   * digest again is cheap. A backend that cannot change its weights leaves this out.
+   */
+  stage?(digest: string, folder: string): Promise<void>;
   /**
    * Applies a newer state between two steps; its checkpoint is the serving one or has been staged. Resolves once no
    * later token can come from the old state. It does not wait for PAUSE_MODE_WAIT's sequences to finish.

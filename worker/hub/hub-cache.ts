@@ -1,0 +1,94 @@
+import { createHash, randomUUID } from 'node:crypto';
+import { createWriteStream, existsSync, statSync } from 'node:fs';
+import { mkdir, readdir, readFile, rename, rm, symlink, writeFile } from 'node:fs/promises';
+import { dirname, join, relative } from 'node:path';
+import type { Readable } from 'node:stream';
+import { pipeline } from 'node:stream/promises';
+import { COMMIT, type HubFile } from './hub-repository.js';
+
+/** A partial download that has not grown for this long belongs to a process that was killed. */
+const ABANDONED_MS = 15 * 60_000;
+
+const stat = (path: string) => statSync(path, { throwIfNoEntry: false });
+
+/** Makes `path` appear whole or not at all, so that processes can fill one cache at once without a lock. */
+async function publish(path: string, create: (temporary: string) => Promise<void>): Promise<void> {
+  const temporary = `${path}.${randomUUID()}.incomplete`;
+  await mkdir(dirname(path), { recursive: true });
+  try {
+    await create(temporary);
+    await rename(temporary, path);
+  } finally {
+    await rm(temporary, { force: true });
+  }
+}
+
+/**
+ * One model's part of the cache that is shared with Python's huggingface_hub: `refs/<revision>` holds a commit,
+ * and `snapshots/<commit>/<name>` links to `blobs/<hash>`.
+ */
+export class HubCache {
+  private readonly root: string;
+
+  constructor(cacheFolder: string, id: string) {
+    this.root = join(cacheFolder, `models--${id.replace('/', '--')}`);
+  }
+
+  snapshot(commit: string): string {
+    return join(this.root, 'snapshots', commit);
+  }
+
+  /** The commit that a revision named when it was last downloaded. */
+  async commitOf(revision: string): Promise<string | undefined> {
+    if (COMMIT.test(revision)) return revision;
+    const ref = join(this.root, 'refs', revision);
+    return existsSync(ref) ? (await readFile(ref, 'utf8')).trim() : undefined;
+  }
+
+  async remember(revision: string, commit: string): Promise<void> {
+    if ((await this.commitOf(revision)) === commit) return;
+    await publish(join(this.root, 'refs', revision), (temporary) => writeFile(temporary, commit));
+  }
+
+  /** Puts a file into a snapshot. `download` is called only if the cache lacks its bytes, or has too few of them. */
+  async add(commit: string, file: HubFile, download: () => Promise<Readable>, advance: (bytes: number) => void) {
+    const link = join(this.snapshot(commit), file.name);
+    if (stat(link)?.size === file.size) return;
+    // The hash comes from the network and becomes a file name.
+    const blob = join(this.root, 'blobs', file.hash.replace(/[^0-9a-f]/g, '_'));
+    if (stat(blob)?.size !== file.size) {
+      await publish(blob, async (temporary) => {
+        await this.removeAbandoned();
+        await save(await download(), temporary, file, advance);
+      });
+    }
+    await publish(link, (temporary) => symlink(relative(dirname(link), blob), temporary));
+  }
+
+  private async removeAbandoned(): Promise<void> {
+    for (const name of await readdir(join(this.root, 'blobs'))) {
+      const path = join(this.root, 'blobs', name);
+      const idle = Date.now() - (stat(path)?.mtimeMs ?? 0);
+      if (/\.[0-9a-f-]{36}\.incomplete$/.test(name) && idle > ABANDONED_MS) await rm(path, { force: true });
+    }
+  }
+}
+
+async function save(body: Readable, path: string, file: HubFile, advance: (bytes: number) => void): Promise<void> {
+  const hash = file.hash.length === 64 ? createHash('sha256') : createHash('sha1').update(`blob ${file.size}\0`);
+  let received = 0;
+  async function* count(chunks: AsyncIterable<Buffer>) {
+    for await (const chunk of chunks) {
+      hash.update(chunk);
+      received += chunk.length;
+      advance(received);
+      yield chunk;
+    }
+  }
+  const cause = await pipeline(body, count, createWriteStream(path)).catch((error: Error) => error);
+  if (cause || received < file.size) {
+    const reason = cause ? ` (${cause.message})` : '';
+    throw new Error(`The download of ${file.name} was truncated at ${received} of ${file.size} bytes${reason}.`);
+  }
+  if (hash.digest('hex') !== file.hash) throw new Error(`The download of ${file.name} does not match its checksum.`);
+}

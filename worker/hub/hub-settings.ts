@@ -1,0 +1,29 @@
+import { existsSync, readFileSync } from 'node:fs';
+import { homedir } from 'node:os';
+import { join } from 'node:path';
+
+export interface HubSettings {
+  endpoint: string;
+  token?: string;
+  cacheFolder: string;
+  offline: boolean;
+}
+
+/** Expands a leading `~`, which no shell has done for a path from a .env file or a container's definition. */
+export function expandHome(path: string): string {
+  return path.replace(/^~(?=$|[/\\])/, homedir);
+}
+
+/** Reads the variables that Python's huggingface_hub reads, with its precedence, so that both find the same files. */
+export function readHubSettings(env: NodeJS.ProcessEnv): HubSettings {
+  const home = expandHome(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
+  const tokenFile = expandHome(env.HF_TOKEN_PATH || join(home, 'token'));
+  const token =
+    env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN || (existsSync(tokenFile) ? readFileSync(tokenFile, 'utf8') : '');
+  return {
+    endpoint: (env.HF_ENDPOINT || 'https://huggingface.co').replace(/\/+$/, ''),
+    token: token.trim() || undefined,
+    cacheFolder: expandHome(env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(home, 'hub')),
+    offline: /^(1|on|yes|true)$/i.test(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE || ''),
+  };
+}

@@ -1,0 +1,75 @@
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
+import type { Backend } from '../backend.js';
+import { Refusal } from '../refusal.js';
+
+export interface WeightFolders {
+  /** The weights that the worker started with. */
+  folder: string;
+  checkpointDir?: string;
+}
+
+/** This worker could not stage any checkpoint, however good. */
+export class CannotStage extends Error {}
+
+/** Returns a function that runs tasks one after another. */
+function inTurns() {
+  let last: Promise<unknown> = Promise.resolve();
+  return <Result>(task: () => Promise<Result>): Promise<Result> => {
+    const result = last.then(task);
+    last = result.catch(() => {});
+    return result;
+  };
+}
+
+/** Keeps a worker in the newest fleet state that it has been told of. Every call is safe to repeat, in any order. */
+export class FleetMember {
+  /** The last state that the backend applied. */
+  state: v1.FleetState = initialFleetState;
+  private readonly applying = inTurns();
+  /** Apart from `applying`, so that a pause does not wait for a checkpoint to load. */
+  private readonly staging = inTurns();
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly folders: WeightFolders,
+    private readonly onChange: () => void,
+  ) {}
+
+  stage(digest: string): Promise<void> {
+    return this.staging(() => this.load(digest));
+  }
+
+  async apply(state: v1.FleetState | null): Promise<void> {
+    if (!state) throw new Refusal('ApplyState needs a state.');
+    if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
+    await this.applying(async () => {
+      if (compareFleetStates(state, this.state) <= 0) return;
+      const enter = async () => {
+        await this.load(state.checkpointDigest);
+        await this.backend.apply(state);
+        this.state = state;
+      };
+      // No other checkpoint may be staged between the staging of this one and the switch to it.
+      await (state.checkpointDigest === this.state.checkpointDigest ? enter() : this.staging(enter));
+      this.onChange();
+    });
+  }
+
+  private async load(digest: string): Promise<void> {
+    if (digest === this.state.checkpointDigest) return;
+    if (!this.backend.stage)
+      throw new CannotStage(`Weights cannot be updated through a ${this.backend.device} worker.`);
+    await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder);
+  }
+
+  private keptFolder(digest: string): string {
+    const { checkpointDir } = this.folders;
+    if (!/^[0-9a-f]{1,128}$/.test(digest)) throw new Refusal('A checkpoint digest must be lower-case hexadecimal.');
+    if (!checkpointDir) throw new CannotStage('This worker was started without --checkpoint-dir.');
+    const folder = join(checkpointDir, digest);
+    if (existsSync(folder)) return folder;
+    throw new Refusal(`${folder} does not exist. Gateways and workers must share one --checkpoint-dir.`);
+  }
+}

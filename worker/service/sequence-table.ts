@@ -1,0 +1,147 @@
+import { EventEmitter } from 'node:events';
+import { v1 } from '../../proto/contract.js';
+import type { Backend, StepReport } from '../backend.js';
+import { Refusal } from '../refusal.js';
+import type { GatewayStream } from './gateway-stream.js';
+import { RequestRecord, type SequenceObserver, type SequenceRecord } from './request-record.js';
+
+export interface QueueLimits {
+  /** Sequences beyond those that the slots hold. */
+  maxQueuedRequests: number;
+  maxQueuedTokens: number;
+}
+
+interface Entry {
+  stream: GatewayStream;
+  /** The gateway's name for the sequence. The table's key is the process-wide one. */
+  attempt: number;
+  accepted: boolean;
+  record: SequenceRecord;
+}
+
+type Reply = Pick<StepReport, 'accepted' | 'started' | 'updates' | 'weightVersion'>;
+
+/** The last update of a sequence that has `start` output tokens. */
+export function errorUpdate(attempt: number, start: number, refusal: Refusal): v1.SequenceUpdate.$Properties {
+  const { code, message, param } = refusal;
+  return { attempt, start, finishReason: v1.FinishReason.FINISH_REASON_ERROR, error: { code, message, param } };
+}
+
+/**
+ * Every gateway's sequences that have not ended. It bounds the backend's queue, and sends each report's parts to the
+ * streams that they belong to. It emits `change` when the load may have fallen.
+ */
+export class SequenceTable extends EventEmitter<{ change: [] }> {
+  /** Sequences that hold a slot, as the backend last reported. */
+  running = 0;
+  private readonly entries = new Map<number, Entry>();
+  private lastId = 0;
+  private queuedTokens = 0;
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly limits: QueueLimits,
+    private readonly observer: SequenceObserver,
+  ) {
+    super();
+    this.setMaxListeners(0);
+  }
+
+  get size(): number {
+    return this.entries.size;
+  }
+
+  /** Queues all of a checked submission's sequences, or throws a `Refusal`. */
+  submit(stream: GatewayStream, submission: v1.Submission): void {
+    const request = new RequestRecord(submission, this.observer);
+    const { maxQueuedRequests, maxQueuedTokens } = this.limits;
+    expectRoom(submission.sequences.length, this.size, this.backend.slots + maxQueuedRequests, 'requests');
+    expectRoom(request.queuedTokens, this.queuedTokens, maxQueuedTokens, 'tokens');
+    this.queuedTokens += request.queuedTokens;
+    for (const sequence of submission.sequences) {
+      const { attempt, outputIds } = sequence;
+      this.lastId = (this.lastId + 1) >>> 0;
+      this.entries.set(this.lastId, { stream, attempt, accepted: false, record: request.sequence(outputIds.length) });
+      stream.attempts.set(attempt, this.lastId);
+      sequence.attempt = this.lastId;
+    }
+    this.backend.submit(submission);
+  }
+
+  /** Drops a stream's attempts without a further reply. */
+  cancel(stream: GatewayStream, attempts: Iterable<number>): void {
+    const ids = [...new Set(attempts)].flatMap((attempt) => stream.attempts.get(attempt) ?? []);
+    if (ids.length === 0) return;
+    for (const id of ids) this.remove(id);
+    this.backend.cancel(ids);
+    this.emit('change');
+  }
+
+  async abort({ all, requestIds }: v1.AbortRequest): Promise<number> {
+    const named = new Set(requestIds);
+    const ids = [...this.entries].flatMap(([id, { record }]) => (all || named.has(record.requestId) ? id : []));
+    if (ids.length > 0) await this.backend.abort(ids);
+    return ids.length;
+  }
+
+  /** Ends every sequence with an error, where its gateway last saw it. */
+  evict(refusal: Refusal, weightVersion: string): void {
+    const updates = [...this.entries].map(([id, { record }]) => errorUpdate(id, record.position, refusal));
+    if (updates.length > 0) this.backend.cancel([...this.entries.keys()]);
+    this.deliver({ accepted: [], started: [], updates, weightVersion, running: 0, queued: 0 });
+  }
+
+  /** Sends one message to each stream that the report concerns. Parts about cancelled sequences are dropped. */
+  deliver(report: StepReport): void {
+    const replies = new Map<GatewayStream, Reply>();
+    const replyTo = ({ stream }: Entry): Reply => {
+      let reply = replies.get(stream);
+      if (!reply) {
+        reply = { accepted: [], started: [], updates: [], weightVersion: report.weightVersion };
+        replies.set(stream, reply);
+      }
+      return reply;
+    };
+    const accept = (entry?: Entry) => {
+      if (!entry || entry.accepted) return;
+      entry.accepted = true;
+      replyTo(entry).accepted.push(entry.attempt);
+    };
+
+    for (const id of report.accepted) accept(this.entries.get(id));
+    for (const id of report.started) {
+      const entry = this.entries.get(id);
+      if (!entry) continue;
+      this.queuedTokens -= entry.record.start();
+      replyTo(entry).started.push(entry.attempt);
+    }
+    for (const update of report.updates) {
+      const id = update.attempt ?? 0;
+      const entry = this.entries.get(id);
+      if (!entry) continue;
+      // A sequence may be aborted before the backend has accepted it, as while its grammar compiles.
+      if (!update.error) accept(entry);
+      entry.record.advance(update.tokenIds?.length ?? 0);
+      update.attempt = entry.attempt;
+      replyTo(entry).updates.push(update);
+      if (update.finishReason) this.remove(id, update);
+    }
+    this.running = report.running;
+    for (const [stream, reply] of replies) stream.send(reply);
+    this.emit('change');
+  }
+
+  private remove(id: number, last?: v1.SequenceUpdate.$Properties): void {
+    const { stream, attempt, record } = this.entries.get(id) as Entry;
+    this.entries.delete(id);
+    stream.attempts.delete(attempt);
+    this.queuedTokens -= record.end(last);
+  }
+}
+
+function expectRoom(wanted: number, used: number, limit: number, unit: 'requests' | 'tokens'): void {
+  if (used + wanted <= limit) return;
+  const flag = `--max-queued-${unit}`;
+  if (wanted > limit) throw new Refusal(`This request alone is more than the worker's queue holds (${flag}).`);
+  throw new Refusal(`The worker's queue is full (${flag}).`, '', v1.ErrorCode.ERROR_CODE_OVERLOADED);
+}

@@ -1,0 +1,141 @@
+import { readFile } from 'node:fs/promises';
+import { type AddressInfo, isIPv6 } from 'node:net';
+import { setTimeout as delay } from 'node:timers/promises';
+import { promisify } from 'node:util';
+import { type handleUnaryCall, Server, ServerCredentials, status } from '@grpc/grpc-js';
+import { HealthImplementation } from 'grpc-health-check';
+import type { Logger } from 'pino';
+import { channelOptions, type v1, workerService } from '../../proto/contract.js';
+import { Refusal } from '../refusal.js';
+import { CannotStage } from './fleet-member.js';
+import type { GenerateCall } from './gateway-stream.js';
+import { serveMetrics } from './metrics.js';
+import { type ServiceOptions, WorkerService } from './worker-service.js';
+
+/** Paths of PEM files. */
+export interface TlsFiles {
+  grpcCert?: string;
+  grpcKey?: string;
+  grpcClientCa?: string;
+}
+
+export interface ServerOptions extends ServiceOptions {
+  host: string;
+  port: number;
+  credentials: ServerCredentials;
+  metricsPort?: number;
+  stepTimeoutMs: number;
+}
+
+export interface WorkerServer {
+  port: number;
+  metricsPort?: number;
+  /** Resolves if the backend fails or is stuck. The server has then closed, and the process should exit. */
+  failure: Promise<Error>;
+  /** Drains, and then stops listening. The backend is the caller's to close. */
+  close(drainMs: number): Promise<void>;
+}
+
+/** How long gateways get to read their last messages. A health watcher never hangs up by itself. */
+const LINGER_MS = 2_000;
+
+export async function readCredentials({ grpcCert, grpcKey, grpcClientCa }: TlsFiles): Promise<ServerCredentials> {
+  if (!grpcCert && !grpcKey && !grpcClientCa) return ServerCredentials.createInsecure();
+  if (!grpcCert || !grpcKey) throw new Error('TLS needs both --grpc-cert and --grpc-key.');
+  const identity = { cert_chain: await readFile(grpcCert), private_key: await readFile(grpcKey) };
+  return ServerCredentials.createSsl(grpcClientCa ? await readFile(grpcClientCa) : null, [identity], !!grpcClientCa);
+}
+
+/** Puts a backend on the network: the gRPC service, its health, its heartbeats and its metrics. */
+export async function startWorkerServer(options: ServerOptions): Promise<WorkerServer> {
+  const { backend, host, stepTimeoutMs } = options;
+  const service = new WorkerService(options);
+  const health = new HealthImplementation({ '': 'SERVING', liveness: 'SERVING' });
+  const server = new Server(channelOptions);
+  health.addToServer(server);
+  addCalls(server, service, options);
+
+  const address = `${isIPv6(host) ? `[${host}]` : host}:${options.port}`;
+  const port = await promisify(server.bindAsync.bind(server))(address, options.credentials).catch((error) => {
+    throw new Error(`Cannot listen on ${address}: ${error.message}`);
+  });
+  const metrics =
+    options.metricsPort === undefined
+      ? undefined
+      : await serveMetrics(service.metrics.registry, host, options.metricsPort).catch((error) => {
+          server.forceShutdown();
+          throw error;
+        });
+
+  let heartbeats: NodeJS.Timeout;
+  const stop = () => {
+    clearInterval(heartbeats);
+    server.forceShutdown();
+    metrics?.close().closeAllConnections();
+  };
+  const failure = new Promise<Error>((resolve) => {
+    // Streams break off as in a crash, so that gateways charge it to the sequences that were running.
+    const fail = (error: Error) => {
+      health.setStatus('', 'NOT_SERVING');
+      health.setStatus('liveness', 'NOT_SERVING');
+      stop();
+      resolve(error);
+    };
+    backend.listen({ report: (report) => service.table.deliver(report), fail });
+    heartbeats = setInterval(() => {
+      if (backend.stepAge() <= stepTimeoutMs) service.announce();
+      else fail(new Error(`A model step has run for more than --step-timeout (${stepTimeoutMs / 1000} s).`));
+    }, options.heartbeatMs);
+  });
+
+  return {
+    port,
+    metricsPort: (metrics?.address() as AddressInfo | undefined)?.port,
+    failure,
+    async close(drainMs) {
+      health.setStatus('', 'NOT_SERVING');
+      await service.drain(drainMs);
+      const hungUp = new Promise((resolve) => server.tryShutdown(resolve));
+      await Promise.race([hungUp, delay(LINGER_MS, undefined, { ref: false })]);
+      stop();
+    },
+  };
+}
+
+function addCalls(server: Server, service: WorkerService, { backend, description, logger }: ServerOptions): void {
+  const generate = { ...workerService.generate, responseSerialize: (bytes: Buffer) => bytes };
+  server.addService(
+    { ...workerService, generate },
+    {
+      describe: unary(logger, async () => description),
+      generate: (call: GenerateCall) => service.generate(call),
+      abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.table.abort(request) })),
+      flushCache: unary(logger, () => backend.flushCache()),
+      stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),
+      applyState: unary(logger, async (request: v1.ApplyStateRequest) => {
+        await service.applyState(request.state);
+        return { status: service.status() };
+      }),
+      getStatus: unary(logger, async () => ({ status: service.status() })),
+    },
+  );
+}
+
+function unary<Request>(
+  logger: Logger,
+  answer: (request: Request) => Promise<unknown>,
+): handleUnaryCall<Request, unknown> {
+  return (call, reply) =>
+    answer(call.request).then(
+      (response) => reply(null, response ?? {}),
+      (error: Error) => {
+        logger.warn({ call: call.getPath(), reason: error.message }, 'call failed');
+        reply({ code: statusOf(error), details: error.message });
+      },
+    );
+}
+
+function statusOf(error: Error): status {
+  if (error instanceof CannotStage) return status.UNIMPLEMENTED;
+  return error instanceof Refusal ? status.INVALID_ARGUMENT : status.INTERNAL;
+}
