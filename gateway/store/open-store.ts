@@ -1,0 +1,30 @@
+import type { Logger } from 'pino';
+import { MIB } from './limits.js';
+import { MemoryStore } from './memory-store.js';
+import { type RedisAddressOptions, redisAddress } from './redis-address.js';
+import { RedisStore } from './redis-store.js';
+import type { Store } from './store.js';
+
+/** Durations are in seconds. */
+export const STORE_DEFAULTS = {
+  storeTtl: 86_400,
+  storeRecordMib: 64,
+  storeTotalMib: 1024,
+  redisPrefix: 'tokenwire',
+  redisTimeout: 2,
+};
+
+export type StoreOptions = RedisAddressOptions & Partial<typeof STORE_DEFAULTS>;
+
+/** Redis if the options name one, or else memory. Throws on bad options, but not for a Redis that is down. */
+export function openStore(options: StoreOptions, logger: Pick<Logger, 'info' | 'warn'>): Store {
+  const { storeTtl, storeRecordMib, storeTotalMib, redisPrefix, redisTimeout } = { ...STORE_DEFAULTS, ...options };
+  const limits = {
+    ttlMs: Math.ceil(storeTtl * 1000),
+    recordBytes: Math.ceil(Math.min(storeRecordMib, storeTotalMib) * MIB),
+    totalBytes: Math.ceil(storeTotalMib * MIB),
+  };
+  const address = redisAddress(options);
+  if (!address) return new MemoryStore(limits);
+  return new RedisStore({ address, prefix: redisPrefix, timeoutMs: Math.ceil(redisTimeout * 1000), limits }, logger);
+}
