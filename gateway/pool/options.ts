@@ -1,0 +1,20 @@
+/** Durations are in seconds. cli/pool-flags.ts says what each setting does. */
+export const poolDefaults = {
+  dnsInterval: 2,
+  heartbeatTimeout: 10,
+  workerWait: 120,
+  maxHeldRequests: 16_384,
+  crashRetries: 3,
+  requestTimeout: 0,
+};
+
+export interface PoolOptions extends Partial<typeof poolDefaults> {
+  /** `HOST:PORT`, or `dns:NAME:PORT` for every address of a name. */
+  worker: string[];
+  workerTlsCa?: string;
+  workerTlsCert?: string;
+  workerTlsKey?: string;
+  workerTlsName?: string;
+}
+
+export type PoolSettings = PoolOptions & typeof poolDefaults;

@@ -1,0 +1,166 @@
+import { EventEmitter } from 'node:events';
+import type { Logger } from 'pino';
+import { compareFleetStates, initialFleetState, type v1 } from '../../proto/contract.js';
+import { readCredentials } from './channel.js';
+import { Connection } from './connection.js';
+import { Discovery, type Endpoint, type Resolver } from './discovery.js';
+import type { PoolSettings } from './options.js';
+
+const RECONNECT_MS = { first: 50, longest: 1000 };
+
+/** Only a `serving` worker gets new sequences. One that is `draining` is shutting down or is no longer listed. */
+export const conditions = ['serving', 'behind', 'draining', 'down'] as const;
+export type Condition = (typeof conditions)[number];
+
+/** An address that the gateway keeps connected. */
+export interface Member extends Endpoint {
+  listed: boolean;
+  connection?: Connection;
+  /** Whether the present connection has ever had the newest state. */
+  caughtUp: boolean;
+  /** Why the last connection ended, for as long as the worker is down. */
+  problem?: string;
+  reconnectMs: number;
+  timer?: NodeJS.Timeout;
+}
+
+/** A member that is connected. */
+export interface Worker {
+  address: string;
+  connection: Connection;
+  status: v1.WorkerStatus;
+  condition: Condition;
+}
+
+/**
+ * Who the workers are, and the newest fleet state that anyone has told this gateway of.
+ * Emits `change` when a worker's condition may have changed, and `state` with the old state when there is a newer one.
+ */
+export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState] }> {
+  readonly members = new Map<string, Member>();
+  /** From the first worker to answer. Every later one must have its fingerprint. */
+  readonly model: Promise<v1.DescribeResponse>;
+  described: v1.DescribeResponse | undefined;
+  state = initialFleetState;
+  private readonly discovery: Discovery;
+  private resolveModel!: (model: v1.DescribeResponse) => void;
+
+  constructor(
+    private readonly settings: PoolSettings,
+    private readonly logger: Logger,
+    resolver: Resolver,
+  ) {
+    super();
+    // Bad TLS flags stop start-up here, where later they would only fail a connection.
+    readCredentials(settings);
+    this.model = new Promise((resolve) => {
+      this.resolveModel = resolve;
+    });
+    const intervalMs = settings.dnsInterval * 1000;
+    this.discovery = new Discovery(intervalMs, resolver, logger, (endpoints) => this.list(endpoints));
+    this.follow(settings.worker);
+  }
+
+  follow(workers: string[]): void {
+    this.discovery.follow(workers);
+  }
+
+  conditionOf({ connection, listed }: Member): Condition {
+    const status = connection?.status;
+    if (!status) return 'down';
+    if (status.draining || !listed) return 'draining';
+    return compareFleetStates(status.state ?? initialFleetState, this.state) < 0 ? 'behind' : 'serving';
+  }
+
+  workers(): Worker[] {
+    return [...this.members.values()].flatMap((member) => {
+      const { address, connection } = member;
+      if (!connection?.status) return [];
+      return { address, connection, status: connection.status, condition: this.conditionOf(member) };
+    });
+  }
+
+  /** A worker that has served, and is a moment behind during a switch, is about to serve again. */
+  get ready(): boolean {
+    return [...this.members.values()].some((member) => member.caughtUp && this.conditionOf(member) !== 'draining');
+  }
+
+  /** Takes the state if it is newer than the one known. */
+  adopt(state: v1.FleetState): void {
+    const previous = this.state;
+    if (compareFleetStates(state, previous) <= 0) return;
+    this.state = state;
+    this.emit('state', previous);
+  }
+
+  close(): void {
+    this.discovery.close();
+    for (const member of this.members.values()) this.remove(member);
+  }
+
+  private list(endpoints: Endpoint[]): void {
+    const addresses = new Set(endpoints.map(({ address }) => address));
+    for (const member of this.members.values()) member.listed = addresses.has(member.address);
+    for (const endpoint of endpoints) {
+      if (this.members.has(endpoint.address)) continue;
+      const member = { ...endpoint, listed: true, caughtUp: false, reconnectMs: RECONNECT_MS.first };
+      this.members.set(member.address, member);
+      this.connect(member);
+    }
+    this.changed();
+  }
+
+  /** A worker that is no longer listed stays connected until its sequences have finished or moved. */
+  private changed(): void {
+    for (const member of this.members.values()) {
+      if (!member.listed && (!member.connection || member.connection.idle)) this.remove(member);
+    }
+    this.emit('change');
+  }
+
+  private remove(member: Member): void {
+    this.members.delete(member.address);
+    clearTimeout(member.timer);
+    member.connection?.end('crash', 'removed');
+  }
+
+  private connect(member: Member): void {
+    try {
+      member.connection = new Connection(member, this.settings, {
+        check: (model) => this.check(model),
+        status: () => this.heard(member),
+        ended: (problem) => this.reconnect(member, problem),
+      });
+      member.problem ??= 'connecting';
+    } catch (error) {
+      this.reconnect(member, String(error));
+    }
+  }
+
+  private check(model: v1.DescribeResponse): void {
+    this.described ??= model;
+    this.resolveModel(model);
+    if (model.fingerprint === this.described.fingerprint) return;
+    throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
+  }
+
+  private heard(member: Member): void {
+    if (member.problem) this.logger.info({ worker: member.address }, 'worker joined');
+    member.problem = undefined;
+    member.reconnectMs = RECONNECT_MS.first;
+    this.adopt(member.connection?.status?.state ?? initialFleetState);
+    member.caughtUp ||= this.conditionOf(member) === 'serving';
+    this.changed();
+  }
+
+  private reconnect(member: Member, reason: string): void {
+    if (this.members.get(member.address) !== member) return;
+    // gRPC puts the time into some messages, which would make each look new.
+    const problem = reason.replace(/ \(\d{4}-\S+Z\)/, '');
+    if (problem !== member.problem) this.logger.warn({ worker: member.address, problem }, 'worker unavailable');
+    Object.assign(member, { problem, connection: undefined, caughtUp: false });
+    member.timer = setTimeout(() => this.connect(member), member.reconnectMs);
+    member.reconnectMs = Math.min(2 * member.reconnectMs, RECONNECT_MS.longest);
+    this.changed();
+  }
+}
