@@ -14,4 +14,7 @@ run(
 rmSync('dist', { recursive: true, force: true });
 cpSync('proto/generated', 'dist/proto/generated', { recursive: true });
 run('node_modules/typescript/bin/tsc');
+// The page at /ui runs in a browser, so it has its own compiler settings.
+run('node_modules/typescript/bin/tsc', '--project', 'gateway/ui/page');
+cpSync('gateway/ui/page', 'dist/gateway/ui/page', { recursive: true, filter: (path) => !/\.(ts|json)$/.test(path) });
 chmodSync('dist/cli/main.js', 0o755);

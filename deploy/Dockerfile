@@ -1,0 +1,44 @@
+# Two images, built from the repository's root with --target gateway or --target cuda-worker.
+ARG NODE_IMAGE=node:22-bookworm-slim
+
+FROM ${NODE_IMAGE} AS build
+WORKDIR /app
+COPY package.json package-lock.json ./
+RUN npm ci --ignore-scripts
+COPY . .
+RUN npm run build && npm prune --omit=dev --ignore-scripts \
+    && rm -r node_modules/onnxruntime-node/bin/*/darwin node_modules/onnxruntime-node/bin/*/win32
+
+# Python only unpacks Microsoft's CUDA build of onnxruntime and NVIDIA's libraries. Neither image contains it.
+FROM python:3.12-slim-bookworm AS cuda-libraries
+RUN pip install --no-cache-dir --target /opt/ort 'onnxruntime-gpu[cuda,cudnn]==1.31.1'
+
+FROM ${NODE_IMAGE} AS base
+# Process 1 is immune to its own SIGKILL, which is how a worker with a stuck engine ends. So tini takes that place.
+RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/* \
+    && install -d -o 1000 -g 1000 /models /checkpoints \
+    && ln -s /app/dist/cli/main.js /usr/local/bin/tokenwire
+ENV NODE_ENV=production HF_HOME=/models TOKENWIRE_HOST=0.0.0.0
+USER 1000:1000
+ENTRYPOINT ["tini", "--", "tokenwire"]
+
+FROM scratch AS package
+COPY --from=build /app/node_modules /app/node_modules
+COPY --from=build /app/package.json /app/LICENSE /app/
+COPY --from=build /app/proto/tokenwire /app/proto/tokenwire
+COPY --from=build /app/dist /app/dist
+
+FROM base AS cuda-worker
+COPY --from=cuda-libraries /opt/ort /opt/ort
+COPY --from=package /app /app
+ENV LD_LIBRARY_PATH=/opt/ort/nvidia/cu13/lib:/opt/ort/nvidia/cudnn/lib:/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TOKENWIRE_ORT_LIBRARY=/opt/ort/onnxruntime/capi/libonnxruntime.so.1.31.1
+EXPOSE 50051
+CMD ["worker", "--device=cuda", "--port=50051"]
+
+# This image also runs a worker on the CPU.
+FROM base AS gateway
+COPY --from=package /app /app
+EXPOSE 8000
+CMD ["gateway"]

@@ -1,0 +1,88 @@
+{{/* Each of these takes a list of the root context and a component: gateway, worker or redis. */}}
+
+{{- define "tokenwire.name" -}}
+{{- printf "%s-%s" ((first .).Release.Name | trunc 44 | trimSuffix "-") (last .) -}}
+{{- end -}}
+
+{{- define "tokenwire.selector" -}}
+app.kubernetes.io/name: tokenwire
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{- define "tokenwire.metadata" -}}
+name: {{ include "tokenwire.name" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "tokenwire.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{- define "tokenwire.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: { drop: [ALL] }
+{{- end -}}
+
+{{- define "tokenwire.podMetadata" -}}
+{{- $values := get (first .).Values (last .) -}}
+{{- $port := eq (last .) "gateway" | ternary "8000" "9090" -}}
+labels: {{- include "tokenwire.selector" . | nindent 2 }}
+annotations: {{ merge (dict) $values.podAnnotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" $port) | toJson }}
+{{- end -}}
+
+{{/* What the pods of gateways and workers share. It ends in the list of volumes, so that a caller can add more. */}}
+{{- define "tokenwire.pod" -}}
+{{- $root := first . -}}
+{{- $values := get $root.Values (last .) -}}
+# A Service named "tokenwire" would otherwise set TOKENWIRE_PORT, which is the variable of --port.
+enableServiceLinks: false
+automountServiceAccountToken: false
+securityContext: {{ toJson $root.Values.podSecurityContext }}
+imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
+affinity: {{ toJson $values.affinity }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "tokenwire.selector" . | nindent 8 }}
+volumes:
+  - { name: tmp, emptyDir: {} }
+  {{- with $root.Values.weights.checkpointClaim }}
+  - { name: checkpoints, persistentVolumeClaim: { claimName: {{ quote . }} } }
+  {{- end }}
+  {{- with $root.Values.grpcTlsSecret }}
+  - { name: grpc-tls, secret: { secretName: {{ quote . }} } }
+  {{- end }}
+  {{- range $values.volumes }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end -}}
+
+{{/* What their containers share. It ends in the list of mounts. */}}
+{{- define "tokenwire.container" -}}
+{{- $root := first . -}}
+{{- $values := get $root.Values (last .) -}}
+name: {{ last . }}
+image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default $root.Chart.AppVersion) | quote }}
+securityContext: {{- include "tokenwire.containerSecurity" . | nindent 2 }}
+env: {{ toJson $values.env }}
+{{- with $values.secret }}
+envFrom: [{ secretRef: { name: {{ quote . }} } }]
+{{- end }}
+volumeMounts:
+  - { name: tmp, mountPath: /tmp }
+  {{- if $root.Values.weights.checkpointClaim }}
+  - { name: checkpoints, mountPath: /checkpoints, readOnly: {{ eq (last .) "worker" }} }
+  {{- end }}
+  {{- if $root.Values.grpcTlsSecret }}
+  - { name: grpc-tls, mountPath: /grpc-tls, readOnly: true }
+  {{- end }}
+  {{- range $values.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end -}}

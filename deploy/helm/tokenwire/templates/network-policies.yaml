@@ -1,0 +1,24 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $gateways := list (dict "podSelector" (dict "matchLabels" (include "tokenwire.selector" (list . "gateway") | fromYaml))) }}
+{{- /* For each component, the peers that may reach each of its ports. */}}
+{{- $peers := dict "gateway" (dict "http" .Values.networkPolicy.clients) }}
+{{- $_ := set $peers "worker" (dict "grpc" $gateways "metrics" .Values.networkPolicy.scrapers) }}
+{{- if not .Values.redis.url }}
+{{- $_ := set $peers "redis" (dict "redis" $gateways) }}
+{{- end }}
+{{- range $component, $ports := $peers }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "tokenwire.metadata" (list $ $component) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenwire.selector" (list $ $component) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- range $port, $from := $ports }}
+    - ports: [{ port: {{ $port }} }]
+      from: {{ toJson $from }}
+    {{- end }}
+{{- end }}
+{{- end }}

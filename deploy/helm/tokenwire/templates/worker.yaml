@@ -1,0 +1,71 @@
+{{- $self := list . "worker" }}
+{{- $values := .Values.worker }}
+{{- $gpu := eq $values.device "cuda" | ternary (dict "limits" (dict "nvidia.com/gpu" 1)) (dict) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "tokenwire.metadata" $self | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy:
+    # An update needs no spare GPU.
+    rollingUpdate: { maxUnavailable: 1, maxSurge: 0 }
+  progressDeadlineSeconds: {{ add $values.startupSeconds 600 }}
+  selector:
+    matchLabels: {{- include "tokenwire.selector" $self | nindent 6 }}
+  template:
+    metadata: {{- include "tokenwire.podMetadata" $self | nindent 6 }}
+    spec:
+      terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+      {{- with $values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- include "tokenwire.pod" $self | nindent 6 }}
+        {{- if $values.modelClaim }}
+        - { name: models, persistentVolumeClaim: { claimName: {{ quote $values.modelClaim }} } }
+        {{- else }}
+        - { name: models, emptyDir: {} }
+        {{- end }}
+      containers:
+        - args:
+            - worker
+            - --host=0.0.0.0
+            - --port=50051
+            - --metrics-port=9090
+            - {{ printf "--model=%s" .Values.model | quote }}
+            - --device={{ $values.device }}
+            - --drain-timeout={{ int $values.drainSeconds }}
+            {{- if .Values.weights.checkpointClaim }}
+            - --checkpoint-dir=/checkpoints
+            {{- end }}
+            {{- if .Values.grpcTlsSecret }}
+            - --grpc-cert=/grpc-tls/tls.crt
+            - --grpc-key=/grpc-tls/tls.key
+            - --grpc-client-ca=/grpc-tls/ca.crt
+            {{- end }}
+            {{- range $values.args }}
+            - {{ quote . }}
+            {{- end }}
+          ports: [{ name: grpc, containerPort: 50051 }, { name: metrics, containerPort: 9090 }]
+          resources: {{ mergeOverwrite $gpu $values.resources | toJson }}
+          {{- $ready := dict "grpc" (dict "port" 50051) }}
+          {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
+          {{- if .Values.grpcTlsSecret }}
+          {{- /* The kubelet's gRPC probes cannot speak TLS. A worker listens once ready, and exits if it is stuck. */}}
+          {{- $ready = dict "tcpSocket" (dict "port" 50051) }}
+          {{- $alive = $ready }}
+          {{- end }}
+          startupProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" (div $values.startupSeconds 5)) $alive | toJson }}
+          readinessProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5) $ready | toJson }}
+          livenessProbe: {{ merge (dict "timeoutSeconds" 5) $alive | toJson }}
+          {{- include "tokenwire.container" $self | nindent 10 }}
+            - { name: models, mountPath: /models }
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "tokenwire.metadata" $self | nindent 2 }}
+spec:
+  clusterIP: None
+  # Gateways judge workers for themselves, and must go on hearing one that drains.
+  publishNotReadyAddresses: true
+  selector: {{- include "tokenwire.selector" $self | nindent 4 }}
+  ports: [{ name: grpc, port: 50051 }]

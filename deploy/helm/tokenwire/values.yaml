@@ -1,0 +1,98 @@
+# A Hugging Face model ID, or a folder on the model volume, which is mounted at /models.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+imagePullSecrets: []
+# Of gateways and workers. The user must be able to read the files that the trainer writes.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+
+gateway:
+  image:
+    repository: "" # required
+    tag: "" # the chart's appVersion if empty
+  # A Secret whose keys become variables: TOKENWIRE_API_KEY, TOKENWIRE_ADMIN_KEY, TOKENWIRE_REDIS_PASSWORD.
+  # Control routes, such as weight updates, stay closed without the admin key or --open-control-routes in `args`.
+  secret: ""
+  # More flags, such as --served-model-name=policy.
+  args: []
+  env: []
+  # Used while autoscaling is off.
+  replicas: 2
+  autoscaling: { enabled: true, minReplicas: 2, maxReplicas: 8, targetCpuPercent: 60 }
+  service: { type: ClusterIP, port: 8000, annotations: {} }
+  # How long running requests may go on after SIGTERM. Set it above your longest rollout.
+  drainSeconds: 600
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+    limits: { memory: 4Gi }
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  volumes: []
+  volumeMounts: []
+
+worker:
+  image:
+    repository: "" # required
+    tag: ""
+  # A Secret whose keys become variables, such as HF_TOKEN.
+  secret: ""
+  # More flags, such as --max-model-len=16384.
+  args: []
+  env: []
+  replicas: 2
+  # `cuda` asks for one nvidia.com/gpu. For `cpu`, use the gateway's image.
+  device: cuda
+  # A claim that every worker can mount, for the Hub cache or a model folder. Without one, each pod downloads the model.
+  modelClaim: ""
+  # How long a worker may take to download and load the model.
+  startupSeconds: 1800
+  # How long sequences that no other worker can take may go on after SIGTERM.
+  drainSeconds: 60
+  resources:
+    requests: { cpu: "2", memory: 8Gi }
+  runtimeClassName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations:
+    - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+  affinity: {}
+  volumes: []
+  volumeMounts: []
+
+# Live weight updates need both claims, each mountable from every node.
+weights:
+  # The volume that the trainer saves to, and the path at which the trainer sees it.
+  trainerClaim: ""
+  trainerPath: /weights
+  # Where gateways keep a copy of each update for the workers.
+  checkpointClaim: ""
+
+redis:
+  # An external Redis. If empty, the chart runs one.
+  url: ""
+  bundled:
+    image: redis:7.4-alpine
+    # The size of its volume. If empty, sessions are lost when its pod is replaced.
+    storage: 8Gi
+    storageClassName: ""
+    # Leave room above the gateway's --store-total-mib.
+    resources:
+      requests: { cpu: 250m, memory: 1Gi }
+      limits: { memory: 3Gi }
+
+# A Secret with tls.crt, tls.key and ca.crt turns on mutual TLS between gateways and workers. The certificate must be
+# good for both server and client authentication, and name the workers' Service: RELEASE-worker.NAMESPACE.svc.
+grpcTlsSecret: ""
+
+networkPolicy:
+  enabled: true
+  # Peers that may reach the gateways, and the workers' metrics. Empty allows any.
+  clients: []
+  scrapers: []

@@ -1,0 +1,99 @@
+import { randomUUID } from 'node:crypto';
+import { request } from 'undici';
+import { z } from 'zod';
+import { type RecordedTurn, versionAt, versionSpans } from './trajectories.js';
+
+const tokenIds = z.array(z.number());
+const errorReply = z.object({ error: z.object({ message: z.string() }) });
+const scoredReply = z.object({
+  choices: z.tuple([z.object({ logprobs: z.object({ token_logprobs: z.array(z.number()) }) })]),
+  metadata: z.object({ weight_versions: versionSpans }),
+});
+
+/** The gateway answered with an error. */
+export class Refusal extends Error {
+  constructor(
+    readonly status: number,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+/** The public routes that an audit uses. */
+export class GatewayClient {
+  private readonly base: string;
+  /** Keeps the scores independent of whatever the rollout left in the prefix cache. */
+  private readonly cacheSalt = randomUUID();
+
+  /** `url` may be an OpenAI base URL. */
+  constructor(
+    url: string,
+    private readonly apiKey?: string,
+  ) {
+    this.base = (url.includes('://') ? url : `http://${url}`).replace(/(\/v1)?\/*$/, '');
+  }
+
+  exportSession(id: string): Promise<unknown> {
+    return this.call(`/sessions/${encodeURIComponent(id)}/trajectories`, z.unknown());
+  }
+
+  async servedVersion(): Promise<string> {
+    const reply = z.object({ metadata: z.object({ weight_version: z.string() }) });
+    return (await this.call('/v1/completions', reply, { prompt: [0], max_tokens: 1 })).metadata.weight_version;
+  }
+
+  /** Has the model decode the turn's own tokens under the turn's settings, and returns how it scores each. */
+  async score(turn: RecordedTurn): Promise<{ logprob: number; version: string | undefined }[]> {
+    // These do not shape the distribution, and would cut the prompt or the output a second time.
+    const { seed, stop, truncate_prompt_tokens, prompt_logprobs, n, ...sampling } = turn.sampling;
+    const { choices, metadata } = await this.call('/v1/completions', scoredReply, {
+      ...sampling,
+      prompt: turn.prompt(),
+      forced_token_ids: turn.output,
+      max_tokens: turn.output.length,
+      min_tokens: Math.min(Number(sampling.min_tokens ?? 0), turn.output.length),
+      logprobs: 0,
+      return_token_ids: true,
+      cache_salt: this.cacheSalt,
+    });
+    return choices[0].logprobs.token_logprobs.map((logprob, index) => ({
+      logprob,
+      version: versionAt(metadata.weight_versions, index),
+    }));
+  }
+
+  /** The IDs that these tokens' text is tokenized to. */
+  async retokenize(tokens: number[]): Promise<number[]> {
+    const { prompt } = await this.call('/detokenize', z.object({ prompt: z.string() }), {
+      tokens,
+      skip_special_tokens: false,
+    });
+    return (await this.call('/tokenize', z.object({ tokens: tokenIds }), { prompt, add_special_tokens: false })).tokens;
+  }
+
+  async tokenStrings(tokens: number[]): Promise<string[]> {
+    const reply = z.object({ token_strs: z.array(z.string()) });
+    return (await this.call('/detokenize', reply, { tokens, return_token_strs: true })).token_strs;
+  }
+
+  private async call<Reply>(path: string, schema: z.ZodType<Reply>, body?: object): Promise<Reply> {
+    const reply = await request(this.base + path, {
+      method: body ? 'POST' : 'GET',
+      headers: { 'content-type': body && 'application/json', authorization: this.apiKey && `Bearer ${this.apiKey}` },
+      body: JSON.stringify(body),
+      // Scoring takes as long as generating did.
+      headersTimeout: 0,
+    }).catch((error) => {
+      throw new Error(`No gateway answers at ${this.base} (${error.code ?? error.message}). Name it with --url.`);
+    });
+    const json = await reply.body.json().catch(() => undefined);
+    if (reply.statusCode !== 200) {
+      const message = errorReply.safeParse(json).data?.error.message ?? `HTTP ${reply.statusCode} from ${path}`;
+      throw new Refusal(reply.statusCode, message);
+    }
+    const parsed = schema.safeParse(json);
+    if (!parsed.success) throw new Error(`${this.base}${path} did not answer as a Tokenwire gateway does.`);
+    return parsed.data;
+  }
+}

@@ -1,0 +1,63 @@
+import type { Session, Turn } from './api.js';
+import { element } from './dom.js';
+
+/** The least probability of each shade, from the lightest. */
+const SHADES = [0.9, 0.5, 0.1, 0.01, 0];
+/** How many version colours style.css has. */
+const VERSION_COLOURS = 6;
+
+/** Draws a session's tokens. Each gets the classes of all three shadings, and the style sheet shows the chosen one. */
+export class TokenPainter {
+  private readonly versions: string[];
+  private readonly details = new WeakMap<EventTarget, () => string>();
+
+  constructor(private readonly session: Session) {
+    this.versions = [...new Set(session.turns.flatMap((turn) => turn.weight_versions.map((span) => span.version)))];
+  }
+
+  /** The tokens that a turn added, the first of which is at `offset` in its trajectory. */
+  paint(turn: Turn, offset: number): HTMLElement {
+    const block = element('div', 'tokens');
+    let position = offset;
+    const add = (id: number, classes: string, facts: () => string) => {
+      const text = this.session.texts.get(id) ?? '';
+      const token = element('span', `token ${classes}`, text.replaceAll('\n', '↵\n') || '∅');
+      const at = position++;
+      this.details.set(token, () => `${JSON.stringify(text)} · ID ${id} · position ${at} · ${facts()}`);
+      block.append(token);
+    };
+
+    for (const id of turn.prompt_token_ids) add(id, 'given', () => 'loss mask 0');
+    turn.token_ids.forEach((id, index) => {
+      const logprob = turn.logprobs[index] ?? 0;
+      const probability = Math.exp(logprob);
+      const version = turn.weight_versions.find((span) => index < span.end)?.version ?? '';
+      const shade = SHADES.findIndex((least) => probability >= least);
+      add(id, `sampled shade-${shade} ${this.versionClass(version)}`, () => {
+        const percent = (probability * 100).toPrecision(3);
+        return `loss mask 1 · logprob ${logprob.toFixed(4)} (${percent}%) · version ${version}`;
+      });
+    });
+    return block;
+  }
+
+  /** A line about the token that was painted as this node, if it is one. */
+  describe(node: EventTarget | null): string | undefined {
+    return node ? this.details.get(node)?.() : undefined;
+  }
+
+  legends(): HTMLElement[] {
+    const sampled = (classes: string, label: string) => element('span', `sampled ${classes}`, label);
+    const shades = SHADES.map((least, shade) => sampled(`shade-${shade}`, least ? `≥ ${least * 100}%` : 'less'));
+    const versions = this.versions.map((version) => sampled(this.versionClass(version), version));
+    return [
+      element('div', 'for-logprob', 'Probability', ...shades),
+      element('div', 'for-mask', sampled('', '1: sampled'), element('span', 'given', '0: prompt and template')),
+      element('div', 'for-version', 'Version', ...versions),
+    ];
+  }
+
+  private versionClass(version: string): string {
+    return `version-${this.versions.indexOf(version) % VERSION_COLOURS}`;
+  }
+}
