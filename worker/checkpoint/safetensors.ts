@@ -1,0 +1,93 @@
+// Finds the tensors in a folder of safetensors files: an 8-byte length, a JSON header of that length, then the data.
+import { closeSync, existsSync, openSync, readdirSync, readSync, statSync } from 'node:fs';
+import { join } from 'node:path';
+import { z } from 'zod';
+import { Refusal } from '../refusal.js';
+import { readJson } from './config.js';
+
+export interface StoredTensor {
+  file: string;
+  dtype: string;
+  shape: number[];
+  offset: number;
+  bytes: number;
+}
+
+const size = z.int().nonnegative();
+const entries = z.record(
+  z.string(),
+  z.object({ dtype: z.string(), shape: z.array(size), data_offsets: z.tuple([size, size]) }),
+);
+const index = z.object({ weight_map: z.record(z.string(), z.string()) });
+/** The format's own limit. */
+const largestHeader = 100_000_000;
+
+export function listTensors(folder: string): Map<string, StoredTensor> {
+  const tensors = new Map<string, StoredTensor>();
+  for (const file of listFiles(folder)) {
+    for (const [name, tensor] of readHeader(join(folder, file))) {
+      const other = tensors.get(name);
+      if (other) throw new Refusal(`${name} is in both ${other.file} and ${tensor.file}.`);
+      tensors.set(name, tensor);
+    }
+  }
+  return tensors;
+}
+
+/** Fills `target` with the bytes of `file` from `offset` on. */
+export function readBytes(file: string, offset: number, target: Uint8Array): void {
+  const descriptor = openSync(file, 'r');
+  try {
+    for (let done = 0; done < target.length; ) {
+      const read = readSync(descriptor, target.subarray(done, done + 2 ** 30), { position: offset + done });
+      if (read === 0) throw new Refusal(`${file} is truncated.`);
+      done += read;
+    }
+  } finally {
+    closeSync(descriptor);
+  }
+}
+
+/** Chooses as transformers does. A trainer's bare shards, which transformers would not load, come last. */
+function listFiles(folder: string): string[] {
+  if (!existsSync(folder)) throw new Refusal(`${folder} does not exist.`);
+  const present = readdirSync(folder);
+  if (present.includes('model.safetensors')) return ['model.safetensors'];
+  if (present.includes('model.safetensors.index.json')) {
+    const file = join(folder, 'model.safetensors.index.json');
+    const { data } = index.safeParse(readJson(file));
+    if (!data) throw new Refusal(`${file} has no valid weight_map.`);
+    return [...new Set(Object.values(data.weight_map))];
+  }
+  const shards = present.filter((name) => name.endsWith('.safetensors') && !name.startsWith('.'));
+  if (shards.length === 0) throw new Refusal(`${folder} has no model.safetensors or other .safetensors file.`);
+  return shards.sort();
+}
+
+function readHeader(file: string): [string, StoredTensor][] {
+  const fileSize = statSync(file, { throwIfNoEntry: false })?.size;
+  if (fileSize === undefined) throw new Refusal(`${file} is missing.`);
+  const prefix = Buffer.alloc(8);
+  readBytes(file, 0, prefix);
+  const length = Number(prefix.readBigUInt64LE());
+  if (length > largestHeader) throw new Refusal(`${file} is not a safetensors file. Is it a Git LFS pointer?`);
+  const header = Buffer.alloc(length);
+  readBytes(file, 8, header);
+
+  return Object.entries(parseHeader(file, header)).map(([name, { dtype, shape, data_offsets }]) => {
+    const [start, end] = data_offsets;
+    if (8 + length + end > fileSize) {
+      throw new Refusal(`${file} is truncated: it has ${fileSize} bytes, and ${name} ends at ${8 + length + end}.`);
+    }
+    return [name, { file, dtype, shape, offset: 8 + length + start, bytes: end - start }];
+  });
+}
+
+function parseHeader(file: string, header: Buffer) {
+  try {
+    const { __metadata__, ...tensors } = JSON.parse(header.toString());
+    return entries.parse(tensors);
+  } catch {
+    throw new Refusal(`${file} has no valid safetensors header.`);
+  }
+}

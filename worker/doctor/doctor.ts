@@ -1,0 +1,72 @@
+// Says which libraries and devices there are and how to get what is missing, then checks one device.
+import { existsSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+import { loadLibrary } from '../onnx/c-api.js';
+import { findGpus, openDevice } from '../onnx/devices.js';
+import { Runtime } from '../onnx/runtime.js';
+import { selfCheck } from './self-check.js';
+
+export interface DoctorOptions {
+  device: string;
+  ortLibrary?: string;
+}
+
+const providerFiles = ['libonnxruntime_providers_shared.so', 'libonnxruntime_providers_cuda.so'];
+const driver = 'libcuda.so.1';
+const toolkit = ['libcudart.so.13', 'libcublas.so.13', 'libcublasLt.so.13', 'libcurand.so.10', 'libcudnn.so.9'];
+
+/** Prints its findings line by line, and returns whether the device passed. */
+export function doctor(options: DoctorOptions, print: (line: string) => void): boolean {
+  const item = (name: string, finding: string) => print(`  ${name.padEnd(36)}${finding}`);
+  const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: 1 });
+  try {
+    const { library, version } = runtime.api;
+    print('Libraries');
+    item(`onnxruntime ${version}`, library);
+    const found = new Map([
+      ...providerFiles.map((file) => [file, existsSync(join(dirname(library), file))] as const),
+      ...[...toolkit, driver].map((file) => [file, loads(file)] as const),
+    ]);
+    for (const [file, present] of found) item(file, present ? 'found' : 'missing');
+
+    print('\nDevices');
+    const { count, obstacle } = findGpus(runtime);
+    item('cpu', 'usable');
+    for (let gpu = 0; gpu < count; gpu++) item(`cuda:${gpu}`, 'usable');
+    if (count === 0) item('cuda', `not usable: ${obstacle ?? 'there is no GPU'}`);
+    if (!found.get(driver)) print('\nFor CUDA, install an NVIDIA driver of version 580 or later.');
+    if ([...providerFiles, ...toolkit].some((file) => !found.get(file))) print(installation(version));
+
+    const { device } = openDevice(runtime, options.device);
+    const precisions = new Set([device.precision('bfloat16'), device.precision('float16')]);
+    let healthy = true;
+    for (const precision of precisions) {
+      print(`\nA generated model on ${device.name} in ${precision}, against the CPU in float32`);
+      for (const { name, gap, tolerance, passed } of selfCheck(runtime, device, { precision })) {
+        item(name, `${passed ? 'ok' : 'FAILED'} (logprobs differ by ${gap.toExponential(1)}, limit ${tolerance})`);
+        healthy &&= passed;
+      }
+    }
+    device.close();
+    return healthy;
+  } finally {
+    runtime.close();
+  }
+}
+
+function loads(file: string): boolean {
+  try {
+    loadLibrary(file);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function installation(version: string): string {
+  return `
+For CUDA's libraries, on Linux x64 (2.4 GB; Python 3.11 or later is needed for this step only):
+  pip install --target /opt/ort 'onnxruntime-gpu[cuda,cudnn]==${version}'
+  export LD_LIBRARY_PATH=/opt/ort/nvidia/cu13/lib:/opt/ort/nvidia/cudnn/lib
+  export TOKENWIRE_ORT_LIBRARY=/opt/ort/onnxruntime/capi/libonnxruntime.so.${version}`;
+}

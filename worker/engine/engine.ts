@@ -1,0 +1,244 @@
+// The loop: schedule, run, record. Each step is its own turn of the event loop, so every call lands between two steps.
+import { initialFleetState, v1 } from '../../proto/contract.js';
+import type { BackendCounters, StepReport } from '../backend.js';
+import type { Constraints, Restriction } from '../constraints/constraint.js';
+import type { Runner } from '../model/runner.js';
+import type { Scored } from '../model/sampler.js';
+import { Refusal } from '../refusal.js';
+import { Outbox } from './outbox.js';
+import type { Scheduler, Step } from './scheduler.js';
+import { Sequence } from './sequence.js';
+
+export interface EngineParts {
+  scheduler: Scheduler;
+  runner: Pick<Runner, 'copy' | 'prefill' | 'decode'>;
+  constraints: Constraints;
+  report(report: StepReport, counters: BackendCounters): void;
+  /** Told when a step begins and ends. */
+  stepping(inProgress: boolean): void;
+}
+
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
+const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+
+/** How long a step waits for a constraint's answer before it runs without that sequence. */
+const patienceMs = 5;
+
+const faults = {
+  model: new Refusal('The model gave logits that are NaN or infinite.', '', ERROR_CODE_INTERNAL),
+  settings: new Refusal('The masks, biases and penalties of this request leave no token to sample.'),
+  draining: new Refusal('This worker is shutting down.', '', ERROR_CODE_UNAVAILABLE),
+};
+
+export class Engine {
+  readonly #parts: EngineParts;
+  readonly #scheduler: Scheduler;
+  readonly #outbox = new Outbox();
+  /** Every sequence that has not ended, by attempt. */
+  readonly #sequences = new Map<number, Sequence>();
+  /** Those that are not yet accepted, since their constraints are being prepared. */
+  readonly #preparing = new Set<Sequence>();
+  #state: Pick<v1.FleetState, 'weightVersion' | 'pause'> = initialFleetState;
+  #draining = false;
+  #arrivals = 0;
+  #awake = false;
+  #reportedLoad = '0/0';
+
+  constructor(parts: EngineParts) {
+    this.#parts = parts;
+    this.#scheduler = parts.scheduler;
+  }
+
+  submit(submission: v1.Submission): void {
+    const sequences = submission.sequences.map((choice) => new Sequence(submission, choice, this.#arrivals++));
+    for (const sequence of sequences) this.#sequences.set(sequence.attempt, sequence);
+    const prepared = this.#draining ? Promise.reject(faults.draining) : this.#parts.constraints.prepare(submission);
+    for (const sequence of sequences) {
+      if (prepared) this.#preparing.add(sequence);
+      else this.#accept(sequence);
+    }
+    prepared?.then(
+      (constraints) => {
+        for (const [index, sequence] of sequences.entries()) {
+          sequence.constraint = constraints[index];
+          if (this.#preparing.delete(sequence)) this.#accept(sequence);
+          else sequence.constraint?.dispose();
+        }
+      },
+      (error) => {
+        for (const sequence of sequences) this.#fail(sequence, error);
+      },
+    );
+  }
+
+  cancel(attempts: number[]): void {
+    for (const sequence of this.#find(attempts)) this.#drop(sequence);
+  }
+
+  abort(attempts: number[]): void {
+    for (const sequence of this.#find(attempts)) {
+      if (this.#preparing.has(sequence)) this.#outbox.accept(sequence);
+      this.#finish(sequence, v1.FinishReason.FINISH_REASON_ABORT);
+    }
+    this.#report();
+  }
+
+  drain(): void {
+    this.#draining = true;
+    for (const sequence of this.#sequences.values()) {
+      if (sequence.slot === undefined) this.#fail(sequence, faults.draining);
+    }
+  }
+
+  flushCache(): void {
+    this.#scheduler.flush();
+  }
+
+  /** Enters a state. `newWeights` says that the runner's weights have just been replaced. */
+  apply({ weightVersion, pause }: Pick<v1.FleetState, 'weightVersion' | 'pause'>, newWeights: boolean): void {
+    const entered = pause === this.#state.pause ? undefined : pause;
+    if (entered === PAUSE_MODE_ABORT) this.abort([...this.#sequences.keys()]);
+    this.#report();
+    this.#state = { weightVersion, pause };
+    // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
+    if (newWeights) this.#scheduler.flush((sequence) => pause !== PAUSE_MODE_KEEP || !sequence.sampled);
+    if (entered === PAUSE_MODE_RECOMPUTE) {
+      for (const sequence of this.#scheduler.running) {
+        this.#scheduler.remove(sequence);
+        this.#scheduler.enqueue(sequence);
+      }
+      if (this.#draining) this.drain();
+    }
+    this.#report();
+    this.#wake();
+  }
+
+  /** Drops every sequence, after which the runner is not called again. */
+  close(): void {
+    this.cancel([...this.#sequences.keys()]);
+  }
+
+  #find(attempts: number[]): Sequence[] {
+    return [...new Set(attempts)].flatMap((attempt) => this.#sequences.get(attempt) ?? []);
+  }
+
+  #accept(sequence: Sequence): void {
+    this.#outbox.accept(sequence);
+    this.#scheduler.enqueue(sequence);
+    this.#wake();
+  }
+
+  #wake(): void {
+    if (this.#awake) return;
+    this.#awake = true;
+    setImmediate(() => {
+      this.#awake = false;
+      this.#turn();
+      this.#report();
+    });
+  }
+
+  #turn(): void {
+    if (this.#state.pause === PAUSE_MODE_UNSPECIFIED) this.#scheduler.admit();
+    if (this.#state.pause === PAUSE_MODE_KEEP || this.#awaitsConstraint()) return;
+    const step = this.#scheduler.next();
+    if (!step) return;
+    for (const sequence of step.sequences) this.#outbox.start(sequence);
+    this.#report();
+
+    this.#parts.stepping(true);
+    this.#run(step);
+    this.#parts.stepping(false);
+    this.#outbox.counters.steps++;
+    for (const sequence of step.sequences) this.#prepareNextToken(sequence);
+    this.#wake();
+  }
+
+  #awaitsConstraint(): boolean {
+    const since = performance.now() - patienceMs;
+    for (const { askedAt } of this.#scheduler.running) {
+      if (askedAt === undefined || askedAt <= since) continue;
+      setTimeout(() => this.#wake(), askedAt - since);
+      return true;
+    }
+    return false;
+  }
+
+  #run(step: Step): void {
+    const { runner } = this.#parts;
+    for (const copy of step.copies) runner.copy(copy);
+    if (step.kind === 'decode') {
+      const results = runner.decode(step.feeds);
+      for (const [row, sequence] of step.sequences.entries()) this.#recordToken(sequence, results[row] as Scored);
+    } else if (step.chunk) {
+      const { start, tokenIds, targets } = step.chunk;
+      const [sequence] = step.sequences;
+      const scores = runner.prefill(step.chunk);
+      if (scores.some(({ fault }) => fault)) this.#fail(sequence, faults.model);
+      else if (scores.length > 0) this.#outbox.scores(sequence, start + tokenIds.length - targets.length + 1, scores);
+    }
+  }
+
+  #recordToken(sequence: Sequence, result: Scored): void {
+    if (result.fault) {
+      this.#fail(sequence, faults[result.fault]);
+    } else {
+      this.#outbox.token(sequence, result);
+      sequence.append(result.tokenId);
+    }
+  }
+
+  /** Once a sequence is prefilled: ends it if it has no next token, or else asks its constraint about that token. */
+  #prepareNextToken(sequence: Sequence): void {
+    if (!this.#scheduler.prefilled(sequence)) return;
+    const reason = sequence.finishReason();
+    if (reason) this.#finish(sequence, reason);
+    if (reason || !sequence.constraint || sequence.restriction || sequence.askedAt !== undefined) return;
+    const restrict = (restriction: Restriction) => {
+      Object.assign(sequence, { restriction, askedAt: undefined });
+      this.#prepareNextToken(sequence);
+      this.#wake();
+    };
+    try {
+      const answer = sequence.constraint.next(sequence.outputIds);
+      if (answer instanceof Promise) {
+        sequence.askedAt = performance.now();
+        answer.then(restrict, (error) => this.#fail(sequence, error));
+      } else restrict(answer);
+    } catch (error) {
+      this.#fail(sequence, error);
+    }
+  }
+
+  #finish(sequence: Sequence, reason: v1.FinishReason): void {
+    this.#outbox.finish(sequence, reason);
+    this.#drop(sequence);
+  }
+
+  #fail(sequence: Sequence, error: unknown): void {
+    if (this.#sequences.get(sequence.attempt) !== sequence) return;
+    const message = error instanceof Error ? error.message : String(error);
+    const { code, param } = error instanceof Refusal ? error : { code: ERROR_CODE_INTERNAL, param: '' };
+    this.#outbox.fail(sequence, { code, message, param });
+    this.#drop(sequence, error === faults.model);
+  }
+
+  #drop(sequence: Sequence, spoilt = false): void {
+    this.#sequences.delete(sequence.attempt);
+    this.#preparing.delete(sequence);
+    this.#scheduler.remove(sequence, spoilt);
+    sequence.constraint?.dispose();
+    this.#wake();
+  }
+
+  /** Reports the news, or just the load if only that has changed. */
+  #report(): void {
+    const running = this.#scheduler.running.size;
+    const queued = this.#sequences.size - running;
+    const load = `${running}/${queued}`;
+    if (this.#outbox.empty && load === this.#reportedLoad) return;
+    this.#reportedLoad = load;
+    const report = { ...this.#outbox.take(), weightVersion: this.#state.weightVersion, running, queued };
+    this.#parts.report(report, this.#outbox.counters);
+  }
+}

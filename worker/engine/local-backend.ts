@@ -1,0 +1,139 @@
+// The main thread's side of the engine thread.
+import { once } from 'node:events';
+import { availableParallelism } from 'node:os';
+import { Worker } from 'node:worker_threads';
+import type { Logger } from 'pino';
+import { v1 } from '../../proto/contract.js';
+import type { Backend, BackendCounters, BackendListener } from '../backend.js';
+import { switchOffTelemetry } from '../onnx/c-api.js';
+import { Refusal } from '../refusal.js';
+import type { Call, Commands, EngineFacts, EngineOptions, Notice, ThreadData } from './messages.js';
+
+export interface LocalBackendOptions extends EngineOptions {
+  logger: Logger;
+}
+
+/** Resolves once the model is loaded. Rejects with what is wrong with the checkpoint, the device or the sizes. */
+export async function startLocalBackend({ logger, ...given }: LocalBackendOptions): Promise<Backend> {
+  // More threads than this only contend for memory, with models that are small enough for a CPU.
+  const share = Math.min(Math.floor(availableParallelism() / (given.workersOnHost ?? 1)), 16);
+  const options = { ...given, threads: given.threads ?? Math.max(share, 1) };
+  const workerData: ThreadData = { options, stepStart: new BigInt64Array(new SharedArrayBuffer(8)) };
+  switchOffTelemetry();
+  const thread = new Worker(new URL('./engine-thread.js', import.meta.url), { workerData, execArgv: [] });
+  const [{ facts }] = (await once(thread, 'message')) as [{ facts: EngineFacts }];
+  logger.info({ ...facts, threads: options.threads }, 'engine ready');
+  if (facts.slots < (given.maxNumSeqs ?? 0)) {
+    logger.warn(`The KV cache fits only ${facts.slots} sequences. Lower --max-model-len or raise --kv-memory.`);
+  }
+  return new LocalBackend(thread, workerData.stepStart, facts);
+}
+
+class LocalBackend implements Backend {
+  readonly device: string;
+  readonly slots: number;
+  readonly maxModelLen: number;
+  readonly #thread: Worker;
+  readonly #stepStart: BigInt64Array;
+  readonly #exited: Promise<void>;
+  readonly #waiting = new Map<number, (error?: Error) => void>();
+  #listener?: BackendListener;
+  #counters: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
+  #calls = 0;
+  /** Why the engine takes no more calls. */
+  #ended?: Error;
+
+  constructor(thread: Worker, stepStart: BigInt64Array, facts: EngineFacts) {
+    this.device = facts.device;
+    this.slots = facts.slots;
+    this.maxModelLen = facts.maxModelLen;
+    this.#thread = thread;
+    this.#stepStart = stepStart;
+    thread.on('message', (notice: Notice) => this.#receive(notice));
+    thread.on('error', (error) => this.#fail(error));
+    this.#exited = new Promise((resolve) => {
+      thread.on('exit', () => {
+        this.#fail(new Error('The engine thread has ended.'));
+        for (const settle of this.#waiting.values()) settle(this.#ended);
+        resolve();
+      });
+    });
+  }
+
+  listen(listener: BackendListener): void {
+    this.#listener = listener;
+  }
+
+  submit(submission: v1.Submission): void {
+    // The copy leaves the encoder's shared pool behind.
+    this.#tell('submit', new Uint8Array(v1.Submission.encode(submission).finish()));
+  }
+
+  cancel(attempts: number[]): void {
+    this.#tell('cancel', attempts);
+  }
+
+  abort(attempts: number[]): Promise<void> {
+    return this.#ask('abort', attempts);
+  }
+
+  drain(): void {
+    this.#tell('drain');
+  }
+
+  flushCache(): Promise<void> {
+    return this.#ask('flushCache');
+  }
+
+  stage(digest: string, folder: string): Promise<void> {
+    return this.#ask('stage', digest, folder);
+  }
+
+  apply({ checkpointDigest, weightVersion, pause }: v1.FleetState): Promise<void> {
+    return this.#ask('apply', { checkpointDigest, weightVersion, pause });
+  }
+
+  stepAge(): number {
+    const start = Atomics.load(this.#stepStart, 0);
+    return start ? Number(process.hrtime.bigint() - start) / 1e6 : 0;
+  }
+
+  counters(): BackendCounters {
+    return this.#counters;
+  }
+
+  close(): Promise<void> {
+    this.#ended ??= new Error('The engine is closed.');
+    this.#tell('close');
+    return this.#exited;
+  }
+
+  #tell<Name extends keyof Commands>(name: Name, ...parameters: Parameters<Commands[Name]>): void {
+    this.#thread.postMessage({ name, parameters } satisfies Call);
+  }
+
+  #ask<Name extends keyof Commands>(name: Name, ...parameters: Parameters<Commands[Name]>): Promise<void> {
+    if (this.#ended) return Promise.reject(this.#ended);
+    const id = this.#calls++;
+    this.#thread.postMessage({ id, name, parameters } satisfies Call);
+    return new Promise((resolve, reject) => this.#waiting.set(id, (error) => (error ? reject(error) : resolve())));
+  }
+
+  #receive(notice: Notice): void {
+    if (notice.kind === 'report') {
+      this.#counters = notice.counters;
+      this.#listener?.report(notice.report);
+    } else if (notice.kind === 'reply') {
+      const { id, error } = notice;
+      this.#waiting.get(id)?.(error && (error.refusal ? new Refusal(error.message) : new Error(error.message)));
+      this.#waiting.delete(id);
+    }
+  }
+
+  #fail(error: Error): void {
+    Atomics.store(this.#stepStart, 0, 0n);
+    if (this.#ended) return;
+    this.#ended = error;
+    this.#listener?.fail(error);
+  }
+}

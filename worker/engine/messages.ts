@@ -1,0 +1,55 @@
+// What the main thread and the engine thread say to each other.
+import type { v1 } from '../../proto/contract.js';
+import type { BackendCounters, StepReport } from '../backend.js';
+import type { SizeOptions } from './plan.js';
+
+export interface EngineOptions extends SizeOptions {
+  folder: string;
+  /** auto, cpu, cuda or cuda:i. */
+  device: string;
+  threads?: number;
+  ortLibrary?: string;
+  /** Module specifiers. */
+  logitsProcessors: string[];
+}
+
+export interface ThreadData {
+  options: EngineOptions & { threads: number };
+  /** Shared memory: `process.hrtime` at the start of the step in progress, or 0. */
+  stepStart: BigInt64Array;
+}
+
+/** The methods of `Backend`, with parameters that survive the trip between threads. */
+export interface Commands {
+  submit(encoded: Uint8Array): void;
+  cancel(attempts: number[]): void;
+  abort(attempts: number[]): void;
+  drain(): void;
+  flushCache(): void;
+  stage(digest: string, folder: string): Promise<void> | undefined;
+  apply(state: Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause'>): void;
+  close(): Promise<void>;
+}
+
+/** A call with an `id` gets a reply. */
+export interface Call {
+  id?: number;
+  name: keyof Commands;
+  parameters: unknown[];
+}
+
+export interface EngineFacts {
+  device: string;
+  /** Why this device was chosen. */
+  reason: string;
+  onnxruntime: string;
+  precision: string;
+  slots: number;
+  maxModelLen: number;
+  kvMemory: number;
+}
+
+export type Notice =
+  | { kind: 'ready'; facts: EngineFacts }
+  | { kind: 'report'; report: StepReport; counters: BackendCounters }
+  | { kind: 'reply'; id: number; error?: { message: string; refusal: boolean } };

@@ -1,0 +1,94 @@
+import { v1 } from '../../proto/contract.js';
+import type { Constraint, Restriction } from '../constraints/constraint.js';
+import type { SampleRow } from '../model/sampler.js';
+
+const { FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
+
+/** One attempt at one choice. Its tokens are the prompt, which its siblings share, and then the output. */
+export class Sequence {
+  readonly attempt: number;
+  readonly choiceIndex: number;
+  readonly outputIds: number[];
+
+  /** Held from admission until the sequence ends or goes back to the queue. */
+  slot?: number;
+  /** Whether the slot holds a prefix of this sequence, and not what its last user left. */
+  seeded = false;
+  /** The first prompt position to score. Cleared with the first token, as all scores have been sent by then. */
+  scoreFrom?: number;
+  cachedTokens = 0;
+  started = false;
+  sampled = false;
+
+  constraint?: Constraint;
+  /** The constraint's word on the next token. */
+  restriction?: Restriction;
+  /** When the constraint was asked, while its answer is pending. */
+  askedAt?: number;
+
+  #counts?: Map<number, number>;
+
+  constructor(
+    readonly submission: v1.Submission,
+    choice: v1.Sequence,
+    readonly arrival: number,
+  ) {
+    this.attempt = choice.attempt;
+    this.choiceIndex = choice.choiceIndex;
+    this.outputIds = [...choice.outputIds];
+    this.scoreFrom = choice.scoreFrom ?? undefined;
+  }
+
+  get length(): number {
+    return this.submission.promptIds.length + this.outputIds.length;
+  }
+
+  get lastToken(): number {
+    return (this.outputIds.at(-1) ?? this.submission.promptIds.at(-1)) as number;
+  }
+
+  tokens(start: number, end: number): number[] {
+    const { promptIds } = this.submission;
+    const [from, to] = [start, end].map((position) => Math.max(position - promptIds.length, 0));
+    return promptIds.slice(start, end).concat(this.outputIds.slice(from, to));
+  }
+
+  append(tokenId: number): void {
+    this.outputIds.push(tokenId);
+    this.#counts?.set(tokenId, (this.#counts.get(tokenId) ?? 0) + 1);
+    this.sampled = true;
+    this.scoreFrom = undefined;
+    this.restriction = undefined;
+  }
+
+  /** Why there is no next token, if there is none. */
+  finishReason(): v1.FinishReason | undefined {
+    const { stopTokenIds, maxTokens } = this.submission.sampling;
+    if (this.outputIds.length > 0 && stopTokenIds.includes(this.lastToken)) return FINISH_REASON_STOP;
+    if (this.outputIds.length >= maxTokens) return FINISH_REASON_LENGTH;
+    return this.restriction?.complete ? FINISH_REASON_STOP : undefined;
+  }
+
+  sampleRow(): SampleRow {
+    const { sampling } = this.submission;
+    const { choiceIndex, restriction } = this;
+    if (sampling.repetitionPenalty !== 1 || sampling.presencePenalty || sampling.frequencyPenalty) {
+      this.#counts ??= this.#count();
+    }
+    const position = this.outputIds.length;
+    return { sampling, seed: sampling.seed, choiceIndex, position, restriction, counts: this.#counts };
+  }
+
+  #count(): Map<number, number> {
+    const { promptIds, sampling } = this.submission;
+    const counts = new Map<number, number>();
+    if (sampling.repetitionPenalty !== 1) for (const id of promptIds) counts.set(id, 0);
+    for (const id of this.outputIds) counts.set(id, (counts.get(id) ?? 0) + 1);
+    return counts;
+  }
+}
+
+/** Lower priority values go first, and then earlier arrivals. */
+export function goesBefore(a: Sequence, b: Sequence): boolean {
+  return (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0;
+}
