@@ -115,9 +115,10 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 }
 
 async function start(options: WorkerOptions, logger: Logger) {
-  const { pluginName } = await import('../worker/constraints/plugin-names.js');
+  const { pluginName } = await import('../worker/constraints/plugins.js');
   const { resolveModel } = await import('../worker/hub/resolve-model.js');
-  const { describeModel, readModelFacts } = await import('../worker/service/describe-model.js');
+  const { readModelFacts } = await import('../worker/hub/model-facts.js');
+  const { describeModel } = await import('../worker/service/describe-model.js');
   const { readCredentials, startWorkerServer } = await import('../worker/service/worker-server.js');
 
   const credentials = await readCredentials(options);

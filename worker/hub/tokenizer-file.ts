@@ -15,8 +15,7 @@ interface TokenizerJson {
 export interface TokenizerFile {
   /** Each token as the file spells it, by ID. An unused ID is a hole. */
   pieces: string[];
-  /** The added tokens' IDs, and whether each is special. */
-  added: Map<number, boolean>;
+  special: number[];
   decoder?: Decoder | null;
 }
 
@@ -27,10 +26,7 @@ export async function readTokenizerFile(folder: string): Promise<TokenizerFile> 
   if (!vocab) throw new Error(`tokenizer.json in ${folder} has no vocabulary.`);
   const pieces = Array.isArray(vocab) ? vocab.map(([piece]) => piece) : [];
   if (!Array.isArray(vocab)) for (const piece in vocab) pieces[vocab[piece] as number] = piece;
-  const added = new Map<number, boolean>();
-  for (const { id, content, special } of json.added_tokens ?? []) {
-    pieces[id] = content;
-    added.set(id, special);
-  }
-  return { pieces, added, decoder: json.decoder };
+  const added = json.added_tokens ?? [];
+  for (const { id, content } of added) pieces[id] = content;
+  return { pieces, special: added.filter(({ special }) => special).map(({ id }) => id), decoder: json.decoder };
 }

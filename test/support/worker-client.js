@@ -1,0 +1,77 @@
+/** Speaks the worker's gRPC contract directly, as a gateway would. */
+import { promisify } from 'node:util';
+import { credentials, makeGenericClientConstructor } from '@grpc/grpc-js';
+import { service as healthService } from 'grpc-health-check';
+import { channelOptions, workerService } from '#proto/contract.js';
+import { until } from './processes.js';
+
+/** A valid submission with one sequence, attempt 1, unless `fields` say otherwise. */
+export function submission({ sampling, ...fields } = {}) {
+  return {
+    requestId: 'request',
+    promptIds: [10, 11, 12],
+    sequences: [{ attempt: 1 }],
+    ...fields,
+    sampling: { maxTokens: 4, temperature: 1, topP: 1, repetitionPenalty: 1, ...sampling },
+  };
+}
+
+/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. */
+export function workerClient(t, port, channelCredentials = credentials.createInsecure(), options = {}) {
+  const Client = makeGenericClientConstructor({ ...workerService, check: healthService.Check }, 'Worker');
+  const client = new Client(`127.0.0.1:${port}`, channelCredentials, { ...channelOptions, ...options });
+  t.teardown(() => client.close());
+  const unary = (name) => (request) => promisify(client[name].bind(client))(request ?? {});
+  return {
+    ...Object.fromEntries(Object.keys(workerService).map((name) => [name, unary(name)])),
+    health: async (service = '') => (await unary('check')({ service })).status,
+    generate() {
+      const stream = recordStream(client.generate());
+      t.teardown(() => stream.call.cancel());
+      return stream;
+    },
+  };
+}
+
+/** Keeps every message of a Generate call, and folds each attempt's updates. */
+function recordStream(call) {
+  const messages = [];
+  const attempts = new Map();
+  const attempt = (id) => {
+    if (!attempts.has(id)) attempts.set(id, { updates: [], tokenIds: [], logprobs: [], finishReason: 0 });
+    return attempts.get(id);
+  };
+  call.on('error', () => {});
+  call.on('data', (message) => {
+    messages.push(message);
+    for (const id of message.accepted) attempt(id).accepted = true;
+    for (const id of message.started) attempt(id).started = true;
+    for (const update of message.updates) {
+      const folded = attempt(update.attempt);
+      folded.updates.push(update);
+      folded.tokenIds.push(...update.tokenIds);
+      folded.logprobs.push(...update.logprobs);
+      Object.assign(folded, { finishReason: update.finishReason, error: update.error });
+    }
+  });
+  let lastAttempt = 1_000_000;
+  const submit = (fields) => call.write({ submissions: [submission(fields)] });
+  const finished = (id) => until(() => attempt(id).finishReason && attempt(id), { interval: 2 });
+  return {
+    call,
+    messages,
+    attempt,
+    submit,
+    finished,
+    /** Runs one sequence under a fresh attempt number. */
+    run({ sequence, ...fields } = {}) {
+      submit({ ...fields, sequences: [{ attempt: ++lastAttempt, ...sequence }] });
+      return finished(lastAttempt);
+    },
+    /** Resolves to the call's gRPC status, after its last message. */
+    ended: Promise.all([
+      new Promise((resolve) => call.on('status', resolve)),
+      new Promise((resolve) => call.on('end', resolve).on('close', resolve)),
+    ]).then(([status]) => status),
+  };
+}

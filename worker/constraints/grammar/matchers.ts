@@ -1,0 +1,82 @@
+import { Refusal } from '../../refusal.js';
+import type { Vocabulary } from '../vocabulary.js';
+import { type GrammarSource, translateGrammar } from './translate-grammar.js';
+import { type Compiler, type Disposable, loadXGrammar, type Matcher } from './xgrammar.js';
+
+/** What a grammar allows next. */
+export interface Allowed {
+  /** The tokens that go on with the text, in the layout of `Restriction.mask`. */
+  mask: Uint32Array;
+  canGoOn: boolean;
+  canEnd: boolean;
+}
+
+/** Compiled grammars and their matchers, by number. An exception other than a `Refusal` leaves it unfit for use. */
+export class Matchers {
+  private readonly xgrammar = loadXGrammar();
+  /** Tries each grammar first, so that a bad one cannot spoil the instance that holds the good ones. */
+  private parser = loadXGrammar();
+  private compiler?: Compiler;
+  private readonly grammars = new Map<number, Disposable>();
+  private readonly matchers = new Map<number, Matcher>();
+
+  constructor(private readonly vocabulary: Vocabulary) {}
+
+  async compile(id: number, source: GrammarSource): Promise<void> {
+    const tag = await this.parse(source);
+    this.compiler ??= await this.createCompiler();
+    this.grammars.set(id, await this.compiler.compileStructuralTag(tag));
+  }
+
+  /** Feeds tokens to a matcher, which is created on its first use. */
+  async advance(id: number, grammar: number, tokens: number[]): Promise<Allowed> {
+    let matcher = this.matchers.get(id);
+    if (!matcher) {
+      matcher = await this.xgrammar.GrammarMatcher.createGrammarMatcher(this.grammars.get(grammar) as Disposable);
+      this.matchers.set(id, matcher);
+    }
+    for (const token of tokens) {
+      if (!matcher.acceptToken(token)) throw new Refusal(`the output has the token ${token}, which it does not allow`);
+    }
+    const bits = new Uint32Array((await matcher.getNextTokenBitmask()).buffer);
+    const end = this.vocabulary.size;
+    const lastWord = bits[end >> 5] as number;
+    bits[end >> 5] = lastWord & (2 ** (end % 32) - 1);
+    const mask = bits.subarray(0, Math.ceil(end / 32));
+    return { mask, canGoOn: mask.some((word) => word !== 0), canEnd: ((lastWord >>> (end % 32)) & 1) === 1 };
+  }
+
+  /** Frees a grammar or a matcher. They draw their numbers from one series. */
+  async release(id: number): Promise<void> {
+    for (const held of [this.grammars, this.matchers]) {
+      held.get(id)?.dispose();
+      held.delete(id);
+    }
+  }
+
+  private async parse(source: GrammarSource): Promise<string> {
+    let tag: string;
+    try {
+      tag = translateGrammar(source);
+    } catch (error) {
+      throw new Refusal(error instanceof RangeError ? 'it is nested too deeply' : (error as Error).message);
+    }
+    try {
+      (await this.parser.Grammar.fromStructuralTag(tag)).dispose();
+      return tag;
+    } catch (thrown) {
+      const reason = this.parser.explain(thrown).trim().replace(/\.$/, '');
+      this.parser = loadXGrammar();
+      throw new Refusal(reason);
+    }
+  }
+
+  /** A token without bytes is never allowed. One more token stands for the end, as stop tokens differ by request. */
+  private async createCompiler(): Promise<Compiler> {
+    const { bytes, special, size } = this.vocabulary;
+    const none = new Uint8Array();
+    const tokens = [...bytes.map((token, id) => (special.has(id) ? none : token)), none];
+    const tokenizer = await this.xgrammar.TokenizerInfo.createTokenizerInfo(tokens, 'raw', false, size + 1, size);
+    return this.xgrammar.GrammarCompiler.createGrammarCompiler(tokenizer, false);
+  }
+}

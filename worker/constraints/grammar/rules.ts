@@ -1,0 +1,25 @@
+/** The rules of an EBNF grammar that is being written. */
+export class Rules {
+  private readonly names = new Map<string, string>();
+  private readonly lines: string[] = [];
+
+  /** The name of the rule for `key`. `body` is called once, and may refer to the rule itself. */
+  define(key: string, body: (name: string) => string): string {
+    let name = this.names.get(key);
+    if (!name) {
+      name = `r${this.names.size}`;
+      this.names.set(key, name);
+      this.lines.push(`${name} ::= ${body(name)}`);
+    }
+    return name;
+  }
+
+  /** A name for an expression that is used more than once. */
+  name(expression: string): string {
+    return this.define(expression, () => expression);
+  }
+
+  grammar(root: string): string {
+    return [`root ::= ${root}`, ...this.lines].join('\n');
+  }
+}
