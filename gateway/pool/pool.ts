@@ -94,11 +94,16 @@ export class Pool implements JobRunner {
     return () => run.end();
   }
 
-  /** Aborts the matching jobs that no worker has queued, and so none can abort. Returns how many sequences ended. */
+  /**
+   * The gateway's part in an abort that the workers are also told of: it ends the matching jobs that no worker has
+   * queued, and keeps the others from failing over. Returns how many sequences it ended.
+   */
   abortHeld(matches: (requestId: string) => boolean): number {
     let aborted = 0;
     for (const run of [...this.runs]) {
-      if ((run.connection && run.queued) || !matches(run.job.submission.requestId)) continue;
+      if (!matches(run.job.submission.requestId)) continue;
+      run.aborting = true;
+      if (run.connection && run.queued) continue;
       aborted += run.sequences;
       run.abort(this.weightVersion);
     }
@@ -130,6 +135,10 @@ export class Pool implements JobRunner {
   }
 
   private displaced(run: Run, from: Connection, reason: Setback): void {
+    if (run.aborting) {
+      run.abort(this.weightVersion);
+      return;
+    }
     if (run.queued) {
       this.metrics.failovers.inc({ reason }, run.sequences);
       const { requestId } = run.job.submission;

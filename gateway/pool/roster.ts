@@ -69,7 +69,11 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     const status = connection?.status;
     if (!status) return 'down';
     if (status.draining || !listed) return 'draining';
-    return compareFleetStates(status.state ?? initialFleetState, this.state) < 0 ? 'behind' : 'serving';
+    return this.isBehind(status) ? 'behind' : 'serving';
+  }
+
+  isBehind({ state }: v1.WorkerStatus): boolean {
+    return compareFleetStates(state ?? initialFleetState, this.state) < 0;
   }
 
   workers(): Worker[] {

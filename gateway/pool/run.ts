@@ -27,6 +27,8 @@ export class Run {
   /** Whether the present or last worker has queued it, and whether it has run any of it. */
   queued = false;
   started = false;
+  /** Whether its worker has been asked to abort it. */
+  aborting = false;
   keys: RoutingKeys | undefined;
   /** On the pool's clock. */
   heldSince = 0;

@@ -1,0 +1,101 @@
+import { execFileSync } from 'node:child_process';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { ServerCredentials } from '@grpc/grpc-js';
+import t from 'tap';
+import { counted, mockWorker, runJob, startPool } from '../../support/pool.js';
+import { until } from '../../support/processes.js';
+import { needs } from '../../support/programs.js';
+import { temporaryFolder } from '../../support/tiny-checkpoint.js';
+
+const loopback = { address: '127.0.0.1', family: 4 };
+const problemOf = (pool, { address }) => pool.roster.members.get(address).problem;
+
+t.test('a worker with another fingerprint is refused, each time that it connects', async (t) => {
+  const [first, second] = [await mockWorker(t), await mockWorker(t)];
+  const { pool } = await startPool(t, [first, second]);
+  second.close();
+  const impostor = await mockWorker(t, { port: second.port, describe: { fingerprint: 'other', model: 'gpt2' } });
+  impostor.report({ state: { epoch: 9 } });
+  await until(() => /fingerprint \(gpt2\)/.test(problemOf(pool, impostor)));
+  for (let id = 0; id < 10; id++) await runJob(pool, { promptIds: [id], maxTokens: 1 }).done;
+  t.same([impostor.submissions.length, first.submissions.length, pool.roster.state.epoch], [0, 10, 0]);
+
+  impostor.close();
+  await mockWorker(t, { port: second.port });
+  await until(() => pool.roster.workers().length === 2);
+});
+
+t.test('workers come and go with a DNS name, but not with a DNS outage', async (t) => {
+  const worker = await mockWorker(t);
+  const asked = [];
+  let answer = 'ENOTFOUND';
+  const resolver = async (name) => {
+    asked.push(name);
+    if (typeof answer === 'string') throw Object.assign(new Error(answer), { code: answer });
+    return answer;
+  };
+  const answerWith = (next) => {
+    answer = next;
+    asked.length = 0;
+    return until(() => asked.length > 1);
+  };
+  const { pool } = await startPool(t, [], { worker: [`dns:workers:${worker.port}`], dnsInterval: 0.01, resolver });
+  const early = runJob(pool);
+  await answerWith([loopback, { address: '::1', family: 6 }]);
+  t.same((await early.done).outputs, [counted(4)]);
+  t.same([asked[0], [...pool.roster.members.keys()]], ['workers', [worker.address]]);
+
+  await answerWith('EAI_AGAIN');
+  t.ok(pool.ready);
+
+  const late = runJob(pool, { maxTokens: 200 });
+  await until(() => late.acceptances);
+  await answerWith('ENOTFOUND');
+  t.notOk(pool.ready);
+  t.same((await late.done).outputs, [counted(200)], 'what runs on a removed worker may finish');
+  await until(() => pool.roster.members.size === 0);
+});
+
+t.test("the system's resolver is the default", async (t) => {
+  const worker = await mockWorker(t);
+  const { pool } = await startPool(t, [worker], { worker: [`dns:localhost:${worker.port}`] });
+  t.same([...pool.roster.members.keys()], [worker.address]);
+});
+
+t.test('bad options stop start-up', async (t) => {
+  for (const worker of ['host', 'http://host:1', 'host:0', 'host:70000', 'dns:host']) {
+    await t.rejects(startPool(t, [], { worker: [worker] }), /expected HOST:PORT or dns:NAME:PORT/);
+  }
+  await t.rejects(startPool(t, [], { workerTlsCert: 'cert.pem' }), /go together/);
+  await t.rejects(startPool(t, [], { workerTlsCa: 'missing.pem' }), /missing.pem/);
+});
+
+t.test('TLS checks both ends', needs('openssl'), async (t) => {
+  const folder = temporaryFolder();
+  const identity = (name) => {
+    const [cert, key] = [join(folder, `${name}.crt`), join(folder, `${name}.key`)];
+    const request = 'req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes'.split(' ');
+    const subject = ['-subj', `/CN=${name}`, '-addext', `subjectAltName=DNS:${name}`];
+    execFileSync('openssl', [...request, ...subject, '-out', cert, '-keyout', key], { stdio: 'ignore' });
+    return { cert, key };
+  };
+  const [server, client] = [identity('workers'), identity('gateway')];
+  const pair = { cert_chain: readFileSync(server.cert), private_key: readFileSync(server.key) };
+  const worker = await mockWorker(t, {
+    credentials: ServerCredentials.createSsl(readFileSync(client.cert), [pair], true),
+  });
+  const tls = { workerTlsCa: server.cert, workerTlsCert: client.cert, workerTlsKey: client.key };
+  const named = { ...tls, workerTlsName: 'workers' };
+
+  for (const options of [named, { ...tls, worker: [`dns:workers:${worker.port}`], resolver: async () => [loopback] }]) {
+    const { pool } = await startPool(t, [worker], options);
+    t.same((await runJob(pool).done).outputs, [counted(4)]);
+  }
+  const wrong = [{ workerTlsName: 'other' }, { workerTlsCa: client.cert }, { workerTlsCert: '', workerTlsKey: '' }];
+  for (const options of wrong) {
+    const { pool } = await startPool(t, [], { ...named, ...options, worker: [worker.address] });
+    await until(() => problemOf(pool, worker) !== 'connecting');
+    t.notOk(pool.ready, problemOf(pool, worker));
+  }
+});
