@@ -1,0 +1,138 @@
+// The folder of kept checkpoints, which every gateway writes and every worker reads. <digest>/ appears and disappears by
+// a rename, so it is whole or absent. An update claims the folder that it means to commit by rewriting its manifest,
+// and a folder is removed only if its manifest has not changed since the decision to remove it.
+import { createHash, randomUUID, subtle } from 'node:crypto';
+import { mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { ApiError } from '../errors.js';
+
+export const KEEP_CHECKPOINTS = 2;
+
+const FORMAT = 1;
+const MANIFEST = 'tokenwire.json';
+/** Part of the format, since the digest is taken over the digests of chunks. */
+const CHUNK_BYTES = 8 << 20;
+const SCRATCH_PREFIX = '.tokenwire-';
+/** After this long, a scratch folder belongs to a gateway that died. */
+const SCRATCH_MS = 3_600_000;
+
+export interface Checkpoint {
+  digest: string;
+  /** The manifest as it was written or read. */
+  manifest: string;
+}
+
+const newManifest = () => JSON.stringify({ format: FORMAT, claim: randomUUID() });
+const hasCode = (error: unknown, ...codes: string[]) => codes.includes((error as NodeJS.ErrnoException).code ?? '');
+
+export class Checkpoints {
+  constructor(
+    private readonly folder: string,
+    private readonly count = KEEP_CHECKPOINTS,
+  ) {}
+
+  /** Copies files, given as paths by name. `created` is false if the same ones were already kept. */
+  async keep(files: Map<string, string>): Promise<Checkpoint & { created: boolean }> {
+    const scratch = this.scratchPath();
+    const manifest = newManifest();
+    try {
+      await mkdir(scratch, { recursive: true });
+      const listing = [];
+      for (const [name, path] of files) listing.push([name, await copyAndDigest(path, join(scratch, name))]);
+      const digest = createHash('sha256').update(JSON.stringify(listing)).digest('hex');
+      await writeFile(join(scratch, MANIFEST), manifest);
+      try {
+        await rename(scratch, join(this.folder, digest));
+        return { digest, manifest, created: true };
+      } catch (error) {
+        if (!hasCode(error, 'ENOTEMPTY', 'EEXIST')) throw error;
+        await this.claim(digest);
+        return { digest, manifest, created: false };
+      }
+    } catch (error) {
+      if (error instanceof ApiError) throw error;
+      throw new ApiError(
+        'internal',
+        `The weights could not be copied to --checkpoint-dir: ${(error as Error).message}`,
+      );
+    } finally {
+      await rm(scratch, { recursive: true, force: true });
+    }
+  }
+
+  /** Makes a kept checkpoint the newest, which no removal under way will take. Rejects if it is gone. */
+  async claim(digest: string): Promise<void> {
+    await writeFile(join(this.folder, digest, MANIFEST), newManifest()).catch((error) => {
+      if (!hasCode(error, 'ENOENT')) throw error;
+      throw new ApiError('conflict', 'Another weight update ran at the same time and removed this one. Try again.');
+    });
+  }
+
+  /** Removes a checkpoint unless it has been claimed since. */
+  async remove({ digest, manifest }: Checkpoint): Promise<void> {
+    const [path, scratch] = [join(this.folder, digest), this.scratchPath()];
+    const unclaimed = async (folder: string) => (await readFile(join(folder, MANIFEST), 'utf8')) === manifest;
+    try {
+      if (!(await unclaimed(path))) return;
+      await rename(path, scratch);
+      if (await unclaimed(scratch)) await rm(scratch, { recursive: true, force: true });
+      else await rename(scratch, path);
+    } catch (error) {
+      // Another gateway has removed it first.
+      if (!hasCode(error, 'ENOENT')) throw error;
+    }
+  }
+
+  /** Thins out what is older than the serving checkpoint. A newer one may be about to be committed elsewhere. */
+  async prune(serving: string): Promise<void> {
+    const names = await readdir(this.folder);
+    const found = await Promise.all(names.filter((name) => /^[0-9a-f]{64}$/.test(name)).map((name) => this.read(name)));
+    const kept = found.flatMap((checkpoint) => checkpoint ?? []).sort((a, b) => b.claimedAt - a.claimedAt);
+    const servedAt = kept.find(({ digest }) => digest === serving)?.claimedAt ?? 0;
+    const older = kept.filter(({ claimedAt }) => claimedAt < servedAt);
+    for (const checkpoint of older.slice(this.count - 1)) await this.remove(checkpoint);
+
+    for (const name of names.filter((name) => name.startsWith(SCRATCH_PREFIX))) {
+      const age = Date.now() - Number.parseInt(name.slice(SCRATCH_PREFIX.length), 10);
+      if (age > SCRATCH_MS) await rm(join(this.folder, name), { recursive: true, force: true });
+    }
+  }
+
+  /** Undefined for a folder that is not in this format, and so is not ours to remove. */
+  private async read(digest: string): Promise<(Checkpoint & { claimedAt: number }) | undefined> {
+    const file = join(this.folder, digest, MANIFEST);
+    try {
+      const manifest = await readFile(file, 'utf8');
+      if (JSON.parse(manifest).format !== FORMAT) return undefined;
+      return { digest, manifest, claimedAt: (await stat(file)).mtimeMs };
+    } catch {
+      return undefined;
+    }
+  }
+
+  private scratchPath(): string {
+    return join(this.folder, `${SCRATCH_PREFIX}${Date.now()}-${randomUUID()}`);
+  }
+}
+
+/** Digests the very bytes that it writes. Web Crypto does that off the event loop, which is busy with streams. */
+async function copyAndDigest(from: string, to: string): Promise<string> {
+  const source = await open(from);
+  try {
+    const before = await source.stat();
+    const hash = createHash('sha256');
+    const chunks = async function* () {
+      for await (const chunk of source.createReadStream({ highWaterMark: CHUNK_BYTES, autoClose: false })) {
+        const digest = subtle.digest('SHA-256', chunk);
+        yield chunk;
+        hash.update(Buffer.from(await digest));
+      }
+    };
+    await writeFile(to, chunks(), { flush: true });
+    const after = await source.stat();
+    if (after.size === before.size && after.mtimeMs === before.mtimeMs) return hash.digest('hex');
+    throw new ApiError('invalid', `${from} changed while it was being copied.`, null, 'bad_checkpoint');
+  } finally {
+    await source.close();
+  }
+}

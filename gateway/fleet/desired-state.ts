@@ -1,0 +1,102 @@
+import { randomUUID } from 'node:crypto';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
+import { ApiError } from '../errors.js';
+import type { Roster } from '../pool/roster.js';
+import type { Store } from '../store/store.js';
+
+const REGISTER = 'fleet';
+const SYNC_MS = 500;
+
+const stored = z.object({
+  format: z.literal(1),
+  epoch: z.uint32(),
+  nonce: z.string(),
+  checkpointDigest: z.string(),
+  weightVersion: z.string(),
+  pause: z.int(),
+});
+
+export type StateChange = Partial<Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause'>>;
+
+const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause }: v1.FleetState) => ({
+  epoch,
+  nonce,
+  checkpointDigest,
+  weightVersion,
+  pause,
+});
+const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
+
+function parse(text: string): v1.FleetState {
+  try {
+    return new v1.FleetState(stored.parse(JSON.parse(text)));
+  } catch {
+    throw new ApiError('internal', "The fleet's state in the store has a format that this gateway does not know.");
+  }
+}
+
+/**
+ * Keeps the store's register and the roster's state at whichever is newer. The store only decides between changes made
+ * at the same time: gateways and workers all hold the state too, so a store that comes back empty is filled again.
+ */
+export class DesiredState {
+  private timer: NodeJS.Timeout | undefined;
+  private closed = false;
+  private lastProblem: string | undefined;
+
+  constructor(
+    private readonly store: Store,
+    private readonly roster: Roster,
+    private readonly logger: Logger,
+  ) {
+    void this.sync();
+  }
+
+  /** Brings the roster up to the store, and returns what the register holds. */
+  async pull(): Promise<string | undefined> {
+    const text = await this.store.getRegister(REGISTER);
+    if (text !== undefined) this.roster.adopt(parse(text));
+    return text;
+  }
+
+  /** Commits what `decide` makes of the newest state, asking again if another change gets in first. */
+  async commit(decide: (state: v1.FleetState) => StateChange): Promise<v1.FleetState> {
+    for (;;) {
+      const expected = await this.pull();
+      const { state } = this.roster;
+      const wanted = { ...fields(state), ...decide(state) };
+      const newWeights = wanted.checkpointDigest !== state.checkpointDigest;
+      if (!newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause) return state;
+      // Should an emptied store let two changes have one epoch, new weights outrank the rest and are not rolled back.
+      const nonce = `${Number(newWeights)}-${randomUUID()}`;
+      const next = new v1.FleetState({ ...wanted, epoch: state.epoch + 1, nonce });
+      if (await this.store.swapRegister(REGISTER, expected, serialize(next))) {
+        this.roster.adopt(next);
+        return next;
+      }
+    }
+  }
+
+  close(): void {
+    this.closed = true;
+    clearTimeout(this.timer);
+  }
+
+  private async sync(): Promise<void> {
+    try {
+      const text = await this.pull();
+      const { state } = this.roster;
+      if (compareFleetStates(state, text === undefined ? initialFleetState : parse(text)) > 0) {
+        await this.store.swapRegister(REGISTER, text, serialize(state));
+      }
+      this.lastProblem = undefined;
+    } catch (error) {
+      const problem = (error as Error).message;
+      if (problem !== this.lastProblem && !this.closed) this.logger.warn({ problem }, 'fleet state not synchronized');
+      this.lastProblem = problem;
+    }
+    if (!this.closed) this.timer = setTimeout(() => this.sync(), SYNC_MS);
+  }
+}

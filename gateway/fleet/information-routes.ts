@@ -1,0 +1,145 @@
+// What trainers ask an engine, or SGLang's router, about itself. To them the whole pool is one engine at our address.
+import { hostname, networkInterfaces } from 'node:os';
+import type { FastifyRequest } from 'fastify';
+import { z } from 'zod';
+import { v1 } from '../../proto/contract.js';
+import { invalid } from '../errors.js';
+import type { HttpServer } from '../http/server.js';
+import type { Pool } from '../pool/pool.js';
+import type { Worker } from '../pool/roster.js';
+import type { Fleet } from './fleet.js';
+
+export interface InformationDeps {
+  fleet: Fleet;
+  pool: Pool;
+  modelName: string;
+}
+
+const total = (workers: Worker[], field: 'running' | 'queued' | 'slots') =>
+  workers.reduce((sum, { status }) => sum + status[field], 0);
+
+const pauseName = ({ pause }: v1.FleetState) =>
+  pause ? (v1.PauseMode[pause] ?? 'unknown').replace('PAUSE_MODE_', '').toLowerCase() : null;
+
+/** This gateway as the caller reaches it. It is only ever told to that same caller, so its headers can be believed. */
+function ownUrl({ headers, protocol, host }: FastifyRequest): string {
+  const forwarded = (name: string) => headers[`x-forwarded-${name}`]?.toString().split(',')[0];
+  return `${forwarded('proto') ?? protocol}://${forwarded('host') ?? host}`;
+}
+
+function isOwnUrl(text: string, request: FastifyRequest): boolean {
+  const url = URL.parse(text.includes('://') ? text : `http://${text}`);
+  if (!url) return false;
+  if (url.host === URL.parse(ownUrl(request))?.host) return true;
+  const addresses = Object.values(networkInterfaces()).flatMap((list = []) => list.map(({ address }) => address));
+  const isLocal = ['localhost', hostname().toLowerCase(), ...addresses].includes(url.hostname.replace(/^\[|\]$/g, ''));
+  return isLocal && Number(url.port || 80) === request.socket.localPort;
+}
+
+export function addInformationRoutes(server: HttpServer, { fleet, pool, modelName }: InformationDeps): void {
+  type Answer = (survey: Awaited<ReturnType<Fleet['survey']>>, request: FastifyRequest) => unknown;
+  const report = (paths: string[], summary: string, answer: Answer) => {
+    for (const path of paths) {
+      server.get(path, { schema: { summary } }, async (request) => answer(await fleet.survey(), request));
+    }
+  };
+  const identity = async (state: v1.FleetState) => {
+    const { model } = await pool.model;
+    return {
+      model_path: model,
+      tokenizer_path: model,
+      served_model_name: modelName,
+      weight_version: state.weightVersion,
+    };
+  };
+
+  report(['/is_paused'], 'Whether the pool is paused', ({ state }) => ({ is_paused: Boolean(state.pause) }));
+
+  report(['/get_weight_version', '/weight_version'], 'The label of the serving weights', ({ state }) => ({
+    weight_version: state.weightVersion,
+  }));
+
+  report(['/get_world_size'], 'The number of workers', ({ workers }) => ({ world_size: workers.length }));
+
+  report(['/model_info', '/get_model_info'], 'The model and its weight version', async ({ state }) => {
+    const { modelType, architectures } = await pool.model;
+    return {
+      ...(await identity(state)),
+      model_type: modelType,
+      architectures,
+      is_generation: true,
+      load_format: 'safetensors',
+      preferred_sampling_params: null,
+      has_image_understanding: false,
+      has_audio_understanding: false,
+    };
+  });
+
+  report(['/server_info', '/get_server_info'], "The pool as SGLang's launch arguments", async ({ state, workers }) => ({
+    ...(await identity(state)),
+    context_length: (await pool.model).maxModelLen,
+    max_running_requests: total(workers, 'slots'),
+    tp_size: 1,
+    pp_size: 1,
+    ep_size: 1,
+    dp_size: workers.length,
+    disaggregation_mode: 'null',
+    enable_memory_saver: false,
+  }));
+
+  report(['/v1/loads'], "The whole pool's running and waiting sequences", ({ workers }) => ({
+    loads: [
+      {
+        dp_rank: 0,
+        num_running_reqs: total(workers, 'running'),
+        num_waiting_reqs: total(workers, 'queued') + pool.heldSequences,
+        max_running_requests: total(workers, 'slots'),
+      },
+    ],
+  }));
+
+  report(['/workers'], "Each worker's condition, load and weight version", ({ state, workers }, request) => {
+    const listed = [...pool.roster.members.values()].map((member) => {
+      const status = workers.find(({ address }) => address === member.address)?.status;
+      const condition = pool.roster.conditionOf(member);
+      const { running = 0, queued = 0, slots = 0 } = status ?? {};
+      return {
+        id: status?.instance ?? member.address,
+        // Trainers send their abort call to this URL.
+        url: ownUrl(request),
+        address: member.address,
+        model_id: modelName,
+        worker_type: 'regular',
+        is_healthy: condition === 'serving',
+        condition,
+        problem: member.problem ?? null,
+        device: status?.device ?? null,
+        weight_version: status?.state?.weightVersion ?? null,
+        slots,
+        running,
+        queued,
+        load: running + queued,
+      };
+    });
+    const stats = { prefill_count: 0, decode_count: 0, regular_count: listed.length };
+    return {
+      workers: listed,
+      total: listed.length,
+      stats,
+      weight_version: state.weightVersion,
+      pause: pauseName(state),
+    };
+  });
+
+  const summary = "Accept a trainer's registration of this gateway as its own worker";
+  server.post('/workers', { schema: { summary, body: z.object({ url: z.string() }) } }, async (request, reply) => {
+    const { url } = request.body;
+    if (!isOwnUrl(url, request)) {
+      throw invalid(
+        'url',
+        `only this gateway's own address, ${ownUrl(request)}, is accepted. Workers join by --worker`,
+      );
+    }
+    return reply.code(202).send({ status: 'accepted', worker_id: 'tokenwire', url, location: '/workers' });
+  });
+}

@@ -1,0 +1,44 @@
+// Decides which files a weight update may read.
+import { readdir, realpath, stat } from 'node:fs/promises';
+import { basename, dirname, join, resolve, sep } from 'node:path';
+import { ApiError } from '../errors.js';
+
+/** A worker needs the index to miss a shard, and the config to notice another model. */
+const COMPANIONS = ['model.safetensors.index.json', 'config.json'];
+
+const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsWith('.');
+const isWithin = (root: string, path: string) => join(path, sep).startsWith(join(root, sep));
+const refuse = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
+
+/** The real path of each file of the checkpoint in `folder`, by name and in order. Links may not lead out of `roots`. */
+export async function findWeightFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+  // A root may be created, or a link to it changed, after the gateway has started.
+  const realRoots = await Promise.all(roots.map((root) => realpath(root).catch(() => resolve(root))));
+  const allowed = (path: string) => realRoots.some((root) => isWithin(root, path));
+  const outside = (path: string) => new ApiError('forbidden', `${path} is not under --weights-root.`);
+
+  const real = await realpath(folder).catch((error: NodeJS.ErrnoException) => {
+    // Outside the roots, a missing path and a present one get the same answer.
+    const path = resolve(folder);
+    if (!allowed(path) && !roots.some((root) => isWithin(resolve(root), path))) throw outside(folder);
+    throw refuse(`${folder} does not exist or cannot be read on the gateway (${error.code}).`);
+  });
+  if (!allowed(real)) throw outside(folder);
+  const names = await readdir(real).catch((error: NodeJS.ErrnoException) => {
+    throw refuse(`${folder} is not a folder that the gateway can read (${error.code}).`);
+  });
+  if (!names.some(isShard)) throw refuse(`${folder} has no .safetensors file.`);
+
+  // The files of a snapshot in the Hub's cache are links into its repository's blobs.
+  const blobs = basename(dirname(real)) === 'snapshots' ? join(real, '../../blobs') : undefined;
+  const files = new Map<string, string>();
+  for (const name of names.filter((name) => isShard(name) || COMPANIONS.includes(name)).sort()) {
+    const path = await realpath(join(real, name)).catch(() => {
+      throw refuse(`${join(folder, name)} is a broken link, or has just been deleted.`);
+    });
+    if (!allowed(path) && dirname(path) !== blobs) throw outside(`What ${join(folder, name)} links to`);
+    if (!(await stat(path)).isFile()) throw refuse(`${join(folder, name)} is not a file.`);
+    files.set(name, path);
+  }
+  return files;
+}

@@ -1,0 +1,186 @@
+import { readdirSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { status as grpc } from '@grpc/grpc-js';
+import { Registry } from 'prom-client';
+import t from 'tap';
+import { Fleet } from '#gateway/fleet/fleet.js';
+import { openStore } from '#gateway/store/open-store.js';
+import { v1 } from '#proto/contract.js';
+import { counted, counting, mockWorker, runJob, startPool } from '../../support/pool.js';
+import { until } from '../../support/processes.js';
+import { needsRedis, startRedis } from '../../support/redis.js';
+import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
+const root = temporaryFolder();
+const [one, two, three] = [1, 2, 3].map((seed) => tinyCheckpoint({ seed, folder: join(root, `${seed}`) }));
+const versions = (workers) => workers.map((worker) => worker.status().state.weightVersion);
+const callsOf = (worker, name) => worker.calls.filter(({ method }) => method === name);
+const failWith = (code, details) => Promise.reject({ code, details });
+
+/** Two workers with the given options, and a way to start gateways that share a store and a checkpoint folder. */
+async function cluster(t, { options = [{}, {}], redis } = {}) {
+  const workers = await Promise.all(options.map((each) => mockWorker(t, each)));
+  const checkpointDir = temporaryFolder();
+  const store = openStore({ redis }, { info() {}, warn() {} });
+  t.teardown(() => store.close());
+  const gateway = async (members = workers) => {
+    const { pool, logger } = await startPool(t, members);
+    const fleet = new Fleet({ weightsRoot: [root], checkpointDir }, { pool, store, logger, registry: new Registry() });
+    t.teardown(() => fleet.close());
+    return { pool, fleet };
+  };
+  return { workers, checkpointDir, store, gateway, ...(await gateway()) };
+}
+
+function gate() {
+  let open;
+  const opened = new Promise((resolve) => {
+    open = resolve;
+  });
+  return { open, wait: () => opened };
+}
+
+t.test('labels count up, a repeat changes nothing, and old checkpoints go', async (t) => {
+  const { fleet, workers, checkpointDir } = await cluster(t);
+  const steps = [
+    [{ folder: one }, '1', 1],
+    [{ folder: one }, '1', 1],
+    [{ folder: two, label: '41' }, '41', 2],
+    [{ folder: two, label: '41', abort: true }, '41', 2],
+    [{ folder: three }, '42', 3],
+    [{ folder: three, label: 'best' }, 'best', 4],
+    [{ folder: one }, '5', 5],
+  ];
+  for (const [update, label, epoch] of steps) {
+    t.equal(await fleet.updateWeights(update), label);
+    t.same([versions(workers), workers[0].status().state.epoch], [[label, label], epoch]);
+  }
+  t.same(callsOf(workers[0], 'abort'), []);
+  t.equal(readdirSync(checkpointDir).length, 2);
+  t.ok(readdirSync(checkpointDir).includes(workers[0].status().state.checkpointDigest));
+});
+
+t.test('a checkpoint that one worker refuses is committed nowhere', async (t) => {
+  const stage = () => failWith(grpc.INVALID_ARGUMENT, 'lm_head.weight is missing.');
+  const { fleet, workers, checkpointDir } = await cluster(t, { options: [{}, { stage }] });
+  await t.rejects(fleet.updateWeights({ folder: one, abort: true }), {
+    status: 400,
+    message: /lm_head.weight is missing/,
+  });
+  t.same(
+    [versions(workers), readdirSync(checkpointDir), callsOf(workers[0], 'abort')],
+    [['default', 'default'], [], []],
+  );
+});
+
+t.test('an update outlives a worker, but needs one', async (t) => {
+  const { fleet, workers } = await cluster(t, { options: [{ stage: () => workers[0].close() }, {}] });
+  t.equal(await fleet.updateWeights({ folder: one }), '1');
+  workers[1].close();
+  await t.rejects(fleet.updateWeights({ folder: two }), { status: 503 });
+});
+
+t.test('a worker that joins gets no traffic until it has caught up', async (t) => {
+  const { fleet, pool } = await cluster(t);
+  const folder = tinyCheckpoint({ seed: 4, folder: join(root, 'deleted') });
+  await fleet.updateWeights({ folder });
+  rmSync(folder, { recursive: true });
+  const loading = gate();
+  const joiner = await mockWorker(t, { apply: loading.wait });
+  pool.setWorkers([joiner.address]);
+  const job = runJob(pool);
+  await until(() => callsOf(joiner, 'applyState').length > 0);
+  t.same([pool.ready, joiner.submissions], [false, []]);
+  loading.open();
+  t.same([(await job.done).outputs, versions([joiner])], [[counted(4)], ['1']]);
+});
+
+t.test('a worker that cannot switch loses its sequences, and is tried again', async (t) => {
+  let broken = true;
+  const apply = () => broken && failWith(grpc.INTERNAL, 'out of memory');
+  const script = (turn) => broken || counting(turn);
+  const { fleet, pool, workers } = await cluster(t, { options: [{ apply, script }] });
+  const job = runJob(pool);
+  await until(() => job.acceptances);
+  await t.rejects(fleet.updateWeights({ folder: one }), { status: 503, message: /committed.*out of memory/ });
+  await until(() => workers[0].status().running === 0);
+  broken = false;
+  t.same([(await job.done).outputs, versions(workers)], [[counted(4)], ['1']]);
+});
+
+t.test('of two updates at once one wins, unless they are the same', async (t) => {
+  let staging;
+  const { fleet, gateway, workers } = await cluster(t, { options: [{ stage: () => staging.wait() }, {}] });
+  const other = await gateway();
+  const race = async (...folders) => {
+    staging = gate();
+    workers[0].calls.length = 0;
+    const calls = [fleet, other.fleet].map((each, index) => each.updateWeights({ folder: folders[index] }));
+    await until(() => callsOf(workers[0], 'stageWeights').length === 2);
+    staging.open();
+    return (await Promise.allSettled(calls)).map(({ value, reason }) => value ?? reason.status).sort();
+  };
+  t.strictSame(await race(one, two), ['1', 409]);
+  t.strictSame(await race(three, three), ['2', '2']);
+  t.same(versions(workers), ['2', '2']);
+});
+
+t.test('a pause during an update costs neither', async (t) => {
+  const staging = gate();
+  const { fleet, gateway, workers } = await cluster(t, { options: [{ stage: staging.wait }] });
+  const update = fleet.updateWeights({ folder: one });
+  await until(() => callsOf(workers[0], 'stageWeights').length > 0);
+  await (await gateway()).fleet.setPause(PAUSE_MODE_KEEP);
+  staging.open();
+  await update;
+  t.match(workers[0].status().state, { epoch: 2, weightVersion: '1', pause: PAUSE_MODE_KEEP });
+});
+
+t.test('any gateway finishes a change that reached only the store', async (t) => {
+  const { fleet, gateway, workers } = await cluster(t);
+  await (await gateway([])).fleet.relabel('orphan', false);
+  await until(() => versions(workers).every((version) => version === 'orphan'));
+  t.equal((await fleet.survey()).state.weightVersion, 'orphan');
+});
+
+t.test('a state in an unknown format is left alone', async (t) => {
+  const { fleet, store } = await cluster(t);
+  await store.swapRegister('fleet', undefined, '{"format":2}');
+  await t.rejects(fleet.setPause(PAUSE_MODE_KEEP), { message: /format that this gateway does not know/ });
+  t.equal(await store.getRegister('fleet'), '{"format":2}');
+});
+
+t.test("abort reaches another gateway's sequences by their whole ID, and held ones", async (t) => {
+  const { fleet, gateway } = await cluster(t);
+  const [other, empty] = [await gateway(), await gateway([])];
+  const [short, long] = ['a1', 'a10'].map((requestId) => runJob(other.pool, { requestId, n: 2, maxTokens: 1e6 }));
+  const held = runJob(empty.pool);
+  await until(() => short.acceptances && long.acceptances);
+  t.same([await fleet.abort(['a1']), await fleet.abort(['a1'])], [2, 0]);
+  await short.done;
+  t.notOk(long.choices[0].over);
+  await fleet.setPause(PAUSE_MODE_ABORT);
+  for (const job of [short, long, held]) {
+    t.equal((await job.done).choices[0].last.finishReason, v1.FinishReason.FINISH_REASON_ABORT);
+  }
+});
+
+t.test('without Redis control is refused, and an emptied Redis rolls nothing back', needsRedis, async (t) => {
+  const redis = await startRedis();
+  t.teardown(redis.stop);
+  const { fleet, pool, gateway, workers, store } = await cluster(t, { redis: redis.url });
+  await fleet.updateWeights({ folder: one, label: '7' });
+  await redis.stop();
+  await t.rejects(fleet.updateWeights({ folder: two }), { status: 503 });
+  await t.rejects(fleet.setPause(PAUSE_MODE_KEEP), { status: 503 });
+  t.same([(await runJob(pool).done).outputs, (await fleet.survey()).state.weightVersion], [[counted(4)], '7']);
+
+  fleet.close();
+  await redis.restart();
+  const fresh = await gateway();
+  await until(async () => JSON.parse(await store.getRegister('fleet')).weightVersion === '7');
+  await fresh.fleet.setPause(PAUSE_MODE_UNSPECIFIED);
+  t.equal(await fresh.fleet.updateWeights({ folder: two }), '8');
+  t.same(versions(workers), ['8', '8']);
+});

@@ -1,0 +1,60 @@
+import { mkdirSync, realpathSync, symlinkSync, writeFileSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+import t from 'tap';
+import { findWeightFiles } from '#gateway/fleet/weight-files.js';
+import { temporaryFolder } from '../../support/tiny-checkpoint.js';
+
+const top = realpathSync(temporaryFolder());
+const at = (path) => join(top, path);
+const tree = {
+  'root/step/model-2.safetensors': null,
+  'root/step/model-1.safetensors': null,
+  'root/step/config.json': null,
+  'root/step/optimizer.pt': null,
+  'root/step/.model-3.safetensors': null,
+  'root/pickled/pytorch_model.bin': null,
+  'root/nested/model.safetensors/file': null,
+  'root-2/model.safetensors': null,
+  'root/latest': 'step',
+  'root/away': '../root-2',
+  'root/leaky/model.safetensors': '../../root-2/model.safetensors',
+  'root/broken/model.safetensors': 'nothing',
+  link: 'root',
+  'hub/blobs/abc': null,
+  'hub/snapshots/main/model.safetensors': '../../blobs/abc',
+};
+for (const [path, target] of Object.entries(tree)) {
+  mkdirSync(dirname(at(path)), { recursive: true });
+  if (target) symlinkSync(target, at(path));
+  else writeFileSync(at(path), '');
+}
+const find = (folder, root = 'root') => findWeightFiles(`${top}/${folder}`, [at('elsewhere'), at(root)]);
+
+t.test('finds the shards and their companions, however the folder is spelled', async (t) => {
+  const files = ['config.json', 'model-1.safetensors', 'model-2.safetensors'].map((name) => [
+    name,
+    at(`root/step/${name}`),
+  ]);
+  for (const args of [['root/step'], ['root//step/'], ['root/latest'], ['link/step'], ['root/step', 'link']]) {
+    t.same([...(await find(...args))], files);
+  }
+  t.same([...(await find('hub/snapshots/main', 'hub/snapshots')).values()], [at('hub/blobs/abc')]);
+});
+
+t.test('nothing outside the roots is read, or shown to exist', async (t) => {
+  for (const folder of ['root-2', 'root/../root-2', 'root/away', 'root/leaky', 'missing']) {
+    await t.rejects(find(folder), { status: 403, message: /is not under --weights-root/ }, folder);
+  }
+});
+
+t.test('says what is wrong with a folder', async (t) => {
+  const problems = {
+    'root/missing': /does not exist/,
+    'root/a\0b': /does not exist/,
+    'root/step/config.json': /not a folder/,
+    'root/pickled': /no .safetensors file/,
+    'root/broken': /broken link/,
+    'root/nested': /not a file/,
+  };
+  for (const [folder, message] of Object.entries(problems)) await t.rejects(find(folder), { status: 400, message });
+});
