@@ -143,6 +143,7 @@ async function start(options: WorkerOptions, logger: Logger) {
   }
 }
 
-async function startBackend(_options: WorkerOptions, _folder: string, _logger: Logger): Promise<Backend> {
-  throw new Error('This build has no engine.');
+async function startBackend(options: WorkerOptions, folder: string, logger: Logger): Promise<Backend> {
+  const { startLocalBackend } = await import('../worker/engine/local-backend.js');
+  return startLocalBackend({ ...options, folder, logitsProcessors: options.logitsProcessor, logger });
 }

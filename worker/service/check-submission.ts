@@ -66,6 +66,7 @@ function checkSampling(sampling: v1.Sampling, model: Model): void {
   const biased = logitBias.map(({ tokenId }) => tokenId);
   expectTokens(stopTokenIds, 'stop_token_ids', model);
   expectTokens(allowedTokenIds, 'allowed_token_ids', model);
+  expectTokens(sampling.forcedTokenIds, 'forced_token_ids', model);
   expectTokens(biased, 'logit_bias', model);
   expect(new Set(biased).size === biased.length, 'logit_bias', 'must not name a token twice');
   expect(!logitBias.some(({ bias }) => !finite(bias)), 'logit_bias', 'must be finite');

@@ -17,6 +17,7 @@ t.test('a regular expression agrees with JavaScript', async (t) => {
     ['.{2}', '中🦊', 'a\n', '中'],
     ['[é-ü一-鿿]+', 'ñ中', 'è', 'あ'],
     ['[^é\\d]\\S\\s\\w?', 'è[ ', 'éa ', '1a '],
+    ['[^b]{70,100}b?', 'é'.repeat(69), 'a'.repeat(70), `${'a'.repeat(100)}b`, 'a'.repeat(101)],
     ['🦊+(?:a|)', '🦊🦊', '🦊a', 'a'],
   ]) {
     const reference = new RegExp(`^(?:${source})$`, 'u');

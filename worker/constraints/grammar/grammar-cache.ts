@@ -15,8 +15,8 @@ const MAX_IDLE = 64;
 
 /**
  * Compiled grammars on two threads that take turns. A compiled grammar cannot leave its thread, and a thread that
- * compiles gives no masks. So one thread serves while the other compiles; that one then catches up on what it lacks,
- * and takes over. Sequences follow it by replaying their output. No thread starts before the first grammar.
+ * compiles gives no masks. So one thread serves while the other compiles; that one then catches up on the grammars in
+ * use, and takes over. Sequences follow it by replaying their output. No thread starts before it is needed.
  */
 export class GrammarCache {
   /** Least recently used first. */
@@ -47,8 +47,9 @@ export class GrammarCache {
     if (--grammar.users > 0) return;
     this.grammars.delete(grammar.key);
     this.grammars.set(grammar.key, grammar);
-    if (!this.serving?.holds.has(grammar.id)) this.evict(grammar);
-    for (const each of this.idle().slice(0, -MAX_IDLE)) this.evict(each);
+    if (this.holders(grammar).length === 0) this.evict(grammar);
+    const idle = [...this.grammars.values()].filter(({ users }) => users === 0);
+    for (const each of idle.slice(0, -MAX_IDLE)) this.evict(each);
   }
 
   /** Runs `task` on the serving thread, compiling the grammar first if need be. Rejects with a `Refusal`. */
@@ -80,11 +81,7 @@ export class GrammarCache {
 
   private async compile(grammar: CachedGrammar): Promise<void> {
     if (this.closed || grammar.users === 0) return;
-    if (!this.standby?.alive) {
-      // After a thread was lost, only the grammars in use are worth compiling again.
-      if (this.standby) for (const each of this.idle()) this.evict(each);
-      this.standby = new GrammarThread(this.options);
-    }
+    if (!this.standby?.alive) this.standby = new GrammarThread(this.options);
     const thread = this.standby;
     const add = async (each: CachedGrammar) => {
       const { id, key, kind, source, compact } = each;
@@ -95,22 +92,29 @@ export class GrammarCache {
       else thread.release(id);
     };
     await add(grammar);
-    for (const served of [...this.grammars.values()].filter(({ id }) => this.serving?.holds.has(id))) {
-      await add(served).catch(() => {
-        // It compiled before, so this is no fault of the new grammar. Its own users will ask for it again.
-        this.serving?.release(served.id);
+    for (let lacking = this.lackedBy(thread); lacking; lacking = this.lackedBy(thread)) {
+      const { id } = lacking;
+      await add(lacking).catch(() => {
+        // This is no fault of the new grammar. The old one's own users will ask for it again.
+        this.serving?.release(id);
         throw new Interrupted();
       });
     }
     [this.serving, this.standby] = [thread, this.serving];
   }
 
-  private idle(): CachedGrammar[] {
-    return [...this.grammars.values()].filter(({ users }) => users === 0);
+  /** A grammar whose sequences would have to wait if this thread took over. */
+  private lackedBy(thread: GrammarThread): CachedGrammar | undefined {
+    const inUse = [...this.grammars.values()].filter(({ users }) => users > 0);
+    return inUse.find(({ id }) => this.serving?.holds.has(id) && !thread.holds.has(id));
   }
 
-  private evict({ id, key }: CachedGrammar): void {
-    this.grammars.delete(key);
-    for (const thread of [this.serving, this.standby]) if (thread?.holds.has(id)) thread.release(id);
+  private holders({ id }: CachedGrammar): GrammarThread[] {
+    return [this.serving, this.standby].flatMap((thread) => (thread?.holds.has(id) ? thread : []));
+  }
+
+  private evict(grammar: CachedGrammar): void {
+    this.grammars.delete(grammar.key);
+    for (const thread of this.holders(grammar)) thread.release(grammar.id);
   }
 }

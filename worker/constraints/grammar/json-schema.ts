@@ -1,8 +1,8 @@
 import { Refusal } from '../../refusal.js';
 import { literal, oneOf, repeated } from './character-set.js';
 import { jsonNumber } from './json-number.js';
-import { FORMATS, JsonStrings, jsonSpellings, QUOTE } from './json-string.js';
-import { translateRegex } from './regex.js';
+import { FORMATS, jsonSpellings, QUOTE, stringOfLength, stringOtherThan } from './json-string.js';
+import { type Translation, translateRegex } from './regex.js';
 import { Rules } from './rules.js';
 import {
   areDisjoint,
@@ -28,7 +28,6 @@ export function translateSchema(root: unknown, compact: boolean): string {
 }
 
 class SchemaWriter {
-  private readonly strings: JsonStrings;
   /** White space inside brackets, and a comma with the white space after it. */
   private readonly padding: string;
   private readonly comma: string;
@@ -38,7 +37,6 @@ class SchemaWriter {
     private readonly rules: Rules,
     compact: boolean,
   ) {
-    this.strings = new JsonStrings(rules);
     // The lookahead spares XGrammar from trying every token that starts with a space, at every step.
     const space = () => rules.name(String.raw`("" | " " | "\n" [ \t]{0,32}) (= ["{}\[\]0-9tfn\-])`);
     this.padding = compact ? '' : space();
@@ -101,12 +99,12 @@ class SchemaWriter {
 
   private string({ pattern, format = '', minLength = 0, maxLength = Infinity }: Schema): string {
     if (minLength > maxLength) refuseKeyword('minLength', 'exceeds "maxLength"');
-    if (pattern === undefined && !FORMATS.has(format)) return this.strings.ofLength(minLength, maxLength);
+    if (pattern === undefined && !FORMATS.has(format)) return stringOfLength(this.rules, minLength, maxLength);
     const keyword = pattern === undefined ? 'format' : 'pattern';
     const regex = pattern ?? FORMATS.get(format) ?? refuseKeyword('format', `"${format}" is not supported`);
-    let translation: ReturnType<typeof translateRegex>;
+    let translation: Translation;
     try {
-      translation = translateRegex(regex, jsonSpellings);
+      translation = translateRegex(regex, this.rules, jsonSpellings);
     } catch (error) {
       refuseKeyword(keyword, `cannot be enforced: ${(error as Error).message}`);
     }
@@ -159,6 +157,6 @@ class SchemaWriter {
     const { type, enum: listed, ...limits } = key;
     if (Object.keys(limits).length > 0 || listed)
       refuseKeyword('propertyNames', 'is not supported beside named properties');
-    return () => this.strings.otherThan(names);
+    return () => stringOtherThan(this.rules, names);
   }
 }

@@ -1,14 +1,5 @@
-import {
-  type CharacterSet,
-  complement,
-  contains,
-  literal,
-  oneOf,
-  repeated,
-  setOf,
-  spellings,
-  without,
-} from './character-set.js';
+import { CharacterRun } from './character-run.js';
+import { type CharacterSet, complement, contains, literal, oneOf, setOf, spellings, without } from './character-set.js';
 import type { Rules } from './rules.js';
 
 export const QUOTE = literal('"');
@@ -31,60 +22,28 @@ const ANY_CHARACTER = [
   String.raw`"\\u" [dD] [89abAB] ${HEX} ${HEX} "\\u" [dD] [c-fC-F] ${HEX} ${HEX}`,
 ];
 
-/**
- * XGrammar passes over the vocabulary once for every position at which a grammar counts a character. So all strings
- * of a schema share rules that count up to a block, and longer ones count blocks.
- */
-const BLOCK = 32;
-
-/** EBNF for JSON strings. */
-export class JsonStrings {
-  constructor(private readonly rules: Rules) {}
-
-  /** A string with this many characters. `most` may be infinite. */
-  ofLength(least: number, most: number): string {
-    const start = least > 0 ? `${this.blocks(Math.floor(least / BLOCK))} ${this.exactly(least % BLOCK)} ` : '';
-    return `${QUOTE} ${start}${this.rest(most - least)}`;
-  }
-
-  /** A string that is none of `names`. */
-  otherThan(names: string[]): string {
-    return `${QUOTE} ${this.restOtherThan(names.map((name) => [...name]))}`;
-  }
-
-  /** At most `most` characters, and the closing quote. */
-  private rest(most: number): string {
-    if (most === 0) return QUOTE;
-    if (most < BLOCK || most === Infinity) {
-      return this.rules.define(`rest ${most}`, () => `${QUOTE} | ${characterThen(this.rest(most - 1))}`);
-    }
-    const blocks = Math.floor(most / BLOCK);
-    const shorter = `${repeated(this.exactly(BLOCK), 0, blocks - 1)} ${this.rest(BLOCK - 1)}`;
-    return oneOf([shorter, `${this.blocks(blocks)} ${this.rest(most % BLOCK)}`]);
-  }
-
-  private exactly(count: number): string {
-    return count === 0 ? '""' : this.rules.define(`exactly ${count}`, () => characterThen(this.exactly(count - 1)));
-  }
-
-  private blocks(count: number): string {
-    return count === 0 ? '""' : repeated(this.exactly(BLOCK), count, count);
-  }
-
-  private restOtherThan(names: string[][]): string {
-    if (names.length === 0) return this.rest(Infinity);
-    const firsts = [...new Set(names.flatMap(([first]) => first ?? []))];
-    const alike = firsts.map((first) => {
-      const rests = names.filter((name) => name[0] === first).map((name) => name.slice(1));
-      return `${literal(JSON.stringify(first).slice(1, -1))} ${this.restOtherThan(rests)}`;
-    });
-    const unlike = jsonSpellings(complement(setOf(firsts.join('')))).map((each) => `${each} ${this.rest(Infinity)}`);
-    return oneOf([...alike, ...unlike, ...(names.some((name) => name.length === 0) ? [] : [QUOTE])]);
-  }
+/** EBNF for a JSON string with this many characters. `most` may be infinite. */
+export function stringOfLength(rules: Rules, least: number, most: number): string {
+  return `${QUOTE} ${new CharacterRun(rules, ANY_CHARACTER, QUOTE).between(least, most)}`;
 }
 
-function characterThen(next: string): string {
-  return ANY_CHARACTER.map((character) => `${character} ${next}`).join(' | ');
+/** EBNF for a JSON string that is none of `names`. */
+export function stringOtherThan(rules: Rules, names: string[]): string {
+  const anyRest = new CharacterRun(rules, ANY_CHARACTER, QUOTE).between(0, Infinity);
+  const restOtherThan = (rests: string[][]): string => {
+    const firsts = [...new Set(rests.flatMap(([first]) => first ?? []))];
+    const alike = firsts.map((first) => {
+      const further = rests.filter((rest) => rest[0] === first).map((rest) => rest.slice(1));
+      return `${literal(JSON.stringify(first).slice(1, -1))} ${restOtherThan(further)}`;
+    });
+    const unlike = jsonSpellings(complement(setOf(firsts.join('')))).map((spelling) => `${spelling} ${anyRest}`);
+    return oneOf([
+      ...alike,
+      rules.name(unlike.join(' | ')),
+      ...(rests.some((rest) => rest.length === 0) ? [] : [QUOTE]),
+    ]);
+  };
+  return `${QUOTE} ${restOtherThan(names.map((name) => [...name]))}`;
 }
 
 const LEAP_YEAR = String.raw`\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00`;

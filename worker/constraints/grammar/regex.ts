@@ -1,6 +1,8 @@
 import { type AST, RegExpParser } from '@eslint-community/regexpp';
 import { Refusal } from '../../refusal.js';
+import { BLOCK, CharacterRun } from './character-run.js';
 import { type CharacterSet, complement, oneOf, repeated, setOf, spellings } from './character-set.js';
+import type { Rules } from './rules.js';
 
 /** EBNF, with the least and the most characters that it matches. */
 export interface Translation {
@@ -9,7 +11,10 @@ export interface Translation {
   longest: number;
 }
 
-type Spell = (set: CharacterSet) => string[];
+interface Target {
+  rules: Rules;
+  spell(set: CharacterSet): string[];
+}
 
 const DIGITS: CharacterSet = [[0x30, 0x39]];
 const ESCAPES: Record<string, CharacterSet> = {
@@ -22,8 +27,8 @@ const ESCAPES: Record<string, CharacterSet> = {
  * Translates a regular expression that must match a whole text. `spell` gives the ways to write a character.
  * XGrammar's own translation mishandles every character beyond ASCII, in `.` too.
  */
-export function translateRegex(source: string, spell: Spell = spellings): Translation {
-  return either(parse(source).alternatives, spell);
+export function translateRegex(source: string, rules: Rules, spell = spellings): Translation {
+  return either(parse(source).alternatives, { rules, spell });
 }
 
 function parse(source: string): AST.Pattern {
@@ -44,9 +49,9 @@ function parse(source: string): AST.Pattern {
   }
 }
 
-function either(alternatives: AST.Alternative[], spell: Spell): Translation {
+function either(alternatives: AST.Alternative[], target: Target): Translation {
   const options = alternatives.map(({ elements }) => {
-    const parts = elements.map((element) => translate(element, spell));
+    const parts = elements.map((element) => translate(element, target));
     return {
       ebnf: parts.map(({ ebnf }) => ebnf).join(' ') || '""',
       shortest: parts.reduce((sum, { shortest }) => sum + shortest, 0),
@@ -60,16 +65,22 @@ function either(alternatives: AST.Alternative[], spell: Spell): Translation {
   };
 }
 
-function translate(node: AST.Element, spell: Spell): Translation {
+function translate(node: AST.Element, target: Target): Translation {
   switch (node.type) {
     case 'Group':
     case 'CapturingGroup':
       if (node.type === 'Group' && node.modifiers) throw unsupported(node);
-      return either(node.alternatives, spell);
+      return either(node.alternatives, target);
     case 'Quantifier': {
-      const { ebnf, shortest, longest } = translate(node.element, spell);
-      const { min, max } = node;
-      return { ebnf: repeated(ebnf, min, max), shortest: shortest * min, longest: longest && max && longest * max };
+      const { ebnf, shortest, longest } = translate(node.element, target);
+      const { element, min, max } = node;
+      const isLongRun = element.type.startsWith('Character') && (max === Infinity ? min : max) > 2 * BLOCK;
+      const run = isLongRun && new CharacterRun(target.rules, target.spell(charactersOf(element)));
+      return {
+        ebnf: run ? run.between(min, max) : repeated(ebnf, min, max),
+        shortest: shortest * min,
+        longest: longest && max && longest * max,
+      };
     }
     case 'Assertion':
       if (!(node.kind === 'start' && isAtEdge(node, 0)) && !(node.kind === 'end' && isAtEdge(node, -1))) {
@@ -77,7 +88,7 @@ function translate(node: AST.Element, spell: Spell): Translation {
       }
       return { ebnf: '""', shortest: 0, longest: 0 };
     default: {
-      const alternatives = spell(charactersOf(node));
+      const alternatives = target.spell(charactersOf(node));
       if (alternatives.length === 0) throw new Refusal(`${node.raw} in the regular expression matches nothing`);
       return { ebnf: oneOf(alternatives), shortest: 1, longest: 1 };
     }

@@ -3,6 +3,7 @@ import { Refusal } from '../../refusal.js';
 import { type CharacterSet, complement, oneOf, spellings } from './character-set.js';
 import { translateSchema } from './json-schema.js';
 import { translateRegex } from './regex.js';
+import { Rules } from './rules.js';
 import { isObject } from './schema-keywords.js';
 
 export type GrammarSource = Pick<v1.Grammar, 'kind' | 'source' | 'compact'>;
@@ -34,7 +35,10 @@ function translateFormat(format: unknown, compact: boolean): unknown {
   const ebnf = (grammar: string) => ({ type: 'grammar', grammar });
   if (format.type === 'qwen_xml_parameter') throw new Refusal('the format "qwen_xml_parameter" is not supported');
   if (format.type === 'json_schema') return ebnf(translateSchema(format.json_schema, compact));
-  if (typeof format.pattern === 'string') return ebnf(`root ::= ${translateRegex(format.pattern).ebnf}`);
+  if (typeof format.pattern === 'string') {
+    const rules = new Rules();
+    return ebnf(rules.grammar(translateRegex(format.pattern, rules).ebnf));
+  }
   if (typeof format.grammar === 'string') return ebnf(respellClasses(format.grammar));
   return Object.fromEntries(Object.entries(format).map(([key, value]) => [key, translateFormat(value, compact)]));
 }
