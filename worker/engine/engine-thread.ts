@@ -3,6 +3,7 @@ import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { v1 } from '../../proto/contract.js';
 import { readModelConfig } from '../checkpoint/config.js';
 import { openWeights } from '../checkpoint/weights.js';
+import { createConstraints } from '../constraints/constraints.js';
 import { selfCheck } from '../doctor/self-check.js';
 import { loadModel } from '../model/loader.js';
 import { Runner } from '../model/runner.js';
@@ -33,7 +34,7 @@ if (device.gpu !== undefined) {
 }
 
 const load = (folder: string) => loadModel(runtime, device.gpu, spec, folder);
-const constraints = { prepare: () => undefined, close: async () => {} };
+const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
 const runner = new Runner(runtime, device, spec, limits.slots, await load(options.folder));
 const staged = new StagedWeights(load);
 const engine = new Engine({
