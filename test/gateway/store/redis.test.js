@@ -1,15 +1,13 @@
-import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';
 import { connect, createServer } from 'node:net';
-import { join } from 'node:path';
 import { Redis } from 'ioredis';
 import { pino } from 'pino';
 import t from 'tap';
 import { openStore } from '#gateway/store/open-store.js';
+import { selfSignedCertificate } from '../../support/certificate.js';
 import { until } from '../../support/processes.js';
 import { needs } from '../../support/programs.js';
 import { needsRedis, startRedis } from '../../support/redis.js';
-import { temporaryFolder } from '../../support/tiny-checkpoint.js';
 
 const unavailable = { status: 503, code: 'store_unavailable' };
 const add = (store, item) => store.append('key', new Map([['list', item]]));
@@ -41,15 +39,6 @@ function client(t, url) {
   const redis = new Redis(url).on('error', () => {});
   t.teardown(() => redis.disconnect());
   return redis;
-}
-
-function selfSignedCertificate() {
-  const folder = temporaryFolder();
-  const [cert, key] = [join(folder, 'cert.pem'), join(folder, 'key.pem')];
-  const request = 'req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=redis';
-  const args = [...request.split(' '), '-addext', 'subjectAltName=IP:127.0.0.1', '-out', cert, '-keyout', key];
-  execFileSync('openssl', args, { stdio: 'ignore' });
-  return { cert, key };
 }
 
 t.test('bad flags are named without repeating the password', async (t) => {
@@ -171,7 +160,7 @@ t.test('passwords', needsRedis, async (t) => {
 });
 
 t.test('TLS, directly and through Sentinel', needs('redis-server', 'openssl'), async (t) => {
-  const tls = selfSignedCertificate();
+  const tls = selfSignedCertificate('IP:127.0.0.1');
   const { url, port } = await start(t, { tls });
   await add(open(t, { redis: url, redisCa: tls.cert }), 'a');
   const untrusting = open(t, { redis: url });
