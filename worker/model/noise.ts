@@ -1,4 +1,7 @@
 // Randomness as a pure function of seed, choice and position, so that any worker can continue any sequence.
+// The host sends a few random words for each draw, and the device stretches them into the 2√V values that it needs.
+import type { Graph } from '../onnx/graph.js';
+import { hostTensor, type Tensor } from '../onnx/tensor.js';
 
 /** Names one random draw. */
 export interface DrawKey {
@@ -7,6 +10,7 @@ export interface DrawKey {
   position: number;
 }
 
+const wordsPerDraw = 16;
 const rotations = Uint8Array.of(13, 15, 26, 6, 17, 29, 16, 24);
 
 /** Threefry-2x32 with 20 rounds: encrypts the two words of `block` in place. */
@@ -31,17 +35,39 @@ export function threefry(key0: number, key1: number, block: Uint32Array): void {
   block[1] = y;
 }
 
-/** Fills `target` with standard Gumbel noise. Each `level` of a draw is independent of the others. */
-export function fillGumbel(target: Float32Array, { seed, choiceIndex, position }: DrawKey, level: number): void {
-  const block = Uint32Array.of(choiceIndex, position);
-  threefry(seed.low, seed.high, block);
-  const [key0 = 0, key1 = 0] = block;
-  for (let at = 0; at < target.length; at++) {
-    if (at % 2 === 0) {
-      block[0] = at;
-      block[1] = level;
-      threefry(key0, key1, block);
-    }
-    target[at] = -Math.log(-Math.log(((block[at % 2] as number) + 0.5) / 2 ** 32));
+/** The random words of each draw, as the graph's input `entropy`. */
+export function entropy(draws: DrawKey[]): Tensor {
+  const words = new Int32Array(draws.length * wordsPerDraw);
+  for (const [row, { seed, choiceIndex, position }] of draws.entries()) {
+    const key = Uint32Array.of(choiceIndex, position);
+    threefry(seed.low, seed.high, key);
+    words.set(randomWords(key, wordsPerDraw), row * wordsPerDraw);
   }
+  return hostTensor(words, [draws.length, wordsPerDraw]);
+}
+
+/**
+ * Adds `length` standard Gumbel values for each row of `words`, independent of those of any other `level`. Each is
+ * made from one combination of the words, modulo 2^32, with fixed random 16-bit factors. Any 16 of them are independent,
+ * and a relation among more takes dozens of terms. float64 holds the sums exactly, so every device gets the same.
+ */
+export function gumbel(graph: Graph, words: string, length: number, level: number): string {
+  const factors = Float64Array.from(randomWords([level, 0], wordsPerDraw * length), (word) => (word >>> 16) / 2 ** 32);
+  const sums = graph.op('MatMul', [
+    graph.cast(words, 'float64'),
+    graph.constant(hostTensor(factors, [wordsPerDraw, length])),
+  ]);
+  const halfStep = graph.constant(hostTensor(Float64Array.of(2 ** -33)));
+  const uniform = graph.op('Add', [graph.op('Sub', [sums, graph.op('Floor', [sums])]), halfStep]);
+  const negativeLog = (x: string) => graph.op('Neg', [graph.op('Log', [x])]);
+  return negativeLog(graph.cast(negativeLog(uniform), 'float32'));
+}
+
+function randomWords([key0 = 0, key1 = 0]: Iterable<number>, length: number): Uint32Array {
+  const words = new Uint32Array(length);
+  for (let at = 0; at < length; at += 2) {
+    words[at] = at;
+    threefry(key0, key1, words.subarray(at, at + 2));
+  }
+  return words;
 }

@@ -2,9 +2,10 @@
 // separate so that a step pays only for the stages that its rows use. Per-row settings are [rows, 1].
 import { Graph } from '../onnx/graph.js';
 import { hostTensor, int64s } from '../onnx/tensor.js';
+import { gumbel } from './noise.js';
 
 /** The vocabulary as `groups` ranges of `width` token IDs, for drawing in two levels. */
-export function groupLayout(vocabSize: number): { groups: number; width: number } {
+function groupLayout(vocabSize: number): { groups: number; width: number } {
   const width = 2 ** Math.ceil(Math.log2(vocabSize) / 2);
   return { groups: Math.ceil(vocabSize / width), width };
 }
@@ -107,10 +108,9 @@ export function cutoffGraph(): Graph {
 }
 
 /**
- * Gumbel-max in two levels: a group by its total mass, then a token in it. A greedy row has no noise and takes the
- * group with the best logit. A row whose `free` is 0 takes its `forced` token, which is 0 for the others.
- * A token's logprob is `(logit - peak) * coldness - log(total)`. `checksum` is finite if all
- * the model's `raw` logits are.
+ * Gumbel-max in two levels: a group by its total mass, then a token in it. A row whose `random` is 0 takes the best
+ * token. One whose `free` is 0 takes its `forced` token, which is 0 for the others. A token's logprob is
+ * `(logit - peak) * coldness - log(total)`. `checksum` is finite if all the model's `raw` logits are.
  */
 export function drawGraph(vocabSize: number, filtered: boolean): Graph {
   const graph = new StageGraph();
@@ -120,19 +120,20 @@ export function drawGraph(vocabSize: number, filtered: boolean): Graph {
   const logits = padding ? graph.op('Pad', [graph.logits, graph.integers(0, 0, 0, padding), never]) : graph.logits;
   const grouped = (x: string) => graph.reshape(x, -1, groups, width);
   const argMax = (x: string) => graph.op('ArgMax', [x], { axis: 1 });
+  const [entropy, random] = [graph.input('entropy', 'int32'), graph.float('random')];
 
   const groupPeaks = graph.reduce('Max', grouped(logits), 0);
   const peak = graph.reduce('Max', groupPeaks);
   let mass = graph.op('Exp', [graph.tempered(logits, peak, coldness)]);
   if (filtered) mass = graph.op('Mul', [mass, graph.indicator('GreaterOrEqual', logits, threshold)]);
   const groupMass = graph.reduce('Sum', grouped(mass), 0);
-  const noisy = graph.op('Add', [graph.op('Log', [groupMass]), graph.float('group_noise')]);
-  const greedy = graph.op('Greater', [graph.float('greedy'), graph.scalar(0)]);
-  const group = argMax(graph.op('Where', [greedy, groupPeaks, noisy]));
+  const noisy = graph.op('Add', [graph.op('Log', [groupMass]), gumbel(graph, entropy, groups, 0)]);
+  const group = argMax(graph.op('Where', [graph.op('Greater', [random, graph.scalar(0)]), noisy, groupPeaks]));
 
   const first = graph.op('Mul', [group, graph.integers(width)]);
   const members = graph.pick(logits, graph.op('Add', [first, graph.integers(...Array(width).keys())]));
-  const scores = graph.op('Add', [graph.tempered(members, peak, coldness), graph.float('token_noise')]);
+  const noise = graph.op('Mul', [gumbel(graph, entropy, width, 1), random]);
+  const scores = graph.op('Add', [graph.tempered(members, peak, coldness), noise]);
   const member = argMax(graph.op('Where', [graph.op('Less', [members, threshold]), never, scores]));
 
   const drawn = graph.op('Add', [first, member]);

@@ -1,11 +1,11 @@
-// Runs the sampler's stages. What crosses between host and device is a few numbers a row, and 2√V of noise.
+// Runs the sampler's stages. What crosses between host and device is a few numbers a row.
 import { v1 } from '../../proto/contract.js';
 import type { Restriction } from '../constraints/constraint.js';
 import type { Device } from '../onnx/device.js';
 import type { Runtime, Session } from '../onnx/runtime.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
 import { editInputs, maskInputs } from './adjustments.js';
-import { type DrawKey, fillGumbel } from './noise.js';
+import { type DrawKey, entropy } from './noise.js';
 import * as graphs from './sampler-graphs.js';
 
 /** All that decides one sequence's next token, apart from the logits. */
@@ -126,14 +126,6 @@ export class Sampler {
   }
 
   #draw(raw: Tensor, logits: Tensor, rows: SampleRow[], thresholds: number[]): Distribution[] {
-    const { groups, width } = graphs.groupLayout(this.#vocabSize);
-    const noise = (length: number, level: number) => {
-      const values = new Float32Array(rows.length * length);
-      for (const [at, row] of rows.entries()) {
-        if (row.sampling.temperature > 0) fillGumbel(values.subarray(at * length, (at + 1) * length), row, level);
-      }
-      return hostTensor(values, [rows.length, length]);
-    };
     const forced = rows.map(({ sampling, position }) => sampling.forcedTokenIds[position]);
     const integers = (values: number[]) => int64s(values, [rows.length, 1]);
     const inputs = {
@@ -142,10 +134,9 @@ export class Sampler {
       raw,
       logits,
       coldness: column(rows.map(({ sampling }) => coldness(sampling))),
-      greedy: column(rows.map(({ sampling }) => Number(sampling.temperature === 0))),
+      random: column(rows.map(({ sampling }) => Number(sampling.temperature > 0))),
       threshold: column(thresholds),
-      group_noise: noise(groups, 0),
-      token_noise: noise(width, 1),
+      entropy: entropy(rows),
     };
     const token = hostTensor(new BigInt64Array(rows.length), [rows.length, 1]);
     const stage = thresholds.some(Number.isFinite) ? this.#stages.filteredDraw : this.#stages.draw;

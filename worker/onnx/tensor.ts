@@ -12,7 +12,7 @@ export const elementTypes = {
 
 export type ElementType = keyof typeof elementTypes;
 export type FloatType = 'float32' | 'float16' | 'bfloat16';
-export type HostArray = Float32Array | Int32Array | BigInt64Array | Uint8Array;
+export type HostArray = Float32Array | Float64Array | Int32Array | BigInt64Array | Uint8Array;
 
 /** A view of memory that someone else owns: an array on the host, or an address on the session's device. */
 export interface Tensor<Data extends HostArray | bigint = HostArray | bigint> {
@@ -28,6 +28,7 @@ export function byteLength({ type, shape }: Pick<Tensor, 'type' | 'shape'>): num
 /** Wraps an array, by default as a vector. */
 export function hostTensor<Data extends HostArray>(data: Data, shape = [data.length]): Tensor<Data> {
   if (data instanceof Float32Array) return { type: 'float32', shape, data };
+  if (data instanceof Float64Array) return { type: 'float64', shape, data };
   if (data instanceof Int32Array) return { type: 'int32', shape, data };
   return { type: data instanceof BigInt64Array ? 'int64' : 'uint8', shape, data };
 }
@@ -37,6 +38,6 @@ export function int64s(values: number[], shape = [values.length]): Tensor<BigInt
 }
 
 /** One float for each row, shaped to broadcast along it. */
-export function column(values: number[] | Float32Array): Tensor<Float32Array> {
+export function column(values: number[]): Tensor<Float32Array> {
   return hostTensor(Float32Array.from(values), [values.length, 1]);
 }

@@ -1,0 +1,97 @@
+import { copyFileSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import t from 'tap';
+import { readModelConfig } from '#worker/checkpoint/config.js';
+import { openWeights } from '#worker/checkpoint/weights.js';
+import { byteLength } from '#worker/onnx/tensor.js';
+import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+
+const config = readModelConfig(tinyCheckpoint());
+
+function readAll(folder, against = config) {
+  return [...openWeights(folder, against)].map(([name, weight]) => {
+    const bytes = Buffer.alloc(byteLength(weight));
+    weight.fill(bytes);
+    return [name, bytes.toString('base64')];
+  });
+}
+
+function edited(options, edit) {
+  const folder = tinyCheckpoint(options);
+  const file = join(folder, 'model.safetensors');
+  const bytes = readFileSync(file);
+  edit(bytes);
+  writeFileSync(file, bytes);
+  return folder;
+}
+
+t.test('the files of transformers 4 and 5 give one configuration', async (t) => {
+  const [four, five] = [4, 5].map((configStyle) => readModelConfig(tinyCheckpoint({ configStyle, llama3Rope: true })));
+  t.same(four, five);
+  t.match(four, { ropeTheta: 5000, llama3Rope: { factor: 8 }, heads: 4, kvHeads: 2, headSize: 16 });
+});
+
+t.test('an unsupported architecture or setting is named', async (t) => {
+  for (const [overrides, message] of [
+    [{ model_type: 'gpt2' }, /model_type: "gpt2" is not supported/],
+    [{ architectures: ['LlamaForSequenceClassification'] }, /LlamaForSequenceClassification/],
+    [{ hidden_act: 'gelu' }, /hidden_act: "gelu"/],
+    [{ rope_scaling: { type: 'yarn', factor: 4 } }, /rope_scaling.type: "yarn"/],
+    [{ rope_parameters: { rope_type: 'dynamic' } }, /rope_parameters.rope_type: "dynamic"/],
+    [{ rope_scaling: { rope_type: 'llama3', factor: 8 } }, /low_freq_factor/],
+    [{ partial_rotary_factor: 0.5 }, /partial_rotary_factor/],
+    [{ use_sliding_window: true }, /use_sliding_window/],
+    [{ quantization_config: { bits: 4 } }, /quantization_config/],
+    [{ head_dim: 24 }, /head_dim: 24/],
+    [{ num_key_value_heads: 3 }, /num_key_value_heads/],
+  ]) {
+    t.throws(() => readModelConfig(tinyCheckpoint({ config: overrides })), message);
+  }
+});
+
+t.test('one file, shards, and shards without an index hold the same weights', async (t) => {
+  const expected = readAll(tinyCheckpoint());
+  const folder = tinyCheckpoint({ shards: 3 });
+  t.same(readAll(folder), expected);
+  rmSync(join(folder, 'model.safetensors.index.json'));
+  t.same(readAll(folder), expected);
+  copyFileSync(join(folder, 'model-00001-of-00003.safetensors'), join(folder, 'old.safetensors'));
+  t.throws(() => readAll(folder), /is in both .*old.safetensors/);
+});
+
+t.test('a tied model ignores a saved copy of its output matrix', async (t) => {
+  const tied = { ...config, tiedEmbeddings: true };
+  t.same(readAll(tinyCheckpoint(), tied), readAll(tinyCheckpoint({ tied: true }), tied));
+});
+
+t.test('a missing or damaged file is named', async (t) => {
+  const folder = tinyCheckpoint({ shards: 2 });
+  const shard = join(folder, 'model-00002-of-00002.safetensors');
+  for (const size of [statSync(shard).size - 1, 100, 0]) {
+    truncateSync(shard, size);
+    t.throws(() => readAll(folder), /00002-of-00002.safetensors is truncated/);
+  }
+  writeFileSync(shard, 'version https://git-lfs.github.com/spec/v1\n');
+  t.throws(() => readAll(folder), /00002-of-00002.safetensors is not a safetensors file/);
+  rmSync(shard);
+  t.throws(() => readAll(folder), /00002-of-00002.safetensors is missing/);
+  t.throws(() => readAll(t.testdir()), /has no model.safetensors/);
+  t.throws(() => readAll(edited({}, (bytes) => bytes.write('[', 8))), /no valid safetensors header/);
+});
+
+t.test('a tensor that does not fit the model is named', async (t) => {
+  const other = (overrides) => () => readAll(tinyCheckpoint({ config: overrides }));
+  t.throws(other({ num_hidden_layers: 1 }), /lacks the tensor model.layers.1.input_layernorm.weight/);
+  t.throws(other({ num_hidden_layers: 3 }), /has the tensor model.layers.2.input_layernorm.weight/);
+  t.throws(other({ intermediate_size: 96 }), /gate_proj.weight .* has shape \[96,64\], but the model needs \[128,64\]/);
+  t.throws(() => readAll(edited({}, (bytes) => bytes.write('I32', bytes.indexOf('F32')))), /embed_tokens.* dtype I32/);
+  for (const [dtype, infinity, largest] of [
+    ['F32', 0x7f80, 0x7f7f],
+    ['BF16', 0xff80, 0xff7f],
+    ['F16', 0x7c00, 0x7bff],
+  ]) {
+    const ending = (bits) => edited({ dtype }, (bytes) => bytes.writeUInt16LE(bits, bytes.length - 2));
+    t.throws(() => readAll(ending(infinity)), /lm_head.weight .* non-finite/);
+    t.doesNotThrow(() => readAll(ending(largest)));
+  }
+});

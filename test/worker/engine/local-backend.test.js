@@ -1,0 +1,44 @@
+import { join } from 'node:path';
+import t from 'tap';
+import { countGpus } from '#worker/onnx/devices.js';
+import { localEngine, tokens } from '../../support/engine-client.js';
+import { until } from '../../support/processes.js';
+import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+
+const folder = tinyCheckpoint({ config: { max_position_embeddings: 10_000 } });
+// Keys and values of 2 layers with 2 heads of 16 float32 values.
+const tokenBytes = 2 * 2 * 2 * 16 * 4;
+
+t.test('the slots follow from the memory, the context length and the limit', async (t) => {
+  for (const [options, slots, maxModelLen] of [
+    [{ kvMemory: 5.5 * 8192 * tokenBytes }, 5, 8192],
+    [{ kvMemory: 7 * 100 * tokenBytes, maxModelLen: 100, maxNumSeqs: 9 }, 7, 100],
+    [{ maxNumSeqs: 3, device: 'auto' }, 3, 8192],
+  ]) {
+    const { target } = await localEngine(folder, options);
+    t.match(target, { device: 'cpu', slots, maxModelLen });
+    await target.close();
+  }
+});
+
+t.test('start-up names what stops it', async (t) => {
+  await t.rejects(localEngine(folder, { kvMemory: 1000 }), /needs 4 MiB of KV cache.*--max-model-len/);
+  await t.rejects(localEngine(folder, { maxModelLen: 10_001 }), /only 10000 positions/);
+  await t.rejects(localEngine(folder, { ortLibrary: join(folder, 'absent.so') }), /Cannot load .*absent.so/);
+  await t.rejects(localEngine(tinyCheckpoint({ config: { hidden_act: 'relu' } })), /hidden_act/);
+  await t.rejects(localEngine(folder, { device: 'cuda' }), /Cannot use cuda: .*libonnxruntime_providers/);
+  t.equal(countGpus(), 0);
+});
+
+t.test('the calling thread sees steps in progress, counts tokens, and can close in mid-generation', async (t) => {
+  const client = await localEngine(folder, { maxNumSeqs: 2 });
+  const backend = client.target;
+  t.equal(backend.stepAge(), 0);
+  for (const _ of [1, 2]) await client.generate({ promptIds: tokens(1, 30), maxTokens: 5 });
+  t.match(backend.counters(), { promptTokens: 60, cachedTokens: 29, outputTokens: 10 });
+
+  client.submit({ promptIds: tokens(2, 100), maxTokens: 8000, choices: 50 });
+  await until(() => backend.stepAge() > 0, { interval: 1 });
+  await backend.close();
+  await t.rejects(backend.flushCache(), /closed/);
+});

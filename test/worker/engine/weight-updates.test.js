@@ -1,0 +1,159 @@
+import { readdirSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import t from 'tap';
+import { v1 } from '#proto/contract.js';
+import { StagedWeights } from '#worker/engine/staged-weights.js';
+import { Refusal } from '#worker/refusal.js';
+import { largestGap, localEngine, tokens } from '../../support/engine-client.js';
+import { until } from '../../support/processes.js';
+import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;
+const config = { max_position_embeddings: 4096 };
+const folders = { default: tinyCheckpoint({ config }), next: tinyCheckpoint({ config, seed: 2 }) };
+const [client, ...judges] = await Promise.all([
+  localEngine(folders.default, { maxNumSeqs: 2 }),
+  localEngine(folders.default),
+  localEngine(folders.next),
+]);
+const backend = client.target;
+t.teardown(() => Promise.all([client, ...judges].map(({ target }) => target.close())));
+
+const promptIds = tokens(1, 50);
+const digests = { default: '', next: 'b' };
+const state = (weightVersion, pause) =>
+  new v1.FleetState({ weightVersion, checkpointDigest: digests[weightVersion], pause });
+const stage = (version) => backend.stage(digests[version], folders[version]);
+
+/** How far a record's logprobs are from those that workers with one set of weights each give its tokens. */
+async function gapToLabels({ tokenIds, logprobs, versions }) {
+  const scoring = { promptIds: [...promptIds, ...tokenIds], maxTokens: 0, scoreFrom: promptIds.length };
+  const [before, after] = await Promise.all(judges.map((judge) => judge.generate(scoring)));
+  const expected = versions.map((version, at) => (version === 'next' ? after : before).scores[at]);
+  return largestGap(logprobs, expected);
+}
+
+/** Two running sequences and a queued one on the starting weights, too long to end by themselves, with `next` staged. */
+async function busy() {
+  await stage('default');
+  await backend.apply(state('default'));
+  await stage('next');
+  const records = client.submit({ promptIds, maxTokens: 4000, choices: 3 });
+  await client.until(() => records[1].tokenIds.length > 3);
+  return records;
+}
+
+async function stopAfterTokens(records, version) {
+  await client.until(() => records.slice(0, 2).every(({ versions }) => versions.at(-3) === version));
+  await backend.abort(records.map(({ attempt }) => attempt));
+}
+
+t.test('running sequences go on across updates, each token with the logprob of its label', async (t) => {
+  const records = await busy();
+  await stage('next');
+  await backend.apply(state('next'));
+  const switched = records[0].versions.length;
+  await client.until(() => records[0].versions.length > switched);
+  t.equal(records[0].versions[switched], 'next');
+  await stopAfterTokens(records, 'next');
+  for (const record of records.slice(0, 2)) t.ok((await gapToLabels(record)) < 1e-4);
+
+  await stage('default');
+  await backend.apply(state('default'));
+  const fresh = await client.generate({ promptIds });
+  t.equal(fresh.cachedTokens, 0);
+  t.ok((await gapToLabels(fresh)) < 1e-4, 'the starting weights can come back');
+});
+
+for (const [name, pause] of Object.entries({ keep: PAUSE_MODE_KEEP, recompute: PAUSE_MODE_RECOMPUTE })) {
+  t.test(`nothing decodes during a pause in mode ${name}`, async (t) => {
+    const records = await busy();
+    await backend.apply(state('default', pause));
+    const frozen = records[0].tokenIds.length;
+    t.equal(client.load.running, pause === PAUSE_MODE_KEEP ? 2 : 0);
+    await backend.apply(state('next', pause));
+    await sleep(30);
+    t.equal(records[0].tokenIds.length, frozen);
+    await backend.apply(state('next'));
+    await stopAfterTokens(records, 'next');
+    t.equal(records[0].versions.indexOf('next'), frozen);
+    t.equal((await gapToLabels(records[0])) < 1e-4, pause !== PAUSE_MODE_KEEP, 'only keep mixes the weights');
+    t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4, 'no old prefix serves a new request');
+  });
+}
+
+t.test('a pause in mode wait lets running sequences go on, across an update too, and admits none', async (t) => {
+  const records = await busy();
+  await backend.apply(state('default', PAUSE_MODE_WAIT));
+  await backend.apply(state('next', PAUSE_MODE_WAIT));
+  await stopAfterTokens(records.slice(0, 2), 'next');
+  await backend.flushCache();
+  t.match(client.load, { running: 0, queued: 1 });
+  t.ok((await gapToLabels(records[0])) < 1e-4);
+  await backend.apply(state('next'));
+  await client.until(() => records[2].tokenIds.length > 0);
+  backend.cancel([records[2].attempt]);
+});
+
+t.test('entering a pause in mode abort ends what there is, but not what comes later', async (t) => {
+  const records = await busy();
+  await backend.apply(state('default', PAUSE_MODE_ABORT));
+  for (const { finishReason } of records) t.equal(finishReason, v1.FinishReason.FINISH_REASON_ABORT);
+  const later = client.submit({ promptIds });
+  await backend.apply(state('next', PAUSE_MODE_ABORT));
+  await backend.apply(state('next'));
+  t.same((await later.done).versions, Array(16).fill('next'));
+});
+
+t.test('a bad checkpoint is refused by name, and the old weights go on serving', async (t) => {
+  const folder = tinyCheckpoint({ config });
+  const file = join(folder, 'model.safetensors');
+  const bytes = readFileSync(file);
+  bytes.writeFloatLE(Number.NaN, bytes.length - 4);
+  writeFileSync(file, bytes);
+  const error = await backend.stage('bad', folder).catch((error) => error);
+  t.type(error, Refusal);
+  t.match(error.message, /lm_head.weight .* non-finite/);
+  await t.rejects(backend.apply(new v1.FleetState({ checkpointDigest: 'bad' })), /not staged/);
+  t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
+});
+
+t.test('bare shards can be staged, and then destroyed', async (t) => {
+  const folder = tinyCheckpoint({ config, seed: 2, shards: 3 });
+  for (const name of readdirSync(folder)) if (!name.endsWith('.safetensors')) rmSync(join(folder, name));
+  await backend.stage('shards', folder);
+  for (const name of readdirSync(folder)) truncateSync(join(folder, name));
+  rmSync(folder, { recursive: true });
+  await backend.apply(new v1.FleetState({ weightVersion: 'next', checkpointDigest: 'shards' }));
+  t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
+});
+
+t.test('twenty updates leave no weights behind', async (t) => {
+  const folder = tinyCheckpoint({ config: { vocab_size: 40_000 } });
+  const large = await localEngine(folder, { maxNumSeqs: 1 });
+  t.teardown(() => large.target.close());
+  const sizes = [];
+  for (let update = 0; update < 20; update++) {
+    await large.target.stage(`${update}`, folder);
+    await large.target.apply(new v1.FleetState({ checkpointDigest: `${update}` }));
+    await large.generate({ promptIds, maxTokens: 1 });
+    sizes.push(process.memoryUsage.rss());
+  }
+  const weightBytes = 2 * 40_000 * 64 * 4;
+  const growth = (Math.min(...sizes.slice(-3)) - Math.max(...sizes.slice(0, 5))) / weightBytes;
+  t.ok(growth < 4, `memory grew by ${growth} sets of weights`);
+});
+
+t.test('a stage that is not taken expires, and only two are kept', async (t) => {
+  const closed = [];
+  const load = async (folder) => ({ close: () => closed.push(folder) });
+  const staged = new StagedWeights(load);
+  await Promise.all(['a', 'b', 'a', 'c'].map((digest) => staged.stage(digest, digest)));
+  t.same(closed, ['b']);
+
+  const brief = new StagedWeights(load, 1);
+  await brief.stage('d', 'd');
+  await until(() => closed.includes('d'));
+  t.equal(brief.take('d'), undefined);
+});
