@@ -38,3 +38,8 @@ export function seconds(text: string): number {
   if (text.trim() && value >= 0 && value <= 2_000_000) return value;
   throw new InvalidArgumentError('Expected a number of seconds from 0 to 2000000.');
 }
+
+export function positiveSeconds(text: string): number {
+  if (seconds(text) >= 0.001) return seconds(text);
+  throw new InvalidArgumentError('Expected a number of seconds above 0.');
+}

@@ -13,3 +13,9 @@ export const logLevelFlag = flag('--log-level <level>', 'the least level to log'
 export function createLogger(name: string, options: LogOptions): Logger {
   return pino({ name, level: options.logLevel, formatters: { level: (level) => ({ level }) } });
 }
+
+/** Ends a command that cannot go on. The message is for the operator, so it has no stack. */
+export function exitWithError(error: Error): never {
+  console.error(`tokenwire: ${error.message}`);
+  process.exit(1);
+}

@@ -1,6 +1,50 @@
 #!/usr/bin/env node
-import { Command } from 'commander';
+import { Command, type Option } from 'commander';
+import { version } from '../gateway/version.js';
+import { auditCommand } from './audit.js';
+import { doctorFlags, runDoctor } from './doctor.js';
+import { flag, integer } from './flags.js';
+import { gatewayFlags, runGateway, workerAddressFlag } from './gateway.js';
+import { exitWithError, logLevelFlag } from './logging.js';
+import { runServe, serveFlags } from './serve.js';
+import { runWorker, workerFlags } from './worker.js';
 
-const program = new Command('tokenwire').description('An OpenAI-compatible rollout server with exact token IDs');
+const program = new Command('tokenwire')
+  .description('An OpenAI-compatible rollout server with exact token IDs')
+  .version(version);
 
-await program.parseAsync();
+/** A flag that both the worker and the gateway take is declared once under `serve`. */
+function command<Options>(
+  name: string,
+  summary: string,
+  flags: Option[],
+  run: (options: Options) => Promise<void>,
+): void {
+  const added = program.command(name).description(summary).action(run);
+  for (const option of new Map(flags.map((option) => [option.name(), option])).values()) added.addOption(option);
+}
+
+const listening = (port: number) => [
+  flag('--host <address>', 'the address to listen on').default('127.0.0.1'),
+  flag('--port <port>', 'the port to listen on; 0 takes a free one').argParser(integer(0, 65_535)).default(port),
+  logLevelFlag,
+];
+const drainFlags = workerFlags.filter((option) => option.name() === 'drain-timeout');
+
+command(
+  'serve',
+  'Run a gateway and its workers',
+  [...listening(8000), ...serveFlags, ...workerFlags, ...gatewayFlags],
+  runServe,
+);
+command('worker', 'Run one worker', [...listening(50_051), ...workerFlags], runWorker);
+command(
+  'gateway',
+  'Run one gateway',
+  [...listening(8000), workerAddressFlag, ...gatewayFlags, ...drainFlags],
+  runGateway,
+);
+command('doctor', 'Check the libraries and the device', doctorFlags, runDoctor);
+program.addCommand(auditCommand);
+
+await program.parseAsync().catch(exitWithError);

@@ -3,7 +3,7 @@ import { InvalidArgumentError, type Option } from 'commander';
 import type { Logger } from 'pino';
 import type { Backend } from '../worker/backend.js';
 import type { TlsFiles } from '../worker/service/worker-server.js';
-import { flag, integer, listFlag, seconds } from './flags.js';
+import { flag, integer, listFlag, positiveSeconds, seconds } from './flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 
 /** The parsed flags. Durations are in seconds and sizes in bytes. */
@@ -41,11 +41,6 @@ function bytes(text: string): number {
   const value = Math.floor(Number(amount) * (binary ? 1024 : 1000) ** power);
   if (value > 0) return value;
   throw new InvalidArgumentError('Expected a size such as 4GiB or 500MB.');
-}
-
-function positiveSeconds(text: string): number {
-  if (seconds(text) >= 0.001) return seconds(text);
-  throw new InvalidArgumentError('Expected a number of seconds above 0.');
 }
 
 function device(text: string): string {

@@ -1,0 +1,106 @@
+// `tokenwire gateway`.
+import { existsSync, readFileSync } from 'node:fs';
+import { InvalidArgumentError, type Option } from 'commander';
+import type { Logger } from 'pino';
+import { spellings } from '../gateway/dialects/token-fields.js';
+import type { Gateway } from '../gateway/gateway.js';
+import { type GatewayOptions, gatewayDefaults } from '../gateway/options.js';
+import { ChatTemplate } from '../gateway/prompt/chat-template.js';
+import { accessFlags } from './access-flags.js';
+import { flag, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
+import { createLogger, type LogOptions } from './logging.js';
+import { poolFlags } from './pool-flags.js';
+import { storeFlags } from './store-flags.js';
+
+export interface GatewayCommandOptions extends GatewayOptions, LogOptions {
+  drainDelay: number;
+  drainTimeout: number;
+}
+
+/** A file, or the template itself. Python reads any line ending as a newline, so the prompt is the same here. */
+function chatTemplate(text: string): string {
+  const inline = !existsSync(text) && /\{[{%]/.test(text);
+  try {
+    const source = (inline ? text : new TextDecoder().decode(readFileSync(text))).replace(/\r\n?/g, '\n');
+    ChatTemplate.check(source);
+    return source;
+  } catch (error) {
+    throw new InvalidArgumentError((error as Error).message);
+  }
+}
+
+function spellingList(text: string): string[] {
+  const names = text.split(',').map((name) => name.trim());
+  if (names.every((name) => spellings.some((spelling) => spelling === name))) return names;
+  throw new InvalidArgumentError(`Expected some of ${spellings.join(', ')}.`);
+}
+
+/** All but the flags that `serve` treats in its own way. */
+export const gatewayFlags: Option[] = [
+  listFlag(
+    '--served-model-name',
+    'name',
+    'the names that requests may give as `model` (default: as the worker has it)',
+  ),
+  flag('--chat-template <file>', "a Jinja chat template to use in place of the model's").argParser(chatTemplate),
+  flag('--generation-config <source>', "whether sampling defaults come from the model's generation_config.json")
+    .choices(['auto', 'none'])
+    .default(gatewayDefaults.generationConfig),
+  flag('--tool-call-parser <format>', 'how the model writes tool calls; auto asks the chat template')
+    .choices(['auto', 'hermes', 'llama3_json', 'none'])
+    .default(gatewayDefaults.toolCallParser),
+  flag('--reasoning-parser <format>', 'whether a leading <think> span becomes reasoning')
+    .choices(['think', 'none'])
+    .default(gatewayDefaults.reasoningParser),
+  flag('--token-id-fields <spellings>', 'which spellings of the token ID fields to send, separated by commas')
+    .argParser(spellingList)
+    .default(gatewayDefaults.tokenIdFields, spellings.join(',')),
+  switchFlag('--incremental-streaming-output', 'make /generate stream deltas, not all so far'),
+  flag('--read-timeout <seconds>', 'close a reply that its client has stopped reading')
+    .argParser(positiveSeconds)
+    .default(gatewayDefaults.readTimeout),
+  flag('--keep-alive-timeout <seconds>', "close an idle connection; keep it above the load balancer's")
+    .argParser(seconds)
+    .default(gatewayDefaults.keepAliveTimeout),
+  flag('--drain-delay <seconds>', 'how long new requests are still taken after SIGTERM').argParser(seconds).default(0),
+  ...poolFlags,
+  ...storeFlags,
+  ...accessFlags,
+];
+
+export const workerAddressFlag = listFlag(
+  '--worker',
+  'address',
+  'HOST:PORT, or dns:NAME:PORT for all addresses of a name',
+);
+
+/** Starts listening. On a signal it drains, then runs `afterDrain` and ends the process. */
+export async function listen(
+  options: GatewayCommandOptions,
+  logger: Logger,
+  afterDrain?: () => Promise<void>,
+): Promise<Gateway> {
+  const { startGateway } = await import('../gateway/gateway.js');
+  const gateway = await startGateway(options, logger);
+  let stopping = false;
+  const stop = async (delay: number, timeout: number) => {
+    if (stopping) return;
+    stopping = true;
+    logger.info('gateway draining');
+    await gateway.close({ delay, timeout });
+    await afterDrain?.();
+    process.exit(0);
+  };
+  process.on('SIGTERM', () => stop(options.drainDelay, options.drainTimeout));
+  // Ctrl-C does not wait for running requests.
+  process.once('SIGINT', () => stop(0, 0));
+  return gateway;
+}
+
+export async function runGateway(options: GatewayCommandOptions): Promise<void> {
+  if (options.worker.length === 0) throw new Error('Name at least one worker with --worker, or use `tokenwire serve`.');
+  const logger = createLogger('gateway', options);
+  const { port, modelLoaded } = await listen(options, logger);
+  logger.info({ host: options.host, port }, 'gateway ready');
+  await modelLoaded;
+}

@@ -1,0 +1,45 @@
+// `tokenwire serve`: a gateway in this process, and workers in processes of their own.
+import type { Option } from 'commander';
+import { flag, integer } from './flags.js';
+import { type GatewayCommandOptions, listen } from './gateway.js';
+import { createLogger } from './logging.js';
+import { countGpus, Supervisor } from './supervisor.js';
+import type { WorkerOptions } from './worker.js';
+
+export interface ServeOptions extends Omit<GatewayCommandOptions, 'worker' | 'host' | 'port'>, WorkerOptions {
+  workers?: number;
+}
+
+export const serveFlags: Option[] = [
+  flag('--workers <count>', 'how many worker processes (default: one per GPU, or one on the CPU)').argParser(
+    integer(1, 256),
+  ),
+];
+
+export async function runServe(options: ServeOptions): Promise<void> {
+  const logger = createLogger('gateway', options);
+  const supervisor = new Supervisor(logger);
+  // Listening comes first, so that a taken port is reported before a model is downloaded.
+  const gateway = await listen({ ...options, worker: [] }, logger, () => supervisor.stop());
+
+  const { resolveModel } = await import('../worker/hub/resolve-model.js');
+  const anyGpu = !options.engine && (options.device === 'auto' || options.device === 'cuda');
+  const [folder, gpus] = await Promise.all([
+    resolveModel(options.model, { ...options, logger }),
+    anyGpu ? countGpus(options.ortLibrary) : 0,
+  ]);
+  const count = options.workers ?? Math.max(gpus, 1);
+  const workers = Array.from({ length: count }, (_, index) => ({
+    ...options,
+    folder,
+    host: '127.0.0.1',
+    port: 0,
+    metricsPort: options.metricsPort && options.metricsPort + index,
+    device: gpus > 0 ? `cuda:${index % gpus}` : options.device,
+    workersOnHost: Math.ceil(count / Math.max(gpus, 1)),
+  }));
+  await supervisor.start(workers, (addresses) => gateway.pool.setWorkers(addresses));
+  await gateway.modelLoaded;
+  const host = options.host.includes(':') ? `[${options.host}]` : options.host;
+  logger.info({ port: gateway.port, url: `http://${host}:${gateway.port}/v1`, workers: count }, 'gateway ready');
+}

@@ -1,0 +1,81 @@
+// How a generation reaches its client, in any dialect.
+import { once } from 'node:events';
+import { setImmediate } from 'node:timers/promises';
+import type { FastifyReply } from 'fastify';
+import type { ApiError } from '../errors.js';
+import { Cursor, type Delta, wholeDelta } from '../generation/cursor.js';
+import type { Generation } from '../generation/generation.js';
+import { doneFrame, EventStream, frame } from '../http/event-stream.js';
+import { toApiError } from '../http/server.js';
+import { type RawJson, toRawJson } from '../json/stringify.js';
+
+/** A dialect's reply to one request. The stream's methods return event frames. */
+export interface View {
+  /** The reply without streaming, once the generation has finished. */
+  whole(): Promise<unknown>;
+  open?(): string;
+  frames(delta: Delta): string;
+  close?(): Promise<string>;
+  /** Replaces the usual error event. */
+  fail?(error: ApiError): string;
+}
+
+/** A refusal by the pool or a worker is still an HTTP error, since nothing is sent until all choices are queued. */
+export async function deliver(
+  reply: FastifyReply,
+  generation: Generation,
+  view: View,
+  { stream, stallMs }: { stream: boolean | undefined; stallMs: number },
+): Promise<unknown> {
+  if (stream) while (generation.state === 'submitted') await once(generation, 'change');
+  else if (!generation.ended) await once(generation, 'end');
+  if (generation.state === 'cancelled') return reply.hijack();
+  if (generation.state === 'failed') throw generation.error;
+  if (stream) return streamView(reply, generation, view, stallMs);
+  const body = await view.whole();
+  reply.raw.setTimeout(stallMs, () => reply.raw.destroy());
+  return body;
+}
+
+function streamView(reply: FastifyReply, generation: Generation, view: View, stallMs: number): void {
+  const stream = new EventStream(reply, stallMs);
+  const cursor = new Cursor(generation.records);
+  let closed = false;
+
+  const fail = (cause: unknown) => {
+    const error = toApiError(cause, reply.log);
+    closed = true;
+    generation.fail(error);
+    stream.end((view.fail?.(error) ?? frame(error.body)) + doneFrame);
+  };
+  const flush = () => {
+    if (closed || stream.blocked) return;
+    try {
+      for (const delta of cursor.read()) {
+        stream.write(view.frames(delta));
+        if (stream.blocked) return;
+      }
+      if (generation.state === 'failed') return fail(generation.error);
+      if (!cursor.done) return;
+      closed = true;
+      Promise.resolve(view.close?.() ?? '').then((frames) => stream.end(frames + doneFrame), fail);
+    } catch (error) {
+      fail(error);
+    }
+  };
+  stream.write(view.open?.() ?? '');
+  generation.on('change', flush);
+  stream.onDrain(flush);
+  flush();
+}
+
+/** Builds and serializes each finished choice, letting other work in between, as a large reply takes a while. */
+export async function foldChoices(generation: Generation, build: (delta: Delta) => unknown): Promise<RawJson[]> {
+  const choices: RawJson[] = [];
+  let since = performance.now();
+  for (const record of generation.records) {
+    if (performance.now() - since > 5) since = await setImmediate().then(() => performance.now());
+    choices.push(toRawJson(build(wholeDelta(record))));
+  }
+  return choices;
+}

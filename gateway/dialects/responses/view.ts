@@ -1,0 +1,163 @@
+import type { Exchange } from '../../assistant/exchange.js';
+import type { ApiError } from '../../errors.js';
+import { type Delta, wholeDelta } from '../../generation/cursor.js';
+import type { TokenRecord } from '../../generation/token-record.js';
+import { countTokens } from '../../generation/usage.js';
+import { frame } from '../../http/event-stream.js';
+import { type RawJson, toRawJson } from '../../json/stringify.js';
+import type { View } from '../delivery.js';
+import { LogprobsFormat } from '../logprobs.js';
+import { TokenFields } from '../token-fields.js';
+import { OutputItems, type Tokens } from './output-items.js';
+import { type echoedFields, type ResponseRequest, wantedLogprobs } from './request.js';
+
+export interface ResponseOptions {
+  model: string;
+  echoed: ReturnType<typeof echoedFields>;
+  /** Stores the turn and the response, as far as the request calls for that, and says whether the response was stored. */
+  commit(response: RawJson): Promise<boolean>;
+}
+
+const now = () => Math.floor(Date.now() / 1000);
+
+/** A response is the fold of its events: the same code runs without streaming, and the events are dropped. */
+export class ResponseView implements View {
+  private readonly record: TokenRecord;
+  private readonly items: OutputItems;
+  private readonly format: LogprobsFormat;
+  private readonly createdAt = now();
+  private events = '';
+  private sequenceNumber = 0;
+  /** The first output position that no event has accounted for. */
+  private accounted = 0;
+
+  constructor(
+    private readonly exchange: Exchange,
+    private readonly body: ResponseRequest,
+    private readonly options: ResponseOptions,
+  ) {
+    this.record = exchange.generation.records[0] as TokenRecord;
+    this.items = new OutputItems(exchange.id, (type, fields) => this.emit(`response.${type}`, fields));
+    this.format = new LogprobsFormat(exchange.generation.model.tokenizer.vocabulary, body.return_tokens_as_token_ids);
+  }
+
+  whole(): Promise<RawJson> {
+    this.frames(wholeDelta(this.record));
+    return this.commit();
+  }
+
+  open(): string {
+    for (const type of ['response.created', 'response.in_progress'])
+      this.emit(type, { response: this.response('in_progress') });
+    return this.takeEvents();
+  }
+
+  /** Tokens are parsed one by one, so that each lands in the same item however they were grouped. */
+  frames({ record, start, end, finish }: Delta): string {
+    const parse = (delta: Delta) => {
+      for (const part of this.exchange.parse(delta)) this.items.add(part, () => this.takeTokens(delta.end));
+    };
+    for (let position = start; position < end; position++)
+      parse({ record, start: position, end: position + 1, finish: undefined });
+    if (finish) {
+      parse({ record, start: end, end, finish });
+      this.items.finish(this.status, this.takeTokens(end));
+    }
+    return this.takeEvents();
+  }
+
+  async close(): Promise<string> {
+    this.emit(`response.${this.status}`, { response: await this.commit() });
+    return this.takeEvents();
+  }
+
+  /** Open Responses nests the error, and the official SDK's types have it flat. */
+  fail({ body: { error } }: ApiError): string {
+    const details = { code: error.code ?? error.type, message: error.message };
+    this.emit('error', { ...details, param: error.param, error });
+    this.emit('response.failed', { response: { ...this.response('failed'), error: details, store: false } });
+    return this.takeEvents();
+  }
+
+  private get status() {
+    return this.record.finish?.reason === 'stop' ? 'completed' : 'incomplete';
+  }
+
+  private async commit(): Promise<RawJson> {
+    const response = { ...this.response(this.status), ...this.results() };
+    const stored = toRawJson(response);
+    return (await this.options.commit(stored)) || !response.store ? stored : toRawJson({ ...response, store: false });
+  }
+
+  private takeTokens(end: number): Tokens {
+    const { record, accounted: start } = this;
+    this.accounted = end;
+    return {
+      ids: this.body.return_token_ids ? record.ids.slice(start, end) : undefined,
+      logprobs:
+        wantedLogprobs(this.body) === undefined ? [] : this.format.content({ record, start, end, finish: undefined }),
+    };
+  }
+
+  private emit(type: string, fields: object): void {
+    if (this.body.stream) this.events += frame({ type, sequence_number: this.sequenceNumber++, ...fields }, type);
+  }
+
+  private takeEvents(): string {
+    const { events } = this;
+    this.events = '';
+    return events;
+  }
+
+  private response(status: string) {
+    const { temperature, top_p, presence_penalty, frequency_penalty } = this.record.prompt.settings;
+    const reason = this.record.finish?.reason === 'abort' ? 'abort' : 'max_output_tokens';
+    return {
+      id: `resp_${this.exchange.id}`,
+      object: 'response',
+      created_at: this.createdAt,
+      completed_at: status === 'completed' ? now() : null,
+      status,
+      incomplete_details: status === 'incomplete' ? { reason } : null,
+      error: null,
+      model: this.options.model,
+      output: this.items.done,
+      usage: null,
+      store: this.body.store !== false,
+      ...{ temperature, top_p, presence_penalty, frequency_penalty },
+      ...this.options.echoed,
+    };
+  }
+
+  /** The fields that only a finished response has. */
+  private results() {
+    const { record, body, exchange } = this;
+    const { promptTokens, cachedTokens, outputTokens } = countTokens(exchange.generation);
+    const sglext = new TokenFields(exchange.generation, body, 'responses').sglext();
+    const rawMessages = (tokens: number[]) => {
+      if (!body.enable_response_messages) return undefined;
+      return [
+        { type: 'raw_message_tokens', message: exchange.generation.model.tokenizer.vocabulary.text(tokens), tokens },
+      ];
+    };
+    return {
+      usage: {
+        input_tokens: promptTokens,
+        output_tokens: outputTokens,
+        total_tokens: promptTokens + outputTokens,
+        input_tokens_details: { cached_tokens: cachedTokens, cache_write_tokens: 0 },
+        output_tokens_details: { reasoning_tokens: exchange.reasoningTokens },
+      },
+      sglext: sglext && {
+        ...sglext,
+        // Only text has a place for logprobs in the output, and a trainer needs those of reasoning and calls too.
+        completion_logprobs: wantedLogprobs(body) === undefined ? undefined : [record.logprobs],
+        matched_stop: record.finish?.matched,
+      },
+      prompt_logprobs: this.format.prompt(record.input, body.prompt_logprobs),
+      input_messages: rawMessages(record.prompt.ids),
+      output_messages: rawMessages(record.ids),
+      session: exchange.session,
+    };
+  }
+}

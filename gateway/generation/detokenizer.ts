@@ -1,0 +1,21 @@
+import type { Token } from '../model/vocabulary.js';
+
+/** Turns tokens into text one at a time, holding back the bytes of a character that is not yet complete. */
+export class Detokenizer {
+  /** Exists only while bytes may be held back, since nearly all tokens are whole characters. */
+  private partial: InstanceType<typeof TextDecoder> | undefined;
+
+  push(token: Token): string {
+    if (token.bytes.length === 0) return '';
+    if (token.whole) return this.flush() + token.text;
+    this.partial ??= new TextDecoder('utf-8', { ignoreBOM: true });
+    return this.partial.decode(token.bytes, { stream: true });
+  }
+
+  /** What is held back, as U+FFFD. */
+  flush(): string {
+    const rest = this.partial?.decode() ?? '';
+    this.partial = undefined;
+    return rest;
+  }
+}

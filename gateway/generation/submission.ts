@@ -1,0 +1,48 @@
+import Long from 'long';
+import { v1 } from '../../proto/contract.js';
+import type { Job } from '../pool/job.js';
+import type { Prompt } from './prompt-record.js';
+
+type Scalar = string | number | boolean;
+
+/** A prompt as the gRPC contract spells it. */
+export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submission'] {
+  const { settings } = prompt;
+  return {
+    requestId: prompt.requestId,
+    promptIds: prompt.ids,
+    priority: prompt.priority,
+    cacheSalt: prompt.cacheSalt,
+    grammar: prompt.grammar,
+    logitsProcessors: settings.logits_processors,
+    arguments: Object.fromEntries(
+      Object.entries(settings.vllm_xargs ?? {}).map(([name, value]) => [name, toArgument(value)]),
+    ),
+    sampling: {
+      seed: Long.fromString(settings.seed.text),
+      maxTokens: settings.max_tokens,
+      minTokens: settings.min_tokens,
+      temperature: settings.temperature,
+      topP: settings.top_p,
+      topK: settings.top_k,
+      minP: settings.min_p,
+      presencePenalty: settings.presence_penalty,
+      frequencyPenalty: settings.frequency_penalty,
+      repetitionPenalty: settings.repetition_penalty,
+      stopTokenIds,
+      allowedTokenIds: settings.allowed_token_ids,
+      forcedTokenIds: settings.forced_token_ids,
+      logitBias: Object.entries(settings.logit_bias ?? {}).map(([id, bias]) => ({ tokenId: Number(id), bias })),
+      logprobs: prompt.logprobs,
+      logprobsMode:
+        settings.logprobs_mode === 'raw' ? v1.LogprobsMode.LOGPROBS_MODE_RAW : v1.LogprobsMode.LOGPROBS_MODE_PROCESSED,
+      promptLogprobs: prompt.scoring?.top,
+    },
+  };
+}
+
+function toArgument(value: Scalar | Scalar[]): v1.Argument.$Properties {
+  if (Array.isArray(value)) return { list: { items: value.map(toArgument) } };
+  if (typeof value === 'string') return { text: value };
+  return typeof value === 'number' ? { number: value } : { flag: value };
+}

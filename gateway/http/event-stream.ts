@@ -1,0 +1,60 @@
+import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { FastifyReply } from 'fastify';
+import { stringifyJson } from '../json/stringify.js';
+
+export const doneFrame = 'data: [DONE]\n\n';
+
+export function frame(data: unknown, event?: string): string {
+  return `${event ? `event: ${event}\n` : ''}data: ${stringifyJson(data)}\n\n`;
+}
+
+/** Proxies close a connection that is silent for a minute or so, as one is while its request waits in a queue. */
+const keepAliveMs = 15_000;
+
+/** Server-sent events. A reader that takes nothing for `stallMs` is cut off. */
+export class EventStream {
+  private readonly response: ServerResponse;
+  private readonly keepAlive: NodeJS.Timeout;
+  private silent = true;
+
+  constructor(reply: FastifyReply, stallMs: number) {
+    reply.hijack();
+    reply.headers({
+      'content-type': 'text/event-stream; charset=utf-8',
+      'cache-control': 'no-cache',
+      'x-accel-buffering': 'no',
+    });
+    this.response = reply.raw.writeHead(200, reply.getHeaders() as OutgoingHttpHeaders);
+    this.response.flushHeaders();
+    // The comments keep a healthy socket active, so this fires only when writes have stopped moving.
+    this.response.setTimeout(stallMs, () => this.response.destroy());
+    this.keepAlive = setInterval(
+      () => {
+        if (this.silent && this.response.writableLength === 0) this.response.write(':\n\n');
+        this.silent = true;
+      },
+      Math.min(keepAliveMs, stallMs / 4),
+    );
+    this.response.once('close', () => clearInterval(this.keepAlive));
+  }
+
+  /** While the reader is behind, nothing more should be written. */
+  get blocked(): boolean {
+    return this.response.writableNeedDrain;
+  }
+
+  onDrain(listener: () => void): void {
+    this.response.on('drain', listener);
+  }
+
+  write(frames: string): void {
+    if (!frames) return;
+    this.silent = false;
+    this.response.write(frames);
+  }
+
+  end(frames: string): void {
+    clearInterval(this.keepAlive);
+    this.response.end(frames);
+  }
+}

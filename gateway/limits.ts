@@ -1,0 +1,18 @@
+/** What one request may hold. docs/api.md states each of these. */
+export const limits = {
+  bodyBytes: 64 * 1024 * 1024,
+  jsonDepth: 128,
+  /** Strings, objects, lists and the like; numbers are bounded by the body's size alone. */
+  jsonValues: 1_000_000,
+  promptCharacters: 8 * 1024 * 1024,
+  n: 1024,
+  prompts: 4096,
+  choices: 16_384,
+  /** Prompt tokens times `n`, since a reply may repeat the prompt in every choice. */
+  choicePromptTokens: 2 ** 25,
+  stopStrings: 128,
+  stopCharacters: 1024,
+  topLogprobs: 20,
+  tools: 512,
+  nameCharacters: 256,
+} as const;

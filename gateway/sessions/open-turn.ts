@@ -1,0 +1,161 @@
+import { ApiError } from '../errors.js';
+import type { Finish, TokenRecord } from '../generation/token-record.js';
+import { stringifyJson } from '../json/stringify.js';
+import type { Model } from '../model/model.js';
+import { type Conversation, type Message, withAnswer } from '../prompt/conversation.js';
+import { spellGrammar } from '../sampling/structured-output.js';
+import type { Store } from '../store/store.js';
+import { digest, extendHash, findLineage, hashChain, reasoningDigest } from './history.js';
+import { findReplay, type RetryMarks } from './replay.js';
+import {
+  locateTurn,
+  type Placement,
+  type StoredExchange,
+  sessionFormat,
+  type TurnHead,
+  turnId,
+} from './session-format.js';
+import { readPath } from './session-record.js';
+
+export interface TurnRequest {
+  /** The store's key for the session. */
+  key: string;
+  conversation: Conversation;
+  addSpecialTokens: boolean | undefined;
+  /** The turn that the client said it goes on from. */
+  namedParent?: string;
+  retry?: RetryMarks;
+}
+
+export interface FinishedExchange {
+  id: string;
+  route: string;
+  records: TokenRecord[];
+  /** One for each record. */
+  messages: Message[];
+}
+
+/** A request's place in its session, from when its prompt is built until its turns are stored. */
+export interface OpenTurn {
+  /** The exact tokens of every turn that it continues, and then the new ones. */
+  promptIds: number[];
+  placement: Placement;
+  /** Set for a retry of an exchange that is stored already. */
+  replay?: StoredExchange;
+  commit(exchange: FinishedExchange): Promise<void>;
+}
+
+export async function openTurn(store: Store, model: Model, request: TurnRequest): Promise<OpenTurn> {
+  const { key, conversation, retry } = request;
+  const replay = retry && (await findReplay(store, key, retry));
+  if (replay) return { ...replay, commit: async () => {} };
+
+  const { messages, ending, tools } = conversation;
+  const chain = hashChain(model.template.source(tools.length > 0), conversation);
+  // A message that is being continued is not a finished turn.
+  const finished = ending === 'continue' ? messages.slice(0, -1) : messages;
+  const spoken = finished.flatMap((message, index) => (message.role === 'assistant' ? [{ index, message }] : []));
+  const lists =
+    spoken.length > 0
+      ? await store.read(
+          key,
+          spoken.map(({ index }) => `history:${chain[index + 1]}`),
+        )
+      : [];
+  const levels = spoken.map((level, depth) => ({
+    ...level,
+    heads: (lists[depth] ?? []).flatMap((item): TurnHead[] => JSON.parse(item)),
+  }));
+  const lineage = findLineage(levels, request.namedParent);
+  const parent = lineage?.path.at(-1);
+
+  const before = lineage
+    ? await readPath(
+        store,
+        key,
+        lineage.path.map((head) => head.id),
+      )
+    : [];
+  const added = lineage
+    ? await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number)
+    : await model.encodeConversation(conversation, request.addSpecialTokens);
+  const unmatched = messages.findLastIndex(({ role }) => role === 'assistant') > (lineage?.index ?? -1);
+  const placement: Placement = {
+    parent: parent?.id ?? null,
+    match: parent ? (unmatched ? 'partial' : 'continued') : spoken.length > 0 ? 'unknown' : 'new',
+    ambiguous: lineage?.ambiguous ?? false,
+  };
+
+  /** The hash that the conversation has once the client adds `message` to it. */
+  const hashAfter = (message: Message) =>
+    extendHash(chain[finished.length] as string, withAnswer(messages, message, ending).at(-1) as Message);
+
+  return {
+    promptIds: model.tokenizer.check(before.concat(added), 'messages'),
+    placement,
+    async commit(exchange) {
+      const heads = new Map<string, TurnHead[]>();
+      const prompt = digest([parent?.tokens, added]);
+      exchange.messages.forEach((message, choice) => {
+        const list = `history:${hashAfter(message)}`;
+        const head = {
+          id: turnId(exchange.id, choice),
+          parent: placement.parent,
+          callIds: message.toolCalls?.map((call) => call.id) ?? [],
+          reasoning: reasoningDigest(message),
+          tokens: digest([prompt, exchange.records[choice]?.ids]),
+        };
+        heads.set(list, [...(heads.get(list) ?? []), head]);
+      });
+      const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
+      items.set(`exchange:${exchange.id}`, JSON.stringify(toStored(exchange, placement, added)));
+      const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
+      for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
+      const requires = parent && `exchange:${locateTurn(parent.id).exchange}`;
+      if (await store.append(key, items, { requires, unless })) return;
+      const message =
+        'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';
+      throw new ApiError('conflict', message);
+    },
+  };
+}
+
+/** The tokens between a parent's last one and the new turn. Only this text is ever tokenized. */
+async function encodeSuffix(model: Model, conversation: Conversation, index: number, last: number): Promise<number[]> {
+  const { tokenizer, description } = model;
+  const ids = await tokenizer.encode(await model.template.renderAfter(conversation, index), false, 'messages');
+  const position = ids.findIndex((id) => tokenizer.vocabulary.token(id).text.trim() !== '');
+  const close = ids[position];
+  const isEnd = (id: number) => description.eosTokenIds.includes(id);
+  if (close === undefined || !(isEnd(close) || tokenizer.vocabulary.token(close).special)) return ids;
+  // A turn that the model did not close itself, as when it was cut short, gets the template's close.
+  return last === close || isEnd(last) ? ids.slice(position + 1) : ids;
+}
+
+function toStored(
+  { id, route, records, messages }: FinishedExchange,
+  placement: Placement,
+  promptIds: number[],
+): StoredExchange {
+  const { prompt, input } = records[0] as TokenRecord;
+  return {
+    format: sessionFormat,
+    id,
+    createdAt: Math.floor(Date.now() / 1000),
+    route,
+    placement,
+    promptIds,
+    cachedTokens: input.cachedTokens,
+    scores: input.scores,
+    seed: prompt.settings.seed.text,
+    sampling: stringifyJson({ ...prompt.settings, structured_outputs: prompt.grammar && spellGrammar(prompt.grammar) }),
+    turns: records.map((record) => ({
+      tokenIds: record.ids,
+      logprobs: record.logprobs,
+      alternatives: record.alternatives.map(({ tokenIds, logprobs }) => ({ tokenIds, logprobs })),
+      versions: record.versions,
+      finish: record.finish as Finish,
+      message: messages[record.index] as Message,
+    })),
+  };
+}
