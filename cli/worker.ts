@@ -48,6 +48,11 @@ function device(text: string): string {
   throw new InvalidArgumentError('Expected auto, cpu, cuda or cuda:N.');
 }
 
+function httpUrl(text: string): string {
+  if (/^https?:\/\//.test(text) && URL.canParse(text)) return text;
+  throw new InvalidArgumentError('Expected a URL such as http://127.0.0.1:30000.');
+}
+
 export const workerFlags: Option[] = [
   flag('--model <id|folder>', 'a Hugging Face model ID or a folder').default('HuggingFaceTB/SmolLM2-135M-Instruct'),
   flag('--revision <name>', "the model's branch, tag or commit (default: main)"),
@@ -76,7 +81,7 @@ export const workerFlags: Option[] = [
   flag('--grpc-key <file>', "the worker's TLS private key"),
   flag('--grpc-client-ca <file>', 'accept only gateways with a certificate from this authority'),
   flag('--engine <name>', 'run the model on an existing engine').choices(['sglang', 'vllm']),
-  flag('--engine-url <url>', "that engine's HTTP address"),
+  flag('--engine-url <url>', "that engine's HTTP address").argParser(httpUrl),
 ];
 
 /** Resolves once the worker is ready. From then on a signal, a failure or the parent's exit ends the process. */
@@ -116,10 +121,14 @@ async function start(options: WorkerOptions, logger: Logger) {
   const { describeModel } = await import('../worker/service/describe-model.js');
   const { readCredentials, startWorkerServer } = await import('../worker/service/worker-server.js');
 
+  if (!options.engine !== !options.engineUrl) throw new Error('--engine and --engine-url go together.');
+  if (options.engine && (options.quantize || options.logitsProcessor.length > 0)) {
+    throw new Error('--quantize and --logits-processor do not work with --engine.');
+  }
   const credentials = await readCredentials(options);
   const folder = options.folder ?? (await resolveModel(options.model, { ...options, logger }));
   const facts = await readModelFacts(folder);
-  const backend = await startBackend(options, folder, logger);
+  const backend = await startBackend(options, folder, facts.eosTokenIds, logger);
   try {
     const server = await startWorkerServer({
       ...options,
@@ -138,7 +147,18 @@ async function start(options: WorkerOptions, logger: Logger) {
   }
 }
 
-async function startBackend(options: WorkerOptions, folder: string, logger: Logger): Promise<Backend> {
+async function startBackend(
+  options: WorkerOptions,
+  folder: string,
+  eosTokenIds: number[],
+  logger: Logger,
+): Promise<Backend> {
+  const { engine, engineUrl } = options;
+  if (engine && engineUrl) {
+    const { startAdapter } = await import('../worker/adapters/start-adapter.js');
+    const healthTimeoutMs = Math.round(options.stepTimeout * 1000);
+    return startAdapter({ ...options, engine, engineUrl, folder, eosTokenIds, healthTimeoutMs, logger });
+  }
   const { startLocalBackend } = await import('../worker/engine/local-backend.js');
   return startLocalBackend({ ...options, folder, logitsProcessors: options.logitsProcessor, logger });
 }

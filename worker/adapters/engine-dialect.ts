@@ -1,0 +1,85 @@
+import { v1 } from '../../proto/contract.js';
+import { Refusal } from '../refusal.js';
+
+/** One HTTP request's worth of a sequence. Tokens that were sampled earlier have become part of its prompt. */
+export interface Leg {
+  submission: v1.Submission;
+  inputIds: number[];
+  maxTokens: number;
+  minTokens: number;
+  seed: number;
+  cacheSalt?: string;
+  /** Whether the model's EOS tokens are all among the stop tokens. */
+  stopsAtEos: boolean;
+  signal: AbortSignal;
+}
+
+export interface SampledToken {
+  id: number;
+  logprob?: number;
+  /** Pairs of a token and its logprob, in any order, and maybe more than were asked for. */
+  alternatives?: [number, number][];
+}
+
+export interface Chunk {
+  tokens: SampledToken[];
+  cachedTokens?: number;
+  /** The engine's own word, such as "stop", "length" or "abort". */
+  finish?: string;
+}
+
+/** How to speak to one kind of engine. */
+export interface EngineDialect {
+  /** How many tokens of its context the engine keeps for itself. */
+  readonly reservedTokens: number;
+  /** Throws a `Refusal` for what the engine cannot do, or would do with another meaning. */
+  check(submission: v1.Submission): void;
+  generate(leg: Leg): AsyncIterable<Chunk>;
+  /** Scores the prompt from a position on. Absent if the engine cannot. */
+  score?(leg: Leg, from: number): Promise<v1.PromptScores.$Properties>;
+}
+
+/** Returns a function that refuses a request field when a condition holds. */
+export function refuser(engine: string) {
+  return (condition: boolean, param: string, detail = '') => {
+    if (condition) throw new Refusal(`A ${engine} worker does not support ${param}${detail && ` ${detail}`}.`, param);
+  };
+}
+
+/** Which stages of sampling a request uses. Where it uses none, raw and processed logprobs are the same. */
+export function stagesOf({ sampling, grammar }: v1.Submission) {
+  const { temperature, presencePenalty, frequencyPenalty, repetitionPenalty, logitBias, allowedTokenIds } = sampling;
+  const penalized = presencePenalty !== 0 || frequencyPenalty !== 0 || repetitionPenalty !== 1;
+  const masked = Boolean(grammar) || allowedTokenIds.length > 0 || sampling.minTokens > 0;
+  return {
+    reshaped: penalized || masked || logitBias.length > 0 || (temperature !== 0 && temperature !== 1),
+    filtered: temperature !== 0 && (sampling.topK > 0 || sampling.topP < 1 || sampling.minP > 0),
+  };
+}
+
+export function wantsRawLogprobs({ logprobsMode }: v1.Sampling): boolean {
+  return logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW;
+}
+
+/** The best `count` alternatives, without masked tokens, which vLLM writes as -9999. */
+export function topLogprobs(alternatives: [number, number][], count: number): v1.TopLogprobs.$Properties {
+  const possible = [...new Map(alternatives)].filter(([, logprob]) => Number.isFinite(logprob) && logprob > -9999);
+  const best = possible.sort((a, b) => b[1] - a[1]).slice(0, count);
+  return { tokenIds: best.map(([id]) => id), logprobs: best.map(([, logprob]) => logprob) };
+}
+
+/** The sampling fields that both engines spell alike. */
+export function commonParameters({ sampling }: v1.Submission) {
+  const biases = sampling.logitBias.map(({ tokenId, bias }) => [tokenId, bias]);
+  return {
+    temperature: sampling.temperature,
+    top_p: sampling.topP,
+    top_k: sampling.topK || -1,
+    min_p: sampling.minP,
+    presence_penalty: sampling.presencePenalty,
+    frequency_penalty: sampling.frequencyPenalty,
+    repetition_penalty: sampling.repetitionPenalty,
+    stop_token_ids: sampling.stopTokenIds,
+    logit_bias: biases.length > 0 ? Object.fromEntries(biases) : undefined,
+  };
+}

@@ -1,0 +1,184 @@
+import { createHash, randomUUID } from 'node:crypto';
+import { initialFleetState, v1 } from '../../proto/contract.js';
+import type { Backend, BackendCounters, BackendListener, StepReport } from '../backend.js';
+import { Queue } from '../engine/queue.js';
+import { Refusal } from '../refusal.js';
+import type { EngineHealth } from './engine-health.js';
+import { type RemoteEngine, RemoteSequence } from './remote-sequence.js';
+
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
+const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+
+type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
+
+const noNews = (): News => ({ accepted: [], started: [], updates: [] });
+
+/** A backend whose slots are HTTP requests to another engine. The queue stays here, where pause and abort see it. */
+export class RemoteBackend implements Backend {
+  readonly device: string;
+  private readonly sequences = new Map<number, RemoteSequence>();
+  private readonly running = new Map<RemoteSequence, AbortController>();
+  private readonly queue = new Queue<RemoteSequence>(
+    (a, b) => (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0,
+  );
+  private readonly totals: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
+  private listener?: BackendListener;
+  private state = initialFleetState;
+  private news = noNews();
+  private turn?: NodeJS.Immediate;
+  private arrivals = 0;
+  private draining = false;
+  /** Mixed into every cache salt, so that a new one hides all that the engine has cached. */
+  private cacheEra = '';
+
+  constructor(
+    private readonly engine: RemoteEngine,
+    private readonly health: EngineHealth,
+    readonly slots: number,
+    readonly maxModelLen: number,
+  ) {
+    this.device = engine.name;
+  }
+
+  listen(listener: BackendListener): void {
+    this.listener = listener;
+    this.health.watch((error) => listener.fail(error));
+  }
+
+  submit(submission: v1.Submission): void {
+    const sequences = submission.sequences.map(
+      (each) => new RemoteSequence(this.engine, submission, each, this.arrivals++),
+    );
+    try {
+      for (const sequence of sequences) sequence.check();
+    } catch (refusal) {
+      for (const sequence of sequences) this.fail(sequence, refusal as Refusal);
+      return;
+    }
+    for (const sequence of sequences) {
+      this.sequences.set(sequence.attempt, sequence);
+      this.queue.add(sequence);
+      this.news.accepted.push(sequence.attempt);
+    }
+    this.wake();
+  }
+
+  cancel(attempts: number[]): void {
+    for (const sequence of this.find(attempts)) this.drop(sequence);
+  }
+
+  async abort(attempts: number[]): Promise<void> {
+    for (const sequence of this.find(attempts))
+      this.end(sequence, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
+    this.report();
+  }
+
+  drain(): void {
+    this.draining = true;
+    this.wake();
+  }
+
+  async flushCache(): Promise<void> {
+    this.cacheEra = randomUUID();
+  }
+
+  /** An engine cannot freeze one request, so `keep` requeues as `recompute` does. */
+  async apply(state: v1.FleetState): Promise<void> {
+    const entered = state.pause === this.state.pause ? undefined : state.pause;
+    if (entered === PAUSE_MODE_ABORT) this.abort([...this.sequences.keys()]);
+    if (entered === PAUSE_MODE_KEEP || entered === PAUSE_MODE_RECOMPUTE) {
+      for (const [sequence, request] of this.running) {
+        request.abort();
+        this.queue.add(sequence);
+      }
+      this.running.clear();
+    }
+    this.report();
+    // A new label means that the operator has changed the engine's weights.
+    if (state.weightVersion !== this.state.weightVersion) this.flushCache();
+    this.state = state;
+    this.wake();
+  }
+
+  /** The engine's steps cannot be seen from here. Its health check tells a hang. */
+  stepAge(): number {
+    return 0;
+  }
+
+  counters(): BackendCounters {
+    return this.totals;
+  }
+
+  close(): Promise<void> {
+    this.cancel([...this.sequences.keys()]);
+    return this.health.close();
+  }
+
+  private find(attempts: number[]): RemoteSequence[] {
+    return attempts.flatMap((attempt) => this.sequences.get(attempt) ?? []);
+  }
+
+  /** Everything that happens in one turn of the event loop goes into one report. */
+  private wake(): void {
+    this.turn ??= setImmediate(() => {
+      for (let next = this.queue.first(); next; next = this.queue.first()) {
+        if (this.draining) this.fail(next, new Refusal('The worker is draining.', '', ERROR_CODE_UNAVAILABLE));
+        else if (!this.state.pause && this.running.size < this.slots) this.start(next);
+        else break;
+      }
+      this.turn = undefined;
+      this.report();
+    });
+  }
+
+  private report(): void {
+    const load = { running: this.running.size, queued: this.queue.size };
+    const report = { ...this.news, ...load, weightVersion: this.state.weightVersion };
+    this.news = noNews();
+    this.listener?.report(report);
+  }
+
+  private start(sequence: RemoteSequence): void {
+    const request = new AbortController();
+    this.queue.delete(sequence);
+    this.running.set(sequence, request);
+    this.news.started.push(sequence.attempt);
+    const salt = this.cacheEra + sequence.submission.cacheSalt;
+    const emit = (update: v1.SequenceUpdate.$Properties) => {
+      if (typeof update.cachedTokens === 'number') this.totals.promptTokens += sequence.submission.promptIds.length;
+      this.totals.cachedTokens += update.cachedTokens ?? 0;
+      this.totals.outputTokens += update.tokenIds?.length ?? 0;
+      this.news.updates.push(update);
+      if (update.finishReason) this.forget(sequence);
+      this.wake();
+    };
+    sequence
+      .run(salt ? createHash('sha256').update(salt).digest('hex') : undefined, request.signal, emit)
+      .catch((error) => {
+        if (this.running.get(sequence) !== request) return;
+        if (error.code === ERROR_CODE_UNAVAILABLE) this.health.checkNow();
+        this.fail(sequence, error instanceof Refusal ? error : new Refusal(error.message, '', ERROR_CODE_INTERNAL));
+      });
+  }
+
+  private fail(sequence: RemoteSequence, { code, message, param }: Refusal): void {
+    this.end(sequence, { finishReason: v1.FinishReason.FINISH_REASON_ERROR, error: { code, message, param } });
+  }
+
+  private end(sequence: RemoteSequence, update: v1.SequenceUpdate.$Properties): void {
+    this.news.updates.push({ attempt: sequence.attempt, start: sequence.outputIds.length, ...update });
+    this.drop(sequence);
+  }
+
+  private drop(sequence: RemoteSequence): void {
+    this.running.get(sequence)?.abort();
+    this.forget(sequence);
+    this.wake();
+  }
+
+  private forget(sequence: RemoteSequence): void {
+    this.sequences.delete(sequence.attempt);
+    this.running.delete(sequence);
+    this.queue.delete(sequence);
+  }
+}

@@ -1,0 +1,123 @@
+import { v1 } from '../../proto/contract.js';
+import type { EngineClient } from './engine-client.js';
+import {
+  commonParameters,
+  type EngineDialect,
+  type Leg,
+  refuser,
+  stagesOf,
+  topLogprobs,
+  wantsRawLogprobs,
+} from './engine-dialect.js';
+
+/** Older versions write the token as "token_id:41". */
+interface Logprob {
+  token_id?: number;
+  token?: string;
+  logprob: number;
+  top_logprobs?: Logprob[];
+}
+
+interface Answer {
+  choices: { token_ids?: number[]; finish_reason?: string; logprobs?: { content: Logprob[] } }[];
+  prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
+}
+
+const PATH = '/inference/v1/generate';
+const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
+  [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: 'json',
+  [v1.GrammarKind.GRAMMAR_KIND_REGEX]: 'regex',
+  [v1.GrammarKind.GRAMMAR_KIND_EBNF]: 'grammar',
+  [v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG]: 'structural_tag',
+};
+const refuse = refuser('vllm');
+
+/** vLLM's --logprobs-mode holds for the whole server and no route reports it, so one forced token is sampled to see. */
+async function probeLogprobsMode(client: EngineClient): Promise<'raw' | 'processed' | 'logits'> {
+  const sampling_params = { max_tokens: 1, temperature: 1, allowed_token_ids: [0], logprobs: 2 };
+  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
+    throw new Error(`${error.message}. Does vLLM serve ${PATH}? Recent versions need --enable-scale-out.`);
+  });
+  const { logprob = Number.NaN, top_logprobs = [] } = answer.choices[0]?.logprobs?.content[0] ?? {};
+  if (Math.abs(logprob) < 1e-6) return 'processed';
+  return logprob < 0 && top_logprobs.every((each) => each.logprob <= 0 && each.logprob > -9999) ? 'raw' : 'logits';
+}
+
+export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
+  const mode = await probeLogprobsMode(client);
+  if (mode === 'logits') throw new Error('vLLM returns logits. Start it with --logprobs-mode processed_logprobs.');
+  return {
+    reservedTokens: 0,
+
+    check(submission) {
+      const { sampling } = submission;
+      const { reshaped, filtered } = stagesOf(submission);
+      const wanted = wantsRawLogprobs(sampling) ? 'raw' : 'processed';
+      const differs = sampling.logprobs !== null && wanted !== mode && (reshaped || filtered);
+      refuse(differs, 'logprobs_mode', `"${wanted}" here, unless vLLM runs with --logprobs-mode ${wanted}_logprobs`);
+      refuse(sampling.temperature > 0 && sampling.temperature < 0.01, 'temperature', 'between 0 and 0.01');
+      refuse(
+        sampling.logitBias.some(({ bias }) => Math.abs(bias) > 100),
+        'logit_bias',
+        'beyond 100',
+      );
+    },
+
+    async *generate(leg) {
+      const body = { ...request(leg, samplingParameters(leg)), stream: true };
+      for await (const { choices } of client.events<Answer>(PATH, body, leg.signal)) {
+        for (const { token_ids, logprobs, finish_reason } of choices) {
+          const tokens = (token_ids ?? []).map((id, index) => {
+            const entry = logprobs?.content[index];
+            return { id, logprob: entry?.logprob, alternatives: entry?.top_logprobs?.map(pairOf) };
+          });
+          yield { tokens, finish: finish_reason };
+        }
+      }
+    },
+
+    // vLLM does not stream prompt scores, and must sample a token to give them.
+    async score(leg, from) {
+      const { promptIds, sampling } = leg.submission;
+      const parameters = { max_tokens: 1, prompt_logprobs: sampling.promptLogprobs };
+      const answer = await client.json<Answer>(PATH, request({ ...leg, inputIds: promptIds }, parameters), leg.signal);
+      const positions = promptIds.slice(from).map((id, index) => {
+        const entries = answer.prompt_logprobs?.[from + index];
+        const own = entries?.[id];
+        if (!own) throw new Error(`The engine gave no score for prompt position ${from + index}.`);
+        const pairs = Object.entries(entries).map(([key, { logprob }]): [number, number] => [Number(key), logprob]);
+        return { ...own, top: topLogprobs(pairs, sampling.promptLogprobs) };
+      });
+      return {
+        start: from,
+        logprobs: positions.map(({ logprob }) => logprob),
+        ranks: positions.map(({ rank }) => rank),
+        topLogprobs: sampling.promptLogprobs > 0 ? positions.map(({ top }) => top) : [],
+      };
+    },
+  };
+}
+
+function request({ inputIds, cacheSalt }: Leg, parameters: object) {
+  return { token_ids: inputIds, cache_salt: cacheSalt, sampling_params: { ...parameters, detokenize: false } };
+}
+
+function samplingParameters({ submission, maxTokens, minTokens, seed }: Leg) {
+  const { sampling, grammar } = submission;
+  return {
+    ...commonParameters(submission),
+    max_tokens: maxTokens,
+    min_tokens: minTokens,
+    seed,
+    // The stop tokens say whether EOS stops.
+    ignore_eos: true,
+    allowed_token_ids: sampling.allowedTokenIds.length > 0 ? sampling.allowedTokenIds : undefined,
+    // A list starts with the sampled token, which can push out the last alternative.
+    logprobs: sampling.logprobs === null ? undefined : sampling.logprobs && sampling.logprobs + 1,
+    structured_outputs: grammar ? { [GRAMMAR_FIELDS[grammar.kind] as string]: grammar.source } : undefined,
+  };
+}
+
+function pairOf({ token_id, token, logprob }: Logprob): [number, number] {
+  return [token_id ?? Number(token?.replace('token_id:', '')), logprob];
+}
