@@ -22,7 +22,7 @@ export function engineError(status: number, message: string): Refusal {
 }
 
 function lost(reason: string): Refusal {
-  return new Refusal(`The worker lost its engine: ${reason}`, '', ERROR_CODE_UNAVAILABLE);
+  return new Refusal(`The engine cannot be reached: ${reason}`, '', ERROR_CODE_UNAVAILABLE);
 }
 
 function broken(error: NodeJS.ErrnoException): never {

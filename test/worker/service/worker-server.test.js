@@ -1,0 +1,87 @@
+import { readFileSync } from 'node:fs';
+import { credentials, status } from '@grpc/grpc-js';
+import t from 'tap';
+import { v1 } from '#proto/contract.js';
+import { readCredentials } from '#worker/service/worker-server.js';
+import { selfSignedCertificate } from '../../support/certificate.js';
+import { until } from '../../support/processes.js';
+import { workerClient } from '../../support/worker-client.js';
+import { scriptedBackend, serveBackend } from '../../support/worker-server.js';
+
+const unavailable = { code: v1.ErrorCode.ERROR_CODE_UNAVAILABLE };
+
+t.test('heartbeats go on through a long step, and stop when it passes the timeout', async (t) => {
+  let age = 900;
+  const { client, server } = await serveBackend(t, scriptedBackend({ stepAge: () => age }), {
+    heartbeatMs: 5,
+    stepTimeoutMs: 1000,
+  });
+  const stream = client.generate();
+  await until(() => stream.messages.filter((message) => message.status).length > 10);
+  t.same([await client.health(), await client.health('liveness')], ['SERVING', 'SERVING']);
+  age = 1001;
+  t.match(await server.failure, { message: '--step-timeout' });
+  t.not((await stream.ended).code, status.OK);
+});
+
+t.test('a client that pings is not sent away, and open streams hold up no call', async (t) => {
+  const { server } = await serveBackend(t, scriptedBackend(), { heartbeatMs: 100 });
+  const client = workerClient(t, server.port, undefined, { 'grpc.keepalive_time_ms': 10 });
+  const streams = Array.from({ length: 150 }, () => client.generate());
+  await until(() => streams.every(({ messages }) => messages.length > 3));
+  t.equal((await client.abort({ all: true })).aborted, 0);
+});
+
+t.test('a drain takes nothing new, lets running sequences finish, and ends the rest at its deadline', async (t) => {
+  const backend = scriptedBackend();
+  const { client, server } = await serveBackend(t, backend);
+  const stream = client.generate();
+  stream.submit({ sequences: [{ attempt: 1 }, { attempt: 2, outputIds: [7] }] });
+  const [quick, slow] = await until(() => backend.attempts.length === 2 && backend.attempts);
+
+  const closed = server.close(2000);
+  const updates = [
+    { attempt: quick, tokenIds: [8], finishReason: 1 },
+    { attempt: slow, start: 1, tokenIds: [9] },
+  ];
+  backend.report({ updates });
+  const [ready, live, late] = await Promise.all([client.health(), client.health('liveness'), stream.run()]);
+  t.same([ready, live], ['NOT_SERVING', 'SERVING']);
+  t.match(late.error, unavailable);
+  await closed;
+  t.equal((await stream.ended).code, status.OK);
+  t.ok(
+    stream.messages.findIndex(({ status }) => status?.draining) <
+      stream.messages.findIndex(({ updates }) => updates[0]),
+  );
+  t.match(stream.attempt(1), { tokenIds: [8], finishReason: 1 });
+  t.match(stream.attempt(2).updates[1], { start: 2, error: unavailable });
+  t.same(backend.calls, [['drain'], ['cancel', [slow]]]);
+});
+
+t.test('TLS, with and without client certificates', async (t) => {
+  const [own, gateway, stranger] = ['worker', 'gateway', 'stranger'].map((name) =>
+    selfSignedCertificate(`DNS:${name}`),
+  );
+  const serve = async (grpcClientCa) => {
+    const files = { grpcCert: own.cert, grpcKey: own.key, grpcClientCa };
+    return (await serveBackend(t, scriptedBackend(), { credentials: await readCredentials(files) })).server.port;
+  };
+  const health = (port, identity) => {
+    const pems = [own.cert, ...(identity ? [identity.key, identity.cert] : [])].map((file) => readFileSync(file));
+    return workerClient(t, port, credentials.createSsl(...pems), {
+      'grpc.ssl_target_name_override': 'worker',
+    }).health();
+  };
+  const [open, guarded] = [await serve(), await serve(gateway.cert)];
+  t.equal(await health(open), 'SERVING');
+  t.equal(await health(guarded, gateway), 'SERVING');
+  for (const attempt of [
+    () => health(guarded),
+    () => health(guarded, stranger),
+    () => workerClient(t, open).health(),
+  ]) {
+    await t.rejects(attempt, { code: status.UNAVAILABLE });
+  }
+  await t.rejects(readCredentials({ grpcClientCa: gateway.cert }), /needs both/);
+});
