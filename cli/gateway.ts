@@ -8,6 +8,7 @@ import { type GatewayOptions, gatewayDefaults } from '../gateway/options.js';
 import { ChatTemplate } from '../gateway/prompt/chat-template.js';
 import { accessFlags } from './access-flags.js';
 import { flag, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
+import { fleetFlags } from './fleet-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
 import { storeFlags } from './store-flags.js';
@@ -64,6 +65,7 @@ export const gatewayFlags: Option[] = [
     .default(gatewayDefaults.keepAliveTimeout),
   flag('--drain-delay <seconds>', 'how long new requests are still taken after SIGTERM').argParser(seconds).default(0),
   ...poolFlags,
+  ...fleetFlags,
   ...storeFlags,
   ...accessFlags,
 ];

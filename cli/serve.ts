@@ -1,5 +1,9 @@
 // `tokenwire serve`: a gateway in this process, and workers in processes of their own.
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
 import type { Option } from 'commander';
+import { redisAddress } from '../gateway/store/redis-address.js';
 import { flag, integer } from './flags.js';
 import { type GatewayCommandOptions, listen } from './gateway.js';
 import { createLogger } from './logging.js';
@@ -16,7 +20,16 @@ export const serveFlags: Option[] = [
   ),
 ];
 
+/** Without Redis the fleet's state ends with this process, so its checkpoints may too. */
+function temporaryCheckpointDir(options: ServeOptions): string | undefined {
+  if (!options.weightsRoot?.length || redisAddress(options)) return undefined;
+  const folder = mkdtempSync(join(tmpdir(), 'tokenwire-checkpoints-'));
+  process.on('exit', () => rmSync(folder, { recursive: true, force: true }));
+  return folder;
+}
+
 export async function runServe(options: ServeOptions): Promise<void> {
+  options.checkpointDir ||= temporaryCheckpointDir(options);
   const logger = createLogger('gateway', options);
   const supervisor = new Supervisor(logger);
   // Listening comes first, so that a taken port is reported before a model is downloaded.

@@ -4,6 +4,7 @@ import type { Logger } from 'pino';
 import type { Backend } from '../worker/backend.js';
 import type { TlsFiles } from '../worker/service/worker-server.js';
 import { flag, integer, listFlag, positiveSeconds, seconds } from './flags.js';
+import { checkpointDirFlag } from './fleet-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 
 /** The parsed flags. Durations are in seconds and sizes in bytes. */
@@ -64,7 +65,7 @@ export const workerFlags: Option[] = [
   flag('--ort-library <file>', 'another build of the onnxruntime library'),
   flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
   listFlag('--logits-processor', 'module', 'a plug-in that requests may name: a file, or thinking-budget'),
-  flag('--checkpoint-dir <folder>', 'where updated weights are kept, shared by all gateways and workers'),
+  checkpointDirFlag,
   flag('--max-queued-requests <count>', 'the most choices that may wait for a slot')
     .argParser(integer(0))
     .default(1_000_000),

@@ -12,6 +12,9 @@ import { addSglangRoutes } from './dialects/sglang/generate.js';
 import { addTokenizerRoutes } from './dialects/tokenizer-routes.js';
 import { addVllmRoutes } from './dialects/vllm-generate.js';
 import { ApiError } from './errors.js';
+import { addControlRoutes } from './fleet/control-routes.js';
+import { Fleet } from './fleet/fleet.js';
+import { addInformationRoutes } from './fleet/information-routes.js';
 import { GenerationMetrics } from './generation/metrics.js';
 import { Pipeline } from './generation/pipeline.js';
 import { guardRoutes } from './http/access.js';
@@ -42,6 +45,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   collectDefaultMetrics({ register: registry, eventLoopMonitoringPrecision: 100 });
   const store = openStore(options, logger);
   const pool = new Pool(options, { logger, registry });
+  const fleet = new Fleet(options, { pool, store, logger, registry });
   const threads = new TextThreads();
   const models = new ModelSource(pool.model, options, threads);
   const pipeline = new Pipeline(pool, new GenerationMetrics(registry));
@@ -66,6 +70,8 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   addVllmRoutes(server, context);
   addTokenizerRoutes(server, context);
   addSessionRoutes(server, store, threads);
+  addControlRoutes(server, { fleet });
+  addInformationRoutes(server, { fleet, pool, model: context.model });
   addStatusRoutes(server, { draining: () => drain.begun, serving: () => pool.ready && models.loaded }, registry);
   uiRoutes(server);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });
@@ -78,6 +84,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
       await drain.run(delay * 1000, timeout * 1000, () => {
         pipeline.failAll(new ApiError('unavailable', 'The gateway shut down before the request finished'));
       });
+      fleet.close();
       pool.close();
       await Promise.all([store.close(), threads.close()]);
     },

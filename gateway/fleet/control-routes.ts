@@ -22,6 +22,9 @@ const folder = z.string().min(1).max(4096);
 const label = z.union([z.string().min(1).max(256), z.int()]);
 const message = z.string();
 
+/** A reply shows its request's ID behind a prefix, and a client may quote either. */
+const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
+
 const FROM_DISK = 'Save the weights as safetensors and call /update_weights_from_disk.';
 const refusals: [problem: string, paths: string[]][] = [
   [
@@ -161,7 +164,7 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
     },
     async ({ body }, reply) => {
       if (body.abort_all) await fleet.abort('all');
-      else if (body.rid) await fleet.abort([body.rid]);
+      else if (body.rid) await fleet.abort(spellingsOf(body.rid));
       return reply.send();
     },
   );
@@ -177,7 +180,7 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
       },
     },
     async ({ body: { request_ids } }) => {
-      const aborted = await fleet.abort(request_ids.length > 0 ? request_ids : 'all');
+      const aborted = await fleet.abort(request_ids.length > 0 ? request_ids.flatMap(spellingsOf) : 'all');
       return { status: 'aborted', aborted } as const;
     },
   );

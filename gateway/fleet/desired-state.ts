@@ -65,6 +65,9 @@ export class DesiredState {
   async commit(decide: (state: v1.FleetState) => StateChange): Promise<v1.FleetState> {
     for (;;) {
       const expected = await this.pull();
+      if (expected === undefined && !this.roster.described) {
+        throw new ApiError('unavailable', "No worker has answered yet, so the fleet's state is unknown. Try again.");
+      }
       const { state } = this.roster;
       const wanted = { ...fields(state), ...decide(state) };
       const newWeights = wanted.checkpointDigest !== state.checkpointDigest;

@@ -21,6 +21,11 @@ export interface FleetOptions {
   keepCheckpoints?: number;
 }
 
+export interface Survey {
+  workers: Worker[];
+  state: v1.FleetState;
+}
+
 export interface WeightUpdate {
   folder: string;
   /** The next integer if absent. */
@@ -74,7 +79,7 @@ export class Fleet {
   }
 
   /** The workers' statuses and the newest state as of now, so that what another gateway has just done shows. */
-  async survey(): Promise<{ workers: Worker[]; state: v1.FleetState }> {
+  async survey(): Promise<Survey> {
     const { roster } = this.pool;
     const late = sleep(SURVEY_MS, undefined, { ref: false });
     const ask = async (worker: Worker) => {

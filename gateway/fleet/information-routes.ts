@@ -5,18 +5,26 @@ import { z } from 'zod';
 import { v1 } from '../../proto/contract.js';
 import { invalid } from '../errors.js';
 import type { HttpServer } from '../http/server.js';
+import type { Model } from '../model/model.js';
 import type { Pool } from '../pool/pool.js';
 import type { Worker } from '../pool/roster.js';
-import type { Fleet } from './fleet.js';
+import type { Fleet, Survey } from './fleet.js';
 
 export interface InformationDeps {
   fleet: Fleet;
   pool: Pool;
-  modelName: string;
+  model(): Promise<Model>;
 }
 
 const total = (workers: Worker[], field: 'running' | 'queued' | 'slots') =>
   workers.reduce((sum, { status }) => sum + status[field], 0);
+
+const identity = ({ description, names }: Model, { weightVersion }: v1.FleetState) => ({
+  model_path: description.model,
+  tokenizer_path: description.model,
+  served_model_name: names[0],
+  weight_version: weightVersion,
+});
 
 const pauseName = ({ pause }: v1.FleetState) =>
   pause ? (v1.PauseMode[pause] ?? 'unknown').replace('PAUSE_MODE_', '').toLowerCase() : null;
@@ -36,56 +44,50 @@ function isOwnUrl(text: string, request: FastifyRequest): boolean {
   return isLocal && Number(url.port || 80) === request.socket.localPort;
 }
 
-export function addInformationRoutes(server: HttpServer, { fleet, pool, modelName }: InformationDeps): void {
-  type Answer = (survey: Awaited<ReturnType<Fleet['survey']>>, request: FastifyRequest) => unknown;
-  const report = (paths: string[], summary: string, answer: Answer) => {
-    for (const path of paths) {
-      server.get(path, { schema: { summary } }, async (request) => answer(await fleet.survey(), request));
-    }
-  };
-  const identity = async (state: v1.FleetState) => {
-    const { model } = await pool.model;
-    return {
-      model_path: model,
-      tokenizer_path: model,
-      served_model_name: modelName,
-      weight_version: state.weightVersion,
+export function addInformationRoutes(server: HttpServer, { fleet, pool, model }: InformationDeps): void {
+  /** Waits for the first worker, since until then the gateway may not know the fleet's state. */
+  const report = (paths: string[], summary: string, answer: (survey: Survey, model: Model) => object) => {
+    const handler = async () => {
+      const loaded = await model();
+      return answer(await fleet.survey(), loaded);
     };
+    for (const path of paths) server.get(path, { schema: { summary } }, handler);
   };
 
   report(['/is_paused'], 'Whether the pool is paused', ({ state }) => ({ is_paused: Boolean(state.pause) }));
 
-  report(['/get_weight_version', '/weight_version'], 'The label of the serving weights', ({ state }) => ({
+  report(['/get_weight_version'], 'The label of the serving weights', ({ state }) => ({
     weight_version: state.weightVersion,
   }));
 
   report(['/get_world_size'], 'The number of workers', ({ workers }) => ({ world_size: workers.length }));
 
-  report(['/model_info', '/get_model_info'], 'The model and its weight version', async ({ state }) => {
-    const { modelType, architectures } = await pool.model;
-    return {
-      ...(await identity(state)),
-      model_type: modelType,
-      architectures,
-      is_generation: true,
-      load_format: 'safetensors',
-      preferred_sampling_params: null,
-      has_image_understanding: false,
-      has_audio_understanding: false,
-    };
-  });
-
-  report(['/server_info', '/get_server_info'], "The pool as SGLang's launch arguments", async ({ state, workers }) => ({
-    ...(await identity(state)),
-    context_length: (await pool.model).maxModelLen,
-    max_running_requests: total(workers, 'slots'),
-    tp_size: 1,
-    pp_size: 1,
-    ep_size: 1,
-    dp_size: workers.length,
-    disaggregation_mode: 'null',
-    enable_memory_saver: false,
+  report(['/model_info', '/get_model_info'], 'The model and its weight version', ({ state }, model) => ({
+    ...identity(model, state),
+    model_type: model.description.modelType,
+    architectures: model.description.architectures,
+    is_generation: true,
+    load_format: 'safetensors',
+    preferred_sampling_params: null,
+    has_image_understanding: false,
+    has_audio_understanding: false,
   }));
+
+  report(
+    ['/server_info', '/get_server_info'],
+    "The pool as SGLang's launch arguments",
+    ({ state, workers }, model) => ({
+      ...identity(model, state),
+      context_length: model.description.maxModelLen,
+      max_running_requests: total(workers, 'slots'),
+      tp_size: 1,
+      pp_size: 1,
+      ep_size: 1,
+      dp_size: workers.length,
+      disaggregation_mode: 'null',
+      enable_memory_saver: false,
+    }),
+  );
 
   report(['/v1/loads'], "The whole pool's running and waiting sequences", ({ workers }) => ({
     loads: [
@@ -98,7 +100,9 @@ export function addInformationRoutes(server: HttpServer, { fleet, pool, modelNam
     ],
   }));
 
-  report(['/workers'], "Each worker's condition, load and weight version", ({ state, workers }, request) => {
+  server.get('/workers', { schema: { summary: "Each worker's condition, load and version" } }, async (request) => {
+    const { state, workers } = await fleet.survey();
+    const modelName = workers.length > 0 ? (await model()).names[0] : null;
     const listed = [...pool.roster.members.values()].map((member) => {
       const status = workers.find(({ address }) => address === member.address)?.status;
       const condition = pool.roster.conditionOf(member);

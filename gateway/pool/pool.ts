@@ -42,6 +42,8 @@ export class Pool implements JobRunner {
   private dispatching: NodeJS.Immediate | undefined;
   /** When a held run last had the prospect of a worker. */
   private servedAt = 0;
+  /** A crashed worker may leave the roster altogether, so this tells whether others are likely to come back. */
+  private mostServing = 0;
   private pausedMs = 0;
   private pausedAt: number | undefined;
 
@@ -167,10 +169,11 @@ export class Pool implements JobRunner {
     const workers = this.roster.workers();
     const serving = workers.filter(({ condition }) => condition === 'serving');
     // With nowhere to go, a sequence is better off finishing on the worker that drains.
-    for (const { condition, connection } of serving.length > 0 ? workers : []) {
-      if (condition !== 'draining' || connection.idle) continue;
+    for (const { status, connection } of serving.length > 0 ? workers : []) {
+      if (!status.draining || connection.idle) continue;
       for (const run of this.runs) if (run.connection === connection) run.displace('drain');
     }
+    this.mostServing = Math.max(this.mostServing, serving.length);
     let waiting = 0;
     for (const run of this.held) {
       if (serving.length > 0) this.place(run, serving);
@@ -200,7 +203,7 @@ export class Pool implements JobRunner {
 
   /** A suspect shares a worker with no other suspect, and leaves the last worker alone while others may come back. */
   private forSuspect(run: Run, workers: Worker[]): Worker[] {
-    const last = workers.length === 1 && this.roster.members.size > 1;
+    const last = workers.length === 1 && this.mostServing > 1;
     if (last && this.now() - run.heldSince < LAST_WORKER_MS) return [];
     return workers.filter(({ connection }) => {
       const other = this.suspects.get(connection);

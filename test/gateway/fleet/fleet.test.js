@@ -139,7 +139,10 @@ t.test('a pause during an update costs neither', async (t) => {
 
 t.test('any gateway finishes a change that reached only the store', async (t) => {
   const { fleet, gateway, workers } = await cluster(t);
-  await (await gateway([])).fleet.relabel('orphan', false);
+  const alone = await gateway([]);
+  await t.rejects(alone.fleet.relabel('blind', false), { status: 503, message: /state is unknown/ });
+  await fleet.relabel('first', false);
+  await alone.fleet.relabel('orphan', false);
   await until(() => versions(workers).every((version) => version === 'orphan'));
   t.equal((await fleet.survey()).state.weightVersion, 'orphan');
 });
@@ -183,4 +186,12 @@ t.test('without Redis control is refused, and an emptied Redis rolls nothing bac
   await fresh.fleet.setPause(PAUSE_MODE_UNSPECIFIED);
   t.equal(await fresh.fleet.updateWeights({ folder: two }), '8');
   t.same(versions(workers), ['8', '8']);
+});
+
+t.test("a worker's limit on gRPC streams holds up neither sequences nor control calls", async (t) => {
+  const options = [{ serverOptions: { 'grpc.max_concurrent_streams': 4 }, script: () => {} }];
+  const { fleet, pool, workers } = await cluster(t, { options });
+  for (let count = 0; count < 50; count++) runJob(pool);
+  await until(() => workers[0].status().running === 50);
+  t.equal(await fleet.abort('all'), 50);
 });

@@ -92,6 +92,7 @@ t.test('a sequence whose finish was lost is not sampled past its stop token', as
   const job = runJob(pool, { sampling: { maxTokens: 9, stopTokenIds: [2] } });
   await until(() => job.outputs[0].length === 3);
   pool.setWorkers([second.address]);
+  first.close();
   t.match((await job.done).choices, [{ last: { finishReason: v1.FinishReason.FINISH_REASON_STOP } }]);
   t.same([job.outputs, second.submissions], [[counted(3)], []]);
 });

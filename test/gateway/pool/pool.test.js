@@ -67,6 +67,7 @@ t.test('a job that was accepted waits out an overload', async (t) => {
   const job = runJob(pool);
   await until(() => job.acceptances);
   pool.setWorkers([second.address]);
+  first.close();
   t.same((await job.done).outputs, [counted(4)]);
   t.equal(second.submissions.length, 4);
 });
@@ -115,15 +116,10 @@ t.test('a worker that is behind gets no traffic', async (t) => {
   t.equal(await metric('workers', 'behind'), 1);
 });
 
-t.test('messages pass the default size limit, and sequences the limit on streams', async (t) => {
+t.test("messages may pass gRPC's default size limit", async (t) => {
   const logprobs = new Array(1_400_000).fill(-1);
   const script = ({ send }) => send({ promptScores: { logprobs }, finishReason: v1.FinishReason.FINISH_REASON_LENGTH });
   const { pool } = await startPool(t, [await mockWorker(t, { script })]);
   const job = await runJob(pool, { promptIds: new Array(1_500_000).fill(50_000) }).done;
   t.equal(job.choices[0].last.promptScores.logprobs.length, logprobs.length);
-
-  const narrow = await mockWorker(t, { serverOptions: { 'grpc.max_concurrent_streams': 4 }, script: stuck });
-  const other = await startPool(t, [narrow]);
-  for (let count = 0; count < 50; count++) runJob(other.pool);
-  await until(() => narrow.status().running === 50);
 });

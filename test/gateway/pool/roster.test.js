@@ -1,12 +1,10 @@
-import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { ServerCredentials } from '@grpc/grpc-js';
 import t from 'tap';
+import { selfSignedCertificate } from '../../support/certificate.js';
 import { counted, mockWorker, runJob, startPool } from '../../support/pool.js';
 import { until } from '../../support/processes.js';
 import { needs } from '../../support/programs.js';
-import { temporaryFolder } from '../../support/tiny-checkpoint.js';
 
 const loopback = { address: '127.0.0.1', family: 4 };
 const problemOf = (pool, { address }) => pool.roster.members.get(address).problem;
@@ -72,15 +70,7 @@ t.test('bad options stop start-up', async (t) => {
 });
 
 t.test('TLS checks both ends', needs('openssl'), async (t) => {
-  const folder = temporaryFolder();
-  const identity = (name) => {
-    const [cert, key] = [join(folder, `${name}.crt`), join(folder, `${name}.key`)];
-    const request = 'req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes'.split(' ');
-    const subject = ['-subj', `/CN=${name}`, '-addext', `subjectAltName=DNS:${name}`];
-    execFileSync('openssl', [...request, ...subject, '-out', cert, '-keyout', key], { stdio: 'ignore' });
-    return { cert, key };
-  };
-  const [server, client] = [identity('workers'), identity('gateway')];
+  const [server, client] = ['DNS:workers', 'DNS:gateway'].map(selfSignedCertificate);
   const pair = { cert_chain: readFileSync(server.cert), private_key: readFileSync(server.key) };
   const worker = await mockWorker(t, {
     credentials: ServerCredentials.createSsl(readFileSync(client.cert), [pair], true),
