@@ -33,8 +33,9 @@ export function uiRoutes(server: HttpServer): void {
       'x-content-type-options': 'nosniff',
       'cache-control': 'no-cache',
     };
-    server.get(name === 'index.html' ? '/ui' : `/ui/${name}`, options, (_, reply) => reply.headers(headers).send(body));
+    server.get(name === 'index.html' ? '/ui' : `/ui/${name}`, options, (request, reply) =>
+      // The page's addresses are relative to /ui, so that it also works under a proxy's path prefix.
+      /^\/ui\/(\?|$)/.test(request.url) ? reply.redirect('../ui') : reply.headers(headers).send(body),
+    );
   }
-  // The page's addresses are relative, so that it also works under a proxy's path prefix.
-  server.get('/ui/', options, (_, reply) => reply.redirect('../ui'));
 }
