@@ -60,7 +60,7 @@ async function expected(gateway, ids, { stop, max_tokens }) {
 const withoutRandomIds = (value) => JSON.parse(JSON.stringify(value).replace(/_[\da-f]{20,32}_/g, '_'));
 const check = (seed, property) => fc.assert(fc.asyncProperty(scripts, property), { seed, numRuns: 60 });
 
-for (const [format, chatTemplate] of Object.entries({ hermes: HERMES_TEMPLATE, llama: LLAMA_TEMPLATE })) {
+async function withTemplate(t, chatTemplate) {
   const gateway = await scriptedGateway(t, { checkpoint: { chatTemplate }, describe: { maxModelLen: 2048 } });
 
   /** Runs one script whole and unstreamed, then grouped and streamed. */
@@ -82,7 +82,7 @@ for (const [format, chatTemplate] of Object.entries({ hermes: HERMES_TEMPLATE, l
     same(reply.usage.completion_tokens, want.ids.length * reply.choices.length);
   };
 
-  await t.test(`${format}: completions`, (t) =>
+  await t.test('completions', (t) =>
     t.resolves(
       check(1, async (script) => {
         const result = await run(COMPLETIONS, { prompt: 'x', logprobs: 2, n: 2 }, script);
@@ -93,7 +93,7 @@ for (const [format, chatTemplate] of Object.entries({ hermes: HERMES_TEMPLATE, l
     ),
   );
 
-  await t.test(`${format}: chat`, (t) =>
+  await t.test('chat', (t) =>
     t.resolves(
       check(2, async (script) => {
         const result = await run(
@@ -115,7 +115,7 @@ for (const [format, chatTemplate] of Object.entries({ hermes: HERMES_TEMPLATE, l
     ),
   );
 
-  await t.test(`${format}: responses`, (t) =>
+  await t.test('responses', (t) =>
     t.resolves(
       check(3, async (script) => {
         const input = { input: 'Hi', tools: RESPONSE_TOOLS, include: ['message.output_text.logprobs'], store: false };
@@ -136,3 +136,6 @@ for (const [format, chatTemplate] of Object.entries({ hermes: HERMES_TEMPLATE, l
     ),
   );
 }
+
+t.test('Hermes calls', (t) => withTemplate(t, HERMES_TEMPLATE));
+t.test('Llama calls', (t) => withTemplate(t, LLAMA_TEMPLATE));
