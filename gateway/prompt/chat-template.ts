@@ -4,6 +4,7 @@ import { ApiError, invalid } from '../errors.js';
 import { stringifyJson } from '../json/stringify.js';
 import type { TextThreads } from '../text-threads.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
+import { pythonStrip } from './python-strip.js';
 
 /** Jinja sources by name. transformers uses `tool_use`, where there is one, for a conversation with tools. */
 export interface TemplateSources {
@@ -37,7 +38,7 @@ export class ChatTemplate {
     const marker = randomUUID();
     const messages = conversation.messages.with(-1, { ...last, content: `${last.content}${marker} ` });
     const [before, after] = splitAt(await this.run({ ...conversation, messages }), marker);
-    return after.startsWith(' ') ? before : before.trimEnd();
+    return after.startsWith(' ') ? before : pythonStrip(before, 'rstrip');
   }
 
   /**

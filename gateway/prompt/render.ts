@@ -4,6 +4,7 @@ import { type Node, parseTree } from 'jsonc-parser';
 import { LRUCache } from 'lru-cache';
 import { Environment, Interpreter, type JinjaValue, type Statement } from './jinja.js';
 import { dumps, fromJson, jinjaValue } from './python-json.js';
+import { pythonStrip, type StripMethod } from './python-strip.js';
 
 interface FilterExpression extends Statement {
   operand: Statement;
@@ -14,13 +15,46 @@ interface FilterExpression extends Statement {
   };
 }
 
-/** The library's `tojson` writes numbers as JavaScript does. */
+interface CallExpression extends Statement {
+  callee: { object?: Statement; property?: { value: string } };
+  args: Statement[];
+}
+
+/** The library's `tojson` writes numbers as JavaScript does, and its `strip` is JavaScript's `trim`. */
 class PythonInterpreter extends Interpreter {
   override evaluate(statement: Statement | undefined, environment: Environment): JinjaValue {
-    if (statement?.type !== 'FilterExpression') return super.evaluate(statement, environment);
-    const { operand, filter } = statement as FilterExpression;
-    if ((filter.callee ?? filter).value !== 'tojson') return super.evaluate(statement, environment);
+    return this.asInPython(statement, environment) ?? super.evaluate(statement, environment);
+  }
 
+  private asInPython(statement: Statement | undefined, environment: Environment): JinjaValue | undefined {
+    if (statement?.type === 'FilterExpression') {
+      const { operand, filter } = statement as FilterExpression;
+      const name = (filter.callee ?? filter).value;
+      if (name === 'tojson') return this.tojson(statement as FilterExpression, environment);
+      if (name === 'trim') return this.strip(operand, 'strip', filter.args?.[0], environment);
+    } else if (statement?.type === 'CallExpression') {
+      const { callee, args } = statement as CallExpression;
+      const name = callee.property?.value;
+      if (name === 'strip' || name === 'lstrip' || name === 'rstrip') {
+        return this.strip(callee.object, name, args[0], environment);
+      }
+    }
+    return undefined;
+  }
+
+  private strip(
+    operand: Statement | undefined,
+    method: StripMethod,
+    argument: Statement | undefined,
+    environment: Environment,
+  ) {
+    const text = this.evaluate(operand, environment).value;
+    if (typeof text !== 'string') return undefined;
+    const characters = this.evaluate(argument, environment).value;
+    return jinjaValue(pythonStrip(text, method, typeof characters === 'string' ? characters : undefined));
+  }
+
+  private tojson({ operand, filter }: FilterExpression, environment: Environment): JinjaValue {
     const [ensureAscii, indent, separators, sortKeys] = ['ensure_ascii', 'indent', 'separators', 'sort_keys'].map(
       (name, position) => {
         const argument = filter.args?.find(({ key }, index) => (key ? key.value === name : index === position));
