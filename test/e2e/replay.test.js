@@ -13,7 +13,7 @@ t.teardown(() => Promise.all(servers.map((server) => server.stop())));
 
 const promptOf = (seed, length) =>
   Array.from({ length }, (_, position) => 3 + ((seed * 31 + position * position) % 250));
-const settings = { temperature: 1, top_p: 0.95, max_tokens: 48, ignore_eos: true, logprobs: 0, return_token_ids: true };
+const settings = { temperature: 1, top_k: 50, max_tokens: 48, ignore_eos: true, logprobs: 0, return_token_ids: true };
 const request = { ...settings, prompt: promptOf(0, 90), seed: 5 };
 const other = (client, index) =>
   client.ok(COMPLETIONS, { ...settings, prompt: promptOf(index, 5 + 11 * index), max_tokens: 20 + index });
