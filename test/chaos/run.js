@@ -5,3 +5,4 @@ import './streams.test.js';
 import './cache.test.js';
 import './transport.test.js';
 import './weights.test.js';
+import './sessions.test.js';

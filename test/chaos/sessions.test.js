@@ -36,15 +36,31 @@ t.test('sessions keep their exact tokens while gateways are killed', scenario, a
 
   const all = sessions.flatMap(({ turns }) => turns);
   const later = all.filter(({ parent }) => parent);
-  t.strictSame(later.filter((turn) => !startsWith(turn.prompt_token_ids, turn.parent.through)), [], 'every prompt goes on from the exact IDs');
-  t.ok(later.every(({ session, parent }) => session.match === 'continued' && session.parent === parent.session.turns[0]));
+  t.strictSame(
+    later.filter((turn) => !startsWith(turn.prompt_token_ids, turn.parent.through)),
+    [],
+    'every prompt goes on from the exact IDs',
+  );
+  t.ok(
+    later.every(({ session, parent }) => session.match === 'continued' && session.parent === parent.session.turns[0]),
+  );
   t.ok(['tool_calls', 'length'].every((reason) => all.some((turn) => turn.finish_reason === reason)));
   for (const { base, turns, retried } of sessions) {
     const path = new URL(base).pathname;
-    const [stored, { trajectories }] = await until(() => Promise.all([client.ok(path), client.ok(`${path}/trajectories`)]));
+    const [stored, { trajectories }] = await until(() =>
+      Promise.all([client.ok(path), client.ok(`${path}/trajectories`)]),
+    );
     t.strictSame(
-      [stored.turns.map(({ id, token_ids }) => [id, token_ids]), trajectories.map(({ token_ids }) => token_ids), retried.token_ids],
-      [turns.map(({ session, token_ids }) => [session.turns[0], token_ids]), [turns[4].through, turns[5].through], turns[3].token_ids],
+      [
+        stored.turns.map(({ id, token_ids }) => [id, token_ids]),
+        trajectories.map(({ token_ids }) => token_ids),
+        retried.token_ids,
+      ],
+      [
+        turns.map(({ session, token_ids }) => [session.turns[0], token_ids]),
+        [turns[4].through, turns[5].through],
+        turns[3].token_ids,
+      ],
       `${path} holds each acknowledged turn once`,
     );
   }
