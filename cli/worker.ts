@@ -88,26 +88,28 @@ export const workerFlags: Option[] = [
 /** Resolves once the worker is ready. From then on a signal, a failure or the parent's exit ends the process. */
 export async function runWorker(options: WorkerOptions): Promise<void> {
   const logger = createLogger('worker', options);
-  let stop: (drainSeconds: number) => void = () => process.exit(0);
-  process.on('SIGTERM', () => stop(options.drainTimeout));
+  let exit: (code: number) => void = process.exit;
+  let drain = () => exit(0);
+  process.on('SIGTERM', () => drain());
   // A second Ctrl-C meets the default handler, and so does not wait for the drain.
-  process.once('SIGINT', () => stop(options.drainTimeout));
-  process.on('disconnect', () => process.exit(0));
-  if (process.send && !process.connected) process.exit(0);
+  process.once('SIGINT', () => drain());
+  process.on('disconnect', () => exit(0));
+  if (process.send && !process.connected) exit(0);
 
   const { backend, server } = await start(options, logger);
-  stop = async (drainSeconds) => {
-    stop = () => {};
+  exit = (code) => {
+    // Even process.exit waits for the engine thread, which may never return from native code.
+    setTimeout(() => process.kill(process.pid, 'SIGKILL'), code === 0 ? 10_000 : 1_000);
+    backend.close().then(() => process.exit(code));
+  };
+  drain = () => {
+    drain = () => {};
     logger.info('worker draining');
-    await server.close(drainSeconds * 1000);
-    await backend.close();
-    process.exit(0);
+    server.close(options.drainTimeout * 1000).then(() => exit(0));
   };
   server.failure.then((error) => {
     logger.error({ err: error }, 'worker failed');
-    // An orderly exit would wait for the engine thread, which may never return from native code.
-    if (backend.stepAge() > 0) process.kill(process.pid, 'SIGKILL');
-    process.exit(1);
+    exit(1);
   });
   const { port, metricsPort } = server;
   const { slots, maxModelLen } = backend;

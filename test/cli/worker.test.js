@@ -139,7 +139,7 @@ t.test('a worker whose engine thread is stuck exits', async (t) => {
   t.match(worker.logs.at(-1), { msg: 'worker failed', err: { message: '--step-timeout' } });
 });
 
-t.test('a forked worker tells its parent its port, and does not outlive it', async (t) => {
+t.test('a forked worker does not outlive its parent', async (t) => {
   const { worker } = await start(t, [], { stdio: ['ignore', 'pipe', 'pipe', 'ipc'] });
   const exited = new Promise((resolve) => worker.child.once('exit', resolve));
   worker.child.disconnect();

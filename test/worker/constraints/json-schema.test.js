@@ -33,6 +33,7 @@ const SUPPORTED = [
   [{ type: 'number', exclusiveMinimum: 0 }, 0.000001, 12_345.5],
   [{ type: 'string', enum: ['a"b\\', 'é\u0001', 1] }, 'a"b\\', 'é\u0001'],
   [{ const: null }, null],
+  [{ items: { const: 1 }, maxItems: 2 ** 32 + 2 }, [1, 1, 1]],
   [{ type: 'array', items: { type: 'boolean' }, minItems: 2, maxItems: 3 }, [true, false], [true, true, true]],
   [{ prefixItems: [{ const: 1 }, { const: 2 }], items: false, minItems: 1 }, [1], [1, 2]],
   [{ prefixItems: [{ const: 1 }], items: { type: 'null' }, minItems: 3 }, [1, null, null, null]],

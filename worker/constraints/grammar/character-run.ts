@@ -5,7 +5,7 @@ import type { Rules } from './rules.js';
  * XGrammar passes over the vocabulary once for every position at which a grammar counts a character. So all runs of a
  * character share rules that count up to a block, and longer runs count blocks.
  */
-export const BLOCK = 32;
+const BLOCK = 32;
 
 /** EBNF for runs of a character, given the ways to write it and what ends the run. */
 export class CharacterRun {

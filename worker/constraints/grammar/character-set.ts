@@ -42,10 +42,14 @@ export function literal(text: string): string {
 export function spellings(set: CharacterSet): string[] {
   const ascii = without(set, [[0x80, LAST]]);
   const wide = without(set, [[0, 0x7f]]).flatMap(([first, last]) => byteSequences(first, last));
-  return ascii.length > 0 ? [byteClass(ascii), ...wide] : wide;
+  // Alternatives that share no first byte are the fastest to match.
+  const tails = new Map<string, string[]>();
+  for (const [lead = '', ...tail] of wide) tails.set(lead, [...(tails.get(lead) ?? []), tail.join(' ')]);
+  const grouped = [...tails].map(([lead, each]) => `${lead} ${oneOf(each)}`);
+  return ascii.length > 0 ? [byteClass(ascii), ...grouped] : grouped;
 }
 
-function byteSequences(first: number, last: number): string[] {
+function byteSequences(first: number, last: number): string[][] {
   const splitAfter = (point: number) => [...byteSequences(first, point), ...byteSequences(point + 1, last)];
   const limit = LENGTH_LIMITS.find((point) => first <= point && point < last);
   if (limit) return splitAfter(limit);
@@ -56,7 +60,7 @@ function byteSequences(first: number, last: number): string[] {
     if ((last & tail) !== tail) return splitAfter((last & ~tail) - 1);
   }
   const [low, high] = [Buffer.from(String.fromCodePoint(first)), Buffer.from(String.fromCodePoint(last))];
-  return [[...low].map((byte, index) => byteClass([[byte, high[index] as number]])).join(' ')];
+  return [[...low].map((byte, index) => byteClass([[byte, high[index] as number]]))];
 }
 
 function byteClass(ranges: CharacterSet): string {
@@ -76,6 +80,7 @@ export function oneOf(alternatives: string[]): string {
 /** EBNF for a rule's name or a group, repeated. `most` may be infinite. */
 export function repeated(item: string, least: number, most: number): string {
   if (most === 0) return '""';
-  if (most === Infinity) return least === 0 ? `${item}*` : `${item}{${least},}`;
+  // XGrammar counts in 32 bits, and no output is this long.
+  if (most > 2 ** 30) return least === 0 ? `${item}*` : `${item}{${least},}`;
   return `${item}{${least},${most}}`;
 }

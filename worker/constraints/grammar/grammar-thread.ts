@@ -29,7 +29,7 @@ export class GrammarThread {
   constructor({ folder, vocabSize, grammarTimeoutMs = 30_000 }: ThreadOptions) {
     this.worker = new Worker(new URL('./thread-main.js', import.meta.url), { workerData: { folder, vocabSize } });
     this.worker.on('message', (answer: Answer) => this.settle(answer));
-    this.worker.on('error', (error) => this.end(`it is too large or too deeply nested (${error})`));
+    this.worker.on('error', (error) => this.end(`XGrammar failed on it (${error})`));
     this.watchdog = setTimeout(() => {
       if (this.calls.length > 0) this.end(`it takes more than ${grammarTimeoutMs / 1000} s to process`);
     }, grammarTimeoutMs);

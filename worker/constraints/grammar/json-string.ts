@@ -3,33 +3,38 @@ import { type CharacterSet, complement, contains, literal, oneOf, setOf, spellin
 import type { Rules } from './rules.js';
 
 export const QUOTE = literal('"');
+const BACKSLASH = literal('\\');
 const MUST_ESCAPE: CharacterSet = [[0, 0x1f], ...setOf('"\\')];
 
 /** The ways to write a character of the set inside a JSON string. */
 export function jsonSpellings(set: CharacterSet): string[] {
   const escapable = [...'"\\\b\f\n\r\t'].filter((character) => contains(set, character.charCodeAt(0)));
-  const escapes = escapable.map((character) => literal(JSON.stringify(character).slice(1, -1)));
-  return [...spellings(without(set, MUST_ESCAPE)), ...escapes];
+  const letters = escapable.map((character) => literal(JSON.stringify(character).charAt(2)));
+  return [...spellings(without(set, MUST_ESCAPE)), ...(letters.length > 0 ? [`${BACKSLASH} ${oneOf(letters)}`] : [])];
 }
 
-/** Surrogates are escaped only in pairs, so that each alternative is one whole character. */
 const HEX = '[0-9a-fA-F]';
-const ANY_CHARACTER = [
-  ...spellings(complement(MUST_ESCAPE)),
-  String.raw`"\\" ["\\/bfnrt]`,
-  String.raw`"\\u" [0-9a-cefA-CEF] ${HEX} ${HEX} ${HEX}`,
-  String.raw`"\\u" [dD] [0-7] ${HEX} ${HEX}`,
-  String.raw`"\\u" [dD] [89abAB] ${HEX} ${HEX} "\\u" [dD] [c-fC-F] ${HEX} ${HEX}`,
-];
+/** What may follow a backslash. Surrogates come only in pairs, so that each escape is one whole character. */
+const ESCAPE = [
+  String.raw`["\\/bfnrt]`,
+  `"u" [0-9a-cefA-CEF] ${HEX} ${HEX} ${HEX}`,
+  `"u" [dD] [0-7] ${HEX} ${HEX}`,
+  `"u" [dD] [89abAB] ${HEX} ${HEX} ${BACKSLASH} "u" [dD] [c-fC-F] ${HEX} ${HEX}`,
+].join(' | ');
+
+/** Any characters, and the closing quote. */
+function stringRest(rules: Rules): CharacterRun {
+  return new CharacterRun(rules, [...spellings(complement(MUST_ESCAPE)), `${BACKSLASH} ${rules.name(ESCAPE)}`], QUOTE);
+}
 
 /** EBNF for a JSON string with this many characters. `most` may be infinite. */
 export function stringOfLength(rules: Rules, least: number, most: number): string {
-  return `${QUOTE} ${new CharacterRun(rules, ANY_CHARACTER, QUOTE).between(least, most)}`;
+  return `${QUOTE} ${stringRest(rules).between(least, most)}`;
 }
 
 /** EBNF for a JSON string that is none of `names`. */
 export function stringOtherThan(rules: Rules, names: string[]): string {
-  const anyRest = new CharacterRun(rules, ANY_CHARACTER, QUOTE).between(0, Infinity);
+  const anyRest = stringRest(rules).between(0, Infinity);
   const restOtherThan = (rests: string[][]): string => {
     const firsts = [...new Set(rests.flatMap(([first]) => first ?? []))];
     const alike = firsts.map((first) => {

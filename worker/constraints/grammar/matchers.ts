@@ -1,5 +1,6 @@
 import { Refusal } from '../../refusal.js';
 import type { Vocabulary } from '../vocabulary.js';
+import { separateAlternatives } from './ebnf-text.js';
 import { type GrammarSource, translateGrammar } from './translate-grammar.js';
 import { type Compiler, type Disposable, loadXGrammar, type Matcher } from './xgrammar.js';
 
@@ -23,9 +24,13 @@ export class Matchers {
   constructor(private readonly vocabulary: Vocabulary) {}
 
   async compile(id: number, source: GrammarSource): Promise<void> {
-    const tag = await this.parse(source);
+    const ebnf = separateAlternatives(await this.parse(source));
+    // A structural tag's own root is the last rule with such a name.
+    const root = ebnf.match(/^root(_\d+)?(?= )/gm)?.at(-1) as string;
     this.compiler ??= await this.createCompiler();
-    this.grammars.set(id, await this.compiler.compileStructuralTag(tag));
+    const grammar = await this.xgrammar.Grammar.fromEBNF(ebnf, root);
+    this.grammars.set(id, await this.compiler.compileGrammar(grammar));
+    grammar.dispose();
   }
 
   /** Feeds tokens to a matcher, which is created on its first use. */
@@ -54,6 +59,7 @@ export class Matchers {
     }
   }
 
+  /** The grammar in XGrammar's normal form. */
   private async parse(source: GrammarSource): Promise<string> {
     let tag: string;
     try {
@@ -62,8 +68,10 @@ export class Matchers {
       throw new Refusal(error instanceof RangeError ? 'it is nested too deeply' : (error as Error).message);
     }
     try {
-      (await this.parser.Grammar.fromStructuralTag(tag)).dispose();
-      return tag;
+      const grammar = await this.parser.Grammar.fromStructuralTag(tag);
+      const printed = grammar.toString();
+      grammar.dispose();
+      return printed;
     } catch (thrown) {
       const reason = this.parser.explain(thrown).trim().replace(/\.$/, '');
       this.parser = loadXGrammar();

@@ -1,6 +1,6 @@
 import { type AST, RegExpParser } from '@eslint-community/regexpp';
 import { Refusal } from '../../refusal.js';
-import { BLOCK, CharacterRun } from './character-run.js';
+import { CharacterRun } from './character-run.js';
 import { type CharacterSet, complement, oneOf, repeated, setOf, spellings } from './character-set.js';
 import type { Rules } from './rules.js';
 
@@ -74,10 +74,10 @@ function translate(node: AST.Element, target: Target): Translation {
     case 'Quantifier': {
       const { ebnf, shortest, longest } = translate(node.element, target);
       const { element, min, max } = node;
-      const isLongRun = element.type.startsWith('Character') && (max === Infinity ? min : max) > 2 * BLOCK;
-      const run = isLongRun && new CharacterRun(target.rules, target.spell(charactersOf(element)));
+      const characters = max > 1 && asOneCharacter(element);
+      const run = characters && new CharacterRun(target.rules, target.spell(characters));
       return {
-        ebnf: run ? run.between(min, max) : repeated(ebnf, min, max),
+        ebnf: run ? run.between(min, max) : repeated(target.rules.name(ebnf), min, max),
         shortest: shortest * min,
         longest: longest && max && longest * max,
       };
@@ -100,6 +100,16 @@ function isAtEdge(node: AST.Element, side: 0 | -1): boolean {
   const { parent } = node;
   if (parent.type !== 'Alternative' || parent.elements.at(side) !== node) return false;
   return parent.parent.type === 'Pattern' || isAtEdge(parent.parent, side);
+}
+
+/** The set behind a node that always matches one character, as `(.|\n)` does. Runs of those match much faster. */
+function asOneCharacter(node: AST.Element): CharacterSet | undefined {
+  if (node.type.startsWith('Character')) return charactersOf(node);
+  if (node.type !== 'Group' && node.type !== 'CapturingGroup') return undefined;
+  const sets = node.alternatives.map(({ elements: [only, more] }) =>
+    only && !more ? asOneCharacter(only) : undefined,
+  );
+  return sets.every((set) => set !== undefined) ? sets.flat() : undefined;
 }
 
 function charactersOf(node: AST.Node): CharacterSet {

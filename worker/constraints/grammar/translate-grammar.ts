@@ -1,6 +1,6 @@
 import { v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../refusal.js';
-import { type CharacterSet, complement, oneOf, spellings } from './character-set.js';
+import { respellClasses } from './ebnf-text.js';
 import { translateSchema } from './json-schema.js';
 import { translateRegex } from './regex.js';
 import { Rules } from './rules.js';
@@ -8,7 +8,7 @@ import { isObject } from './schema-keywords.js';
 
 export type GrammarSource = Pick<v1.Grammar, 'kind' | 'source' | 'compact'>;
 
-/** Any kind of grammar as a structural tag that holds only EBNF, which is the part of XGrammar that is exact. */
+/** Any kind of grammar as a structural tag that holds only EBNF. */
 export function translateGrammar({ kind, source, compact }: GrammarSource): string {
   const formats: Partial<Record<v1.GrammarKind, () => unknown>> = {
     [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: () => ({ type: 'json_schema', json_schema: JSON.parse(source) }),
@@ -41,28 +41,4 @@ function translateFormat(format: unknown, compact: boolean): unknown {
   }
   if (typeof format.grammar === 'string') return ebnf(respellClasses(format.grammar));
   return Object.fromEntries(Object.entries(format).map(([key, value]) => [key, translateFormat(value, compact)]));
-}
-
-const STRING_COMMENT_OR_CLASS = /"(?:\\.|[^"\\])*"|#.*|\[(\^?)((?:\\.|[^\]\\])*)\]/gu;
-const MEMBER = String.raw`\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\U[\da-fA-F]{8}|\\.|.`;
-const RANGE = new RegExp(`(${MEMBER})(?:-(${MEMBER}))?`, 'gsu');
-const CONTROLS: Record<string, number> = { 0: 0, a: 7, b: 8, t: 9, n: 10, v: 11, f: 12, r: 13, e: 27 };
-
-/** Rewrites the character classes that reach beyond ASCII, which XGrammar would misread. */
-function respellClasses(ebnf: string): string {
-  return ebnf.replace(STRING_COMMENT_OR_CLASS, (match, negated?: string, body?: string) => {
-    if (body === undefined) return match;
-    const set: CharacterSet = [...body.matchAll(RANGE)].map(([, first = '', last = first]) => [
-      codePoint(first),
-      codePoint(last),
-    ]);
-    if (!negated && set.every(([, last]) => last < 0x80)) return match;
-    return oneOf(spellings(negated ? complement(set) : set));
-  });
-}
-
-function codePoint(member: string): number {
-  if (/^\\[xuU]./.test(member)) return Number.parseInt(member.slice(2), 16);
-  if (!member.startsWith('\\')) return member.codePointAt(0) as number;
-  return CONTROLS[member.slice(1)] ?? (member.codePointAt(1) as number);
 }

@@ -12,11 +12,14 @@ export interface Matcher extends Disposable {
 }
 
 export interface Compiler {
-  compileStructuralTag(json: string): Promise<Disposable>;
+  compileGrammar(grammar: Disposable): Promise<Disposable>;
 }
 
 interface Exports {
-  Grammar: { fromStructuralTag(json: string): Promise<Disposable> };
+  Grammar: {
+    fromEBNF(ebnf: string, root: string): Promise<Disposable>;
+    fromStructuralTag(json: string): Promise<Disposable & { toString(): string }>;
+  };
   TokenizerInfo: {
     createTokenizerInfo(tokens: Uint8Array[], type: 'raw', space: false, size: number, stop: number): Promise<unknown>;
   };
