@@ -18,7 +18,7 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
 
   async function prepare(submission: v1.Submission): Promise<Constraint[]> {
     const { grammar, sampling, sequences } = submission;
-    const plugins = sequences.map(() => startPlugins(submission));
+    const plugins = await startPlugins(submission);
     if (!grammar) return plugins.map(combine);
     const cached = cache.acquire(grammar, sequences.length);
     const constraints = plugins.map((others) =>

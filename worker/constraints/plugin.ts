@@ -4,7 +4,7 @@
 export type Plugin = (model: Model) => Processor | Promise<Processor>;
 
 /** Called once for each choice of a request that names the plug-in. An exception is a 400 with its message. */
-export type Processor = (request: Request) => Step;
+export type Processor = (request: Request) => Step | Promise<Step>;
 
 /**
  * Called before each token with the whole output so far. The result must depend on nothing but the request and

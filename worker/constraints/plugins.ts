@@ -15,7 +15,7 @@ export function pluginName(specifier: string): string {
   return parse(specifier).name;
 }
 
-/** Loads the plug-ins that the operator named. The result starts a submission's plug-ins for one of its sequences. */
+/** Loads the plug-ins that the operator named. The result starts a submission's plug-ins for each of its sequences. */
 export async function loadPlugins(specifiers: string[], folder: string, vocabSize: number) {
   const processors = new Map<string, Processor>();
   let model: Model | undefined;
@@ -33,16 +33,22 @@ export async function loadPlugins(specifiers: string[], folder: string, vocabSiz
     }
   }
 
-  return (submission: v1.Submission): Constraint[] =>
-    submission.logitsProcessors.map((name) => {
-      const processor = processors.get(name);
-      if (!processor) throw new Refusal(`No logits processor "${name}" is loaded.`, 'logits_processors');
-      try {
-        return constraintOf(name, processor(requestOf(submission)), vocabSize);
-      } catch (error) {
-        throw new Refusal(`The logits processor "${name}" refused the request: ${reasonOf(error)}`, 'vllm_xargs');
-      }
-    });
+  async function start(name: string, request: Request): Promise<Constraint> {
+    const processor = processors.get(name);
+    if (!processor) throw new Refusal(`No logits processor "${name}" is loaded.`, 'logits_processors');
+    try {
+      return constraintOf(name, await processor(request), vocabSize);
+    } catch (error) {
+      throw new Refusal(`The logits processor "${name}" refused the request: ${reasonOf(error)}`, 'vllm_xargs');
+    }
+  }
+
+  return async (submission: v1.Submission): Promise<Constraint[][]> => {
+    const { sequences, logitsProcessors: names } = submission;
+    if (names.length === 0) return sequences.map(() => []);
+    const request = requestOf(submission);
+    return Promise.all(sequences.map(() => Promise.all(names.map((name) => start(name, request)))));
+  };
 }
 
 async function readModel(folder: string, vocabSize: number): Promise<Model> {
@@ -54,7 +60,7 @@ function requestOf(submission: v1.Submission): Request {
   const scalar = ({ text, number, flag }: v1.Argument) => (text ?? number ?? flag) as Scalar;
   const entries = Object.entries(submission.arguments);
   const values = entries.map(([name, value]) => [name, value.list?.items.map(scalar) ?? scalar(value)]);
-  return { promptIds: submission.promptIds, arguments: Object.fromEntries(values) };
+  return { promptIds: Object.freeze([...submission.promptIds]), arguments: Object.fromEntries(values) };
 }
 
 function constraintOf(name: string, step: Step, vocabSize: number): Constraint {
@@ -62,10 +68,13 @@ function constraintOf(name: string, step: Step, vocabSize: number): Constraint {
     throw new Error(`The logits processor "${name}" failed: ${reasonOf(error)}`);
   };
   const restrict = (steering?: Steering) => (steering ? restrictionOf(steering, vocabSize) : {});
+  // The plug-in gets a copy, so that a careless `reverse()` cannot change what the model reads.
+  const copy: number[] = [];
   return {
     next(outputIds) {
+      while (copy.length < outputIds.length) copy.push(outputIds[copy.length] as number);
       try {
-        const steering = step(outputIds);
+        const steering = step(copy);
         return steering instanceof Promise ? steering.then(restrict).catch(fail) : restrict(steering);
       } catch (error) {
         return fail(error);

@@ -19,7 +19,7 @@ const telling = (steerings) => ({
     Object.entries(steerings).map(([name, each]) => [name, { text: JSON.stringify(each) }]),
   ),
 });
-const echo = pluginFile('echo', 'export default () => (request) => { throw JSON.stringify(request) }');
+const echo = pluginFile('echo', 'export default () => async (request) => { throw JSON.stringify(request) }');
 const rig = await constraintsRig(t, { logitsProcessors: [told('now'), told('later', 'async'), echo] });
 const first = async (fields) => (await rig.prepare(fields))[0].next([]);
 
@@ -65,6 +65,14 @@ t.test('an exception or a bad result fails that sequence', async (t) => {
     await t.rejects(first(telling({ [name]: { bias: [[1, 1e39]] } })), /not finite/);
   }
   await t.rejects(first({ logitsProcessors: ['later', 'now'] }), /failed/);
+});
+
+t.test("a plug-in cannot change the sequence's own tokens", async (t) => {
+  const careless = pluginFile('careless', 'export default () => () => (ids) => ({ ban: ids.reverse() })');
+  const { prepare } = await constraintsRig(t, { logitsProcessors: [careless] });
+  const output = [5, 6];
+  (await prepare({ logitsProcessors: ['careless'] }))[0].next(output);
+  t.same(output, [5, 6]);
 });
 
 t.test('a module that is no plug-in stops the start', async (t) => {
