@@ -27,6 +27,7 @@ export const auditCommand = new Command('audit')
   .addOption(flag('--tolerance <gap>', 'the largest logprob gap that passes').argParser(tolerance).default(1e-3))
   .addOption(flag('--concurrency <turns>', 'how many turns to score at once').argParser(integer(1, 1024)).default(16))
   .addOption(switchFlag('--json', 'print the report as JSON'))
+  .exitOverride((exit) => process.exit(exit.exitCode === 0 ? 0 : 2))
   .action(async (source: string, options: AuditOptions, command: Command) => {
     try {
       // The variable may hold a gateway's whole list of keys.
@@ -35,7 +36,7 @@ export const auditCommand = new Command('audit')
       console.log(options.json ? JSON.stringify(report, null, 2) : reportText(report));
       process.exitCode = report.passed ? 0 : 1;
     } catch (error) {
-      command.error(`error: ${(error as Error).message}`, { exitCode: 2 });
+      command.error(`error: ${(error as Error).message}`);
     }
   });
 

@@ -45,8 +45,8 @@ export class GatewayClient {
 
   /** Has the model decode the turn's own tokens under the turn's settings, and returns how it scores each. */
   async score(turn: RecordedTurn): Promise<{ logprob: number; version: string | undefined }[]> {
-    // These do not shape the distribution, and would cut the prompt or the output a second time.
-    const { seed, stop, truncate_prompt_tokens, prompt_logprobs, n, ...sampling } = turn.sampling;
+    // None of these shapes the distribution, and the last two have already cut the record.
+    const { seed, stop, truncate_prompt_tokens, ...sampling } = turn.sampling;
     const { choices, metadata } = await this.call('/v1/completions', scoredReply, {
       ...sampling,
       prompt: turn.prompt(),

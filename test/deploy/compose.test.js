@@ -1,21 +1,19 @@
-import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import t from 'tap';
 import { needs } from '../support/programs.js';
 import { DEPLOY } from './chart.js';
+import { composeServices } from './compose.js';
 
 const dockerfile = readFileSync(`${DEPLOY}Dockerfile`, 'utf8');
 
-function services(files, env) {
-  const args = [...files.flatMap((file) => ['-f', DEPLOY + file]), 'config', '--format', 'json'];
-  return JSON.parse(execFileSync('docker-compose', args, { env: { PATH: process.env.PATH, ...env } })).services;
-}
-
 t.test('the Compose files are valid, and build stages that exist', needs('docker-compose'), async (t) => {
-  const cpu = services(['compose.yaml']);
+  const cpu = composeServices(['compose.yaml']);
   t.match(cpu.gateway, { ports: [{ host_ip: '127.0.0.1' }], volumes: [{ type: 'volume', target: '/weights' }] });
 
-  const cuda = services(['compose.yaml', 'compose.cuda.yaml'], { WEIGHTS_ROOT: '/runs', TOKENWIRE_ADMIN_KEY: 'key' });
+  const cuda = composeServices(['compose.yaml', 'compose.cuda.yaml'], {
+    WEIGHTS_ROOT: '/runs',
+    TOKENWIRE_ADMIN_KEY: 'key',
+  });
   t.match(cuda.gateway.volumes[0], { type: 'bind', source: '/runs', target: '/runs', read_only: true });
   t.ok(cuda.gateway.command.includes('--weights-root=/runs'));
   t.equal(cuda.gateway.environment.TOKENWIRE_ADMIN_KEY, 'key');

@@ -34,6 +34,8 @@ spec:
             - --worker=dns:{{ $workers }}:50051
             - {{ printf "--redis=%s" (.Values.redis.url | default $redis) | quote }}
             - --redis-prefix=tokenwire:{{ .Release.Namespace }}:{{ .Release.Name }}
+            # New connections keep arriving until every node has seen this pod leave the Service.
+            - --drain-delay=10
             - --drain-timeout={{ int $values.drainSeconds }}
             {{- if $weights.trainerClaim }}
             - {{ printf "--weights-root=%s" $weights.trainerPath | quote }}
@@ -49,17 +51,20 @@ spec:
             {{- end }}
           ports: [{ name: http, containerPort: 8000 }]
           resources: {{ toJson $values.resources }}
-          readinessProbe:
+          # A new gateway must reach a worker before it replaces an old one.
+          startupProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
             timeoutSeconds: 5
-          # Not /health, which also fails while no worker is ready.
+            failureThreshold: {{ div .Values.worker.startupSeconds 5 }}
+          # From then on it stays in the Service, where requests can wait out a gap between workers.
+          readinessProbe:
+            httpGet: { path: /ready, port: http }
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             tcpSocket: { port: http }
             failureThreshold: 6
-          lifecycle:
-            # New connections keep arriving until every node has seen this pod leave the Service.
-            preStop: { exec: { command: [sleep, "10"] } }
           {{- include "tokenwire.container" $self | nindent 10 }}
             {{- if $weights.trainerClaim }}
             - { name: trainer, mountPath: {{ quote $weights.trainerPath }}, readOnly: true }

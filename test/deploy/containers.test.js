@@ -1,0 +1,175 @@
+// Runs the containers of the chart and of the Compose file as local processes, with their own arguments and variables.
+import { copyFileSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import t from 'tap';
+import { selfSignedCertificate } from '../support/certificate.js';
+import { freePort, startGateway, startProcess, startWorker, until } from '../support/processes.js';
+import { needs } from '../support/programs.js';
+import { startRedis } from '../support/redis.js';
+import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { workerClient } from '../support/worker-client.js';
+import { DEPLOY, render } from './chart.js';
+import { composeServices } from './compose.js';
+
+const SECRET = { TOKENWIRE_API_KEY: 'client', TOKENWIRE_ADMIN_KEY: 'admin', TOKENWIRE_REDIS_PASSWORD: 'p@ss/w$rd' };
+
+/** Stands in for the network and the volumes: each name leads to loopback, each port and mount to a local one. */
+async function localHost(folders) {
+  const ports = {};
+  for (const port of [8000, 50051, 9090, 6379]) ports[port] = await freePort();
+  const localize = (arg, { hosts, mounts }) =>
+    arg
+      .replace('0.0.0.0', '127.0.0.1')
+      .replace(/([\w.-]+)(?=:\d+$)/, (host) => {
+        if (!hosts.includes(host)) throw new Error(`${arg} names no service`);
+        return 'localhost';
+      })
+      .replace(/\d+$/, (port) => ports[port] ?? port)
+      .replace(/(?<=^|=)\/[\w-]+/, (path) => {
+        if (!mounts.includes(path)) throw new Error(`${arg} lies on no volume`);
+        folders[path] ??= temporaryFolder();
+        return folders[path];
+      });
+  return { ports, localize };
+}
+
+async function run(t, [command, ...args], env) {
+  const started = await { gateway: startGateway, worker: startWorker }[command](args, { env });
+  t.teardown(() => started.stop());
+  return started;
+}
+
+/** Starts the chart's three containers. */
+async function runChart(t, values, folders) {
+  const weights = { trainerClaim: 'trainer', checkpointClaim: 'checkpoints' };
+  const objects = render({
+    model: '/models',
+    gateway: { secret: 'keys', args: ['--drain-delay=0'] },
+    worker: { device: 'cpu' },
+    weights,
+    ...values,
+  });
+  const { ports, localize } = await localHost(folders);
+  const hosts = Object.keys(objects).flatMap((key) => (key.startsWith('Service/') ? `${key.slice(8)}.rl.svc` : []));
+
+  const [redis, worker, gateway] = ['StatefulSet/pool-redis', 'Deployment/pool-worker', 'Deployment/pool-gateway'].map(
+    (key) => {
+      const container = objects[key].spec.template.spec.containers[0];
+      const mounts = container.volumeMounts.map((mount) => mount.mountPath);
+      const variables = container.env.map(({ name, value, valueFrom }) => [
+        name,
+        value ?? SECRET[valueFrom.secretKeyRef.key],
+      ]);
+      return {
+        ...container,
+        args: container.args.map((arg) => localize(arg, { hosts, mounts })),
+        env: { ...(container.envFrom && SECRET), ...Object.fromEntries(variables) },
+      };
+    },
+  );
+  const [shell, ...script] = redis.command;
+  const store = startProcess(shell, [...script, ...redis.args, '--bind', '127.0.0.1'], { env: redis.env });
+  t.teardown(() => store.stop());
+  await until(() => store.output().includes('Ready to accept connections'));
+  const processes = await Promise.all([worker, gateway].map(({ args, env }) => run(t, args, env)));
+  return { ports, worker, gateway, processes };
+}
+
+/** A session's turn needs Redis and a worker, and an update needs both volumes. */
+async function rollsOutAndUpdates(t, url, weightsFolder) {
+  const post = async (path, key, body) => {
+    const reply = await fetch(url + path, {
+      method: 'POST',
+      headers: { authorization: `Bearer ${key}` },
+      body: JSON.stringify(body),
+    });
+    return { ...(await reply.json()), status: reply.status };
+  };
+  const turn = (key) =>
+    post('/sessions/s/v1/chat/completions', key, {
+      messages: [{ role: 'user', content: 'Hi' }],
+      max_tokens: 4,
+      ignore_eos: true,
+    });
+  await until(async () => (await fetch(`${url}/health`)).ok);
+  t.match(await turn('wrong'), { status: 401 });
+  t.match(await turn('client'), { status: 200, usage: { completion_tokens: 4 } });
+  const update = {
+    model_path: tinyCheckpoint({ seed: 2, folder: join(weightsFolder, 'step') }),
+    weight_version: 'new',
+  };
+  t.match(await post('/update_weights_from_disk', 'admin', update), { status: 200, success: true });
+  t.match(await turn('client'), { status: 200, metadata: { weight_version: 'new' } });
+}
+
+t.test("the chart's containers", needs('helm', 'redis-server'), async (t) => {
+  const folders = { '/models': tinyCheckpoint() };
+  const { ports, worker, gateway, processes } = await runChart(t, {}, folders);
+  const url = `http://127.0.0.1:${ports[8000]}`;
+  await rollsOutAndUpdates(t, url, folders['/weights']);
+
+  await t.test('pass their probes', async (t) => {
+    for (const { grpc } of [worker.startupProbe, worker.readinessProbe, worker.livenessProbe]) {
+      t.equal(await workerClient(t, ports[grpc.port]).health(grpc.service), 'SERVING');
+    }
+    for (const { httpGet } of [gateway.startupProbe, gateway.readinessProbe]) {
+      t.equal((await fetch(url + httpGet.path)).status, 200);
+    }
+  });
+
+  await t.test('export, with no key, every metric and label that the dashboard and the manual name', async (t) => {
+    const scrape = async (port) => (await fetch(`http://127.0.0.1:${ports[port]}/metrics`)).text();
+    const exported = (await scrape(8000)) + (await scrape(9090));
+    const { panels } = JSON.parse(readFileSync(`${DEPLOY}grafana-dashboard.json`));
+    for (const { expr } of panels.flatMap((panel) => panel.targets)) {
+      const label = /by \((\w+)\)/.exec(expr)?.[1];
+      for (const name of expr.match(/\w+(?=\{)/g)) {
+        t.match(exported, new RegExp(`^${name}${label ? `\\{.*\\b${label}=` : '[{ ]'}`, 'm'), name);
+      }
+    }
+    const names = (text, pattern) => [...new Set(text.match(pattern))].sort();
+    const manual = readFileSync(`${DEPLOY}../docs/monitoring.md`, 'utf8');
+    t.same(names(manual, /(?<=^\| `)tokenwire_\w+/gm), names(exported, /(?<=# TYPE )tokenwire_\w+/g));
+  });
+
+  for (const started of processes.reverse()) t.equal(await started.stop('SIGTERM'), 0, 'a drain ends cleanly');
+});
+
+t.test("the chart's containers under mutual TLS", needs('helm', 'redis-server', 'openssl'), async (t) => {
+  const { folder, cert } = selfSignedCertificate('DNS:localhost');
+  copyFileSync(cert, join(folder, 'ca.crt'));
+  const folders = { '/models': tinyCheckpoint(), '/grpc-tls': folder };
+  const { ports } = await runChart(t, { grpcTlsSecret: 'grpc' }, folders);
+  await rollsOutAndUpdates(t, `http://127.0.0.1:${ports[8000]}`, folders['/weights']);
+  await t.rejects(workerClient(t, ports[50051]).health(), 'a client without TLS is refused');
+});
+
+t.test("the Compose file's containers", needs('docker-compose', 'redis-server'), async (t) => {
+  const services = composeServices(['compose.yaml'], { ...SECRET, TOKENWIRE_MODEL: tinyCheckpoint() });
+  const folders = {};
+  const { ports, localize } = await localHost(folders);
+  const redis = await startRedis();
+  t.teardown(redis.stop);
+  ports[6379] = redis.port;
+  await Promise.all(
+    [services.worker, services.gateway].map(({ command, environment, volumes }) => {
+      const place = { hosts: Object.keys(services), mounts: volumes.map((volume) => volume.target) };
+      const env = Object.fromEntries(Object.entries(environment).filter(([, value]) => value !== null));
+      return run(
+        t,
+        command.map((arg) => localize(arg, place)),
+        env,
+      );
+    }),
+  );
+  await rollsOutAndUpdates(t, `http://127.0.0.1:${ports[8000]}`, folders['/weights']);
+
+  const [, , ...check] = services.gateway.healthcheck.test;
+  t.equal(
+    await startProcess(
+      process.execPath,
+      check.map((arg) => arg.replace('8000', ports[8000])),
+    ).exited,
+    0,
+  );
+});
