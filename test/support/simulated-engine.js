@@ -63,7 +63,6 @@ export function inProcessEngine({ runner = new SimulatedRunner(), prepare = () =
     runner,
     constraints: { prepare },
     report: (report) => client.receive(report),
-    stepping() {},
   });
   const client = Object.assign(new EngineClient(engine), { runner });
   return client;

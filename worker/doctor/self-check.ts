@@ -2,6 +2,7 @@
 import { v1 } from '../../proto/contract.js';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { type ModelWeight, type Weights, weightShapes } from '../checkpoint/weights.js';
+import { FloatLayers } from '../model/layers.js';
 import { type ModelSpec, modelGraph } from '../model/model-graph.js';
 import { Runner } from '../model/runner.js';
 import { type SampleRow, Sampler, type Scored } from '../model/sampler.js';
@@ -38,7 +39,7 @@ export function selfCheck(runtime: Runtime, device: Device, like: Likeness): Che
   };
   const runner = (on: Device, precision: FloatType) => {
     const spec: ModelSpec = { config, precision, capacity: config.maxPositions };
-    const model = runtime.createSession(modelGraph(spec, randomWeights(config)), on.gpu);
+    const model = runtime.createSession(modelGraph(new FloatLayers(spec, randomWeights(config))), on.gpu);
     return open(new Runner(runtime, on, spec, slots, model));
   };
   const sampler = (on: Device) => open(new Sampler(runtime, on, vocabSize, slots));

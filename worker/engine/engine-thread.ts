@@ -11,14 +11,14 @@ import { openDevice } from '../onnx/devices.js';
 import { Runtime } from '../onnx/runtime.js';
 import { Refusal } from '../refusal.js';
 import { Engine } from './engine.js';
-import type { Call, Commands, Notice, ThreadData } from './messages.js';
+import { type Call, type Commands, type Notice, pulseMs, type ThreadData } from './messages.js';
 import { plan } from './plan.js';
 import { Scheduler } from './scheduler.js';
 import { StagedWeights } from './staged-weights.js';
 
 const port = parentPort as MessagePort;
 const tell = (notice: Notice) => port.postMessage(notice);
-const { options, stepStart }: ThreadData = workerData;
+const { options, pulse }: ThreadData = workerData;
 
 const config = readModelConfig(options.folder);
 const weights = openWeights(options.folder, config);
@@ -42,7 +42,6 @@ const engine = new Engine({
   runner,
   constraints,
   report: (report, counters) => tell({ kind: 'report', report, counters }),
-  stepping: (inProgress) => Atomics.store(stepStart, 0, inProgress ? process.hrtime.bigint() : 0n),
 });
 let servingDigest = '';
 
@@ -86,6 +85,9 @@ async function obey({ id, name, parameters }: Call): Promise<void> {
 }
 
 port.on('message', obey);
+const beat = () => Atomics.store(pulse, 0, process.hrtime.bigint());
+beat();
+setInterval(beat, pulseMs);
 const { slots } = limits;
 const sizes = { precision: spec.quantize ?? spec.precision, slots, maxModelLen: spec.capacity, kvMemory };
 tell({ kind: 'ready', facts: { device: device.name, reason, onnxruntime: runtime.api.version, ...sizes } });

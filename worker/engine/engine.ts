@@ -14,8 +14,6 @@ export interface EngineParts {
   runner: Pick<Runner, 'copy' | 'prefill' | 'decode'>;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
-  /** Told when a step begins and ends. */
-  stepping(inProgress: boolean): void;
 }
 
 const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
@@ -146,9 +144,7 @@ export class Engine {
     for (const sequence of step.sequences) this.#outbox.start(sequence);
     this.#report();
 
-    this.#parts.stepping(true);
     this.#run(step);
-    this.#parts.stepping(false);
     this.#outbox.counters.steps++;
     for (const sequence of step.sequences) this.#prepareNextToken(sequence);
     this.#wake();

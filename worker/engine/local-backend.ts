@@ -7,7 +7,15 @@ import { v1 } from '../../proto/contract.js';
 import type { Backend, BackendCounters, BackendListener } from '../backend.js';
 import { switchOffTelemetry } from '../onnx/c-api.js';
 import { Refusal } from '../refusal.js';
-import type { Call, Commands, EngineFacts, EngineOptions, Notice, ThreadData } from './messages.js';
+import {
+  type Call,
+  type Commands,
+  type EngineFacts,
+  type EngineOptions,
+  type Notice,
+  pulseMs,
+  type ThreadData,
+} from './messages.js';
 
 export interface LocalBackendOptions extends EngineOptions {
   logger: Logger;
@@ -18,7 +26,7 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
   // More threads than this only contend for memory, with models that are small enough for a CPU.
   const share = Math.min(Math.floor(availableParallelism() / (given.workersOnHost ?? 1)), 16);
   const options = { ...given, threads: given.threads ?? Math.max(share, 1) };
-  const workerData: ThreadData = { options, stepStart: new BigInt64Array(new SharedArrayBuffer(8)) };
+  const workerData: ThreadData = { options, pulse: new BigInt64Array(new SharedArrayBuffer(8)) };
   switchOffTelemetry();
   const thread = new Worker(new URL('./engine-thread.js', import.meta.url), { workerData, execArgv: [] });
   const [{ facts }] = (await once(thread, 'message')) as [{ facts: EngineFacts }];
@@ -26,7 +34,7 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
   if (facts.slots < (given.maxNumSeqs ?? 0)) {
     logger.warn(`The KV cache fits only ${facts.slots} sequences. Lower --max-model-len or raise --kv-memory.`);
   }
-  return new LocalBackend(thread, workerData.stepStart, facts);
+  return new LocalBackend(thread, workerData.pulse, facts);
 }
 
 class LocalBackend implements Backend {
@@ -34,7 +42,7 @@ class LocalBackend implements Backend {
   readonly slots: number;
   readonly maxModelLen: number;
   readonly #thread: Worker;
-  readonly #stepStart: BigInt64Array;
+  readonly #pulse: BigInt64Array;
   readonly #exited: Promise<void>;
   readonly #waiting = new Map<number, (error?: Error) => void>();
   #listener?: BackendListener;
@@ -43,12 +51,12 @@ class LocalBackend implements Backend {
   /** Why the engine takes no more calls. */
   #ended?: Error;
 
-  constructor(thread: Worker, stepStart: BigInt64Array, facts: EngineFacts) {
+  constructor(thread: Worker, pulse: BigInt64Array, facts: EngineFacts) {
     this.device = facts.device;
     this.slots = facts.slots;
     this.maxModelLen = facts.maxModelLen;
     this.#thread = thread;
-    this.#stepStart = stepStart;
+    this.#pulse = pulse;
     thread.on('message', (notice: Notice) => this.#receive(notice));
     thread.on('error', (error) => this.#fail(error));
     this.#exited = new Promise((resolve) => {
@@ -93,9 +101,10 @@ class LocalBackend implements Backend {
     return this.#ask('apply', { checkpointDigest, weightVersion, pause });
   }
 
+  /** Counts anything that blocks the thread, such as a plug-in. A step shorter than two pulses reads as 0. */
   stepAge(): number {
-    const start = Atomics.load(this.#stepStart, 0);
-    return start ? Number(process.hrtime.bigint() - start) / 1e6 : 0;
+    const silence = Number(process.hrtime.bigint() - Atomics.load(this.#pulse, 0)) / 1e6;
+    return this.#ended ? 0 : Math.max(silence - 2 * pulseMs, 0);
   }
 
   counters(): BackendCounters {
@@ -131,7 +140,6 @@ class LocalBackend implements Backend {
   }
 
   #fail(error: Error): void {
-    Atomics.store(this.#stepStart, 0, 0n);
     if (this.#ended) return;
     this.#ended = error;
     this.#listener?.fail(error);

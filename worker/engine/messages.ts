@@ -13,10 +13,13 @@ export interface EngineOptions extends SizeOptions {
   logitsProcessors: string[];
 }
 
+/** How often the engine thread updates its pulse. */
+export const pulseMs = 100;
+
 export interface ThreadData {
   options: EngineOptions & { threads: number };
-  /** Shared memory: `process.hrtime` at the start of the step in progress, or 0. */
-  stepStart: BigInt64Array;
+  /** Shared memory: the last `process.hrtime` at which the engine thread's event loop was free. */
+  pulse: BigInt64Array;
 }
 
 /** The methods of `Backend`, with parameters that survive the trip between threads. */

@@ -1,61 +1,75 @@
-import type { ModelConfig } from '../checkpoint/config.js';
-import { embeddingName, headName, stacked, type Weights, weightNamed } from '../checkpoint/weights.js';
-import type { Graph } from '../onnx/graph.js';
-import type { FloatType } from '../onnx/tensor.js';
+import { embeddingName, type ModelWeight, stacked, type Weights, weightNamed } from '../checkpoint/weights.js';
+import { Graph } from '../onnx/graph.js';
+import type { ModelSpec } from './model-graph.js';
 
-/** The parts of the model that hold weights. Modules have transformers' names, and values are [tokens, width]. */
-export interface Layers {
-  embed(tokenIds: string): string;
-  /** Normalizes `x`, then projects it once for each group of modules, whose outputs lie side by side. */
-  normAndProject(x: string, norm: string, groups: string[][]): string[];
-  /** Returns `residual` plus the projection of `x`. */
-  projectOnto(residual: string, x: string, module: string): string;
-  /** RMS normalization along the last axis. */
-  norm(x: string, module: string): string;
-}
+const pieceWidth = 1536;
 
-/** The module that gives the logits. */
-export function headModule(config: ModelConfig): string {
-  return (config.tiedEmbeddings ? embeddingName : headName).replace('.weight', '');
-}
+/**
+ * Adds the parts of the model that hold weights to a graph, in floating point as the trainer computes them. Modules
+ * have transformers' names, and values are [tokens, width]. Casts of weights fold when the session is built.
+ */
+export class FloatLayers {
+  readonly graph = new Graph();
 
-/** Computes in floating point, as the trainer does. Casts of weights fold when the session is built. */
-export class FloatLayers implements Layers {
   constructor(
-    private readonly graph: Graph,
-    private readonly weights: Weights,
-    private readonly config: ModelConfig,
-    private readonly precision: FloatType,
+    readonly spec: ModelSpec,
+    protected readonly weights: Weights,
   ) {}
 
   embed(tokenIds: string): string {
     const table = this.graph.weight(embeddingName, weightNamed(this.weights, embeddingName));
-    return this.graph.cast(this.graph.op('Gather', [table, tokenIds]), this.precision);
+    return this.graph.cast(this.graph.op('Gather', [table, tokenIds]), this.spec.precision);
   }
 
+  /** RMS normalization along the last axis. */
+  norm(x: string, module: string, gain = this.parameter([module], 'weight')): string {
+    const attributes = { axis: -1, epsilon: { real: this.spec.config.normEpsilon } };
+    return this.graph.op('SimplifiedLayerNormalization', [x, gain], attributes);
+  }
+
+  /** Normalizes `x`, then projects it once for each group of modules. */
   normAndProject(x: string, norm: string, groups: string[][]): string[] {
     const normalized = this.norm(x, norm);
-    return groups.map((modules) => this.#project(normalized, modules));
+    return groups.map((modules) => this.project(normalized, modules));
   }
 
-  projectOnto(residual: string, x: string, module: string): string {
-    return this.graph.op('Add', [residual, this.#project(x, [module])]);
+  /** One product, in which the modules' outputs lie side by side. */
+  project(x: string, modules: string[]): string {
+    const parameters = [this.parameter(modules, 'weight'), ...this.bias(modules)];
+    const [outputs] = this.stored(modules, 'weight').shape as [number];
+    return this.inPieces(outputs, (piece) =>
+      this.graph.op('Gemm', [x, ...parameters.map((parameter) => piece(parameter, 0))], { transB: 1 }),
+    );
   }
 
-  norm(x: string, module: string): string {
-    const attributes = { axis: -1, epsilon: { real: this.config.normEpsilon } };
-    return this.graph.op('SimplifiedLayerNormalization', [x, this.#parameter([module], 'weight')], attributes);
+  /**
+   * On the CPU a product as wide as the vocabulary runs a third faster in pieces. `build` makes one piece's product,
+   * and cuts that piece from its constants with the function that it is given.
+   */
+  protected inPieces(outputs: number, build: (piece: (constant: string, axis: number) => string) => string): string {
+    const { graph } = this;
+    if (outputs < 16 * pieceWidth || this.spec.precision !== 'float32') return build((constant) => constant);
+    const pieces = Array.from({ length: Math.ceil(outputs / pieceWidth) }, (_, index) => {
+      const range = [graph.integers(index * pieceWidth), graph.integers((index + 1) * pieceWidth)];
+      return build((constant, axis) => graph.op('Slice', [constant, ...range, graph.integers(axis)]));
+    });
+    return graph.op('Concat', pieces, { axis: 1 });
   }
 
-  #project(x: string, modules: string[]): string {
-    const bias = this.weights.has(`${modules[0]}.bias`) ? [this.#parameter(modules, 'bias')] : [];
-    return this.graph.op('Gemm', [x, this.#parameter(modules, 'weight'), ...bias], { transB: 1 });
+  protected bias(modules: string[]): string[] {
+    return this.weights.has(`${modules[0]}.bias`) ? [this.parameter(modules, 'bias')] : [];
   }
 
-  #parameter(modules: string[], kind: 'weight' | 'bias'): string {
-    const names = modules.map((module) => `${module}.${kind}`);
-    const weight = stacked(this.weights, names);
-    const stored = this.graph.weight(names.join('+'), weight);
-    return weight.type === this.precision ? stored : this.graph.cast(stored, this.precision);
+  protected stored(modules: string[], kind: 'weight' | 'bias'): ModelWeight {
+    return stacked(
+      this.weights,
+      modules.map((module) => `${module}.${kind}`),
+    );
+  }
+
+  protected parameter(modules: string[], kind: 'weight' | 'bias'): string {
+    const weight = this.stored(modules, kind);
+    const stored = this.graph.weight(modules.map((module) => `${module}.${kind}`).join('+'), weight);
+    return weight.type === this.spec.precision ? stored : this.graph.cast(stored, this.spec.precision);
   }
 }

@@ -3,14 +3,18 @@ import { parentPort, workerData } from 'node:worker_threads';
 import { openWeights } from '../checkpoint/weights.js';
 import { Runtime } from '../onnx/runtime.js';
 import { Refusal } from '../refusal.js';
+import { Int8Layers } from './int8.js';
+import { FloatLayers } from './layers.js';
 import type { LoadOrder, LoadResult } from './loader.js';
 import { modelGraph } from './model-graph.js';
 
 const order: LoadOrder = workerData;
 const runtime = new Runtime(order.runtime);
 try {
-  const graph = modelGraph(order.spec, openWeights(order.folder, order.spec.config));
-  parentPort?.postMessage({ handle: runtime.compile(graph, order.gpu) } satisfies LoadResult);
+  const { spec } = order;
+  const weights = openWeights(order.folder, spec.config);
+  const layers = spec.quantize ? new Int8Layers(spec, weights, runtime) : new FloatLayers(spec, weights);
+  parentPort?.postMessage({ handle: runtime.compile(modelGraph(layers), order.gpu) } satisfies LoadResult);
 } catch (error) {
   if (!(error instanceof Refusal)) throw error;
   parentPort?.postMessage({ refusal: error.message } satisfies LoadResult);

@@ -8,10 +8,10 @@
 //   past.i        [batch, kv heads, capacity, head size], keys for even i and values for odd i
 //   -> logits     float32 [rows, vocabulary], and present.i in the memory of past.i
 import type { ModelConfig } from '../checkpoint/config.js';
-import type { Weights } from '../checkpoint/weights.js';
-import { Graph } from '../onnx/graph.js';
+import { embeddingName, headName } from '../checkpoint/weights.js';
+import type { Graph } from '../onnx/graph.js';
 import { type FloatType, hostTensor } from '../onnx/tensor.js';
-import { FloatLayers, headModule, type Layers } from './layers.js';
+import type { FloatLayers } from './layers.js';
 import { ropeTables } from './rope.js';
 
 /** What stays the same when the weights change. */
@@ -23,11 +23,10 @@ export interface ModelSpec {
   quantize?: 'int8';
 }
 
-export function modelGraph(spec: ModelSpec, weights: Weights): Graph {
+export function modelGraph(layers: FloatLayers): Graph {
+  const { graph, spec } = layers;
   const { config } = spec;
-  const graph = new Graph();
-  const layers: Layers = new FloatLayers(graph, weights, config, spec.precision);
-  const attend = attention(graph, layers, spec);
+  const attend = attention(layers);
   const wanted = graph.input('wanted', 'int32');
 
   let hidden = layers.embed(graph.input('token_ids', 'int32'));
@@ -41,20 +40,23 @@ export function modelGraph(spec: ModelSpec, weights: Weights): Graph {
       hidden = graph.op('Gather', [hidden, wanted]);
       attended = graph.op('Gather', [attended, wanted]);
     }
-    hidden = layers.projectOnto(hidden, attended, `${layer}.self_attn.o_proj`);
+    hidden = graph.op('Add', [hidden, layers.project(attended, [`${layer}.self_attn.o_proj`])]);
 
     const groups = [[`${layer}.mlp.gate_proj`], [`${layer}.mlp.up_proj`]];
     const [gate, up] = layers.normAndProject(hidden, `${layer}.post_attention_layernorm`, groups) as [string, string];
     const silu = graph.op('Mul', [gate, graph.op('Sigmoid', [gate])]);
-    hidden = layers.projectOnto(hidden, graph.op('Mul', [silu, up]), `${layer}.mlp.down_proj`);
+    hidden = graph.op('Add', [hidden, layers.project(graph.op('Mul', [silu, up]), [`${layer}.mlp.down_proj`])]);
   }
-  const [logits] = layers.normAndProject(hidden, 'model.norm', [[headModule(config)]]) as [string];
+  const head = (config.tiedEmbeddings ? embeddingName : headName).replace('.weight', '');
+  const [logits] = layers.normAndProject(hidden, 'model.norm', [[head]]) as [string];
   graph.output('logits', 'float32', spec.precision === 'float32' ? logits : graph.cast(logits, 'float32'));
   return graph;
 }
 
 /** Declares what all layers share, and returns a function that adds one layer's attention. */
-function attention(graph: Graph, layers: Layers, { config, precision, capacity }: ModelSpec) {
+function attention(layers: FloatLayers) {
+  const { graph } = layers;
+  const { config, precision, capacity } = layers.spec;
   const { heads, kvHeads, headSize } = config;
   const batchShape = graph.input('batch_shape', 'int64');
   const lengths = [graph.input('last_position', 'int32'), graph.input('longest', 'int32')];

@@ -30,6 +30,9 @@ export interface Feed {
   row?: SampleRow;
 }
 
+/** A session of `modelGraph`. */
+type Model = Pick<Session, 'run' | 'close'>;
+
 export function slotBytes({ config, precision, capacity }: ModelSpec): number {
   return byteLength({ type: precision, shape: [2 * config.layers, config.kvHeads, capacity, config.headSize] });
 }
@@ -46,10 +49,10 @@ export class Runner {
   /** Each layer's keys, then its values: [slots, kv heads, capacity, head size]. */
   readonly #caches: bigint[];
   readonly #logits: bigint;
-  #model: Session;
+  #model: Model;
 
   /** Takes over the session `model`. */
-  constructor(runtime: Runtime, device: Device, spec: ModelSpec, slots: number, model: Session) {
+  constructor(runtime: Runtime, device: Device, spec: ModelSpec, slots: number, model: Model) {
     const { layers, vocabSize } = spec.config;
     this.#device = device;
     this.#spec = spec;
@@ -87,7 +90,7 @@ export class Runner {
   }
 
   /** Takes over a session with other weights. The cache stays as it is. */
-  replaceModel(model: Session): void {
+  replaceModel(model: Model): void {
     this.#model.close();
     this.#model = model;
   }

@@ -1,5 +1,6 @@
 import { freemem } from 'node:os';
 import koffi from 'koffi';
+import { loadLibrary } from './c-api.js';
 import type { Device, StridedCopy } from './device.js';
 
 const alignment = 4096n;
@@ -38,4 +39,9 @@ export class Cpu implements Device {
   close(): void {
     for (const address of this.#allocations.splice(0)) koffi.free(address);
   }
+}
+
+/** glibc keeps what a model's load or release has freed, which is as much again as the model, until it is asked. */
+export function returnFreedMemory(): void {
+  if (process.platform === 'linux') loadLibrary('libc.so.6').func('int malloc_trim(size_t)')(0);
 }

@@ -2,7 +2,6 @@ import { join } from 'node:path';
 import t from 'tap';
 import { countGpus } from '#worker/onnx/devices.js';
 import { localEngine, tokens } from '../../support/engine-client.js';
-import { until } from '../../support/processes.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const folder = tinyCheckpoint({ config: { max_position_embeddings: 10_000 } });
@@ -30,15 +29,14 @@ t.test('start-up names what stops it', async (t) => {
   t.equal(countGpus(), 0);
 });
 
-t.test('the calling thread sees steps in progress, counts tokens, and can close in mid-generation', async (t) => {
+t.test('the backend counts tokens, and can close in mid-generation', async (t) => {
   const client = await localEngine(folder, { maxNumSeqs: 2 });
   const backend = client.target;
-  t.equal(backend.stepAge(), 0);
   for (const _ of [1, 2]) await client.generate({ promptIds: tokens(1, 30), maxTokens: 5 });
   t.match(backend.counters(), { promptTokens: 60, cachedTokens: 29, outputTokens: 10 });
 
-  client.submit({ promptIds: tokens(2, 100), maxTokens: 8000, choices: 50 });
-  await until(() => backend.stepAge() > 0, { interval: 1 });
+  const [first] = client.submit({ promptIds: tokens(2, 100), maxTokens: 8000, choices: 50 });
+  await client.until(() => first.tokenIds.length > 0);
   await backend.close();
   await t.rejects(backend.flushCache(), /closed/);
 });

@@ -3,6 +3,7 @@ import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { readModelConfig } from '#worker/checkpoint/config.js';
 import { embeddingName, openWeights } from '#worker/checkpoint/weights.js';
+import { FloatLayers } from '#worker/model/layers.js';
 import { modelGraph } from '#worker/model/model-graph.js';
 import { Runner } from '#worker/model/runner.js';
 import { Cpu } from '#worker/onnx/cpu.js';
@@ -102,7 +103,13 @@ t.test('NaN in a slot, fresh or recycled, reaches no other sequence', async (t) 
   }
   const runtime = new Runtime({ threads: 1 });
   const spec = { config, precision: 'float32', capacity: 512 };
-  const runner = new Runner(runtime, new DirtyCpu(), spec, 4, runtime.createSession(modelGraph(spec, weights)));
+  const runner = new Runner(
+    runtime,
+    new DirtyCpu(),
+    spec,
+    4,
+    runtime.createSession(modelGraph(new FloatLayers(spec, weights))),
+  );
   const client = inProcessEngine({ runner, chunkTokens: 70 });
 
   const poisoned = (scoreFrom) => client.generate({ promptIds: request.promptIds.with(3, poison), scoreFrom });

@@ -2,6 +2,7 @@
 import t from 'tap';
 import { readModelConfig } from '#worker/checkpoint/config.js';
 import { openWeights } from '#worker/checkpoint/weights.js';
+import { FloatLayers } from '#worker/model/layers.js';
 import { modelGraph } from '#worker/model/model-graph.js';
 import { Runner } from '#worker/model/runner.js';
 import { Cpu } from '#worker/onnx/cpu.js';
@@ -15,7 +16,7 @@ const rows = 8;
 function decodeStep(t, vocabSize, position, settings) {
   const folder = tinyCheckpoint({ tied: true, config: { vocab_size: vocabSize } });
   const spec = { config: readModelConfig(folder), precision: 'float32', capacity: position + 1 };
-  const model = runtime.createSession(modelGraph(spec, openWeights(folder, spec.config)));
+  const model = runtime.createSession(modelGraph(new FloatLayers(spec, openWeights(folder, spec.config))));
   const runner = new Runner(runtime, new Cpu(), spec, rows, model);
   const { run } = Session.prototype;
   const runs = t.capture(Session.prototype, 'run', run);
