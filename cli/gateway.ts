@@ -61,7 +61,7 @@ export const gatewayFlags: Option[] = [
     .argParser(positiveSeconds)
     .default(gatewayDefaults.readTimeout),
   flag('--keep-alive-timeout <seconds>', "close an idle connection; keep it above the load balancer's")
-    .argParser(seconds)
+    .argParser(positiveSeconds)
     .default(gatewayDefaults.keepAliveTimeout),
   flag('--drain-delay <seconds>', 'how long new requests are still taken after SIGTERM').argParser(seconds).default(0),
   ...poolFlags,

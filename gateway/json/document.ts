@@ -1,4 +1,4 @@
-import { findNodeAtLocation, type JSONPath, type Node, parseTree } from 'jsonc-parser';
+import { type JSONPath, type Node, parseTree } from 'jsonc-parser';
 import { ApiError } from '../errors.js';
 import { limits } from '../limits.js';
 import { RawJson } from './stringify.js';
@@ -15,6 +15,7 @@ export function isObject(value: unknown): value is Record<string, unknown> {
 export class JsonDocument {
   readonly value: unknown;
   private tree: Node | undefined;
+  private readonly members = new Map<Node, Map<string, Node>>();
   private values = 0;
 
   /** `name` is what errors call the document. */
@@ -43,9 +44,21 @@ export class JsonDocument {
   /** The value at `path` as it was written, on one line. Undefined if it is absent or null. */
   source(path: JSONPath): RawJson | undefined {
     this.tree ??= parseTree(this.text) as Node;
-    const node = findNodeAtLocation(this.tree, path);
+    const node = path.reduce((parent: Node | undefined, key) => parent && this.child(parent, key), this.tree);
     if (!node || node.type === 'null') return undefined;
     return new RawJson(this.text.slice(node.offset, node.offset + node.length).replace(/[\r\n]/g, ''));
+  }
+
+  /** Of two equal keys the last counts, as it does in `value`. */
+  private child(parent: Node, key: string | number): Node | undefined {
+    if (parent.type !== 'object') return parent.children?.[key as number];
+    let members = this.members.get(parent);
+    if (!members) {
+      const pairs = (parent.children as Node[]).map((property) => property.children as [Node, Node]);
+      members = new Map(pairs.map(([name, value]) => [name.value, value]));
+      this.members.set(parent, members);
+    }
+    return members.get(key as string);
   }
 
   private inspect(value: unknown, path: JSONPath, rounded: [object, JSONPath][]): void {
