@@ -19,15 +19,14 @@ const hex = (algorithm, text) => createHash(algorithm).update(text).digest('hex'
 
 /** A Hub with one model. As on the real one, weights are fetched from another origin. */
 async function mockHub(t, files = SINGLE) {
-  const hub = { files, commit: 'a'.repeat(40), downloads: [], tokens: { hub: new Set(), storage: new Set() } };
+  const hub = { files, commit: 'a'.repeat(40), downloads: [], storageTokens: new Set() };
   const storage = await loopbackServer(t, (request, response) => {
-    hub.tokens.storage.add(request.headers.authorization);
+    hub.storageTokens.add(request.headers.authorization);
     const content = hub.files[request.url.slice(1)];
     if (hub.tamper) return hub.tamper(content, request, response);
     response.end(content);
   });
   const { url, stop } = await loopbackServer(t, (request, response) => {
-    hub.tokens.hub.add(request.headers.authorization);
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end();
     const [, route, rest] = new RegExp(`/${ID}/(revision|tree|resolve)/(.*)`).exec(request.url) ?? [];
     if (!route) return refuse(401, 'RepoNotFound');
@@ -110,7 +109,7 @@ t.test('a token opens a gated model, and goes to the Hub alone', async (t) => {
   writeFileSync(join(hub.home, 'token'), 'saved\n');
   await t.rejects(hub.resolve({ HF_TOKEN: 'other' }), /is gated.*check that your token/);
   await hub.resolve();
-  t.same([...hub.tokens.storage], [undefined]);
+  t.same([...hub.storageTokens], [undefined]);
 });
 
 t.test('a download that is cut off goes on, and a wrong one is not kept', async (t) => {

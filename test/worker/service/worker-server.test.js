@@ -32,31 +32,37 @@ t.test('a client that pings is not sent away, and open streams hold up no call',
   t.equal((await client.abort({ all: true })).aborted, 0);
 });
 
-t.test('a drain takes nothing new, lets running sequences finish, and ends the rest at its deadline', async (t) => {
+async function startSequence(t) {
   const backend = scriptedBackend();
   const { client, server } = await serveBackend(t, backend);
   const stream = client.generate();
-  stream.submit({ sequences: [{ attempt: 1 }, { attempt: 2, outputIds: [7] }] });
-  const [quick, slow] = await until(() => backend.attempts.length === 2 && backend.attempts);
+  stream.submit({ sequences: [{ attempt: 1, outputIds: [7] }] });
+  const [attempt] = await until(() => backend.attempts.length === 1 && backend.attempts);
+  return { backend, client, server, stream, attempt };
+}
 
-  const closed = server.close(2000);
-  const updates = [
-    { attempt: quick, tokenIds: [8], finishReason: 1 },
-    { attempt: slow, start: 1, tokenIds: [9] },
-  ];
-  backend.report({ updates });
-  const [ready, live, late] = await Promise.all([client.health(), client.health('liveness'), stream.run()]);
-  t.same([ready, live], ['NOT_SERVING', 'SERVING']);
-  t.match(late.error, unavailable);
+t.test('a drain takes nothing new, and lets a running sequence finish', async (t) => {
+  const { backend, client, server, stream, attempt } = await startSequence(t);
+  const closed = server.close(600_000);
+  t.same([await client.health(), await client.health('liveness')], ['NOT_SERVING', 'SERVING']);
+  t.match((await stream.run()).error, unavailable);
+  t.ok(
+    stream.messages.some((message) => message.status?.draining),
+    'the status came before the refusal',
+  );
+  backend.report({ updates: [{ attempt, start: 1, tokenIds: [8], finishReason: 1 }] });
   await closed;
   t.equal((await stream.ended).code, status.OK);
-  t.ok(
-    stream.messages.findIndex(({ status }) => status?.draining) <
-      stream.messages.findIndex(({ updates }) => updates[0]),
-  );
   t.match(stream.attempt(1), { tokenIds: [8], finishReason: 1 });
-  t.match(stream.attempt(2).updates[1], { start: 2, error: unavailable });
-  t.same(backend.calls, [['drain'], ['cancel', [slow]]]);
+  t.same(backend.calls, [['drain']]);
+});
+
+t.test('at the drain deadline a sequence ends with an error, where the gateway last saw it', async (t) => {
+  const { backend, server, stream, attempt } = await startSequence(t);
+  backend.report({ updates: [{ attempt, start: 1, tokenIds: [8] }] });
+  await server.close(0);
+  t.match((await stream.finished(1)).updates[1], { start: 2, error: unavailable });
+  t.same(backend.calls, [['drain'], ['cancel', [attempt]]]);
 });
 
 t.test('TLS, with and without client certificates', async (t) => {
