@@ -1,6 +1,7 @@
 // The routes that describe the model, and turn text into IDs and back. Replies have both vLLM's and SGLang's fields.
 import { z } from 'zod';
 import { ApiError } from '../errors.js';
+import { textPerToken } from '../generation/detokenizer.js';
 import type { HttpServer } from '../http/server.js';
 import { limits } from '../limits.js';
 import { isTokenIds, tokenIdsField } from '../model/tokenizer.js';
@@ -95,7 +96,7 @@ export function addTokenizerRoutes(server: HttpServer, context: DialectContext):
         prompt: await decode(false),
         text: await decode(true),
         token_strs: body.return_token_strs
-          ? shaped(lists.map((ids) => ids.map((id) => tokenizer.vocabulary.token(id).text)))
+          ? shaped(lists.map((ids) => textPerToken(ids.map((id) => tokenizer.vocabulary.token(id)))))
           : undefined,
       };
     });

@@ -19,3 +19,11 @@ export class Detokenizer {
     return rest;
   }
 }
+
+/** Each token's share of the text. A character that is split over several tokens goes to the one that completes it. */
+export function textPerToken(tokens: Token[]): string[] {
+  const detokenizer = new Detokenizer();
+  return tokens.map(
+    (token, index) => detokenizer.push(token) + (index === tokens.length - 1 ? detokenizer.flush() : ''),
+  );
+}

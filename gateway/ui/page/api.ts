@@ -30,12 +30,8 @@ export interface Turn {
   weight_versions: { version: string; start: number; end: number }[];
   finish_reason: string;
   sampling: Record<string, unknown>;
-}
-
-export interface Session {
-  turns: Turn[];
-  /** The display string of every token ID in the turns. */
-  texts: Map<number, string>;
+  /** Added by the page: the text of each prompt token, then of each sampled one. */
+  texts: string[];
 }
 
 /** The key is kept for this tab only. */
@@ -47,11 +43,13 @@ export function fetchFleet(): Promise<Fleet> {
   return call('workers');
 }
 
-export async function fetchSession(id: string): Promise<Session> {
-  const { turns } = await call<{ turns: Turn[] }>(`sessions/${encodeURIComponent(id)}`);
-  const tokens = [...new Set(turns.flatMap((turn) => turn.prompt_token_ids.concat(turn.token_ids)))];
-  const { token_strs } = await call<{ token_strs: string[] }>('detokenize', { tokens, return_token_strs: true });
-  return { turns, texts: new Map(tokens.map((token, index) => [token, token_strs[index] ?? ''])) };
+export async function fetchTurns(session: string): Promise<Turn[]> {
+  const { turns } = await call<{ turns: Omit<Turn, 'texts'>[] }>(`sessions/${encodeURIComponent(session)}`);
+  const withTexts = turns.map(async (turn) => {
+    const body = { tokens: turn.prompt_token_ids.concat(turn.token_ids), return_token_strs: true };
+    return { ...turn, texts: (await call<{ token_strs: string[] }>('detokenize', body)).token_strs };
+  });
+  return Promise.all(withTexts);
 }
 
 async function call<Reply>(path: string, body?: object): Promise<Reply> {

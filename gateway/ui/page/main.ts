@@ -1,4 +1,4 @@
-import { fetchFleet, fetchSession, useKey } from './api.js';
+import { fetchFleet, fetchTurns, useKey } from './api.js';
 import { byId } from './dom.js';
 import { TokenPainter } from './tokens.js';
 import { treeSummary, turnTree } from './tree.js';
@@ -31,16 +31,16 @@ const sessionId = () => new URLSearchParams(location.hash.slice(1)).get('session
 
 const reloadSession = panel(
   'session',
-  () => fetchSession(sessionId()),
-  (session) => {
-    const painter = new TokenPainter(session);
+  () => fetchTurns(sessionId()),
+  (turns) => {
+    const painter = new TokenPainter(turns);
     byId('legend').replaceChildren(...painter.legends());
-    byId('tree').replaceChildren(turnTree(session.turns, painter));
+    byId('tree').replaceChildren(turnTree(turns, painter));
     byId('tree').onpointerover = (event) => {
       const detail = painter.describe(event.target);
       if (detail) byId('token-detail').textContent = detail;
     };
-    return treeSummary(session.turns);
+    return treeSummary(turns);
   },
 );
 

@@ -1,4 +1,4 @@
-import type { Session, Turn } from './api.js';
+import type { Turn } from './api.js';
 import { element } from './dom.js';
 
 /** The least probability of each shade, from the lightest. */
@@ -11,8 +11,8 @@ export class TokenPainter {
   private readonly versions: string[];
   private readonly details = new WeakMap<EventTarget, () => string>();
 
-  constructor(private readonly session: Session) {
-    this.versions = [...new Set(session.turns.flatMap((turn) => turn.weight_versions.map((span) => span.version)))];
+  constructor(turns: Turn[]) {
+    this.versions = [...new Set(turns.flatMap((turn) => turn.weight_versions.map((span) => span.version)))];
   }
 
   /** The tokens that a turn added, the first of which is at `offset` in its trajectory. */
@@ -20,8 +20,9 @@ export class TokenPainter {
     const block = element('div', 'tokens');
     let position = offset;
     const add = (id: number, classes: string, facts: () => string) => {
-      const text = this.session.texts.get(id) ?? '';
-      const token = element('span', `token ${classes}`, text.replaceAll('\n', '↵\n') || '∅');
+      const text = turn.texts[position - offset] ?? '';
+      // A dot stands for a token that has no text of its own, such as the first bytes of a character.
+      const token = element('span', `token ${classes}`, text.replaceAll('\n', '↵\n') || '·');
       const at = position++;
       this.details.set(token, () => `${JSON.stringify(text)} · ID ${id} · position ${at} · ${facts()}`);
       block.append(token);

@@ -32,7 +32,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   const first = await chat([question], { forced_token_ids: tokens, max_tokens: tokens.length });
   const model_path = tinyCheckpoint({ seed: 2, folder: join(root, 'step') });
   await call('/update_weights_from_disk', { model_path, weight_version: '<i>2</i>' });
-  for (const content of ['one', 'two']) {
+  for (const content of ['one', '🦊']) {
     await chat([question, first.choices[0].message, { role: 'user', content }], {
       temperature: 0.02,
       ignore_eos: true,
@@ -73,6 +73,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     t.same(await texts('.branch h3'), ['Turn 2', 'Turn 2']);
     t.equal((await texts('#tree > .column > .turn .sampled')).join(''), `${MARKUP}<|im_end|>`);
     t.match((await texts('.given')).join(''), MARKUP);
+    t.match((await texts('.given')).join('|'), '|·|·|·|🦊|', 'a character of four tokens');
     t.equal(await page.locator('b, i').count(), 0);
   });
 
