@@ -19,7 +19,8 @@ const tokenizer = Tokenizer.fromFile(join(folder, 'tokenizer.json'));
 
 async function start(t, args, options) {
   const worker = await startWorker(['--model', folder, '--device', 'cpu', '--threads', 1, ...args], options);
-  t.teardown(() => worker.stop());
+  // Not awaited: Node never emits `close` for a child that its parent has disconnected from.
+  t.teardown(() => void worker.stop());
   const client = workerClient(t, worker.port);
   return { worker, client, stream: client.generate() };
 }
