@@ -58,11 +58,11 @@ export class RedisStore implements Store {
 
   async append(key: string, items: Map<string, string>, conditions: { requires?: string; unless?: string } = {}) {
     const { limits } = this.settings;
+    const { requires, unless } = conditions;
     const settings = {
       ...limits,
-      ...Object.fromEntries(
-        Object.entries(conditions).flatMap(([kind, list]) => (list === undefined ? [] : [[kind, quote(list)]])),
-      ),
+      requires: requires === undefined ? undefined : quote(requires),
+      unless: unless === undefined ? undefined : quote(unless),
       keyBytes: keyBytes(key),
       itemBytes: itemBytes(items),
     };

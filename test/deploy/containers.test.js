@@ -3,6 +3,7 @@ import { copyFileSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { selfSignedCertificate } from '../support/certificate.js';
+import { httpClient } from '../support/http-client.js';
 import { freePort, startGateway, startProcess, startWorker, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
 import { startRedis } from '../support/redis.js';
@@ -77,14 +78,7 @@ async function runChart(t, values, folders) {
 
 /** A session's turn needs Redis and a worker, and an update needs both volumes. */
 async function rollsOutAndUpdates(t, url, weightsFolder) {
-  const post = async (path, key, body) => {
-    const reply = await fetch(url + path, {
-      method: 'POST',
-      headers: { authorization: `Bearer ${key}` },
-      body: JSON.stringify(body),
-    });
-    return { ...(await reply.json()), status: reply.status };
-  };
+  const post = (path, key, body) => httpClient(url, key).call(path, body);
   const turn = (key) =>
     post('/sessions/s/v1/chat/completions', key, {
       messages: [{ role: 'user', content: 'Hi' }],
@@ -93,13 +87,13 @@ async function rollsOutAndUpdates(t, url, weightsFolder) {
     });
   await until(async () => (await fetch(`${url}/health`)).ok);
   t.match(await turn('wrong'), { status: 401 });
-  t.match(await turn('client'), { status: 200, usage: { completion_tokens: 4 } });
+  t.match(await turn('client'), { body: { usage: { completion_tokens: 4 } } });
   const update = {
     model_path: tinyCheckpoint({ seed: 2, folder: join(weightsFolder, 'step') }),
     weight_version: 'new',
   };
-  t.match(await post('/update_weights_from_disk', 'admin', update), { status: 200, success: true });
-  t.match(await turn('client'), { status: 200, metadata: { weight_version: 'new' } });
+  t.match(await post('/update_weights_from_disk', 'admin', update), { body: { success: true } });
+  t.match(await turn('client'), { body: { metadata: { weight_version: 'new' } } });
 }
 
 t.test("the chart's containers", needs('helm', 'redis-server'), async (t) => {

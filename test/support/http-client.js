@@ -1,12 +1,13 @@
 /** Calls a gateway over HTTP, and folds its streams the way a careful client would. */
 
 /** A body is sent as JSON, unless it is text or bytes already. */
-export function httpClient(url) {
+export function httpClient(url, apiKey) {
+  const login = apiKey && { authorization: `Bearer ${apiKey}` };
   const send = (path, body, { headers, ...options } = {}) =>
     fetch(url + path, {
       method: body === undefined ? 'GET' : 'POST',
       body: body === undefined || typeof body === 'string' || Buffer.isBuffer(body) ? body : JSON.stringify(body),
-      headers: { 'content-type': 'application/json', ...headers },
+      headers: { 'content-type': 'application/json', ...login, ...headers },
       ...options,
     });
 

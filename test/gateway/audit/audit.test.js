@@ -2,23 +2,25 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
+import { httpClient } from '../../support/http-client.js';
 import { freePort, startProcess, startServe } from '../../support/processes.js';
+import { HERMES_TEMPLATE, RESPONSE_TOOLS } from '../../support/templates.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const MAIN = fileURLToPath(import.meta.resolve('#cli/main.js'));
 const root = temporaryFolder();
 const server = await startServe([
-  ...['--model', tinyCheckpoint({ generationConfig: { top_k: 40 } }), '--api-key', 'key'],
+  ...[
+    '--model',
+    tinyCheckpoint({ chatTemplate: HERMES_TEMPLATE, generationConfig: { top_k: 40 } }),
+    '--api-key',
+    'key',
+  ],
   ...['--weights-root', root, '--checkpoint-dir', temporaryFolder(), '--logits-processor', 'thinking-budget'],
 ]);
 t.teardown(() => server.stop());
 
-async function call(path, body) {
-  const init = { method: body ? 'POST' : 'GET', headers: { authorization: 'Bearer key' }, body: JSON.stringify(body) };
-  const reply = await fetch(server.url + path, init);
-  if (!reply.ok) throw new Error(await reply.text());
-  return reply.json();
-}
+const call = httpClient(server.url, 'key').ok;
 
 /** Holds a conversation with one turn for each set of request fields, and returns its export. */
 async function converse(session, turns) {
@@ -84,6 +86,12 @@ t.test('every turn scores as it was sampled, whatever its settings', async (t) =
     const expected = { status: 'ok', checked_tokens: turn.tokens, weight_versions: ['default'] };
     t.hasStrict(turn, expected, Object.keys(SETTINGS[index]).join());
   });
+});
+
+t.test('so does a forced tool call on the Responses route', async (t) => {
+  const request = { input: 'hello', tools: RESPONSE_TOOLS, tool_choice: 'required' };
+  await call('/sessions/tools/v1/responses', { ...request, max_output_tokens: 60, seed: 1 });
+  t.hasStrict(await audit('tools', '--json'), { code: 0, turns: [{ status: 'ok' }] });
 });
 
 t.test('a wrong logprob or setting in a file is found', async (t) => {

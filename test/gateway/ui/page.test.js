@@ -1,6 +1,7 @@
 import { join } from 'node:path';
 import { chromium } from 'playwright-core';
 import t from 'tap';
+import { httpClient } from '../../support/http-client.js';
 import { startServe } from '../../support/processes.js';
 import { findProgram, needs } from '../../support/programs.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
@@ -14,16 +15,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   t.teardown(() => server.stop());
   const browser = await chromium.launch({ executablePath: findProgram('chromium') });
   t.teardown(() => browser.close());
-  const call = async (path, body) => {
-    const init = {
-      method: body ? 'POST' : 'GET',
-      headers: { authorization: 'Bearer key' },
-      body: JSON.stringify(body),
-    };
-    const reply = await fetch(server.url + path, init);
-    if (!reply.ok) throw new Error(await reply.text());
-    return reply.json();
-  };
+  const call = httpClient(server.url, 'key').ok;
 
   // One turn whose output is markup, then two replies to it under weights whose label is markup too.
   const chat = (messages, fields) => call('/sessions/demo/v1/chat/completions', { messages, max_tokens: 6, ...fields });
