@@ -1,4 +1,5 @@
 // `tokenwire gateway`.
+import { once } from 'node:events';
 import { existsSync, readFileSync } from 'node:fs';
 import { InvalidArgumentError, type Option } from 'commander';
 import type { Logger } from 'pino';
@@ -102,7 +103,9 @@ export async function listen(
 export async function runGateway(options: GatewayCommandOptions): Promise<void> {
   if (options.worker.length === 0) throw new Error('Name at least one worker with --worker, or use `tokenwire serve`.');
   const logger = createLogger('gateway', options);
-  const { port, modelLoaded } = await listen(options, logger);
+  const { port, pool, modelLoaded } = await listen(options, logger);
   logger.info({ host: options.host, port }, 'gateway ready');
   await modelLoaded;
+  await once(pool.roster, 'outdated');
+  throw new Error('The workers now serve another model. Start the gateway again to follow them.');
 }

@@ -7,11 +7,13 @@ import { v1 } from '../../proto/contract.js';
 import type { Job } from './job.js';
 
 const SUSPECT_STRIKES = 2;
+const FREE_UNSTARTED_CRASHES = 5;
 const FIRST_PROOF_TOKENS = 8;
 const BAN_MS = 10 * 60_000;
 
 export class CrashRecord {
   strikes = 0;
+  private unstarted = 0;
   /** How many tokens one attempt must deliver to clear the strikes. Doubling it bounds the crashes of any one job. */
   private proof = FIRST_PROOF_TOKENS / 2;
 
@@ -19,14 +21,18 @@ export class CrashRecord {
     return this.strikes >= SUSPECT_STRIKES;
   }
 
-  charge(): void {
+  /** A worker can die before it has said what it started, so even a job that never starts is not spared for ever. */
+  charge(started: boolean): void {
+    if (!started && ++this.unstarted <= FREE_UNSTARTED_CRASHES) return;
     this.strikes++;
     this.proof *= 2;
   }
 
   /** Takes the number of tokens that an attempt has delivered so far. */
   progress(tokens: number): void {
-    if (tokens >= this.proof) this.strikes = 0;
+    if (tokens < this.proof) return;
+    this.strikes = 0;
+    this.unstarted = 0;
   }
 }
 

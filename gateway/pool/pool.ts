@@ -146,11 +146,13 @@ export class Pool implements JobRunner {
       const { requestId } = run.job.submission;
       this.logger.info({ requestId, reason, sequences: run.sequences }, 'request left its worker');
     }
-    if (reason !== 'crash' && reason !== 'hang') run.refusals.set(from, reason);
-    // A worker that gives up a running sequence without draining has lost its engine.
-    const crashed = reason === 'gap' || (run.started && reason !== 'drain' && !from.status?.draining);
     const wasSuspect = run.crashes.suspect;
-    if (crashed) run.crashes.charge();
+    if (reason === 'crash' || reason === 'hang') run.crashes.charge(run.started);
+    else {
+      run.refusals.set(from, reason);
+      // A worker that gives up a running sequence without draining has lost its engine.
+      if (reason === 'gap' || (run.started && !from.status?.draining)) run.crashes.charge(true);
+    }
     if (run.crashes.strikes > this.settings.crashRetries) {
       this.logger.error({ requestId: run.job.submission.requestId }, 'request ran out of crash retries');
       if (wasSuspect) this.banned.add(run.job);

@@ -35,14 +35,17 @@ export interface Worker {
 /**
  * Who the workers are, and the newest fleet state that anyone has told this gateway of.
  * Emits `change` when a worker's condition may have changed, and `state` with the old state when there is a newer one.
+ * Emits `outdated` when the workers have all had another model for `workerWait`, which only a new gateway can serve.
  */
-export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState] }> {
+export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: [] }> {
   readonly members = new Map<string, Member>();
   /** From the first worker to answer. Every later one must have its fingerprint. */
   readonly model: Promise<v1.DescribeResponse>;
   described: v1.DescribeResponse | undefined;
   state = initialFleetState;
   private readonly discovery: Discovery;
+  /** Since when only workers with another fingerprint have been heard of. */
+  private refusingSince: number | undefined;
   private resolveModel!: (model: v1.DescribeResponse) => void;
 
   constructor(
@@ -145,12 +148,16 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     this.described ??= model;
     this.resolveModel(model);
     if (model.fingerprint === this.described.fingerprint) return;
+    this.refusingSince ??= performance.now();
+    const waited = performance.now() - this.refusingSince > this.settings.workerWait * 1000;
+    if (waited && this.workers().length === 0) this.emit('outdated');
     throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
   }
 
   private heard(member: Member): void {
     if (member.problem) this.logger.info({ worker: member.address }, 'worker joined');
     member.problem = undefined;
+    this.refusingSince = undefined;
     member.reconnectMs = RECONNECT_MS.first;
     this.adopt(member.connection?.status?.state ?? initialFleetState);
     member.caughtUp ||= this.conditionOf(member) === 'serving';

@@ -129,6 +129,17 @@ t.test('a poisonous request fails alone, and its retry costs no crash', async (t
   await until(() => pool.roster.workers().length === 3);
 });
 
+t.test('a request that ends connections before it starts is not tried for ever', async (t) => {
+  const queue = () => {
+    pool.roster.workers()[0].connection.end('crash', 'gone');
+    return true;
+  };
+  const worker = await mockWorker(t, { queue });
+  const { pool } = await startPool(t, [worker], { crashRetries: 1 });
+  // Five are free, and one is retried.
+  t.same([(await runJob(pool).done).error.code, worker.submissions.length], ['worker_crashed', 7]);
+});
+
 t.test('progress clears the strikes, but not for ever', async (t) => {
   const crashes = [];
   const poison = ({ send }) => send({ tokenIds: counted(20) });

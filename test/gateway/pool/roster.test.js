@@ -3,7 +3,7 @@ import { ServerCredentials } from '@grpc/grpc-js';
 import t from 'tap';
 import { selfSignedCertificate } from '../../support/certificate.js';
 import { counted, mockWorker, runJob, startPool } from '../../support/pool.js';
-import { until } from '../../support/processes.js';
+import { startGateway, until } from '../../support/processes.js';
 import { needs } from '../../support/programs.js';
 
 const loopback = { address: '127.0.0.1', family: 4 };
@@ -22,6 +22,17 @@ t.test('a worker with another fingerprint is refused, each time that it connects
   impostor.close();
   await mockWorker(t, { port: second.port });
   await until(() => pool.roster.workers().length === 2);
+});
+
+t.test('a gateway whose workers have all changed their model exits, to be started again', async (t) => {
+  const old = await mockWorker(t);
+  const gateway = await startGateway(['--worker', old.address, '--worker-wait', 0.1]);
+  t.teardown(() => gateway.stop());
+  await until(async () => (await fetch(`${gateway.url}/health`)).ok);
+  old.close();
+  await mockWorker(t, { port: old.port, describe: { fingerprint: 'other' } });
+  t.equal(await gateway.exited, 1);
+  t.match(gateway.output(), /now serve another model/);
 });
 
 t.test('workers come and go with a DNS name, but not with a DNS outage', async (t) => {
