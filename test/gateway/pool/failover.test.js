@@ -18,23 +18,24 @@ async function midway(t, options) {
   return { ...started, first, second, job };
 }
 
-/** A worker that crashes on a request named "poison" once it has run its script, and comes back on the same port. */
-async function fragileWorker(t, crashes, { poison = () => {}, port } = {}) {
-  const worker = await mockWorker(t, {
-    port,
-    script: async (turn) => {
-      if (turn.submission.requestId !== 'poison') {
-        await sleep(30, undefined, { signal: turn.signal });
-        return counting(turn);
-      }
-      poison(turn);
-      await sleep(10, undefined, { signal: turn.signal });
-      crashes.push(worker.address);
-      worker.close();
-      await sleep(200);
-      await fragileWorker(t, crashes, { poison, port: worker.port });
-    },
-  });
+/**
+ * A worker that crashes on a request named "poison", and comes back on the same port. It first gives that request
+ * `poison.tokens` tokens and sees them arrive in `poison.job`, so the pool knows that it had started.
+ */
+async function fragileWorker(t, poison, port) {
+  const script = async (turn) => {
+    if (turn.submission.requestId !== 'poison') {
+      await sleep(30, undefined, { signal: turn.signal });
+      return counting(turn);
+    }
+    turn.send({ tokenIds: counted(poison.tokens) });
+    await until(() => poison.job.outputs[0].length > turn.sequence.outputIds.length, { interval: 1 });
+    poison.crashes++;
+    worker.close();
+    await sleep(200);
+    await fragileWorker(t, poison, worker.port);
+  };
+  const worker = await mockWorker(t, { port, script });
   return worker;
 }
 
@@ -117,15 +118,15 @@ t.test('a crash is charged only to what had started', async (t) => {
 });
 
 t.test('a poisonous request fails alone, and its retry costs no crash', async (t) => {
-  const crashes = [];
-  const { pool } = await startPool(t, await Promise.all([1, 2, 3].map(() => fragileWorker(t, crashes))));
+  const poison = { tokens: 1, crashes: 0 };
+  const { pool } = await startPool(t, await Promise.all([1, 2, 3].map(() => fragileWorker(t, poison))));
   // One affinity keeps the neighbours beside it for as long as routing may.
   const neighbours = [1, 2, 3, 4, 5].map((id) => runJob(pool, { affinity: 'a', promptIds: [id], maxTokens: 20 }));
-  const poison = (seed) => runJob(pool, { affinity: 'a', requestId: 'poison', sampling: { maxTokens: 9, seed } }).done;
-  t.equal((await poison(1)).error.code, 'worker_crashed');
+  for (const seed of [1, 2]) {
+    poison.job = runJob(pool, { affinity: 'a', requestId: 'poison', sampling: { maxTokens: 9, seed } });
+    t.same([(await poison.job.done).error.code, poison.crashes], ['worker_crashed', 4]);
+  }
   for (const job of neighbours) t.same((await job.done).outputs, [counted(20)]);
-  t.equal((await poison(2)).error.code, 'worker_crashed');
-  t.equal(crashes.length, 4);
   await until(() => pool.roster.workers().length === 3);
 });
 
@@ -141,12 +142,11 @@ t.test('a request that ends connections before it starts is not tried for ever',
 });
 
 t.test('progress clears the strikes, but not for ever', async (t) => {
-  const crashes = [];
-  const poison = ({ send }) => send({ tokenIds: counted(20) });
-  const { pool } = await startPool(t, [await fragileWorker(t, crashes, { poison })], { crashRetries: 1 });
-  const job = await runJob(pool, { requestId: 'poison', maxTokens: 1000 }).done;
+  const poison = { tokens: 20, crashes: 0 };
+  const { pool } = await startPool(t, [await fragileWorker(t, poison)], { crashRetries: 1 });
+  poison.job = runJob(pool, { requestId: 'poison', maxTokens: 1000 });
   // 20 tokens meet the proofs of 8 and 16 that follow the first two crashes, but not that of 32.
-  t.same([job.error.code, crashes.length], ['worker_crashed', 4]);
+  t.same([(await poison.job.done).error.code, poison.crashes], ['worker_crashed', 4]);
   await until(() => pool.ready);
 });
 
