@@ -22,18 +22,19 @@ interface Channels {
 /** Integers from -127 to 127, and the magnitude that 127 stands for in each row. */
 type Rows = [values: string, peaks: string];
 
-// The fast kernels take unsigned activations and signed weights.
-const activationZero: Tensor<Uint8Array> = { type: 'uint8', shape: [], data: Uint8Array.of(128) };
-const weightZero: Tensor<Uint8Array> = { type: 'int8', shape: [], data: Uint8Array.of(0) };
+const unsignedZero: Tensor<Uint8Array> = { type: 'uint8', shape: [], data: Uint8Array.of(128) };
+const signedZero: Tensor<Uint8Array> = { type: 'int8', shape: [], data: Uint8Array.of(0) };
 
 export class Int8Layers extends FloatLayers {
   readonly #runtime: Runtime;
   readonly #calibration: Calibration;
   readonly #unquantized: string[];
+  readonly #weightZero: Tensor<Uint8Array>;
 
   constructor(spec: ModelSpec, weights: Weights, runtime: Runtime) {
     super(spec, weights);
     this.#runtime = runtime;
+    this.#weightZero = signedWeightsSaturate(runtime) ? unsignedZero : signedZero;
     this.#calibration = calibrate(runtime, spec, weights);
     const peak = (module: string) => this.#sizes([module]).peak.reduce((a, b) => Math.max(a, b));
     const downs = [...this.#calibration.keys()].filter((module) => module.endsWith('down_proj'));
@@ -44,14 +45,14 @@ export class Int8Layers extends FloatLayers {
     const { graph } = this;
     const channels = { smoothing: smoothing(groups.map((modules) => this.#sizes(modules))), block: 64 };
     const gain = graph.op('Div', [this.parameter([norm], 'weight'), graph.constant(hostTensor(channels.smoothing))]);
-    const rows = quantize(graph, this.norm(x, norm, gain), channels, activationZero);
+    const rows = quantize(graph, this.norm(x, norm, gain), channels, unsignedZero);
     return groups.map((modules) => this.#product(rows, modules, channels));
   }
 
   override project(x: string, modules: string[]): string {
     if (modules.some((module) => this.#unquantized.includes(module))) return super.project(x, modules);
     const channels = { smoothing: this.#sizes(modules).typical.map(() => 1), block: 32 };
-    return this.#product(quantize(this.graph, x, channels, activationZero), modules, channels);
+    return this.#product(quantize(this.graph, x, channels, unsignedZero), modules, channels);
   }
 
   #sizes([module]: string[]): ChannelSizes {
@@ -62,9 +63,10 @@ export class Int8Layers extends FloatLayers {
     const { graph } = this;
     const { matrix, scales } = this.#quantizeWeights(modules, channels);
     const stored = graph.weight(`${modules.join('+')}.int8`, { ...matrix, fill: (bytes) => bytes.set(matrix.data) });
-    const [zero, weightScales] = [graph.constant(activationZero), graph.constant(hostTensor(scales))];
+    const weightScales = graph.constant(hostTensor(scales));
+    const zeros = [graph.constant(unsignedZero), graph.constant(this.#weightZero)];
     const product = this.inPieces(scales.length, (piece) => {
-      const inputs = [values, piece(stored, 1), peaks, piece(weightScales, 0), zero];
+      const inputs = [values, piece(stored, 1), peaks, piece(weightScales, 0), ...zeros];
       return graph.op('com.microsoft.MatMulIntegerToFloat', inputs);
     });
     const [bias] = this.bias(modules);
@@ -80,13 +82,13 @@ export class Int8Layers extends FloatLayers {
     const graph = new Graph();
     const weight = graph.cast(graph.input('weight', type), 'float32');
     const smoothed = graph.op('Mul', [weight, graph.constant(hostTensor(channels.smoothing))]);
-    const [values, peaks] = quantize(graph, smoothed, channels, weightZero);
-    graph.output('matrix', 'int8', graph.op('Transpose', [values]));
+    const [values, peaks] = quantize(graph, smoothed, channels, this.#weightZero);
+    graph.output('matrix', this.#weightZero.type, graph.op('Transpose', [values]));
     graph.output('scales', 'float32', graph.op('Div', [peaks, graph.scalar(127 * 127)]));
 
     const [outputs, inputs] = shape as [number, number];
     const matrix: Tensor<Uint8Array> = {
-      type: 'int8',
+      type: this.#weightZero.type,
       shape: [inputs, outputs],
       data: new Uint8Array(inputs * outputs),
     };
@@ -96,6 +98,18 @@ export class Int8Layers extends FloatLayers {
     session.close();
     return { matrix, scales };
   }
+}
+
+/** Signed weights are twice as fast, but x64 processors without VNNI clip pairs of their products to 16 bits. */
+function signedWeightsSaturate(runtime: Runtime): boolean {
+  const graph = new Graph();
+  const weights = graph.constant({ type: 'int8', shape: [64, 64], data: new Uint8Array(64 * 64).fill(127) });
+  graph.output('sums', 'int32', graph.op('MatMulInteger', [graph.input('x', 'uint8'), weights]));
+  const sums = hostTensor(new Int32Array(64), [1, 64]);
+  const session = runtime.createSession(graph, undefined);
+  session.run({ x: hostTensor(new Uint8Array(64).fill(255), [1, 64]) }, { sums });
+  session.close();
+  return sums.data[0] !== 64 * 255 * 127;
 }
 
 /** The error of a product is least when each channel is equally large on its two sides. */

@@ -1,7 +1,6 @@
 import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import type { Handle } from '../onnx/c-api.js';
-import { returnFreedMemory } from '../onnx/cpu.js';
 import { type Gpu, type Runtime, type RuntimeOptions, Session } from '../onnx/runtime.js';
 import { Refusal } from '../refusal.js';
 import type { ModelSpec } from './model-graph.js';
@@ -20,7 +19,6 @@ export async function loadModel(runtime: Runtime, gpu: Gpu, spec: ModelSpec, fol
   const workerData: LoadOrder = { folder, spec, gpu, runtime: runtime.options };
   const thread = new Worker(new URL('./loader-thread.js', import.meta.url), { workerData, execArgv: [] });
   const [[result]] = (await Promise.all([once(thread, 'message'), once(thread, 'exit')])) as [[LoadResult], unknown];
-  returnFreedMemory();
   if ('refusal' in result) throw new Refusal(result.refusal);
   return new Session(runtime.api, result.handle, gpu);
 }

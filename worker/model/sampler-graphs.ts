@@ -4,14 +4,35 @@ import { Graph } from '../onnx/graph.js';
 import { hostTensor, int64s } from '../onnx/tensor.js';
 import { gumbel } from './noise.js';
 
-/** The vocabulary as `groups` ranges of `width` token IDs, for drawing in two levels. */
-function groupLayout(vocabSize: number): { groups: number; width: number } {
-  const width = 2 ** Math.ceil(Math.log2(vocabSize) / 2);
-  return { groups: Math.ceil(vocabSize / width), width };
-}
-
 class StageGraph extends Graph {
   readonly logits = this.input('logits', 'float32');
+  /** The vocabulary is cut into `groups` ranges of `width` token IDs, with about √V of each. */
+  readonly width: number;
+  readonly groups: number;
+
+  constructor(private readonly vocabSize: number) {
+    super();
+    this.width = 2 ** Math.ceil(Math.log2(vocabSize) / 2);
+    this.groups = Math.ceil(vocabSize / this.width);
+  }
+
+  /** Fills the last group with tokens that are never drawn. */
+  padded(logits: string): string {
+    const padding = this.groups * this.width - this.vocabSize;
+    return padding ? this.op('Pad', [logits, this.integers(0, 0, 0, padding), this.scalar(-Infinity)]) : logits;
+  }
+
+  perGroup(kind: 'Sum' | 'Max', padded: string): string {
+    return this.reduce(kind, this.reshape(padded, -1, this.groups, this.width), 0);
+  }
+
+  /**
+   * A float32 sum depends on its row's alignment, and so on its place in the batch. Groups are all aligned alike, and
+   * whatever else is summed goes through here.
+   */
+  exactSum(x: string): string {
+    return this.cast(this.reduce('Sum', this.cast(x, 'float64')), 'float32');
+  }
 
   float(name: string): string {
     return this.input(name, 'float32');
@@ -49,7 +70,7 @@ class StageGraph extends Graph {
 
 /** Rules out the tokens whose bit is clear in `mask` [rows, bytes]. */
 export function maskGraph(vocabSize: number): Graph {
-  const graph = new StageGraph();
+  const graph = new StageGraph(vocabSize);
   const bits = Float32Array.from({ length: 256 * 8 }, (_, at) => ((at >> 3) & (1 << (at & 7)) ? 0 : -Infinity));
   const bytes = graph.cast(graph.input('mask', 'uint8'), 'int32');
   let penalty = graph.reshape(graph.op('Gather', [graph.constant(hostTensor(bits, [256, 8])), bytes]), 0, -1);
@@ -60,7 +81,7 @@ export function maskGraph(vocabSize: number): Graph {
 
 /** At each of the distinct flat positions `at`: adds `bias`, applies `repetition`, then subtracts `penalty`. */
 export function editGraph(vocabSize: number): Graph {
-  const graph = new StageGraph();
+  const graph = new StageGraph(vocabSize);
   const [flat, at, repetition] = [
     graph.reshape(graph.logits, -1),
     graph.input('at', 'int32'),
@@ -79,26 +100,27 @@ export function editGraph(vocabSize: number): Graph {
 
 /**
  * Reduces the filters to the least logit that a row keeps, from its `k` best. `floor` is that of min-p and top-k.
- * Top-p then keeps the `kept` best, down to `edge`; if that is all `k`, the true edge may lie further down.
+ * Top-p then keeps the `kept` best, down to `edge`. Unless the filters leave `onlyBest`, the mass of the whole row
+ * counts, and if all `k` are kept the true edge may lie further down.
  */
-export function cutoffGraph(): Graph {
-  const graph = new StageGraph();
+export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
+  const graph = new StageGraph(vocabSize);
   const [logits, coldness] = [graph.chosenRows(), graph.float('coldness')];
   const [best] = graph.top(logits);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
   const topK = graph.op('Add', [graph.pick(best, graph.input('top_k_at', 'int64')), graph.float('top_k_gap')]);
   const floor = graph.op('Max', [minP, topK]);
-  const mass = (x: string) =>
-    graph.op('Mul', [
-      graph.op('Exp', [graph.tempered(x, peak, coldness)]),
-      graph.indicator('GreaterOrEqual', x, floor),
-    ]);
+  const massOf = (x: string, type: 'float32' | 'float64') => {
+    const allowed = graph.cast(graph.op('GreaterOrEqual', [x, floor]), type);
+    return graph.op('Mul', [graph.op('Exp', [graph.cast(graph.tempered(x, peak, coldness), type)]), allowed]);
+  };
 
-  const wanted = graph.op('Mul', [graph.reduce('Sum', mass(logits)), graph.float('top_p')]);
   // In float32 a running sum near 1 would drop the small terms of a long tail.
-  const axis = graph.constant(int64s([1], []));
-  const before = graph.op('CumSum', [graph.cast(mass(best), 'float64'), axis], { exclusive: 1 });
+  const bestMass = massOf(best, 'float64');
+  const before = graph.op('CumSum', [bestMass, graph.constant(int64s([1], []))], { exclusive: 1 });
+  const total = graph.exactSum(onlyBest ? bestMass : graph.perGroup('Sum', massOf(graph.padded(logits), 'float32')));
+  const wanted = graph.op('Mul', [total, graph.float('top_p')]);
   const inside = graph.reduce('Sum', graph.indicator('Less', graph.cast(before, 'float32'), wanted));
   const kept = graph.op('Max', [inside, graph.scalar(1)]);
   graph.output('floor', 'float32', floor);
@@ -113,20 +135,18 @@ export function cutoffGraph(): Graph {
  * `(logit - peak) * coldness - log(total)`. `checksum` is finite if all the model's `raw` logits are.
  */
 export function drawGraph(vocabSize: number, filtered: boolean): Graph {
-  const graph = new StageGraph();
-  const { groups, width } = groupLayout(vocabSize);
+  const graph = new StageGraph(vocabSize);
+  const { groups, width } = graph;
   const [coldness, threshold, never] = [graph.float('coldness'), graph.float('threshold'), graph.scalar(-Infinity)];
-  const padding = groups * width - vocabSize;
-  const logits = padding ? graph.op('Pad', [graph.logits, graph.integers(0, 0, 0, padding), never]) : graph.logits;
-  const grouped = (x: string) => graph.reshape(x, -1, groups, width);
+  const logits = graph.padded(graph.logits);
   const argMax = (x: string) => graph.op('ArgMax', [x], { axis: 1 });
   const [entropy, random] = [graph.input('entropy', 'int32'), graph.float('random')];
 
-  const groupPeaks = graph.reduce('Max', grouped(logits), 0);
+  const groupPeaks = graph.perGroup('Max', logits);
   const peak = graph.reduce('Max', groupPeaks);
   let mass = graph.op('Exp', [graph.tempered(logits, peak, coldness)]);
   if (filtered) mass = graph.op('Mul', [mass, graph.indicator('GreaterOrEqual', logits, threshold)]);
-  const groupMass = graph.reduce('Sum', grouped(mass), 0);
+  const groupMass = graph.perGroup('Sum', mass);
   const noisy = graph.op('Add', [graph.op('Log', [groupMass]), gumbel(graph, entropy, groups, 0)]);
   const group = argMax(graph.op('Where', [graph.op('Greater', [random, graph.scalar(0)]), noisy, groupPeaks]));
 
@@ -145,28 +165,29 @@ export function drawGraph(vocabSize: number, filtered: boolean): Graph {
   graph.output('token', 'int64', token);
   graph.output('logit', 'float32', graph.pick(logits, token));
   graph.output('peak', 'float32', peak);
-  graph.output('total', 'float32', graph.reduce('Sum', groupMass));
+  graph.output('total', 'float32', graph.exactSum(groupMass));
   graph.output('checksum', 'float32', graph.reduce('Sum', graph.float('raw')));
   return graph;
 }
 
 /** Each given `token`'s logit and how many are `better`, with `peak`, `total` and `checksum` as for a draw. */
-export function scoreGraph(): Graph {
-  const graph = new StageGraph();
+export function scoreGraph(vocabSize: number): Graph {
+  const graph = new StageGraph(vocabSize);
   const logits = graph.chosenRows();
   const logit = graph.pick(logits, graph.input('token', 'int64'));
   const peak = graph.reduce('Max', logits);
   graph.output('logit', 'float32', logit);
   graph.output('better', 'float32', graph.reduce('Sum', graph.indicator('Greater', logits, logit)));
   graph.output('peak', 'float32', peak);
-  graph.output('total', 'float32', graph.reduce('Sum', graph.op('Exp', [graph.op('Sub', [logits, peak])])));
+  const mass = graph.op('Exp', [graph.op('Sub', [graph.padded(logits), peak])]);
+  graph.output('total', 'float32', graph.exactSum(graph.perGroup('Sum', mass)));
   graph.output('checksum', 'float32', graph.reduce('Sum', logits));
   return graph;
 }
 
 /** The `k` best logits of each row, best first, and their token IDs. */
-export function topGraph(): Graph {
-  const graph = new StageGraph();
+export function topGraph(vocabSize: number): Graph {
+  const graph = new StageGraph(vocabSize);
   const [values, ids] = graph.top(graph.chosenRows());
   graph.output('values', 'float32', values);
   graph.output('ids', 'int64', ids);

@@ -5,8 +5,9 @@ import type { Device } from '../onnx/device.js';
 import type { Runtime, Session } from '../onnx/runtime.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
 import { editInputs, maskInputs } from './adjustments.js';
+import { coldness, thresholds } from './filters.js';
 import { type DrawKey, entropy } from './noise.js';
-import * as graphs from './sampler-graphs.js';
+import { createStages, rowList, runRows, type Stages } from './sampler-stages.js';
 
 /** All that decides one sequence's next token, apart from the logits. */
 export interface SampleRow extends DrawKey {
@@ -34,14 +35,8 @@ interface Distribution {
   result: Scored;
 }
 
-/** Top-p looks at this many of the best tokens, and at more only for the rows that need it. */
-const searchWidths = [256, 4096, Infinity];
-
-/** Bounded, so that no temperature turns a difference of 0 or infinity into NaN. */
-const coldness = ({ temperature }: v1.Sampling) => (temperature ? Math.min(Math.max(1 / temperature, 1e-30), 1e30) : 1);
-
 export class Sampler {
-  readonly #stages: Record<'mask' | 'edit' | 'cutoff' | 'draw' | 'filteredDraw' | 'score' | 'top', Session>;
+  readonly #stages: Stages;
   readonly #vocabSize: number;
   readonly #masked: bigint;
   readonly #edited: bigint;
@@ -50,22 +45,14 @@ export class Sampler {
     this.#vocabSize = vocabSize;
     this.#masked = device.allocate(maxRows * vocabSize * 4);
     this.#edited = device.allocate(maxRows * vocabSize * 4);
-    this.#stages = {
-      mask: runtime.createSession(graphs.maskGraph(vocabSize), device.gpu),
-      edit: runtime.createSession(graphs.editGraph(vocabSize), device.gpu),
-      cutoff: runtime.createSession(graphs.cutoffGraph(), device.gpu),
-      draw: runtime.createSession(graphs.drawGraph(vocabSize, false), device.gpu),
-      filteredDraw: runtime.createSession(graphs.drawGraph(vocabSize, true), device.gpu),
-      score: runtime.createSession(graphs.scoreGraph(), device.gpu),
-      top: runtime.createSession(graphs.topGraph(), device.gpu),
-    };
+    this.#stages = createStages(runtime, device.gpu, vocabSize);
   }
 
   /** Draws one token for each row of `raw`. */
   sample(raw: Tensor, rows: SampleRow[]): Scored[] {
     const masked = adjust(this.#stages.mask, raw, maskInputs(rows, this.#vocabSize), this.#masked);
     const logits = adjust(this.#stages.edit, masked, editInputs(rows, this.#vocabSize), this.#edited);
-    const drawn = this.#draw(raw, logits, rows, this.#thresholds(logits, rows));
+    const drawn = this.#draw(raw, logits, rows, thresholds(this.#stages, logits, rows));
 
     const wantsRaw = ({ row, result }: Distribution) => {
       const { logprobs, logprobsMode } = (rows[row] as SampleRow).sampling;
@@ -90,42 +77,7 @@ export class Sampler {
     for (const stage of Object.values(this.#stages)) stage.close();
   }
 
-  /** The least logit that each row's filters keep. */
-  #thresholds(logits: Tensor, rows: SampleRow[]): number[] {
-    const thresholds = rows.map(() => -Infinity);
-    const open = new Set(
-      rows
-        .map(({ sampling }, row) => ({ row, sampling, topK: sampling.topK < this.#vocabSize ? sampling.topK : 0 }))
-        .filter(({ sampling, topK }) => sampling.temperature > 0 && (topK || sampling.topP < 1 || sampling.minP > 0)),
-    );
-    for (const width of searchWidths) {
-      const limit = Math.min(width, this.#vocabSize);
-      const batch = [...open].filter(({ topK }) => topK <= limit);
-      if (batch.length === 0) continue;
-      const k = Math.max(...batch.map(({ sampling, topK }) => topK || (sampling.topP < 1 ? limit : 1)));
-      const topKAt = batch.map(({ topK }) => Math.max(topK - 1, 0));
-      const inputs = {
-        logits,
-        rows: rowList(batch),
-        k: int64s([k]),
-        coldness: column(batch.map(({ sampling }) => coldness(sampling))),
-        min_p_gap: column(batch.map(({ sampling }) => Math.log(sampling.minP) / coldness(sampling))),
-        top_k_at: int64s(topKAt, [batch.length, 1]),
-        top_k_gap: column(batch.map(({ topK }) => (topK ? 0 : -Infinity))),
-        top_p: column(batch.map(({ sampling }) => sampling.topP)),
-      };
-      const read = runRows(this.#stages.cutoff, inputs, batch.length, ['floor', 'kept', 'edge']);
-      for (const [at, entry] of batch.entries()) {
-        const { floor, kept, edge } = read(at);
-        const nucleus = entry.sampling.topP < 1;
-        thresholds[entry.row] = nucleus ? Math.max(floor, edge) : floor;
-        if (!nucleus || entry.topK || kept < k || edge < floor || k === this.#vocabSize) open.delete(entry);
-      }
-    }
-    return thresholds;
-  }
-
-  #draw(raw: Tensor, logits: Tensor, rows: SampleRow[], thresholds: number[]): Distribution[] {
+  #draw(raw: Tensor, logits: Tensor, rows: SampleRow[], leastKept: number[]): Distribution[] {
     const forced = rows.map(({ sampling, position }) => sampling.forcedTokenIds[position]);
     const integers = (values: number[]) => int64s(values, [rows.length, 1]);
     const inputs = {
@@ -135,16 +87,16 @@ export class Sampler {
       logits,
       coldness: column(rows.map(({ sampling }) => coldness(sampling))),
       random: column(rows.map(({ sampling }) => Number(sampling.temperature > 0))),
-      threshold: column(thresholds),
+      threshold: column(leastKept),
       entropy: entropy(rows),
     };
     const token = hostTensor(new BigInt64Array(rows.length), [rows.length, 1]);
-    const stage = thresholds.some(Number.isFinite) ? this.#stages.filteredDraw : this.#stages.draw;
+    const stage = leastKept.some(Number.isFinite) ? this.#stages.filteredDraw : this.#stages.draw;
     const read = runRows(stage, inputs, rows.length, ['logit', 'peak', 'total', 'checksum'], { token });
 
     return rows.map(({ sampling }, row) => {
       const { logit, peak, total, checksum } = read(row);
-      const threshold = thresholds[row] as number;
+      const threshold = leastKept[row] as number;
       const logprob = (value: number) =>
         value < threshold ? -Infinity : (value - peak) * coldness(sampling) - Math.log(total);
       const result: Scored = { tokenId: Number(token.data[row]), logprob: logprob(logit) };
@@ -195,21 +147,4 @@ function adjust(stage: Session, logits: Tensor, inputs: Record<string, Tensor> |
   const result = { ...logits, data: buffer };
   stage.run({ logits, ...inputs }, { result });
   return result;
-}
-
-function rowList(entries: { row: number }[]): Tensor {
-  return hostTensor(Int32Array.from(entries, ({ row }) => row));
-}
-
-/** Runs a stage whose outputs `names` hold one float a row, and returns a reader of a row's values. */
-function runRows<Name extends string>(
-  stage: Session,
-  inputs: Record<string, Tensor>,
-  rows: number,
-  names: Name[],
-  otherOutputs: Record<string, Tensor> = {},
-): (row: number) => Record<Name, number> {
-  const outputs = names.map((name) => [name, hostTensor(new Float32Array(rows), [rows, 1])] as const);
-  stage.run(inputs, { ...Object.fromEntries(outputs), ...otherOutputs });
-  return (row) => Object.fromEntries(outputs.map(([name, { data }]) => [name, data[row]])) as Record<Name, number>;
 }

@@ -1,7 +1,7 @@
 import { freemem } from 'node:os';
 import koffi from 'koffi';
-import { loadLibrary } from './c-api.js';
 import type { Device, StridedCopy } from './device.js';
+import { keepPagesSmall } from './pages.js';
 
 const alignment = 4096n;
 
@@ -23,7 +23,9 @@ export class Cpu implements Device {
   allocate(bytes: number): bigint {
     const address: bigint = koffi.alloc('uint8_t', bytes + Number(alignment));
     this.#allocations.push(address);
-    return address + alignment - (address % alignment);
+    const aligned = address + alignment - (address % alignment);
+    keepPagesSmall(aligned, bytes);
+    return aligned;
   }
 
   copy(copies: StridedCopy[]): void {
@@ -39,9 +41,4 @@ export class Cpu implements Device {
   close(): void {
     for (const address of this.#allocations.splice(0)) koffi.free(address);
   }
-}
-
-/** glibc keeps what a model's load or release has freed, which is as much again as the model, until it is asked. */
-export function returnFreedMemory(): void {
-  if (process.platform === 'linux') loadLibrary('libc.so.6').func('int malloc_trim(size_t)')(0);
 }

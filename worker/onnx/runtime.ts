@@ -45,8 +45,6 @@ export class Runtime {
       // Casts of weights must fold at load, however large they are.
       const foldingLimit = 'optimization.constant_folding_max_output_size_in_bytes';
       api.call('AddSessionConfigEntry', options, foldingLimit, String(Number.MAX_SAFE_INTEGER));
-      // Without this, int8 products saturate on x64 processors that lack VNNI.
-      api.call('AddSessionConfigEntry', options, 'session.x64quantprecision', '1');
       if (gpu !== undefined) {
         this.withCudaOptions(gpu, (cuda) => api.call('SessionOptionsAppendExecutionProvider_CUDA_V2', options, cuda));
       }

@@ -56,7 +56,7 @@ t.test('Threefry gives the published answers', async (t) => {
 });
 
 t.test(
-  'any batch of settings gives each row the reference distribution, and the token that it gets alone',
+  'any batch of settings gives each row the reference distribution, and the bits that it gets alone',
   async (t) => {
     const id = fc.nat(V - 1);
     const hundredths = (min, max) => fc.integer({ min, max }).map((value) => value / 100);
@@ -95,7 +95,7 @@ t.test(
         assert.equal(result.fault, logprobs.some(Number.isFinite) ? undefined : 'settings');
         if (result.fault || margin < 1e-4) continue;
         assertSameDistribution(result, logprobs);
-        assert.equal(sample([cases[at]])[0].tokenId, result.tokenId);
+        assert.deepEqual(sample([cases[at]])[0], result);
         if (cases[at].settings.temperature === 0) assert.equal(logprobs[result.tokenId], Math.max(...logprobs));
         compared++;
       }

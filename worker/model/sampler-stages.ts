@@ -1,0 +1,38 @@
+// The sampler's graphs as sessions, and the plumbing for their per-row inputs and outputs.
+import type { Graph } from '../onnx/graph.js';
+import type { Gpu, Runtime, Session } from '../onnx/runtime.js';
+import { hostTensor, type Tensor } from '../onnx/tensor.js';
+import { cutoffGraph, drawGraph, editGraph, maskGraph, scoreGraph, topGraph } from './sampler-graphs.js';
+
+export type Stages = ReturnType<typeof createStages>;
+
+export function createStages(runtime: Runtime, gpu: Gpu, vocabSize: number) {
+  const session = (graph: Graph) => runtime.createSession(graph, gpu);
+  return {
+    mask: session(maskGraph(vocabSize)),
+    edit: session(editGraph(vocabSize)),
+    cutoff: session(cutoffGraph(vocabSize, true)),
+    wideCutoff: session(cutoffGraph(vocabSize, false)),
+    draw: session(drawGraph(vocabSize, false)),
+    filteredDraw: session(drawGraph(vocabSize, true)),
+    score: session(scoreGraph(vocabSize)),
+    top: session(topGraph(vocabSize)),
+  };
+}
+
+export function rowList(entries: { row: number }[]): Tensor {
+  return hostTensor(Int32Array.from(entries, ({ row }) => row));
+}
+
+/** Runs a stage whose outputs `names` hold one float a row, and returns a reader of a row's values. */
+export function runRows<Name extends string>(
+  stage: Session,
+  inputs: Record<string, Tensor>,
+  rows: number,
+  names: Name[],
+  otherOutputs: Record<string, Tensor> = {},
+): (row: number) => Record<Name, number> {
+  const outputs = names.map((name) => [name, hostTensor(new Float32Array(rows), [rows, 1])] as const);
+  stage.run(inputs, { ...Object.fromEntries(outputs), ...otherOutputs });
+  return (row) => Object.fromEntries(outputs.map(([name, { data }]) => [name, data[row]])) as Record<Name, number>;
+}
