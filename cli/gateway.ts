@@ -85,18 +85,18 @@ export async function listen(
 ): Promise<Gateway> {
   const { startGateway } = await import('../gateway/gateway.js');
   const gateway = await startGateway(options, logger);
-  let stopping = false;
-  const stop = async (delay: number, timeout: number) => {
-    if (stopping) return;
-    stopping = true;
+  let stopping: 'gently' | 'now' | undefined;
+  const stop = async (how: typeof stopping, delay: number, timeout: number) => {
+    if (stopping === how || stopping === 'now') return;
+    stopping = how;
     logger.info('gateway draining');
     await gateway.close({ delay, timeout });
     await afterDrain?.();
     process.exit(0);
   };
-  process.on('SIGTERM', () => stop(options.drainDelay, options.drainTimeout));
+  process.on('SIGTERM', () => stop('gently', options.drainDelay, options.drainTimeout));
   // Ctrl-C does not wait for running requests.
-  process.once('SIGINT', () => stop(0, 0));
+  process.on('SIGINT', () => stop('now', 0, 0));
   return gateway;
 }
 

@@ -10,6 +10,8 @@ export const limits = {
   choices: 16_384,
   /** Prompt tokens times `n`, since a reply may repeat the prompt in every choice. */
   choicePromptTokens: 2 ** 25,
+  /** Token IDs in `logit_bias` and the like, times the prompts of a batch. */
+  settingTokens: 2 ** 21,
   stopStrings: 128,
   stopCharacters: 1024,
   topLogprobs: 20,

@@ -81,6 +81,10 @@ export class Exchange {
     return this.parserOf(record).message;
   }
 
+  isCallCut(record: TokenRecord): boolean {
+    return this.parserOf(record).callCut;
+  }
+
   /** The tokens through the one that closes the reasoning, over all choices. */
   get reasoningTokens(): number {
     return this.generation.records.reduce((total, record) => {

@@ -1,3 +1,4 @@
+import { countCodePoints } from '../generation/code-points.js';
 import { startOfPartial } from '../generation/stop-strings.js';
 import type { Message, ToolCall } from '../prompt/conversation.js';
 import { CallScanner } from './call-scanner.js';
@@ -28,8 +29,10 @@ export type Part =
  */
 export class MessageParser {
   readonly message: Message & { toolCalls: ToolCall[] } = { role: 'assistant', content: '', toolCalls: [] };
-  /** How much of the text is reasoning, with its markers. Infinite while the span is open. */
+  /** How many code points are reasoning, with its markers. Infinite while the span is open. */
   reasoningLength = 0;
+  /** Whether the last call went out without the end of its arguments. */
+  callCut = false;
   /** Handles what it can of the buffer, and returns whether there is more to do. */
   private state: () => boolean;
   private buffer = '';
@@ -47,7 +50,7 @@ export class MessageParser {
 
   push(text: string, final: boolean): Part[] {
     this.buffer += text;
-    this.length += text.length;
+    this.length += countCodePoints(text);
     this.final = final;
     this.parts = [];
     while (this.state());
@@ -64,7 +67,7 @@ export class MessageParser {
   private inReasoning(): boolean {
     this.reasoningLength = Number.POSITIVE_INFINITY;
     if (!this.emitUntil('reasoning', think.close)) return false;
-    this.reasoningLength = this.length - this.buffer.length;
+    this.reasoningLength = this.length - countCodePoints(this.buffer);
     this.afterMarker = true;
     return this.enter(this.atContent);
   }
@@ -94,6 +97,7 @@ export class MessageParser {
       if (enforced && scanner.name !== undefined) {
         if (!announced) this.emitCall(scanner.name);
         announced = true;
+        this.callCut = scanner.state !== 'closed';
         this.emit('arguments', scanner.takeArguments());
       }
       if (scanner.state === 'open' && !this.final) return false;

@@ -1,7 +1,8 @@
 import { z } from 'zod';
+import { countCodePoints } from '../generation/code-points.js';
 import { type Delta, textOf } from '../generation/cursor.js';
 import type { Generation } from '../generation/generation.js';
-import { requestFields, requestIdOf, resolvePrompts } from '../generation/pipeline.js';
+import { checkSharedSettings, requestFields, requestIdOf, resolvePrompts } from '../generation/pipeline.js';
 import type { PromptRecord } from '../generation/prompt-record.js';
 import type { HttpServer } from '../http/server.js';
 import { unsupported } from '../http/validation.js';
@@ -10,9 +11,9 @@ import { isTokenIds, tokenIdsField } from '../model/tokenizer.js';
 import { choicesField, samplingFields, topLogprobsField } from '../sampling/fields.js';
 import { requestedGrammar, structuredOutputFields } from '../sampling/structured-output.js';
 import type { DialectContext } from './context.js';
-import { deliver, foldChoices } from './delivery.js';
+import { deliver, wholeChoices } from './delivery.js';
 import { clientFields, Envelope, streamOptionsField, usageOf } from './envelope.js';
-import { LogprobsFormat } from './logprobs.js';
+import { type Echo, LogprobsFormat } from './logprobs.js';
 import { completionReply } from './reply-schemas.js';
 import { metaInfo } from './sglang/meta-info.js';
 import { stopFields, TokenFields, tokenFlagFields } from './token-fields.js';
@@ -44,6 +45,7 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const model = await context.model();
     const name = model.resolveName(body.model);
     const given = typeof body.prompt === 'string' || isTokenIds(body.prompt) ? [body.prompt] : body.prompt;
+    checkSharedSettings(body, given.length);
     const batch = await Promise.all(
       given.map((prompt) => model.encodePrompt(prompt, 'prompt', body.add_special_tokens)),
     );
@@ -61,9 +63,10 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
       grammar: requestedGrammar(body, document),
     });
     const echoes = await Promise.all(
-      (body.echo ? prompts : []).map(({ ids }, index) => {
-        const text = given[index];
-        return typeof text === 'string' && ids === batch[index] ? text : model.tokenizer.decode(ids, false);
+      (body.echo ? prompts : []).map(async ({ ids }, index) => {
+        const sent = given[index];
+        const text = typeof sent === 'string' && ids === batch[index] ? sent : await model.tokenizer.decode(ids, false);
+        return { text, codePoints: countCodePoints(text) };
       }),
     );
 
@@ -84,7 +87,7 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
       new Map(generation.inputs.map((input, index) => [input, echoes[index]])),
     );
     const view = {
-      whole: async () => envelope.whole(await foldChoices(generation, choice)),
+      whole: async () => envelope.whole(wholeChoices(generation, choice)),
       frames: (delta: Delta) => envelope.chunk(choice(delta)),
       close: async () => envelope.closing(),
     };
@@ -96,7 +99,7 @@ function choiceBuilder(
   generation: Generation,
   body: CompletionRequest,
   tokens: TokenFields,
-  echoes: Map<PromptRecord, string | undefined>,
+  echoes: Map<PromptRecord, Echo | undefined>,
 ) {
   const { vocabulary } = generation.model.tokenizer;
   const format = new LogprobsFormat(vocabulary, body.return_tokens_as_token_ids);
@@ -106,7 +109,7 @@ function choiceBuilder(
     const echoed = echoes.get(record.input);
     return {
       index: record.index,
-      text: (first ? (echoed ?? '') : '') + textOf(delta),
+      text: (first ? (echoed?.text ?? '') : '') + textOf(delta),
       logprobs: record.prompt.logprobs === undefined ? null : format.lists(delta, echoed),
       finish_reason: finish?.reason ?? null,
       ...stopFields(delta, generation),

@@ -1,13 +1,14 @@
 // How a generation reaches its client, in any dialect.
+
 import { once } from 'node:events';
-import { setImmediate } from 'node:timers/promises';
 import type { FastifyReply } from 'fastify';
 import type { ApiError } from '../errors.js';
 import { Cursor, type Delta, wholeDelta } from '../generation/cursor.js';
 import type { Generation } from '../generation/generation.js';
 import { doneFrame, EventStream, frame } from '../http/event-stream.js';
+import { sendJson } from '../http/json-reply.js';
 import { toApiError } from '../http/server.js';
-import { type RawJson, toRawJson } from '../json/stringify.js';
+import { LazyList } from '../json/stringify.js';
 
 /** A dialect's reply to one request. The stream's methods return event frames. */
 export interface View {
@@ -32,9 +33,7 @@ export async function deliver(
   if (generation.state === 'cancelled') return reply.hijack();
   if (generation.state === 'failed') throw generation.error;
   if (stream) return streamView(reply, generation, view, stallMs);
-  const body = await view.whole();
-  reply.raw.setTimeout(stallMs, () => reply.raw.destroy());
-  return body;
+  return sendJson(reply, await view.whole(), stallMs);
 }
 
 function streamView(reply: FastifyReply, generation: Generation, view: View, stallMs: number): void {
@@ -69,13 +68,7 @@ function streamView(reply: FastifyReply, generation: Generation, view: View, sta
   flush();
 }
 
-/** Builds and serializes each finished choice, letting other work in between, as a large reply takes a while. */
-export async function foldChoices(generation: Generation, build: (delta: Delta) => unknown): Promise<RawJson[]> {
-  const choices: RawJson[] = [];
-  let since = performance.now();
-  for (const record of generation.records) {
-    if (performance.now() - since > 5) since = await setImmediate().then(() => performance.now());
-    choices.push(toRawJson(build(wholeDelta(record))));
-  }
-  return choices;
+/** Every finished choice, built as it is written. */
+export function wholeChoices(generation: Generation, build: (delta: Delta) => unknown) {
+  return new LazyList(generation.records, (record) => build(wholeDelta(record)));
 }

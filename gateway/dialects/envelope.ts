@@ -49,7 +49,7 @@ export class Envelope {
     this.chunkStart = `data: ${JSON.stringify(this.head).slice(0, -1)},`;
   }
 
-  whole(choices: unknown[], extra?: object) {
+  whole(choices: unknown, extra?: object) {
     const { tokens, usage } = this.options;
     return { ...this.head, choices, usage: usage(), ...extra, metadata: tokens.metadata(), sglext: tokens.sglext() };
   }

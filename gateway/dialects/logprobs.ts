@@ -1,13 +1,21 @@
 // A record's logprobs in the shapes of OpenAI and vLLM.
+import { countCodePoints } from '../generation/code-points.js';
 import type { Delta } from '../generation/cursor.js';
 import { Detokenizer } from '../generation/detokenizer.js';
 import type { Alternatives, PromptRecord } from '../generation/prompt-record.js';
-import { RawJson } from '../json/stringify.js';
+import type { TokenRecord } from '../generation/token-record.js';
+import { LazyList, RawJson } from '../json/stringify.js';
 import type { Vocabulary } from '../model/vocabulary.js';
 
 /** The best `count` alternatives, or all of them. */
 export function pairsOf(top: Alternatives | undefined, count?: number): [id: number, logprob: number][] {
   return top?.tokenIds.slice(0, count).map((id, rank) => [id, top.logprobs[rank] as number]) ?? [];
+}
+
+/** A prompt's text, where a reply repeats it. */
+export interface Echo {
+  text: string;
+  codePoints: number;
 }
 
 export class LogprobsFormat {
@@ -17,77 +25,74 @@ export class LogprobsFormat {
     private readonly asIds = false,
   ) {}
 
-  /** The entries of chat and responses. */
-  content({ record, start, end }: Delta) {
-    const entry = (id: number, logprob: number) => ({
+  /** One output position's entry, on chat and responses. */
+  entry({ ids, logprobs, alternatives }: TokenRecord, position: number) {
+    const spell = (id: number, logprob: number) => ({
       token: this.name(id),
       logprob,
       bytes: Array.from(this.vocabulary.token(id).bytes),
     });
-    return record.ids.slice(start, end).map((id, offset) => ({
-      ...entry(id, record.logprobs[start + offset] as number),
-      top_logprobs: pairsOf(record.alternatives[start + offset]).map((pair) => entry(...pair)),
-    }));
+    const top_logprobs = pairsOf(alternatives[position]).map((pair) => spell(...pair));
+    return Object.assign(spell(ids[position] as number, logprobs[position] as number), { top_logprobs });
+  }
+
+  content({ record, start, end }: Delta) {
+    return new LazyList(record.ids.slice(start, end), (_id, offset) => this.entry(record, start + offset));
   }
 
   /** The parallel lists of completions. `echoed` is the prompt's text, if the reply starts with it. */
-  lists({ record, start, end }: Delta, echoed: string | undefined) {
-    const lists = {
-      tokens: [] as string[],
-      token_logprobs: [] as (number | null)[],
-      top_logprobs: [] as (Record<string, number> | null)[],
-      text_offset: [] as number[],
+  lists({ record, start, end }: Delta, echoed: Echo | undefined) {
+    const { prompt, input } = record;
+    const promptRows = (echoed && start === 0 ? this.offsetsIn(echoed.text, prompt.ids) : []).map(
+      (offset, position) => {
+        const score = input.scores?.[position - 1];
+        return { id: prompt.ids[position] as number, offset, logprob: score?.logprob, top: score?.top };
+      },
+    );
+    const outputRows = record.ids.slice(start, end).map((id, index) => {
+      const position = start + index;
+      const offset = (echoed?.codePoints ?? 0) + (record.textEnds[position - 1] ?? 0);
+      return { id, offset, logprob: record.logprobs[position], top: record.alternatives[position] };
+    });
+    const rows = promptRows.concat(outputRows);
+    return {
+      tokens: rows.map(({ id }) => this.name(id)),
+      token_logprobs: rows.map(({ logprob }) => logprob ?? null),
+      top_logprobs: new LazyList(rows, ({ id, logprob, top }) =>
+        logprob === undefined ? null : this.byName([...pairsOf(top, prompt.logprobs), [id, logprob]]),
+      ),
+      text_offset: rows.map(({ offset }) => offset),
     };
-    const add = (id: number, offset: number, logprob: number | undefined, top: Alternatives | undefined) => {
-      lists.tokens.push(this.name(id));
-      lists.token_logprobs.push(logprob ?? null);
-      lists.top_logprobs.push(
-        logprob === undefined ? null : this.byName([...pairsOf(top, record.prompt.logprobs), [id, logprob]]),
-      );
-      lists.text_offset.push(offset);
-    };
-    if (echoed !== undefined && start === 0) {
-      const { scores } = record.input;
-      const offsets = this.offsetsIn(echoed, record.prompt.ids);
-      record.prompt.ids.forEach((id, position) => {
-        const score = scores?.[position - 1];
-        add(id, offsets[position] as number, score?.logprob, score?.top);
-      });
-    }
-    for (let position = start; position < end; position++) {
-      const offset = (echoed?.length ?? 0) + (record.textEnds[position - 1] ?? 0);
-      add(record.ids[position] as number, offset, record.logprobs[position], record.alternatives[position]);
-    }
-    return lists;
   }
 
   /** vLLM's `prompt_logprobs`. Some clients take each entry's first value, so the prompt's own token comes first. */
-  prompt({ prompt, scores }: PromptRecord, count: number | undefined): RawJson | null | undefined {
+  prompt({ prompt, scores }: PromptRecord, count: number | undefined) {
     if (count === undefined) return undefined;
     if (!scores) return null;
     const field = (id: number, logprob: number, rank: number) =>
       `"${id}":${JSON.stringify({ logprob, rank, decoded_token: this.name(id) })}`;
-    const entries = scores.map(({ logprob, rank, top }, index) => {
-      const own = prompt.ids[index + 1] as number;
-      const others = pairsOf(top, count).flatMap(([id, value], place) =>
+    return new LazyList(prompt.ids, (own, position) => {
+      const score = scores[position - 1];
+      if (!score) return null;
+      const others = pairsOf(score.top, count).flatMap(([id, value], place) =>
         id === own ? [] : field(id, value, place + 1),
       );
-      return `{${[field(own, logprob, rank), ...others]}}`;
+      return new RawJson(`{${[field(own, score.logprob, score.rank), ...others]}}`);
     });
-    return new RawJson(`[${['null', ...entries]}]`);
   }
 
   /** Where each token starts in the text that it came from. What the tokenizer added, such as a BOS, takes no room. */
   private offsetsIn(text: string, ids: number[]): number[] {
     const detokenizer = new Detokenizer();
-    let end = 0;
+    let [end, codePoints] = [0, 0];
     return ids.map((id) => {
-      const start = end;
+      const [start, offset] = [end, codePoints];
       const token = this.vocabulary.token(id);
       const piece = detokenizer.push(token);
       if (text.startsWith(piece, start)) end += piece.length;
-      else if (!token.special) end = Math.min(text.length, start + piece.trimStart().length);
-      return start;
+      else if (!token.special) end += piece.trimStart().length;
+      codePoints += countCodePoints(text.slice(start, end));
+      return offset;
     });
   }
 

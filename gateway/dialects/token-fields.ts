@@ -4,7 +4,7 @@ import type { Delta } from '../generation/cursor.js';
 import type { Generation } from '../generation/generation.js';
 import type { PromptRecord } from '../generation/prompt-record.js';
 import type { TokenRecord } from '../generation/token-record.js';
-import { type RawJson, toRawJson } from '../json/stringify.js';
+import { LazyList, type RawJson, toRawJson } from '../json/stringify.js';
 
 /** `sglang` is the choices' SGLang fields and the IDs in `sglext`; `sglext` is the latter alone. */
 export const spellings = ['sglang', 'vllm', 'sglext'] as const;
@@ -70,7 +70,7 @@ export class TokenFields {
     } = this.flags;
     if (!all && !input && !output) return undefined;
     const { records } = this.generation;
-    const outputs = records.map((record) => record.ids);
+    const outputs = new LazyList(records, (record) => record.ids);
     return {
       prompt_token_ids: this.inSglext ? this.onlyPrompt() : undefined,
       completion_token_ids: this.inSglext ? outputs : undefined,

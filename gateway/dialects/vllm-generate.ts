@@ -1,4 +1,5 @@
 // vLLM's token-level route.
+
 import { z } from 'zod';
 import type { Delta } from '../generation/cursor.js';
 import { requestFields, requestIdOf, resolvePrompts } from '../generation/pipeline.js';
@@ -6,11 +7,12 @@ import type { PromptRecord } from '../generation/prompt-record.js';
 import { frame } from '../http/event-stream.js';
 import type { HttpServer } from '../http/server.js';
 import { unsupported } from '../http/validation.js';
+import { LazyList } from '../json/stringify.js';
 import { tokenIdsField } from '../model/tokenizer.js';
 import { choicesField, samplingFields, topLogprobsField } from '../sampling/fields.js';
 import { requestedGrammar, structuredOutputFields } from '../sampling/structured-output.js';
 import type { DialectContext } from './context.js';
-import { deliver, foldChoices } from './delivery.js';
+import { deliver, wholeChoices } from './delivery.js';
 import { streamOptionsField, usageOf } from './envelope.js';
 import { LogprobsFormat, pairsOf } from './logprobs.js';
 import { stopFields } from './token-fields.js';
@@ -71,7 +73,7 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
     const view = {
       whole: async () => ({
         ...head,
-        choices: await foldChoices(generation, choice),
+        choices: wholeChoices(generation, choice),
         usage: usageOf(generation),
         ...aboutPrompt(),
       }),
@@ -94,7 +96,7 @@ function entries({ record, start, end }: Delta) {
     logprob,
     rank,
   });
-  return record.ids.slice(start, end).map((id, offset) => {
+  return new LazyList(record.ids.slice(start, end), (id, offset) => {
     const top = pairsOf(record.alternatives[start + offset]).map(([other, logprob], place) =>
       entry(other, logprob, place + 1),
     );

@@ -1,7 +1,7 @@
 // The one path from a dialect's request to running sequences.
 import type { FastifyReply } from 'fastify';
 import { z } from 'zod';
-import { type ApiError, invalid } from '../errors.js';
+import { ApiError, invalid } from '../errors.js';
 import { limits } from '../limits.js';
 import type { Model } from '../model/model.js';
 import type { JobRunner } from '../pool/job.js';
@@ -59,6 +59,21 @@ export function resolvePrompts(
       cacheSalt: fields.cache_salt ?? '',
     };
   });
+}
+
+/** Each prompt of a batch takes its own copy of the settings to a worker. */
+export function checkSharedSettings(fields: SamplingFields, prompts: number): void {
+  const lists = [
+    Object.keys(fields.logit_bias ?? {}),
+    fields.allowed_token_ids,
+    fields.stop_token_ids,
+    fields.forced_token_ids,
+  ];
+  const total = prompts * lists.reduce((sum, list) => sum + (list?.length ?? 0), 0);
+  if (total > limits.settingTokens) {
+    const message = `The token IDs in the settings, times the prompts, come to ${total}; the limit is ${limits.settingTokens}`;
+    throw new ApiError('invalid', message);
+  }
 }
 
 /** The ID by which a request is logged and can be aborted. */

@@ -1,5 +1,6 @@
 import { v1 } from '../../proto/contract.js';
 import type { Vocabulary } from '../model/vocabulary.js';
+import { countCodePoints } from './code-points.js';
 import { Detokenizer } from './detokenizer.js';
 import { type Alternatives, finite, type Prompt, type PromptRecord } from './prompt-record.js';
 import { StopStrings } from './stop-strings.js';
@@ -34,7 +35,7 @@ export class TokenRecord {
   readonly versions: VersionSpan[] = [];
   /** The text that each token made certain, which lags behind while a character or a stop string is incomplete. */
   readonly released: string[] = [];
-  /** The length of the decoded text after each token. */
+  /** The length of the decoded text after each token, in code points. */
   readonly textEnds: number[] = [];
   /** The text that was still held back at the finish. */
   tail = '';
@@ -94,7 +95,7 @@ export class TokenRecord {
       (token.special && settings.skip_special_tokens && !markers.includes(token.text));
     const text = skipped ? '' : this.detokenizer.push(token);
     this.ids.push(id);
-    this.textEnds.push((this.textEnds.at(-1) ?? 0) + text.length);
+    this.textEnds.push((this.textEnds.at(-1) ?? 0) + countCodePoints(text));
     this.released.push(this.stopStrings.push(text, this.ids.length > settings.min_tokens));
 
     if (this.stopStrings.matched !== undefined) this.finish = { reason: 'stop', matched: this.stopStrings.matched };

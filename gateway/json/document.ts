@@ -73,7 +73,7 @@ export class JsonDocument {
       const item = (value as Record<string | number, unknown>)[key];
       if (typeof item === 'number' && Math.abs(item) <= Number.MAX_SAFE_INTEGER) continue;
       path.push(key);
-      if (typeof item === 'number' && typeof key === 'string') rounded.push([value, [...path]]);
+      if (typeof item === 'number') rounded.push([value, [...path]]);
       this.inspect(item, path, rounded);
       path.pop();
     }

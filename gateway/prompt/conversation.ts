@@ -92,5 +92,10 @@ export function parsedArguments(call: ToolCall): RawJson {
 /** The messages with the assistant's answer added, or joined to the last one if that was being continued. */
 export function withAnswer(messages: Message[], answer: Message, ending: Conversation['ending']): Message[] {
   const begun = ending === 'continue' ? messages.at(-1) : undefined;
-  return begun ? messages.with(-1, { ...answer, content: begun.content + answer.content }) : [...messages, answer];
+  if (!begun) return [...messages, answer];
+  return messages.with(-1, {
+    ...answer,
+    content: begun.content + answer.content,
+    reasoning: begun.reasoning ?? answer.reasoning,
+  });
 }

@@ -20,6 +20,9 @@ const stopString = z
   .string()
   .max(limits.stopCharacters)
   .refine((text) => text.isWellFormed(), 'holds half a character');
+/** Clients say "no limit" with the largest integer that they have. */
+const unbounded = (number: z.ZodNumber) =>
+  z.preprocess((value) => (typeof value === 'bigint' ? Number(value) : value), number);
 const penalty = z.number().min(-2).max(2);
 const scalar = z.union([z.string(), z.number(), z.boolean()]);
 
@@ -27,7 +30,7 @@ export const samplingFields = z
   .object({
     temperature: z.number().min(0).max(1e6),
     top_p: z.number().min(0).max(1),
-    top_k: z.int().min(-1),
+    top_k: unbounded(z.number().min(-1).refine(Number.isInteger, 'expected an integer')),
     min_p: z.number().min(0).max(1),
     seed: seedField,
     stop: z.union(
@@ -37,11 +40,13 @@ export const samplingFields = z
     stop_token_ids: tokenIdsField,
     ignore_eos: z.boolean(),
     max_tokens: countField,
+    max_completion_tokens: countField,
+    max_output_tokens: countField,
     min_tokens: countField,
     presence_penalty: penalty,
     frequency_penalty: penalty,
     repetition_penalty: z.number().min(1e-6).max(1e6),
-    logit_bias: z.record(z.string(), z.number()),
+    logit_bias: z.record(z.string(), unbounded(z.number())),
     allowed_token_ids: tokenIdsField,
     forced_token_ids: tokenIdsField.describe(
       'The output begins with these, each with the logprob that it would have had',
@@ -77,3 +82,6 @@ export const samplingFields = z
   .partial().shape;
 
 export type SamplingFields = z.infer<z.ZodObject<typeof samplingFields>>;
+
+export const requestedBudget = (fields: SamplingFields) =>
+  fields.max_output_tokens ?? fields.max_completion_tokens ?? fields.max_tokens;

@@ -3,7 +3,7 @@ import { ApiError, invalid } from '../errors.js';
 import { RawJson } from '../json/stringify.js';
 import type { Model } from '../model/model.js';
 import type { ModelDefaults } from './defaults.js';
-import type { SamplingFields } from './fields.js';
+import { requestedBudget, type SamplingFields } from './fields.js';
 
 /** Below this, dividing by the temperature overflows, and the draw is greedy in all but name. */
 const leastTemperature = 1e-5;
@@ -63,8 +63,10 @@ function resolveBias(model: Model, bias: Record<string, number>): Record<number,
 
 /** Truncates a prompt if asked, and settles its output's length. A default shrinks to fit; a request's own does not. */
 export function fitContext(promptIds: number[], fields: SamplingFields, defaults: ModelDefaults, context: number) {
-  const needed = fields.max_tokens ?? 1;
-  const keep = fields.truncate_prompt_tokens === -1 ? context - needed : fields.truncate_prompt_tokens;
+  const budget = requestedBudget(fields);
+  const needed = budget ?? 1;
+  const fitting = context - (budget ?? Math.min(defaults.max_tokens ?? 1, context - 1));
+  const keep = fields.truncate_prompt_tokens === -1 ? fitting : fields.truncate_prompt_tokens;
   if (keep !== undefined && keep > 0 && keep < promptIds.length) {
     promptIds = fields.truncation_side === 'right' ? promptIds.slice(0, keep) : promptIds.slice(-keep);
   }
@@ -73,10 +75,10 @@ export function fitContext(promptIds: number[], fields: SamplingFields, defaults
     const message =
       `This model's maximum context length is ${context} tokens, but the request needs ${promptIds.length + needed}: ` +
       `${promptIds.length} in the prompt and ${needed} for the output.`;
-    throw new ApiError('invalid', message, fields.max_tokens ? 'max_tokens' : 'prompt', 'context_length_exceeded');
+    throw new ApiError('invalid', message, budget ? 'max_tokens' : 'prompt', 'context_length_exceeded');
   }
   const usual = Math.max(defaults.max_tokens ?? context, fields.min_tokens ?? 0);
-  const maxTokens = fields.max_tokens ?? Math.min(usual, context - promptIds.length);
+  const maxTokens = budget ?? Math.min(usual, context - promptIds.length);
   const minTokens = fields.min_tokens ?? Math.min(defaults.min_tokens ?? 0, maxTokens);
   if (minTokens > maxTokens)
     throw invalid('min_tokens', `${minTokens} exceeds the output's budget of ${maxTokens} tokens`);

@@ -1,6 +1,6 @@
 // Tells which stored turn a request's messages go on from.
 import { createHash } from 'node:crypto';
-import { isObject } from '../json/document.js';
+import { isObject, JsonDocument } from '../json/document.js';
 import type { Conversation, Message } from '../prompt/conversation.js';
 import type { TurnHead } from './session-format.js';
 
@@ -10,10 +10,12 @@ export function digest(value: unknown): string {
 
 /** JSON text with its keys sorted and its spacing gone, or other text as it is. */
 function canonical(text: string): string {
-  const sorted = (_key: string, value: unknown) =>
-    isObject(value) ? Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1))) : value;
+  const sorted = (_key: string, value: unknown) => {
+    if (typeof value === 'bigint') return { '': String(value) };
+    return isObject(value) ? Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1))) : value;
+  };
   try {
-    return JSON.stringify(JSON.parse(text.trim() || '{}'), sorted);
+    return JSON.stringify(new JsonDocument(text.trim() || '{}', 'It').value, sorted);
   } catch {
     return text;
   }
@@ -49,8 +51,9 @@ export interface Candidates {
 export interface Lineage {
   /** The parent's place among the messages. */
   index: number;
-  /** From the root through the parent. */
-  path: TurnHead[];
+  parent: TurnHead;
+  /** The IDs of the turns from the root through the parent. */
+  path: string[];
   ambiguous: boolean;
 }
 
@@ -60,12 +63,14 @@ export interface Lineage {
  */
 export function findLineage(levels: Candidates[], named: string | undefined): Lineage | undefined {
   const viable = new Map<string | null, { head: TurnHead; score: number }>();
-  let deepest: (Omit<Lineage, 'path'> & { head: TurnHead }) | undefined;
-  for (const { index, message, heads } of levels) {
-    const reasoning = message.reasoning?.trim() ? reasoningDigest(message) : undefined;
+  let deepest: Omit<Lineage, 'path'> | undefined;
+  const given = levels.map(({ message }) => message.reasoning?.trim() && reasoningDigest(message));
+  for (const [depth, { index, message, heads }] of levels.entries()) {
+    const changed = (stored: string[]) =>
+      given.slice(depth + 1 - stored.length, depth + 1).some((sent, at) => sent && sent !== stored[at]);
     const scored = heads.flatMap((head) => {
       const inherited = head.parent === null ? 0 : viable.get(head.parent)?.score;
-      if (inherited === undefined || (reasoning && reasoning !== head.reasoning)) return [];
+      if (inherited === undefined || changed(head.reasoning)) return [];
       const sameCalls = message.toolCalls?.filter((call) => head.callIds.includes(call.id)).length ?? 0;
       return [{ head, score: head.id === named ? Number.POSITIVE_INFINITY : inherited + sameCalls }];
     });
@@ -73,10 +78,12 @@ export function findLineage(levels: Candidates[], named: string | undefined): Li
     const top = scored.reduce((most, { score }) => Math.max(most, score), 0);
     const best = scored.filter(({ score }) => score === top).map(({ head }) => head);
     const head = best.at(-1);
-    if (head) deepest = { index, head, ambiguous: best.some(({ tokens }) => tokens !== head.tokens) };
+    if (head) deepest = { index, parent: head, ambiguous: best.some(({ tokens }) => tokens !== head.tokens) };
   }
   if (!deepest) return undefined;
-  const path: TurnHead[] = [];
-  for (let head: TurnHead | undefined = deepest.head; head; head = viable.get(head.parent)?.head) path.push(head);
-  return { index: deepest.index, path: path.reverse(), ambiguous: deepest.ambiguous };
+  const path: string[] = [];
+  for (let head: TurnHead | undefined = deepest.parent; head; head = viable.get(head.parent)?.head) {
+    path.unshift(...head.begunBy, head.id);
+  }
+  return { ...deepest, path };
 }

@@ -25,6 +25,8 @@ export interface TurnRequest {
   /** The turn that the client said it goes on from. */
   namedParent?: string;
   retry?: RetryMarks;
+  /** The record is known to be empty, so the store is not asked until the commit. */
+  empty?: boolean;
 }
 
 export interface FinishedExchange {
@@ -52,43 +54,33 @@ export async function openTurn(store: Store, model: Model, request: TurnRequest)
 
   const { messages, ending, tools } = conversation;
   const chain = hashChain(model.template.source(tools.length > 0), conversation);
-  // A message that is being continued is not a finished turn.
-  const finished = ending === 'continue' ? messages.slice(0, -1) : messages;
-  const spoken = finished.flatMap((message, index) => (message.role === 'assistant' ? [{ index, message }] : []));
-  const lists =
-    spoken.length > 0
-      ? await store.read(
-          key,
-          spoken.map(({ index }) => `history:${chain[index + 1]}`),
-        )
-      : [];
-  const levels = spoken.map((level, depth) => ({
-    ...level,
-    heads: (lists[depth] ?? []).flatMap((item): TurnHead[] => JSON.parse(item)),
-  }));
+  const spoken = messages.flatMap((message, index) => (message.role === 'assistant' ? [{ index, message }] : []));
+  const lists = spoken.map(({ index }) => `history:${chain[index + 1]}`);
+  const found = lists.length > 0 && !request.empty ? await store.read(key, lists) : [];
+  /** The place that the answer takes among the messages. */
+  const own = ending === 'continue' ? messages.length - 1 : messages.length;
+  const levels = spoken.map((level, depth) => {
+    const heads = (found[depth] ?? []).flatMap((item): TurnHead[] => JSON.parse(item));
+    return { ...level, heads: heads.filter((head) => level.index < own || head.cut) };
+  });
   const lineage = findLineage(levels, request.namedParent);
-  const parent = lineage?.path.at(-1);
+  const parent = lineage?.parent;
+  /** The parent, if this request goes on with the very message that it began. */
+  const resumed = lineage?.index === own ? parent : undefined;
+  const unmatched = spoken.filter(({ index }) => index > (lineage?.index ?? -1));
 
-  const before = lineage
-    ? await readPath(
-        store,
-        key,
-        lineage.path.map((head) => head.id),
-      )
-    : [];
-  const added = lineage
-    ? await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number)
-    : await model.encodeConversation(conversation, request.addSpecialTokens);
-  const unmatched = messages.findLastIndex(({ role }) => role === 'assistant') > (lineage?.index ?? -1);
+  const before = lineage ? await readPath(store, key, lineage.path) : [];
+  let added: number[] = [];
+  if (!lineage) added = await model.encodeConversation(conversation, request.addSpecialTokens);
+  else if (!resumed) added = await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number);
   const placement: Placement = {
     parent: parent?.id ?? null,
-    match: parent ? (unmatched ? 'partial' : 'continued') : spoken.length > 0 ? 'unknown' : 'new',
+    match: unmatched.length > 0 ? (parent ? 'partial' : 'unknown') : parent ? 'continued' : 'new',
     ambiguous: lineage?.ambiguous ?? false,
   };
-
-  /** The hash that the conversation has once the client adds `message` to it. */
-  const hashAfter = (message: Message) =>
-    extendHash(chain[finished.length] as string, withAnswer(messages, message, ending).at(-1) as Message);
+  const earlierReasoning =
+    resumed?.reasoning.slice(0, -1) ??
+    unmatched.flatMap(({ index, message }) => (index < own ? reasoningDigest(message) : []));
 
   return {
     promptIds: model.tokenizer.check(before.concat(added), 'messages'),
@@ -96,17 +88,21 @@ export async function openTurn(store: Store, model: Model, request: TurnRequest)
     async commit(exchange) {
       const heads = new Map<string, TurnHead[]>();
       const prompt = digest([parent?.tokens, added]);
-      exchange.messages.forEach((message, choice) => {
-        const list = `history:${hashAfter(message)}`;
+      for (const { index, ids, finish } of exchange.records) {
+        const message = withAnswer(messages, exchange.messages[index] as Message, ending)[own] as Message;
+        const list = `history:${extendHash(chain[own] as string, message)}`;
+        const callIds = message.toolCalls?.map((call) => call.id) ?? [];
         const head = {
-          id: turnId(exchange.id, choice),
-          parent: placement.parent,
-          callIds: message.toolCalls?.map((call) => call.id) ?? [],
-          reasoning: reasoningDigest(message),
-          tokens: digest([prompt, exchange.records[choice]?.ids]),
+          id: turnId(exchange.id, index),
+          parent: resumed ? resumed.parent : placement.parent,
+          begunBy: resumed ? [...resumed.begunBy, resumed.id] : [],
+          cut: finish?.reason !== 'stop' && message.content !== '' && callIds.length === 0,
+          callIds,
+          reasoning: [...earlierReasoning, reasoningDigest(message)],
+          tokens: digest([prompt, ids]),
         };
         heads.set(list, [...(heads.get(list) ?? []), head]);
-      });
+      }
       const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
       items.set(`exchange:${exchange.id}`, JSON.stringify(toStored(exchange, placement, added)));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;

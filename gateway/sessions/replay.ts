@@ -7,8 +7,8 @@ import { finishReasons } from '../generation/token-record.js';
 import type { Choice, JobRunner } from '../pool/job.js';
 import type { Store } from '../store/store.js';
 import { digest } from './history.js';
-import { locateTurn, type StoredExchange, type StoredTurn } from './session-format.js';
-import { parseExchange, readExchanges, readPath } from './session-record.js';
+import type { StoredExchange, StoredTurn } from './session-format.js';
+import { readWithPrompt } from './session-record.js';
 
 export interface RetryMarks {
   /** A digest of the route and the body. */
@@ -33,14 +33,8 @@ export async function findReplay(store: Store, key: string, { body, idempotencyK
   if (id === undefined) return undefined;
   if (!sameBody.includes(id)) throw invalid('Idempotency-Key', 'was used before in this session, for another request');
 
-  const read = async (exchange: string) => parseExchange((await readExchanges(store, key, [exchange]))[0] as string);
-  const replay = await read(id);
-  const path: string[] = [];
-  for (let { parent } = replay.placement; parent; { parent } = (await read(locateTurn(parent).exchange)).placement) {
-    path.unshift(parent);
-  }
-  const before = path.length > 0 ? await readPath(store, key, path) : [];
-  return { replay, placement: replay.placement, promptIds: before.concat(replay.promptIds) };
+  const { exchange, promptIds } = await readWithPrompt(store, key, id);
+  return { replay: exchange, placement: exchange.placement, promptIds };
 }
 
 /** Stands in for the pool, so that the reply is built by the same code as the first time. */

@@ -53,10 +53,15 @@ export interface StoredExchange {
 /** Enough of a turn to choose among those with one text. */
 export interface TurnHead {
   id: string;
+  /** The nearest turn before it that ends an earlier message. */
   parent: string | null;
+  /** The turns that began this same message, and were cut short. */
+  begunBy: string[];
+  /** Whether it was cut short in its content, and so can be continued token for token. */
+  cut: boolean;
   callIds: string[];
-  /** A digest of its reasoning. */
-  reasoning: string;
+  /** A digest of the reasoning of each assistant message after the parent's, its own last. */
+  reasoning: string[];
   /** A digest of all token IDs from the root through this turn. */
   tokens: string;
 }

@@ -7,29 +7,34 @@ export const parseExchange = (json: string) => readFormat<StoredExchange>(json, 
 
 /** The exchanges with these IDs, as stored. */
 export async function readExchanges(store: Store, key: string, ids: string[]): Promise<string[]> {
-  const lists = await store.read(
-    key,
-    ids.map((id) => `exchange:${id}`),
-  );
-  return lists.map(([json]) => {
-    if (json === undefined)
-      throw new ApiError('conflict', 'The session was deleted or expired while it was being read');
+  const lists = ids.map((id) => `exchange:${id}`);
+  return (await store.read(key, lists)).map(([json]) => {
+    if (json === undefined) throw new ApiError('conflict', 'The session was deleted or expired while it was read');
     return json;
   });
 }
 
+const tokensOf = ({ promptIds, turns }: StoredExchange, choice: number) =>
+  promptIds.concat((turns[choice] as StoredTurn).tokenIds);
+
 /** The token IDs of a line of turns, from its root. */
 export async function readPath(store: Store, key: string, turnIds: string[]): Promise<number[]> {
   const places = turnIds.map(locateTurn);
-  const exchanges = (
-    await readExchanges(
-      store,
-      key,
-      places.map((place) => place.exchange),
-    )
-  ).map(parseExchange);
-  return places.flatMap(({ choice }, depth) => {
-    const { promptIds, turns } = exchanges[depth] as StoredExchange;
-    return promptIds.concat((turns[choice] as StoredTurn).tokenIds);
-  });
+  const ids = places.map((place) => place.exchange);
+  const exchanges = (await readExchanges(store, key, ids)).map(parseExchange);
+  return places.flatMap(({ choice }, depth) => tokensOf(exchanges[depth] as StoredExchange, choice));
+}
+
+/** An exchange and its whole prompt, found by following its parents one read at a time. */
+export async function readWithPrompt(store: Store, key: string, id: string) {
+  const read = async (id: string) => parseExchange((await readExchanges(store, key, [id]))[0] as string);
+  const exchange = await read(id);
+  const runs = [exchange.promptIds];
+  for (let { parent } = exchange.placement; parent; ) {
+    const place = locateTurn(parent);
+    const ancestor = await read(place.exchange);
+    runs.push(tokensOf(ancestor, place.choice));
+    parent = ancestor.placement.parent;
+  }
+  return { exchange, promptIds: runs.reverse().flat() };
 }

@@ -13,7 +13,7 @@ import {
   templateFields,
   templateOptions,
 } from '../../prompt/conversation.js';
-import { choicesField, countField, nameField, samplingFields, topLogprobsField } from '../../sampling/fields.js';
+import { choicesField, nameField, samplingFields, topLogprobsField } from '../../sampling/fields.js';
 import { requestedGrammar, schemaField, structuredOutputFields } from '../../sampling/structured-output.js';
 import { clientFields, streamOptionsField } from '../envelope.js';
 import { tokenFlagFields } from '../token-fields.js';
@@ -65,7 +65,6 @@ export const chatRequest = conversationRequest.extend({
   tool_choice: toolChoice.optional(),
   parallel_tool_calls: z.boolean().optional(),
   separate_reasoning: z.boolean().optional(),
-  max_completion_tokens: countField.optional(),
   n: choicesField.optional(),
   logprobs: z.union([z.boolean(), topLogprobsField], 'expected true or false').optional(),
   top_logprobs: topLogprobsField.optional(),

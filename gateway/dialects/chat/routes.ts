@@ -19,7 +19,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
       const session = sessionOf(request, body);
       const exchange = await Exchange.start(context.pipeline, reply, model, {
         conversation,
-        fields: { ...body, max_tokens: body.max_completion_tokens ?? body.max_tokens },
+        fields: body,
         output: toOutputRequest(body, document),
         n: body.n ?? 1,
         logprobs: wantedLogprobs(body),

@@ -1,8 +1,8 @@
 import type { Exchange } from '../../assistant/exchange.js';
 import type { Part } from '../../assistant/message-parser.js';
-import type { Delta } from '../../generation/cursor.js';
+import { type Delta, wholeDelta } from '../../generation/cursor.js';
 import type { PromptRecord } from '../../generation/prompt-record.js';
-import { foldChoices, type View } from '../delivery.js';
+import { type View, wholeChoices } from '../delivery.js';
 import { Envelope, usageOf } from '../envelope.js';
 import { LogprobsFormat } from '../logprobs.js';
 import { metaInfo } from '../sglang/meta-info.js';
@@ -45,8 +45,8 @@ export class ChatView implements View {
   }
 
   async whole() {
-    const choices = await foldChoices(this.exchange.generation, (delta) => {
-      this.exchange.parse(delta);
+    for (const record of this.exchange.generation.records) this.exchange.parse(wholeDelta(record));
+    const choices = wholeChoices(this.exchange.generation, (delta) => {
       const { content, reasoning, toolCalls } = this.exchange.message(delta.record);
       const message = {
         role: 'assistant',
@@ -107,13 +107,15 @@ export class ChatView implements View {
 
   private choice(delta: Delta) {
     const { record, finish, start, end } = delta;
-    const called = finish?.reason === 'stop' && this.exchange.message(record).toolCalls.length > 0;
+    const { exchange } = this;
+    const called =
+      finish?.reason === 'stop' && exchange.message(record).toolCalls.length > 0 && !exchange.isCallCut(record);
     return {
       index: record.index,
       logprobs:
         this.withLogprobs && (start < end || !this.body.stream) ? { content: this.format.content(delta) } : null,
       finish_reason: called ? 'tool_calls' : (finish?.reason ?? null),
-      ...stopFields(delta, this.exchange.generation),
+      ...stopFields(delta, exchange.generation),
       ...this.tokens.output(delta),
       meta_info: finish && this.body.return_meta_info ? metaInfo({ ...delta, start: 0 }) : undefined,
     };

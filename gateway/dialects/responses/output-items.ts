@@ -45,11 +45,14 @@ export class OutputItems {
     else this.extend(this.open?.kind === part.kind ? this.open : this.begin(part.kind), part.text, takeTokens());
   }
 
-  /** `rest` are the last tokens, such as the EOS, which brought no text but still need an event. */
-  finish(status: Status, rest: Tokens): void {
+  get openKind(): OpenItem['kind'] | undefined {
+    return this.open?.kind;
+  }
+
+  /** Tokens that brought no text, such as a marker or the EOS, still need an event. */
+  account(tokens: Tokens): void {
     const item = this.open ?? this.begin('text');
-    if (rest.ids?.length || rest.logprobs.length > 0) this.extend(item, '', rest);
-    this.end(status);
+    if (tokens.ids?.length || tokens.logprobs.length > 0) this.extend(item, '', tokens);
   }
 
   private begin(kind: OpenItem['kind'], call?: OpenItem['call']): OpenItem {
@@ -79,7 +82,7 @@ export class OutputItems {
     this.emit(`${spellings[item.kind].event}.delta`, fields);
   }
 
-  private end(status: Status): void {
+  end(status: Status): void {
     const item = this.open;
     if (!item) return;
     const { kind, text, logprobs, call } = item;

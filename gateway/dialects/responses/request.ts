@@ -6,7 +6,7 @@ import type { JsonDocument } from '../../json/document.js';
 import { toRawJson } from '../../json/stringify.js';
 import { limits } from '../../limits.js';
 import { type Tool, templateFields } from '../../prompt/conversation.js';
-import { countField, nameField, samplingFields, topLogprobsField } from '../../sampling/fields.js';
+import { nameField, requestedBudget, samplingFields, topLogprobsField } from '../../sampling/fields.js';
 import { requestedGrammar, schemaField, structuredOutputFields } from '../../sampling/structured-output.js';
 import { functionType } from '../chat/request.js';
 import { clientFields, streamOptionsField } from '../envelope.js';
@@ -54,7 +54,6 @@ export const responseRequest = z.object({
   parallel_tool_calls: z.boolean().default(true),
   separate_reasoning: z.boolean().default(true),
   text: z.object({ format: textFormat.nullish() }).optional(),
-  max_output_tokens: countField.optional(),
   include: z.array(z.string()).default([]),
   top_logprobs: topLogprobsField.optional(),
   metadata: z.record(z.string(), z.string()).optional(),
@@ -128,7 +127,7 @@ export function echoedFields(body: ResponseRequest, tools: Tool[]) {
     },
     reasoning: { effort: body.reasoning_effort ?? body.reasoning?.effort ?? null, summary: null },
     top_logprobs: body.top_logprobs ?? 0,
-    max_output_tokens: body.max_output_tokens ?? body.max_tokens ?? null,
+    max_output_tokens: requestedBudget(body) ?? null,
     max_tool_calls: null,
     truncation: 'disabled',
     background: false,

@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { Exchange } from '../../assistant/exchange.js';
 import { ApiError, invalid } from '../../errors.js';
 import type { TokenRecord } from '../../generation/token-record.js';
-import { type HttpServer, randomId } from '../../http/server.js';
+import type { HttpServer } from '../../http/server.js';
 import type { RawJson } from '../../json/stringify.js';
 import { templateOptions, withAnswer } from '../../prompt/conversation.js';
 import { openTurn } from '../../sessions/open-turn.js';
@@ -20,7 +20,7 @@ import {
   toTools,
   wantedLogprobs,
 } from './request.js';
-import { StoredResponses } from './stored-responses.js';
+import { newChainKey, StoredResponses } from './stored-responses.js';
 import { ResponseView } from './view.js';
 
 export function addResponseRoutes(server: HttpServer, context: DialectContext): void {
@@ -63,27 +63,28 @@ async function createResponse(
       ? [{ role: 'user', content: body.input }]
       : toMessages(await stored.resolve(body.input));
   const instructions = body.instructions ? [{ role: 'system', content: body.instructions }] : [];
+  const messages = [...(history?.messages ?? []), ...added];
   const conversation = {
-    messages: [...instructions, ...(history?.messages ?? []), ...added],
+    messages: [...instructions, ...messages],
     tools: toTools(body, document),
     ...templateOptions(body, document),
   };
   if (conversation.messages.length === 0) throw invalid('input', 'has no message');
 
   // A chain is a session without a name. Its first turn is recorded only if it is to be stored.
-  const chain = history?.chain ?? `chain:${randomId()}`;
-  const turns = session?.key ?? history?.turns ?? chain;
+  const key = session?.key ?? history?.key ?? newChainKey();
   const exact = (session || history || body.store !== false) && body.truncate_prompt_tokens === undefined;
   const place = {
     ...session,
-    key: turns,
+    key,
+    empty: !session && !history,
     conversation,
     namedParent: history?.turn,
     addSpecialTokens: body.add_special_tokens,
   };
   const exchange = await Exchange.start(context.pipeline, reply, model, {
     conversation,
-    fields: { ...body, max_tokens: body.max_output_tokens ?? body.max_tokens },
+    fields: body,
     output: toOutputRequest(body, document),
     n: 1,
     logprobs: wantedLogprobs(body),
@@ -93,12 +94,15 @@ async function createResponse(
   const commit = async (response: RawJson) => {
     if (session) await exchange.commit('responses');
     if (body.store === false) return false;
-    const answer = exchange.message(exchange.generation.records[0] as TokenRecord);
-    const messages = withAnswer(added, answer, conversation.ending);
+    const record = exchange.generation.records[0] as TokenRecord;
     try {
       if (!session) await exchange.commit('responses');
-      const turn = exchange.session?.turns[0];
-      await stored.add(`resp_${exchange.id}`, body.previous_response_id, { chain, turns, turn, messages }, response);
+      await stored.add(`resp_${exchange.id}`, response, {
+        key,
+        turn: exchange.session?.turns[0],
+        messages: withAnswer(messages, exchange.message(record), conversation.ending),
+        promptIds: record.prompt.ids,
+      });
       return true;
     } catch (error) {
       // Storing is the default, but a request that did not ask for it should not lose its sample to it.

@@ -1,35 +1,45 @@
 // Stored responses, format 1. Each is the record `response:ID`, whose list `response` has one StoredResponse.
 //
-// Responses that go on from one another share the record `chain:ID` of the first, so that each adds only its own
-// messages, and deleting one does not break those after it. Its list `links` has `[ID, previous ID]` for each, and
-// `messages:ID` what that one added. Outside a session, the record holds the chain's turns too, as a session would.
+// Its conversation lies in a shared record: its session's, or else one that holds a chain of responses and their turns
+// as a session would. So each response adds only what is new, and deleting one does not break those after it.
+//
+//   message:HASH   a message, under the hash of the conversation through it
+//   links          for each response, a [hash, hash before it] for every message that it added
 import { ApiError } from '../../errors.js';
+import { randomId } from '../../http/server.js';
 import { RawJson } from '../../json/stringify.js';
 import type { Message } from '../../prompt/conversation.js';
-import { readFormat } from '../../sessions/session-format.js';
+import { digest } from '../../sessions/history.js';
+import { locateTurn, readFormat } from '../../sessions/session-format.js';
+import { readWithPrompt } from '../../sessions/session-record.js';
 import type { Store } from '../../store/store.js';
 import type { InputItem, Item } from './items.js';
 import { locateItem } from './output-items.js';
 
 const responseFormat = 1;
+const chainPrefix = 'chain:';
 
-interface StoredResponse {
-  format: typeof responseFormat;
-  /** The key of its chain's record. */
-  chain: string;
-  /** The key of the record that holds its turn, and the turn's ID. */
-  turns: string;
+/** Where a response's conversation is. */
+export interface Place {
+  /** The shared record's key. */
+  key: string;
+  /** Its turn in that record. A response to a truncated prompt has none. */
   turn: string | undefined;
-  /** The response object as JSON text. */
-  json: string;
 }
 
-export interface History extends Omit<StoredResponse, 'format' | 'json'> {
-  /** Without any instructions, which are not carried over. */
-  messages: Message[];
+interface StoredResponse extends Place {
+  format: typeof responseFormat;
+  /** The hash of its last message. */
+  last: string;
+  /** The response's JSON text, cut wherever it lists the prompt's IDs, which the turns already hold. */
+  json: string[];
 }
 
-function notFound(id: string, param: string | null = null): ApiError {
+type Link = [hash: string, before: string];
+
+export const newChainKey = () => chainPrefix + randomId();
+
+function notFound(id: string, param: string | null): ApiError {
   return new ApiError(
     'notFound',
     `There is no stored response "${id}"; it may have expired`,
@@ -47,38 +57,39 @@ export class StoredResponses {
   }
 
   async get(id: string): Promise<RawJson> {
-    return new RawJson((await this.read(id)).json);
+    const { key, turn, json } = await this.read(id);
+    const prompt =
+      turn && json.length > 1 && (await readWithPrompt(this.store, key, locateTurn(turn).exchange)).promptIds;
+    return new RawJson(json.join(JSON.stringify(prompt)));
   }
 
   async delete(id: string): Promise<void> {
-    const { chain } = await this.read(id);
-    const [links = []] = await this.store.read(chain, ['links']);
+    const { key, links } = await this.read(id);
     await this.store.delete(`response:${id}`);
-    if (links.length === 1) await this.store.delete(chain);
+    if (links.length === 1 && key.startsWith(chainPrefix)) await this.store.delete(key);
   }
 
-  /** The conversation through the response with this ID. */
-  async history(id: string): Promise<History> {
-    const { chain, turns, turn } = await this.read(id, 'previous_response_id');
-    const [links = []] = await this.store.read(chain, ['links']);
-    const previous = new Map(links.map((link): [string, string | null] => JSON.parse(link)));
+  /** The conversation through a response, without any instructions, which are not carried over. */
+  async history(id: string): Promise<Place & { messages: Message[] }> {
+    const { key, turn, last, links } = await this.read(id, 'previous_response_id');
+    const before = new Map(links.flat());
     const path: string[] = [];
-    for (let link: string | null | undefined = id; link; link = previous.get(link)) path.unshift(`messages:${link}`);
-    const messages = (await this.store.read(chain, path)).flatMap(([json]): Message[] => {
+    for (let hash: string | undefined = last; hash; hash = before.get(hash)) path.push(`message:${hash}`);
+    const messages = (await this.store.read(key, path.reverse())).map(([json]): Message => {
       if (json === undefined) throw notFound(id, 'previous_response_id');
       return JSON.parse(json);
     });
-    return { chain, turns, turn, messages };
+    return { key, turn, messages };
   }
 
   /** Replaces each reference by the output item that it names. */
   resolve(items: InputItem[]): Promise<Item[]> {
     const outputs = new Map<string, Promise<Item[]>>();
+    const readOutput = async (id: string) => JSON.parse((await this.read(id, 'input')).json.join('[]')).output;
     const resolved = items.map(async (item) => {
       if (item.type !== 'item_reference') return item;
       const { responseId, index } = locateItem(item.id);
-      const output =
-        outputs.get(responseId) ?? this.read(responseId, 'input').then(({ json }) => JSON.parse(json).output);
+      const output = outputs.get(responseId) ?? readOutput(responseId);
       outputs.set(responseId, output);
       const found: Item | undefined = (await output)[index];
       if (!found) throw new ApiError('notFound', `There is no stored item "${item.id}"`, 'input');
@@ -87,21 +98,42 @@ export class StoredResponses {
     return Promise.all(resolved);
   }
 
-  /** `added.messages` are this response's input and output. Storing a response again changes nothing. */
-  async add(id: string, previous: string | undefined, added: History, response: RawJson): Promise<void> {
-    const { messages, ...place } = added;
-    const link = new Map([
-      ['links', JSON.stringify([id, previous ?? null])],
-      [`messages:${id}`, JSON.stringify(messages)],
-    ]);
-    await this.store.append(place.chain, link, { unless: `messages:${id}` });
-    const stored: StoredResponse = { format: responseFormat, ...place, json: response.text };
+  /** `messages` end with the response's own. Storing a response again changes nothing. */
+  async add(
+    id: string,
+    response: RawJson,
+    { messages, promptIds, ...place }: Place & { messages: Message[]; promptIds: number[] },
+  ): Promise<void> {
+    const known = new Map((await this.readLinks(place.key)).flat());
+    const items = new Map<string, string>();
+    const links: Link[] = [];
+    let last = '';
+    for (const message of messages) {
+      const { role, content, name, reasoning, toolCalls = [], toolCallId } = message;
+      const before = last;
+      last = digest([before, role, content, name, reasoning, toolCalls, toolCallId]);
+      if (known.has(last)) continue;
+      items.set(`message:${last}`, JSON.stringify(message));
+      links.push([last, before]);
+    }
+    await this.store.append(place.key, items.set('links', JSON.stringify(links)));
+    const json = place.turn ? response.text.split(JSON.stringify(promptIds)) : [response.text];
+    const stored: StoredResponse = { format: responseFormat, ...place, last, json };
     await this.store.append(`response:${id}`, new Map([['response', JSON.stringify(stored)]]), { unless: 'response' });
   }
 
-  private async read(id: string, param?: string): Promise<StoredResponse> {
+  /** A response is gone once its shared record is, as when its session has been deleted. */
+  private async read(id: string, param: string | null = null) {
     const [[json] = []] = await this.store.read(`response:${id}`, ['response']);
     if (json === undefined) throw notFound(id, param);
-    return readFormat<StoredResponse>(json, responseFormat);
+    const stored = readFormat<StoredResponse>(json, responseFormat);
+    const links = await this.readLinks(stored.key);
+    if (!links.flat().some(([hash]) => hash === stored.last)) throw notFound(id, param);
+    return { ...stored, links };
+  }
+
+  private async readLinks(key: string): Promise<Link[][]> {
+    const [items = []] = await this.store.read(key, ['links']);
+    return items.map((item) => JSON.parse(item));
   }
 }

@@ -55,13 +55,19 @@ export class ResponseView implements View {
   /** Tokens are parsed one by one, so that each lands in the same item however they were grouped. */
   frames({ record, start, end, finish }: Delta): string {
     const parse = (delta: Delta) => {
-      for (const part of this.exchange.parse(delta)) this.items.add(part, () => this.takeTokens(delta.end));
+      for (const part of this.exchange.parse(delta)) {
+        const leavesReasoning = this.items.openKind === 'reasoning' && part.kind !== 'reasoning';
+        if (leavesReasoning) this.items.account(this.takeTokens(this.exchange.reasoningTokens));
+        this.items.add(part, () => this.takeTokens(delta.end));
+      }
     };
     for (let position = start; position < end; position++)
       parse({ record, start: position, end: position + 1, finish: undefined });
     if (finish) {
       parse({ record, start: end, end, finish });
-      this.items.finish(this.status, this.takeTokens(end));
+      this.items.account(this.takeTokens(end));
+      const wholeCall = this.items.openKind === 'arguments' && !this.exchange.isCallCut(record);
+      this.items.end(wholeCall ? 'completed' : this.status);
     }
     return this.takeEvents();
   }
@@ -75,12 +81,14 @@ export class ResponseView implements View {
   fail({ body: { error } }: ApiError): string {
     const details = { code: error.code ?? error.type, message: error.message };
     this.emit('error', { ...details, param: error.param, error });
-    this.emit('response.failed', { response: { ...this.response('failed'), error: details, store: false } });
+    this.emit('response.failed', {
+      response: { ...this.response('failed'), ...this.results(), error: details, store: false },
+    });
     return this.takeEvents();
   }
 
   private get status() {
-    return this.record.finish?.reason === 'stop' ? 'completed' : 'incomplete';
+    return this.record.finish?.reason === 'stop' && !this.exchange.isCallCut(this.record) ? 'completed' : 'incomplete';
   }
 
   private async commit(): Promise<RawJson> {
@@ -91,11 +99,12 @@ export class ResponseView implements View {
 
   private takeTokens(end: number): Tokens {
     const { record, accounted: start } = this;
-    this.accounted = end;
+    this.accounted = Math.max(start, end);
+    const ids = record.ids.slice(start, end);
     return {
-      ids: this.body.return_token_ids ? record.ids.slice(start, end) : undefined,
+      ids: this.body.return_token_ids ? ids : undefined,
       logprobs:
-        wantedLogprobs(this.body) === undefined ? [] : this.format.content({ record, start, end, finish: undefined }),
+        wantedLogprobs(this.body) === undefined ? [] : ids.map((_, at) => this.format.entry(record, start + at)),
     };
   }
 
@@ -111,7 +120,7 @@ export class ResponseView implements View {
 
   private response(status: string) {
     const { temperature, top_p, presence_penalty, frequency_penalty } = this.record.prompt.settings;
-    const reason = this.record.finish?.reason === 'abort' ? 'abort' : 'max_output_tokens';
+    const reason = this.record.finish?.reason === 'length' ? 'max_output_tokens' : this.record.finish?.reason;
     return {
       id: `resp_${this.exchange.id}`,
       object: 'response',
@@ -129,7 +138,7 @@ export class ResponseView implements View {
     };
   }
 
-  /** The fields that only a finished response has. */
+  /** The fields that a response has once it has ended. */
   private results() {
     const { record, body, exchange } = this;
     const { promptTokens, cachedTokens, outputTokens } = countTokens(exchange.generation);

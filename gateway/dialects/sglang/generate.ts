@@ -1,8 +1,10 @@
 // SGLang's token-level route.
+
 import { z } from 'zod';
 import { ApiError, invalid } from '../../errors.js';
-import { type Delta, textOf } from '../../generation/cursor.js';
-import { requestFields, requestIdOf, resolvePrompts } from '../../generation/pipeline.js';
+import { type Delta, textOf, wholeDelta } from '../../generation/cursor.js';
+import { checkSharedSettings, requestFields, requestIdOf, resolvePrompts } from '../../generation/pipeline.js';
+import type { TokenRecord } from '../../generation/token-record.js';
 import { frame } from '../../http/event-stream.js';
 import type { HttpServer } from '../../http/server.js';
 import { unsupported } from '../../http/validation.js';
@@ -18,7 +20,7 @@ import {
 } from '../../sampling/fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../sampling/structured-output.js';
 import type { DialectContext } from '../context.js';
-import { deliver, foldChoices } from '../delivery.js';
+import { deliver, wholeChoices } from '../delivery.js';
 import { metaInfo } from './meta-info.js';
 
 /** One value for the whole batch, or one for each prompt. */
@@ -31,6 +33,7 @@ const samplingParams = z.object({
   sampling_seed: seedField.optional(),
   n: choicesField.optional(),
   ...samplingFields,
+  prompt_logprobs: z.never('use return_logprob and logprob_start_len on this route').optional(),
   ...structuredOutputFields,
 });
 
@@ -79,6 +82,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       return value[index] as Value;
     };
 
+    if (!Array.isArray(body.sampling_params)) checkSharedSettings(body.sampling_params ?? {}, given.length);
     const batch = await Promise.all(given.map((prompt) => model.encodePrompt(prompt, param)));
     const prompts = batch.flatMap((ids, index) => {
       const params = pick('sampling_params', body.sampling_params, index) ?? {};
@@ -119,10 +123,8 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       index,
     });
     const view = {
-      whole: async () => {
-        const results = await foldChoices(generation, (delta) => result(delta));
-        return many ? results : results[0];
-      },
+      whole: async () =>
+        many ? wholeChoices(generation, result) : result(wholeDelta(generation.records[0] as TokenRecord)),
       frames: (delta: Delta) =>
         frame(
           result(context.incrementalGenerate ? delta : { ...delta, start: 0 }, many ? delta.record.index : undefined),

@@ -120,4 +120,30 @@ t.test('truncate_prompt_tokens keeps the end, or the start', async (t) => {
   t.strictSame(await kept({ truncate_prompt_tokens: 3 }), prompt.slice(-3));
   t.strictSame(await kept({ truncate_prompt_tokens: 3, truncation_side: 'right' }), [0, 1, 2]);
   t.strictSame(await kept({ truncate_prompt_tokens: -1, max_tokens: 12 }), prompt.slice(-500));
+  t.strictSame(await kept({ truncate_prompt_tokens: -1 }), prompt.slice(-496));
+});
+
+t.test('offsets count code points', async (t) => {
+  gateway.say(byteIds('🦊c'));
+  const { logprobs } = await complete(t, { prompt: '🦊b', echo: true });
+  t.strictSame(logprobs.text_offset, [0, 0, 0, 0, 1, 2, 2, 2, 2, 3]);
+});
+
+t.test('a large reply is sent in chunks, whole', async (t) => {
+  gateway.say([EOS]);
+  const prompt = Array.from({ length: 500 }, (_, index) => 40 + (index % 90));
+  const { headers, body } = await gateway.call(COMPLETIONS, {
+    prompt,
+    echo: true,
+    logprobs: 20,
+    prompt_logprobs: 3,
+    n: 16,
+  });
+  t.equal(headers.get('transfer-encoding'), 'chunked');
+  const lengths = body.choices.map(({ logprobs, prompt_logprobs }) => [
+    logprobs.top_logprobs.length,
+    prompt_logprobs.length,
+  ]);
+  t.strictSame(lengths, Array(16).fill([501, 500]));
+  t.equal(body.choices[15].logprobs.token_logprobs[499], logprobAt(499));
 });

@@ -169,3 +169,21 @@ t.test('a failure in mid-stream is an error event, after the tokens so far', asy
     if (path === RESPONSES) t.match(text, /event: error\n.*event: response.failed\n/s);
   }
 });
+
+t.test("every route takes each name for the budget, and Python's largest integer", async (t) => {
+  gateway.say([]);
+  for (const { path, input } of ROUTES) {
+    for (const name of ['max_tokens', 'max_completion_tokens', 'max_output_tokens']) {
+      const huge = '"top_k":9223372036854775807,"logit_bias":{"5":-9223372036854775808}';
+      await gateway.ok(path, `${JSON.stringify({ ...input, [name]: 7 }).slice(0, -1)},${huge}}`);
+      t.hasStrict(gateway.lastSubmission().sampling, { maxTokens: 7, topK: 0, logitBias: [{ bias: -100 }] });
+    }
+  }
+});
+
+t.test('settings that a batch would copy too often', async (t) => {
+  const allowed_token_ids = Array.from({ length: VOCABULARY }, (_, id) => id);
+  const batch = Array(4000).fill('x');
+  await refused(t, COMPLETIONS, { prompt: batch, allowed_token_ids }, null, /limit is 2097152/);
+  await refused(t, '/generate', { text: batch, sampling_params: { allowed_token_ids } }, null, /limit is 2097152/);
+});

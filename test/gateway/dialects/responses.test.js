@@ -1,3 +1,4 @@
+import { Redis } from 'ioredis';
 import OpenAI from 'openai';
 import t from 'tap';
 import { CHAT, RESPONSES, user } from '../../support/http-client.js';
@@ -140,6 +141,25 @@ t.test('with Redis', needsRedis, async (t) => {
     }
   });
 
+  await t.test('what a turn stores does not grow with the history', async (t) => {
+    const client = new Redis(redis.url);
+    t.teardown(() => client.disconnect());
+    const storedBytes = async () => {
+      const dumps = await Promise.all((await client.keys('*')).map((key) => client.dumpBuffer(key)));
+      return dumps.reduce((total, dump) => total + dump.length, 0);
+    };
+    await client.config('SET', 'rdbcompression', 'no');
+    const input = [];
+    const sizes = [];
+    for (let turn = 0; turn < 8; turn++) {
+      const before = await storedBytes();
+      input.push(user(`${turn}`.repeat(200)));
+      input.push(...(await one.ok(`/sessions/growth${RESPONSES}`, { input, ...ids })).output);
+      sizes.push((await storedBytes()) - before);
+    }
+    t.ok(sizes[7] < 1.1 * sizes[2], `${sizes}`);
+  });
+
   await t.test('while it is down, only what needs it fails', async (t) => {
     const { id } = await one.ok(RESPONSES, { input: 'Hi' });
     await redis.stop();
@@ -153,8 +173,57 @@ t.test('with Redis', needsRedis, async (t) => {
     for (const [path, body] of needy) t.equal((await one.call(path, body)).status, 503, path);
     t.equal(one.worker.submissions.length, submitted);
     t.hasStrict(await one.ok(RESPONSES, { input: 'Hi' }), { status: 'completed', store: false });
+    const resent = [user('Hi'), { role: 'assistant', content: 'a' }, user('Go')];
+    t.hasStrict(await one.ok(RESPONSES, { input: resent }), { status: 'completed', store: false });
     t.equal((await one.call(CHAT, { messages: [user('Hi')] })).status, 200);
     await redis.restart();
     t.ok(await until(async () => (await one.ok(RESPONSES, { input: 'Hi', store: true })).store));
   });
+});
+
+t.test("a text part's logprobs leave out the reasoning and its markers", async (t) => {
+  await say('<think>hm</think>Hi');
+  const { output } = await gateway.ok(RESPONSES, { input: 'Hi', include: ['message.output_text.logprobs'] });
+  t.equal(output[1].content[0].logprobs.map(({ token }) => token).join(''), 'Hi<|im_end|>');
+});
+
+t.test('a forced call counts as made only if its arguments are whole', async (t) => {
+  const text = hermesCall('weather', '{"city": "Oslo"}');
+  gateway.say([...byteIds(text), EOS]);
+  const outcome = async (fields) => {
+    const { choices } = await gateway.ok(CHAT, {
+      messages: [user('Hi')],
+      tools: CHAT_TOOLS,
+      tool_choice: 'required',
+      ...fields,
+    });
+    const { status, output } = await gateway.ok(RESPONSES, {
+      input: 'Hi',
+      tools: RESPONSE_TOOLS,
+      tool_choice: 'required',
+      ...fields,
+    });
+    return [choices[0].finish_reason, status, output[0].status];
+  };
+  t.strictSame(await outcome({}), ['tool_calls', 'completed', 'completed']);
+  t.strictSame(await outcome({ stop: 'slo' }), ['stop', 'incomplete', 'incomplete']);
+  t.strictSame(await outcome({ max_tokens: text.length }), ['length', 'incomplete', 'completed']);
+});
+
+t.test('a failed response still has the IDs that were sampled', async (t) => {
+  const sampled = byteIds('<tool_call>{"name');
+  let fail;
+  gateway.play(({ send }) => {
+    send({ tokenIds: sampled });
+    fail = () => send({ error: { message: 'broken' } });
+  });
+  const response = await gateway.send(RESPONSES, {
+    input: 'Hi',
+    tools: RESPONSE_TOOLS,
+    store: false,
+    stream: true,
+    ...ids,
+  });
+  fail();
+  t.match((await response.text()).split('event: response.failed')[1], `"completion_token_ids":[[${sampled}]]`);
 });

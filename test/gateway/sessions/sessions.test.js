@@ -190,3 +190,49 @@ t.test('a session builds the prompt itself', async (t) => {
     t.equal(body.error.param, Object.keys(fields)[0]);
   }
 });
+
+t.test('a turn that was cut short is continued token for token', async (t) => {
+  const { base, turn } = session();
+  const first = await turn([user('Hi')], byteIds(' the cat'), { max_tokens: 6 });
+  const continued = { continue_final_message: true };
+  const second = await turn([user('Hi'), assistant(' the c')], sample('at'), continued);
+  t.strictSame([second.prompt_token_ids, second.session.match], [first.through, 'continued']);
+  const third = await turn([user('Hi'), assistant(' the cat'), user('Go')], sample('x'));
+  t.strictSame(third.prompt_token_ids, [...second.through, ...(await next('user', 'Go'))]);
+  const { trajectories } = await gateway.ok(`${base}/trajectories`);
+  t.strictSame(
+    trajectories.map(({ token_ids }) => token_ids),
+    [third.through],
+  );
+  const ended = await turn([user('Hi'), assistant(' the cat')], sample('s'), continued);
+  t.equal(ended.session.match, 'unknown', 'a turn that ended cannot go on');
+});
+
+t.test('edits that JSON.parse or the hash alone would miss', async (t) => {
+  const { turn } = session();
+  const history = (reasoning, id) => [
+    user('Hi'),
+    { ...assistant(''), reasoning, tool_calls: [{ function: { name: 'ping', arguments: `{"id": [${id}]}` } }] },
+    { role: 'tool', content: 'ok' },
+  ];
+  const { message } = await turn(history('AAA', 9007199254740993n), sample('a'));
+  const match = async (...edit) => (await turn([...history(...edit), message, user('b')], sample('z'))).session.match;
+  t.equal(await match('AAA', 9007199254740993n), 'continued');
+  t.equal(await match(undefined, 9007199254740993n), 'continued');
+  t.equal(await match('BBB', 9007199254740993n), 'unknown');
+  t.equal(await match('AAA', 9007199254740992n), 'unknown');
+});
+
+t.test("a session's responses go with it", async (t) => {
+  const { base } = session();
+  gateway.say(sample('a'));
+  const first = await gateway.ok(base + RESPONSES, { input: 'Hi' });
+  const second = await gateway.ok(base + RESPONSES, {
+    input: [user('Hi'), ...first.output, user('Go')],
+    return_token_ids: true,
+  });
+  t.strictSame(await gateway.ok(`${RESPONSES}/${second.id}`), second);
+  await gateway.ok(base, undefined, { method: 'DELETE' });
+  t.equal((await gateway.call(`${RESPONSES}/${first.id}`)).status, 404);
+  t.equal((await gateway.call(RESPONSES, { input: 'x', previous_response_id: second.id })).status, 404);
+});
