@@ -97,15 +97,15 @@ export class Pool implements JobRunner {
   }
 
   /**
-   * The gateway's part in an abort that the workers are also told of: it ends the matching jobs that no worker has
-   * queued, and keeps the others from failing over. Returns how many sequences it ended.
+   * The gateway's part in an abort that the workers are also told of: it ends the matching jobs that are on no
+   * worker, and keeps the others from failing over. Returns how many sequences it ended.
    */
   abortHeld(matches: (requestId: string) => boolean): number {
     let aborted = 0;
     for (const run of [...this.runs]) {
       if (!matches(run.job.submission.requestId)) continue;
       run.aborting = true;
-      if (run.connection && run.queued) continue;
+      if (run.connection) continue;
       aborted += run.sequences;
       run.abort(this.weightVersion);
     }

@@ -60,7 +60,7 @@ export class Run {
     if (this.sequences === 0) return;
 
     const sequences = [...this.unfinished].map((choice) => ({
-      attempt: this.open(connection, choice),
+      attempt: this.open(connection, choice, state),
       choiceIndex: choice.choiceIndex,
       outputIds: [...choice.outputIds],
       scoreFrom: choice.scoreFrom,
@@ -104,10 +104,11 @@ export class Run {
     this.connection = undefined;
   }
 
-  private open(connection: Connection, choice: Choice): number {
+  private open(connection: Connection, choice: Choice, state: v1.FleetState): number {
     const resumedAt = choice.outputIds.length;
     const attempt = connection.open({
-      accepted: () => this.accept(),
+      // The call to abort may have overtaken the submission.
+      accepted: () => (this.aborting ? this.abort(state.weightVersion) : this.accept()),
       started: () => {
         this.started = true;
       },

@@ -92,6 +92,15 @@ t.test('a held job runs once a worker comes, unless it was aborted', async (t) =
   t.same((await kept.done).outputs, [counted(4)]);
 });
 
+t.test('an abort ends a job that is on its way to a worker, and leaves counting it to that worker', async (t) => {
+  const counts = [];
+  const worker = await mockWorker(t, { script: stuck, queue: () => counts.push(pool.abortHeld(() => true)) });
+  const { pool } = await startPool(t, [worker]);
+  const job = await runJob(pool, { n: 2 }).done;
+  t.same([counts, job.acceptances, job.choices[1].last.finishReason], [[0], 1, v1.FinishReason.FINISH_REASON_ABORT]);
+  await until(() => worker.status().running === 0);
+});
+
 t.test('the earlier deadline holds, and stands still during a pause', async (t) => {
   const worker = await mockWorker(t, { script: stuck });
   const { pool } = await startPool(t, [worker], { requestTimeout: 0.2 });
