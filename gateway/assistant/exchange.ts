@@ -90,7 +90,7 @@ export class Exchange {
     return this.generation.records.reduce((total, record) => {
       const { reasoningLength } = this.parserOf(record);
       if (reasoningLength === 0) return total;
-      return total + (record.textEnds.findIndex((end) => end >= reasoningLength) + 1 || record.ids.length);
+      return total + (record.text.ends.findIndex((end) => end >= reasoningLength) + 1 || record.ids.length);
     }, 0);
   }
 

@@ -1,6 +1,5 @@
 // How a generation reaches its client, in any dialect.
 
-import { once } from 'node:events';
 import type { FastifyReply } from 'fastify';
 import type { ApiError } from '../errors.js';
 import { Cursor, type Delta, wholeDelta } from '../generation/cursor.js';
@@ -28,8 +27,7 @@ export async function deliver(
   view: View,
   { stream, stallMs }: { stream: boolean | undefined; stallMs: number },
 ): Promise<unknown> {
-  if (stream) while (generation.state === 'submitted') await once(generation, 'change');
-  else if (!generation.ended) await once(generation, 'end');
+  await (stream ? generation.accepted : generation.over);
   if (generation.state === 'cancelled') return reply.hijack();
   if (generation.state === 'failed') throw generation.error;
   if (stream) return streamView(reply, generation, view, stallMs);
@@ -63,7 +61,7 @@ function streamView(reply: FastifyReply, generation: Generation, view: View, sta
     }
   };
   stream.write(view.open?.() ?? '');
-  generation.on('change', flush);
+  generation.watch(flush);
   stream.onDrain(flush);
   flush();
 }

@@ -51,7 +51,7 @@ export class LogprobsFormat {
     );
     const outputRows = record.ids.slice(start, end).map((id, index) => {
       const position = start + index;
-      const offset = (echoed?.codePoints ?? 0) + (record.textEnds[position - 1] ?? 0);
+      const offset = (echoed?.codePoints ?? 0) + (record.text.ends[position - 1] ?? 0);
       return { id, offset, logprob: record.logprobs[position], top: record.alternatives[position] };
     });
     const rows = promptRows.concat(outputRows);

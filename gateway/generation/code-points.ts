@@ -1,4 +1,6 @@
 /** A text's length as Python counts it, which is how clients read an offset. */
 export function countCodePoints(text: string): number {
-  return text.length - (text.match(/[\udc00-\udfff]/g)?.length ?? 0);
+  let count = text.length;
+  for (let index = 1; index < text.length; index++) if (text.charCodeAt(index) >> 10 === 0xdc00 >> 10) count--;
+  return count;
 }

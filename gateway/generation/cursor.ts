@@ -14,7 +14,8 @@ export function wholeDelta(record: TokenRecord): Delta {
 }
 
 export function textOf({ record, start, end, finish }: Delta): string {
-  return record.released.slice(start, end).join('') + (finish ? record.tail : '');
+  const { text } = record;
+  return text.released.slice(start, end).join('') + (finish ? text.finish() : '');
 }
 
 /** A reader's place in a generation's records. A slow reader just gets larger deltas. */

@@ -1,4 +1,3 @@
-import { EventEmitter } from 'node:events';
 import type { v1 } from '../../proto/contract.js';
 import type { Model } from '../model/model.js';
 import type { Choice, Job, JobRunner } from '../pool/job.js';
@@ -16,9 +15,13 @@ export interface Routing {
 
 /**
  * A request's choices, from submission to their end. It always drains the pool into the records, however slowly they
- * are read. It emits `change` after a worker's message has been applied, and `end` once, after the last `change`.
+ * are read. Watchers hear of a worker's message once it has been applied.
  */
-export class Generation extends EventEmitter<{ change: []; end: [] }> {
+export class Generation {
+  /** Resolves when every choice is queued on a worker, or it has ended. */
+  readonly accepted: Promise<void>;
+  /** Resolves when it has ended in any way, and its watchers know. */
+  readonly over: Promise<void>;
   readonly inputs: PromptRecord[];
   readonly records: TokenRecord[] = [];
   state: 'submitted' | 'accepted' | 'finished' | 'failed' | 'cancelled' = 'submitted';
@@ -28,13 +31,22 @@ export class Generation extends EventEmitter<{ change: []; end: [] }> {
   private unaccepted: number;
   private finishedChoices = 0;
   private changed = false;
+  private watchers: (() => unknown)[] = [];
+  private watched = false;
+  private announceAccepted = () => {};
+  private announceEnd = () => {};
 
   constructor(
     readonly model: Model,
     prompts: Prompt[],
     private readonly routing: Routing,
   ) {
-    super();
+    this.accepted = new Promise((resolve) => {
+      this.announceAccepted = resolve;
+    });
+    this.over = new Promise((resolve) => {
+      this.announceEnd = resolve;
+    });
     this.inputs = prompts.map((prompt) => new PromptRecord(prompt));
     this.jobs = this.inputs.map((input) => this.createJob(input));
     this.unaccepted = prompts.length;
@@ -42,6 +54,12 @@ export class Generation extends EventEmitter<{ change: []; end: [] }> {
 
   get ended(): boolean {
     return this.state !== 'submitted' && this.state !== 'accepted';
+  }
+
+  /** Calls `listener` after each change, until it returns true. */
+  watch(listener: () => unknown): void {
+    this.watchers.push(listener);
+    this.watched = true;
   }
 
   start(runner: JobRunner): void {
@@ -69,11 +87,14 @@ export class Generation extends EventEmitter<{ change: []; end: [] }> {
     this.changed = true;
     queueMicrotask(() => {
       const { ended } = this;
-      // Once it has ended, `changed` stays set, so that `end` is emitted once.
+      // Once it has ended, `changed` stays set, so that this runs no more.
       this.changed = ended;
       if (ended) for (const cancel of this.cancels) cancel();
-      this.emit('change');
-      if (ended) this.emit('end');
+      this.watchers = this.watchers.filter((listener) => listener() !== true);
+      this.watched = this.watchers.length > 0;
+      if (!ended) return;
+      this.announceAccepted();
+      this.announceEnd();
     });
   }
 
@@ -90,7 +111,7 @@ export class Generation extends EventEmitter<{ change: []; end: [] }> {
       accepted: () => {
         if (--this.unaccepted > 0 || this.ended) return;
         this.state = 'accepted';
-        this.notify();
+        this.announceAccepted();
       },
       fail: (error) => this.fail(error),
     };
@@ -115,7 +136,7 @@ export class Generation extends EventEmitter<{ change: []; end: [] }> {
           return true;
         }
         if (record.finish && ++this.finishedChoices === this.records.length) this.end('finished');
-        this.notify();
+        else if (this.watched) this.notify();
         return record.finish !== undefined;
       },
     };

@@ -34,13 +34,14 @@ export class GenerationMetrics {
     const submitted = performance.now();
     let first = 0;
     const awaitFirstToken = () => {
-      if (!generation.records.some((record) => record.ids.length > 0)) return;
+      if (!generation.records.some((record) => record.ids.length > 0)) return false;
       first = performance.now();
       this.firstToken.observe((first - submitted) / 1000);
-      generation.off('change', awaitFirstToken);
+      return true;
     };
     this.active.inc();
-    generation.on('change', awaitFirstToken).once('end', () => {
+    generation.watch(awaitFirstToken);
+    generation.over.then(() => {
       const now = performance.now();
       const counts = countTokens(generation);
       const longest = generation.records.reduce((most, record) => Math.max(most, record.ids.length), 0);

@@ -113,7 +113,7 @@ export class Pipeline {
     const log = request.server.log.child({ requestId: prompts[0]?.requestId, traceId });
     this.metrics.observe(generation, request.routeOptions.url ?? '', log);
     this.running.add(generation);
-    generation.once('end', () => this.running.delete(generation));
+    generation.over.then(() => this.running.delete(generation));
     // The request's own `close` fires as soon as its body is read. The response's tells a hang-up.
     raw.once('close', () => generation.cancel());
     if (request.socket.destroyed) generation.cancel();

@@ -5,6 +5,10 @@ import { stringifyJson } from '../json/stringify.js';
 import type { TextThreads } from '../text-threads.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
 import { pythonStrip } from './python-strip.js';
+import { render } from './render.js';
+
+/** Up to this many characters of variables render in a millisecond or two, and cost less here than on a thread. */
+const largestInline = 2048;
 
 /** Jinja sources by name. transformers uses `tool_use`, where there is one, for a conversation with tools. */
 export interface TemplateSources {
@@ -75,9 +79,12 @@ export class ChatTemplate {
       add_generation_prompt: ending === 'generate',
     };
     const input = { source, variables: [defaults, variables ?? {}, prompt].map(stringifyJson) };
-    return this.threads.run('render', input).catch((error: Error) => {
-      throw new ApiError('invalid', `The chat template refused the messages: ${error.message}`, 'messages');
-    });
+    const size = input.variables.reduce((total, json) => total + json.length, 0);
+    try {
+      return size > largestInline ? await this.threads.run('render', input) : render(input);
+    } catch (error) {
+      throw new ApiError('invalid', `The chat template refused the messages: ${(error as Error).message}`, 'messages');
+    }
   }
 }
 

@@ -1,4 +1,3 @@
-// Runs on a text thread.
 import { Template } from '@huggingface/jinja';
 import { type Node, parseTree } from 'jsonc-parser';
 import { LRUCache } from 'lru-cache';

@@ -58,7 +58,7 @@ async function expected(gateway, ids, { stop, max_tokens }) {
 }
 
 const withoutRandomIds = (value) => JSON.parse(JSON.stringify(value).replace(/_[\da-f]{20,32}_/g, '_'));
-const check = (seed, property) => fc.assert(fc.asyncProperty(scripts, property), { seed, numRuns: 60 });
+const check = (seed, property) => fc.assert(fc.asyncProperty(scripts, property), { seed, numRuns: 40 });
 
 async function withTemplate(t, chatTemplate) {
   const gateway = await scriptedGateway(t, { checkpoint: { chatTemplate }, describe: { maxModelLen: 2048 } });

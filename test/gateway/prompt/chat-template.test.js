@@ -103,3 +103,11 @@ t.test('the tokenizer routes have both spellings', async (t) => {
   t.equal(data[0].max_model_len, 512);
   t.strictSame(await gateway.ok(`/v1/models/${encodeURIComponent(data[0].id)}`), data[0]);
 });
+
+t.test('a long conversation, which is rendered on a thread', async (t) => {
+  const content = ' the cat'.repeat(1000);
+  t.equal(
+    await promptOf({ messages: [user(content)] }),
+    `<|im_start|>user\n${content}<|im_end|>\n<|im_start|>assistant\n`,
+  );
+});
