@@ -12,12 +12,8 @@ import { type Calibration, type ChannelSizes, calibrate } from './calibration.js
 import { FloatLayers } from './layers.js';
 import type { ModelSpec } from './model-graph.js';
 
-/** How the input channels of a product are treated, on both of its sides. */
-interface Channels {
-  smoothing: Float32Array;
-  /** The size of a rotation's blocks, if it divides the width. Larger ones spread better and cost more. */
-  block: number;
-}
+/** The size of the rotation's blocks, if it divides the width. Larger ones spread better and cost more. */
+const largestBlock = 64;
 
 /** Integers from -127 to 127, and the magnitude that 127 stands for in each row. */
 type Rows = [values: string, peaks: string];
@@ -43,25 +39,25 @@ export class Int8Layers extends FloatLayers {
 
   override normAndProject(x: string, norm: string, groups: string[][]): string[] {
     const { graph } = this;
-    const channels = { smoothing: smoothing(groups.map((modules) => this.#sizes(modules))), block: 64 };
-    const gain = graph.op('Div', [this.parameter([norm], 'weight'), graph.constant(hostTensor(channels.smoothing))]);
-    const rows = quantize(graph, this.norm(x, norm, gain), channels, unsignedZero);
-    return groups.map((modules) => this.#product(rows, modules, channels));
+    const factors = smoothing(groups.map((modules) => this.#sizes(modules)));
+    const gain = graph.op('Div', [this.parameter([norm], 'weight'), graph.constant(hostTensor(factors))]);
+    const rows = quantize(graph, this.norm(x, norm, gain), factors.length, unsignedZero);
+    return groups.map((modules) => this.#product(rows, modules, factors));
   }
 
   override project(x: string, modules: string[]): string {
     if (modules.some((module) => this.#unquantized.includes(module))) return super.project(x, modules);
-    const channels = { smoothing: this.#sizes(modules).typical.map(() => 1), block: 32 };
-    return this.#product(quantize(this.graph, x, channels, unsignedZero), modules, channels);
+    const factors = this.#sizes(modules).typical.map(() => 1);
+    return this.#product(quantize(this.graph, x, factors.length, unsignedZero), modules, factors);
   }
 
   #sizes([module]: string[]): ChannelSizes {
     return this.#calibration.get(module as string) as ChannelSizes;
   }
 
-  #product([values, peaks]: Rows, modules: string[], channels: Channels): string {
+  #product([values, peaks]: Rows, modules: string[], factors: Float32Array): string {
     const { graph } = this;
-    const { matrix, scales } = this.#quantizeWeights(modules, channels);
+    const { matrix, scales } = this.#quantizeWeights(modules, factors);
     const stored = graph.weight(`${modules.join('+')}.int8`, { ...matrix, fill: (bytes) => bytes.set(matrix.data) });
     const weightScales = graph.constant(hostTensor(scales));
     const zeros = [graph.constant(unsignedZero), graph.constant(this.#weightZero)];
@@ -74,15 +70,15 @@ export class Int8Layers extends FloatLayers {
   }
 
   /** Runs a small graph of its own, because folding these steps at load would keep every one of their results. */
-  #quantizeWeights(modules: string[], channels: Channels) {
+  #quantizeWeights(modules: string[], factors: Float32Array) {
     const { type, shape, fill } = this.stored(modules, 'weight');
     const data = new Uint8Array(byteLength({ type, shape }));
     fill(data);
 
     const graph = new Graph();
     const weight = graph.cast(graph.input('weight', type), 'float32');
-    const smoothed = graph.op('Mul', [weight, graph.constant(hostTensor(channels.smoothing))]);
-    const [values, peaks] = quantize(graph, smoothed, channels, this.#weightZero);
+    const smoothed = graph.op('Mul', [weight, graph.constant(hostTensor(factors))]);
+    const [values, peaks] = quantize(graph, smoothed, factors.length, this.#weightZero);
     graph.output('matrix', this.#weightZero.type, graph.op('Transpose', [values]));
     graph.output('scales', 'float32', graph.op('Div', [peaks, graph.scalar(127 * 127)]));
 
@@ -123,9 +119,8 @@ function smoothing(products: ChannelSizes[]): Float32Array {
   });
 }
 
-function quantize(graph: Graph, x: string, channels: Channels, zero: Tensor<Uint8Array>): Rows {
-  const width = channels.smoothing.length;
-  const block = Math.min(channels.block, width & -width);
+function quantize(graph: Graph, x: string, width: number, zero: Tensor<Uint8Array>): Rows {
+  const block = Math.min(largestBlock, width & -width);
   const blocks = graph.op('MatMul', [graph.reshape(x, -1, block), graph.constant(hadamard(block))]);
   const rotated = graph.reshape(blocks, -1, width);
   const peaks = graph.op('ReduceMax', [graph.op('Abs', [rotated]), graph.integers(1)]);
