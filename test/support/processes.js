@@ -27,10 +27,11 @@ function killGroup(pid) {
  * `output()` is all that it has printed. `stop(signal)` resolves to the exit code, or to the signal that ended it.
  */
 export function startProcess(command, args, { env, ...options } = {}) {
-  const child = spawn(command, args.map(String), {
+  // tap patches spawn to put its loaders back into NODE_OPTIONS. env sets it after that, and execs, so the pid holds.
+  const child = spawn('env', [`NODE_OPTIONS=${env?.NODE_OPTIONS ?? ''}`, command, ...args.map(String)], {
     stdio: ['ignore', 'pipe', 'pipe'],
     detached: true,
-    env: { ...process.env, NODE_OPTIONS: '', ...env },
+    env: { ...process.env, ...env },
     ...options,
   });
   let output = '';

@@ -1,0 +1,109 @@
+// IDs and logprobs against transformers in float32.
+import t from 'tap';
+import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { pythonModule } from './python.js';
+import { SMOLLM2, sameLogprobs, serve } from './server.js';
+
+const reference = pythonModule(t, 'reference_model');
+const tokenizer = pythonModule(t, 'reference_tokenizer');
+
+/** Every architecture meets every dtype and both config styles. */
+const TINY = [
+  { architecture: 'llama', dtype: 'F32', configStyle: 4, llama3Rope: true, tokenizer: { addBos: true } },
+  { architecture: 'llama', dtype: 'BF16', configStyle: 5, llama3Rope: true, tied: true, shards: 3 },
+  { architecture: 'llama', dtype: 'F16', configStyle: 4, tokenizer: { style: 'sentencepiece' } },
+  { architecture: 'llama', dtype: 'F32', configStyle: 5, config: { attention_bias: true, mlp_bias: true } },
+  { architecture: 'qwen2', dtype: 'F32', configStyle: 5, tied: true },
+  { architecture: 'qwen2', dtype: 'BF16', configStyle: 4, shards: 2 },
+  { architecture: 'qwen2', dtype: 'F16', configStyle: 5, config: { num_key_value_heads: 4 } },
+  { architecture: 'qwen3', dtype: 'F32', configStyle: 4, shards: 2 },
+  { architecture: 'qwen3', dtype: 'BF16', configStyle: 4, tied: true },
+  { architecture: 'qwen3', dtype: 'F16', configStyle: 5, config: { num_key_value_heads: 1 } },
+];
+
+const SAVED_BY_TRANSFORMERS = [
+  [{ architecture: 'llama', llama3Rope: true }, 'float16'],
+  [{ architecture: 'qwen2', tied: true }, 'bfloat16'],
+  [{ architecture: 'qwen3', tied: true }, 'float32'],
+];
+
+const QUESTION = 'What is the weather in Zürich? Steps:\n\n1. Mix 250 g';
+const STORY = 'Good morning, said the cat. It sat on the mat for one more day, and then it said hello to the dog. ';
+const FILTERS = { repetition_penalty: 1.2, temperature: 0.8, min_p: 0.02, top_k: 40, top_p: 0.9 };
+
+t.test(SMOLLM2, (t) => compare(t, SMOLLM2));
+
+for (const [index, options] of TINY.entries()) {
+  t.test(JSON.stringify(options), (t) => compare(t, tinyCheckpoint({ ...options, seed: index })));
+}
+
+for (const [options, dtype] of SAVED_BY_TRANSFORMERS) {
+  t.test(`${options.architecture}, saved by transformers in ${dtype}`, async (t) => {
+    const folder = temporaryFolder();
+    await reference('save_again', { model: tinyCheckpoint(options), folder, dtype });
+    await compare(t, folder);
+  });
+}
+
+async function compare(t, model) {
+  const { client } = await serve(t, model);
+  await t.test('greedy chat', (t) => compareGreedy(t, client, model));
+  await t.test('prompt scores', (t) => comparePromptScores(t, client, model));
+  await t.test('a filtered, ragged batch', (t) => compareSampled(t, client, model));
+}
+
+async function compareGreedy(t, client, model) {
+  const messages = [{ role: 'user', content: QUESTION }];
+  const promptIds = await tokenizer('chat_prompt', { model, body: JSON.stringify({ messages }) });
+  const outputIds = await reference('greedy', { model, prompt_ids: promptIds, max_tokens: 32 });
+  const scores = await reference('score', { model, ids: [...promptIds, ...outputIds], start: promptIds.length });
+
+  for (const cache of ['cold', 'cache hit']) {
+    const settings = { temperature: 0, max_tokens: 32, logprobs: true, top_logprobs: 5, return_token_ids: true };
+    const { choices, usage, prompt_token_ids } = await client.chat.completions.create({ messages, ...settings });
+    const { content } = choices[0].logprobs;
+    t.equal(usage.prompt_tokens_details.cached_tokens > 0, cache === 'cache hit', cache);
+    t.strictSame(prompt_token_ids, promptIds, 'prompt IDs');
+    t.strictSame(choices[0].token_ids, outputIds, 'greedy IDs');
+    sameLogprobs(t, content.map(logprobOf), scores.map(logprobOf), 'logprobs');
+    const alternatives = content.flatMap((entry) => entry.top_logprobs.map(logprobOf));
+    sameLogprobs(t, alternatives, scores.flatMap(topOf), 'alternatives');
+  }
+}
+
+/** The prompt is long enough to be prefilled in chunks, and to reach the positions that RoPE scaling changes most. */
+async function comparePromptScores(t, client, model) {
+  const prompt = STORY.repeat(11);
+  const ids = await tokenizer('encode', { model, text: prompt });
+  const wanted = (await reference('score', { model, ids })).map(logprobOf);
+  const request = { prompt, max_tokens: 0, return_token_ids: true };
+
+  const [cold] = (await client.completions.create({ ...request, prompt_logprobs: 1 })).choices;
+  t.strictSame(cold.prompt_token_ids, ids, 'prompt IDs');
+  const found = cold.prompt_logprobs.slice(1).map((entry, i) => entry[ids[i + 1]].logprob);
+  sameLogprobs(t, found, wanted, 'prompt_logprobs, cold');
+
+  const [cached] = (await client.completions.create({ ...request, echo: true, logprobs: 0 })).choices;
+  sameLogprobs(t, cached.logprobs.token_logprobs.slice(1), wanted, 'echo, with the prompt in the cache');
+}
+
+async function compareSampled(t, client, model) {
+  const { choices } = await client.completions.create({
+    ...FILTERS,
+    prompt: ['Good', `${STORY}Then`, QUESTION],
+    n: 2,
+    seed: 7,
+    max_tokens: 12,
+    logprobs: 0,
+    return_token_ids: true,
+  });
+  t.equal(choices.length, 6);
+  for (const { index, prompt_token_ids: promptIds, token_ids: outputIds, logprobs } of choices) {
+    const ids = [...promptIds, ...outputIds];
+    const scores = await reference('score', { model, ids, start: promptIds.length, sampling: FILTERS });
+    sameLogprobs(t, logprobs.token_logprobs, scores.map(logprobOf), `processed logprobs of choice ${index}`);
+  }
+}
+
+const logprobOf = (entry) => entry.logprob;
+const topOf = (entry) => entry.top;

@@ -1,0 +1,39 @@
+// Installs the pinned Python environments under .cache/, then runs the interop tests that are named, or all of them.
+// With --install-only it stops in between, and needs no npm package.
+import { execFileSync } from 'node:child_process';
+import { existsSync, readdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { environmentFolder, TRL_FOLDER } from './python.js';
+
+const run = (command, ...args) => execFileSync(command, args, { stdio: 'inherit' });
+
+const uv = join(environmentFolder('uv'), 'bin/uv');
+if (!existsSync(uv))
+  run('python3', '-m', 'pip', 'install', '--quiet', '--target', environmentFolder('uv'), 'uv==0.13.15');
+
+for (const name of ['main', 'verifiers']) {
+  console.log(`Preparing the Python environment "${name}"`);
+  const folder = environmentFolder(name);
+  run(uv, 'venv', '--quiet', '--allow-existing', '--python', '>=3.11,<3.14', folder);
+  run(uv, 'pip', 'sync', '--quiet', '--python', folder, `test/interop/environments/${name}.txt`);
+}
+// Only its chat templates are used.
+run(
+  uv,
+  'pip',
+  'install',
+  '--quiet',
+  '--python',
+  environmentFolder('main'),
+  '--no-deps',
+  '--target',
+  TRL_FOLDER,
+  'trl==1.20.0',
+);
+
+if (process.argv.includes('--install-only')) process.exit(0);
+
+const all = readdirSync('test/interop').filter((file) => file.endsWith('.test.js'));
+const files = process.argv.length > 2 ? process.argv.slice(2) : all.map((file) => `test/interop/${file}`);
+process.argv.splice(2, Infinity, '--timeout=900', '--exclude=', ...files);
+await import('../../scripts/test.js');
