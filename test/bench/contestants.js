@@ -1,0 +1,46 @@
+/** The servers under test. A contestant is `{name, start}`, and a server is `{name, url, model, pid, stop}`. */
+import { setTimeout as sleep } from 'node:timers/promises';
+import { freePort, startProcess, startServe } from '../support/processes.js';
+
+export function contestants({ model, tokenwire = [{ name: 'tokenwire', value: '' }], peer = [] }) {
+  return [
+    ...(tokenwire || []).map(({ name, value }) => ({ name, start: () => startTokenwire(name, model, value) })),
+    ...peer.map(({ name, value }) => ({ name, start: () => (URL.canParse(value) ? attach : startPeer)(name, value) })),
+  ];
+}
+
+async function startTokenwire(name, model, flags) {
+  const { url, child, stop } = await startServe(['--model', model, ...flags.split(' ').filter(Boolean)]);
+  return { name, url, model, pid: child.pid, stop };
+}
+
+async function attach(name, address) {
+  const { origin, hostname } = new URL(address);
+  if (!/^(localhost|127(\.\d+){3}|\[::1\])$/.test(hostname)) throw new Error(`${address} is not a loopback address.`);
+  return { name, url: origin, model: await servedModel(origin), stop() {} };
+}
+
+/** Runs a shell command that listens on $PORT, and waits until it is healthy and lists its model. */
+export async function startPeer(name, command) {
+  const port = await freePort();
+  const url = `http://127.0.0.1:${port}`;
+  const { child, stop, output } = startProcess('sh', ['-c', command], { env: { PORT: port } });
+  while (child.exitCode === null && child.signalCode === null) {
+    const model = await fetch(`${url}/health`)
+      .then((reply) => reply.ok && servedModel(url))
+      .catch(() => undefined);
+    if (model) return { name, url, model, pid: child.pid, stop };
+    await sleep(50);
+  }
+  throw new Error(`${name} exited before it was ready:\n${output()}`);
+}
+
+async function servedModel(url) {
+  const { data } = await (await fetch(`${url}/v1/models`)).json();
+  return data[0].id;
+}
+
+/** Gives every entry its turn in each round. Odd rounds run backwards, so a machine that drifts favours nobody. */
+export function* alternate(entries, rounds) {
+  for (let round = 0; round < rounds; round++) yield* round % 2 ? entries.toReversed() : entries;
+}

@@ -1,0 +1,63 @@
+// `npm run bench`. docs/performance.md describes the method.
+import { writeFileSync } from 'node:fs';
+import { Command, InvalidArgumentError, Option } from 'commander';
+import { integer } from '#cli/flags.js';
+import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
+import { footprint, growth, samplingCost, throughput } from './model-modes.js';
+import { plot } from './plot.js';
+import { Results } from './results.js';
+import { WORKLOADS } from './workloads.js';
+
+function named(text, previous = []) {
+  const [, name, value] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
+  if (!name) throw new InvalidArgumentError('Expected NAME=VALUE.');
+  return [...previous, { name, value }];
+}
+
+const program = new Command('npm run bench --')
+  .option('--model <id|folder>', 'the model that Tokenwire serves', 'HuggingFaceTB/SmolLM2-135M-Instruct')
+  .option('--rounds <count>', 'how often each contestant takes its turn', integer(1), 3)
+  .option('--json <file>', 'also write every sample to this file')
+  .option('--plot <file>', 'also draw the first table as SVG')
+  .configureHelp({ showGlobalOptions: true });
+
+function mode(name, description, measure, settings) {
+  return program
+    .command(name, settings)
+    .description(description)
+    .action(async (_, command) => {
+      const options = command.optsWithGlobals();
+      const results = new Results();
+      await measure(options, results);
+      console.log(`\n${results.toMarkdown()}`);
+      if (options.json) writeFileSync(options.json, JSON.stringify(results, null, 2));
+      if (options.plot) writeFileSync(options.plot, plot(results.tables[0]));
+      process.exit(0);
+    });
+}
+
+const tokenwire = new Option('--tokenwire <name=flags>', 'start Tokenwire with these flags; repeats').argParser(named);
+const peer = new Option('--peer <name=url|command>', 'a running server, or a command that serves on $PORT; repeats')
+  .argParser(named)
+  .default([], 'none');
+const workloads = new Option('--workloads <names...>')
+  .choices(Object.keys(WORKLOADS))
+  .default(['single', 'batch', 'rollout']);
+
+mode('throughput', 'output tokens/s and time to first token (the default)', throughput, { isDefault: true })
+  .addOption(tokenwire)
+  .addOption(peer)
+  .addOption(workloads)
+  .option('--no-tokenwire', 'measure only the peers')
+  .option('--no-stream', 'ask for whole replies, which have no time to first token')
+  .option('--no-session', 'leave out the model session alone, without gRPC or HTTP');
+mode('sampling', 'what top_p, top_k and top-5 logprobs cost', samplingCost).addOption(tokenwire).addOption(peer);
+mode('footprint', 'start to ready, and peak memory', footprint).addOption(tokenwire).addOption(peer);
+mode('growth', 'time and memory at ten times the prompt, output, n and concurrency', growth).addOption(tokenwire);
+mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu).option(
+  '--shepherd <folder>',
+  'a Python environment with smg and smg-grpc-proto, to measure Shepherd Model Gateway too',
+);
+mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
+
+await program.parseAsync();
