@@ -6,7 +6,7 @@ export class Detokenizer {
   private partial: InstanceType<typeof TextDecoder> | undefined;
 
   push(token: Token): string {
-    if (token.bytes.length === 0) return '';
+    if (token.text === '') return '';
     if (token.whole) return this.flush() + token.text;
     this.partial ??= new TextDecoder('utf-8', { ignoreBOM: true });
     return this.partial.decode(token.bytes, { stream: true });

@@ -5,8 +5,12 @@ import { type Prompt, PromptRecord } from './prompt-record.js';
 import { toSubmission } from './submission.js';
 import { TokenRecord } from './token-record.js';
 
+/** Where neither a stream nor a stop string looks at each token. A worker that dies costs as many to sample again. */
+const unwatchedTokensPerUpdate = 32;
+
 /** What the pool needs to know of the HTTP request. */
 export interface Routing {
+  stream: boolean;
   affinity: string | undefined;
   timeoutMs: number | undefined;
   traceparent: string | undefined;
@@ -100,11 +104,12 @@ export class Generation {
 
   private createJob(input: PromptRecord): Job {
     const { prompt } = input;
-    const { affinity, timeoutMs, traceparent, tracestate } = this.routing;
+    const { stream, affinity, timeoutMs, traceparent, tracestate } = this.routing;
     const eos = prompt.settings.ignore_eos ? [] : this.model.description.eosTokenIds;
     const stopTokens = new Set([...eos, ...prompt.settings.stop_token_ids]);
+    const tokensPerUpdate = stream || prompt.settings.stop.length > 0 ? 1 : unwatchedTokensPerUpdate;
     return {
-      submission: { ...toSubmission(prompt, [...stopTokens]), traceparent, tracestate },
+      submission: { ...toSubmission(prompt, [...stopTokens]), traceparent, tracestate, tokensPerUpdate },
       choices: Array.from({ length: prompt.n }, (_, offset) => this.createChoice(input, offset, stopTokens)),
       affinity,
       timeoutMs,

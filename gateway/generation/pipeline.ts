@@ -105,6 +105,7 @@ export class Pipeline {
     const [traceparent, traceId] = header('traceparent')?.match(traceparentFormat) ?? [];
     const { session } = request.params as { session?: string };
     const generation = new Generation(model, prompts, {
+      stream: Boolean(fields.stream),
       affinity: header('x-session-id') || header('x-smg-routing-key') || fields.prompt_cache_key || session,
       timeoutMs: fields.timeout && fields.timeout * 1000,
       traceparent,

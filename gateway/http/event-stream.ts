@@ -1,4 +1,5 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
 import type { FastifyReply } from 'fastify';
 import { stringifyJson } from '../json/stringify.js';
 
@@ -14,6 +15,11 @@ const keepAliveMs = 15_000;
 /** Server-sent events. A reader that takes nothing for `stallMs` is cut off. */
 export class EventStream {
   private readonly response: ServerResponse;
+  /**
+   * Node writes a chunk as four pieces on a later tick, which takes a quarter of a streamed token's cost, so chunks go
+   * to the socket directly. An HTTP/1.0 reply has no chunks, and a pipelined one has no socket yet.
+   */
+  private readonly socket: Socket | null;
   private readonly keepAlive: NodeJS.Timeout;
   private silent = true;
 
@@ -26,6 +32,7 @@ export class EventStream {
     });
     this.response = reply.raw.writeHead(200, reply.getHeaders() as OutgoingHttpHeaders);
     this.response.flushHeaders();
+    this.socket = this.response.chunkedEncoding ? this.response.socket : null;
     // The comments keep a healthy socket active, so this fires only when writes have stopped moving.
     this.response.setTimeout(stallMs, () => this.response.destroy());
     this.keepAlive = setInterval(
@@ -40,17 +47,20 @@ export class EventStream {
 
   /** While the reader is behind, nothing more should be written. */
   get blocked(): boolean {
-    return this.response.writableNeedDrain;
+    return (this.socket ?? this.response).writableNeedDrain;
   }
 
   onDrain(listener: () => void): void {
-    this.response.on('drain', listener);
+    const sink = this.socket ?? this.response;
+    sink.on('drain', listener);
+    this.response.once('close', () => sink.off('drain', listener));
   }
 
   write(frames: string): void {
     if (!frames) return;
     this.silent = false;
-    this.response.write(frames);
+    if (this.socket) this.socket.write(`${Buffer.byteLength(frames).toString(16)}\r\n${frames}\r\n`);
+    else this.response.write(frames);
   }
 
   end(frames: string): void {

@@ -71,7 +71,9 @@ export class Run {
     this.attempts = sequences.map(({ attempt }) => attempt);
     this.queued = false;
     this.started = false;
-    connection.submit({ ...this.job.submission, sequences, priority, epoch: state.epoch });
+    // Only delivered tokens clear a strike.
+    const tokensPerUpdate = this.crashes.strikes > 0 ? 1 : this.job.submission.tokensPerUpdate;
+    connection.submit({ ...this.job.submission, sequences, priority, tokensPerUpdate, epoch: state.epoch });
   }
 
   displace(reason: Setback): void {

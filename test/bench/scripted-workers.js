@@ -19,7 +19,7 @@ async function listen(service, handlers) {
 
 const answer = (reply) => (_, callback) => callback(null, reply);
 
-/** Speaks Tokenwire's contract, and resolves to its address. */
+/** Speaks Tokenwire's contract, gathering unstreamed tokens as a real worker does, and resolves to its address. */
 export async function startTokenwireWorker(folder, stepMs) {
   const description = describeModel(folder, await readModelFacts(folder), CONTEXT, []);
   const status = { instance: 'scripted', slots: 256, state: initialFleetState, device: 'cpu', heartbeatMs: 1000 };
@@ -30,18 +30,24 @@ export async function startTokenwireWorker(folder, stepMs) {
       const running = new Map();
       const write = (message) => call.write({ weightVersion: initialFleetState.weightVersion, ...message });
       call.on('data', ({ submissions, cancel }) => {
-        const accepted = submissions.flatMap(({ sequences, sampling }) => {
-          for (const { attempt } of sequences) running.set(attempt, { sent: 0, budget: sampling.maxTokens });
+        const accepted = submissions.flatMap(({ sequences, sampling, tokensPerUpdate }) => {
+          for (const { attempt } of sequences) {
+            running.set(attempt, { sent: 0, gathered: [], budget: sampling.maxTokens, tokensPerUpdate });
+          }
           return sequences.map(({ attempt }) => attempt);
         });
         if (accepted.length) write({ accepted, started: accepted });
         for (const attempt of cancel) running.delete(attempt);
       });
       const step = () => {
-        const updates = [...running].map(([attempt, sequence]) => {
-          const update = { attempt, start: sequence.sent++, tokenIds: [nextToken()] };
+        const updates = [...running].flatMap(([attempt, sequence]) => {
+          const { sent, gathered, budget, tokensPerUpdate } = sequence;
+          gathered.push(nextToken());
+          if (sent > 0 && gathered.length < Math.min(tokensPerUpdate, budget - sent)) return [];
+          sequence.sent += gathered.length;
+          const update = { attempt, start: sent, tokenIds: gathered.splice(0) };
           if (update.start === 0) update.cachedTokens = 0;
-          if (sequence.sent < sequence.budget) return update;
+          if (sequence.sent < budget) return update;
           running.delete(attempt);
           return { ...update, finishReason: v1.FinishReason.FINISH_REASON_LENGTH };
         });

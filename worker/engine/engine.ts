@@ -96,6 +96,8 @@ export class Engine {
   apply({ weightVersion, pause }: Pick<v1.FleetState, 'weightVersion' | 'pause'>, newWeights: boolean): void {
     const entered = pause === this.#state.pause ? undefined : pause;
     if (entered === PAUSE_MODE_ABORT) this.abort([...this.#sequences.keys()]);
+    // A report has one label, so every token of the old weights must leave now.
+    this.#outbox.release(this.#sequences.values());
     this.#report();
     this.#state = { weightVersion, pause };
     // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
@@ -222,6 +224,7 @@ export class Engine {
   #drop(sequence: Sequence, spoilt = false): void {
     this.#sequences.delete(sequence.attempt);
     this.#preparing.delete(sequence);
+    this.#outbox.release([sequence]);
     this.#scheduler.remove(sequence, spoilt);
     sequence.constraint?.dispose();
     this.#wake();

@@ -3,7 +3,11 @@ import type { BackendCounters, StepReport } from '../backend.js';
 import type { Scored } from '../model/sampler.js';
 import type { Sequence } from './sequence.js';
 
-type Update = v1.SequenceUpdate.$Properties;
+type Update = v1.SequenceUpdate.$Properties & {
+  tokenIds: number[];
+  logprobs: number[];
+  topLogprobs: v1.TopLogprobs.$Properties[];
+};
 type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
 
 /** Collects what happens to sequences until the next report, with one update for each. */
@@ -12,6 +16,8 @@ export class Outbox {
   readonly #accepted: number[] = [];
   readonly #started: number[] = [];
   readonly #updates = new Map<Sequence, Update>();
+  /** The other updates hold only tokens, and wait for more. */
+  readonly #due = new Set<Sequence>();
 
   accept(sequence: Sequence): void {
     this.#accepted.push(sequence.attempt);
@@ -33,10 +39,12 @@ export class Outbox {
 
   /** Comes before the sequence appends the token. */
   token(sequence: Sequence, { tokenId, logprob, top }: Scored): void {
-    const update = this.#update(sequence);
-    update.tokenIds = [tokenId];
-    if (sequence.submission.sampling.logprobs !== null) update.logprobs = [logprob];
-    if (top) update.topLogprobs = [top];
+    const { sampling, tokensPerUpdate } = sequence.submission;
+    const { tokenIds, logprobs, topLogprobs } = this.#open(sequence);
+    tokenIds.push(tokenId);
+    if (sampling.logprobs !== null) logprobs.push(logprob);
+    if (top) topLogprobs.push(top);
+    if (tokenIds.length >= tokensPerUpdate) this.#due.add(sequence);
     if (!sequence.sampled) this.#promptRead(sequence);
     this.counters.outputTokens++;
   }
@@ -50,18 +58,36 @@ export class Outbox {
     Object.assign(this.#update(sequence), { finishReason: v1.FinishReason.FINISH_REASON_ERROR, error });
   }
 
+  /** Puts the tokens that these sequences have gathered into the next report. */
+  release(sequences: Iterable<Sequence>): void {
+    for (const sequence of sequences) if (this.#updates.has(sequence)) this.#due.add(sequence);
+  }
+
   get empty(): boolean {
-    return this.#accepted.length + this.#started.length + this.#updates.size === 0;
+    return this.#accepted.length + this.#started.length + this.#due.size === 0;
   }
 
   take(): News {
-    const updates = [...this.#updates.values()];
-    this.#updates.clear();
+    const updates = [...this.#due].map((sequence) => this.#open(sequence));
+    for (const sequence of this.#due) this.#updates.delete(sequence);
+    this.#due.clear();
     return { accepted: this.#accepted.splice(0), started: this.#started.splice(0), updates };
   }
 
   #update(sequence: Sequence): Update {
-    const update = this.#updates.get(sequence) ?? { attempt: sequence.attempt, start: sequence.outputIds.length };
+    this.#due.add(sequence);
+    return this.#open(sequence);
+  }
+
+  #open(sequence: Sequence): Update {
+    const { attempt, outputIds } = sequence;
+    const update = this.#updates.get(sequence) ?? {
+      attempt,
+      start: outputIds.length,
+      tokenIds: [],
+      logprobs: [],
+      topLogprobs: [],
+    };
     this.#updates.set(sequence, update);
     return update;
   }

@@ -54,6 +54,58 @@ t.test('a stream that is never read is closed, and its sequence cancelled', asyn
   t.ok(await until(() => calls.every((call) => call.signal.aborted)));
 });
 
+t.test('streams arrive whole over HTTP/1.0, and in order when they are pipelined', async (t) => {
+  const gateway = await scriptedGateway(t);
+  const ids = [...byteIds('é→ok'), EOS];
+  gateway.say(ids);
+  const request = (version, rid, headers = '') => {
+    const body = JSON.stringify({ prompt: 'x', stream: true, return_token_ids: true, rid });
+    const fixed = `host: test\r\ncontent-type: application/json\r\ncontent-length: ${body.length}`;
+    return `POST ${COMPLETIONS} HTTP/${version}\r\n${headers}${fixed}\r\n\r\n${body}`;
+  };
+  const exchange = async (requests) => {
+    const socket = connect(new URL(gateway.url).port, '127.0.0.1');
+    socket.write(requests);
+    return Buffer.concat(await socket.toArray()).toString();
+  };
+  const labelled = (text) =>
+    [...text.matchAll(/^data: (\{.*)$/gm)]
+      .map(([, json]) => JSON.parse(json))
+      .flatMap(({ id, choices }) => (choices[0]?.token_ids ?? []).map((token) => `${id}${token}`));
+  const expected = (...rids) => rids.flatMap((rid) => ids.map((token) => `${rid}${token}`));
+
+  const old = await exchange(request('1.0', 'a'));
+  t.strictSame(labelled(old), expected('a'));
+  t.notMatch(old.slice(old.indexOf('data:')), '\r', 'without chunk framing');
+  const pipelined = await exchange(request('1.1', 'a') + request('1.1', 'b', 'connection: close\r\n'));
+  t.strictSame(labelled(pipelined), expected('a', 'b'));
+});
+
+t.test('a reader that fell behind gets the rest, and keeps its connection', async (t) => {
+  const gateway = await scriptedGateway(t, { describe: { maxModelLen: 200_000 } });
+  const ids = Array(150_000).fill(100);
+  gateway.say(ids, { groups: [5000] });
+  for (let request = 0; request < 2; request++) {
+    const chunks = await gateway.stream(COMPLETIONS, {
+      prompt: 'x',
+      max_tokens: ids.length,
+      logprobs: 0,
+      return_token_ids: true,
+    });
+    t.equal(chunks.flatMap(({ choices }) => choices[0]?.token_ids ?? []).length, ids.length);
+  }
+});
+
+t.test('a worker may gather tokens only if neither a stream nor a stop string waits for them', async (t) => {
+  const gateway = await scriptedGateway(t);
+  const gathered = async (sent) => (await sent) && gateway.lastSubmission().tokensPerUpdate;
+  for (const { path, input } of ROUTES) {
+    t.equal(await gathered(gateway.ok(path, input)), 32);
+    t.equal(await gathered(gateway.ok(path, { ...input, stop: 'x' })), 1);
+    t.equal(await gathered(gateway.stream(path, input)), 1);
+  }
+});
+
 t.test('a silent stream gets comments, so that a proxy keeps it open', async (t) => {
   const gateway = await scriptedGateway(t, { readTimeout: 4 });
   hold(gateway);

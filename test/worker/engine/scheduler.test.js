@@ -34,6 +34,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     priority: fc.integer({ min: -1, max: 1 }),
     cacheSalt: fc.constantFrom('', '', 'other'),
     stopTokenIds: fc.constantFrom([], [], [2]),
+    tokensPerUpdate: fc.constantFrom(0, 1, 3, 32),
     scoreAt: fc.option(fc.nat(), { nil: undefined, freq: 2 }),
   });
   const action = fc.oneof(
@@ -98,6 +99,20 @@ t.test('under any traffic and control, each token and score is that of its own t
   const actions = fc.array(action, { maxLength: 40, size: 'max' });
   await fc.assert(fc.asyncProperty(fc.integer({ min: 1, max: 12 }), actions, play), { seed: 1, numRuns: 300 });
   t.ok(checked > 10_000, `${checked} tokens`);
+});
+
+t.test('gathered tokens go out first, when enough, on an abort and at the finish', async (t) => {
+  const client = inProcessEngine();
+  const [whole, aborted] = client.submit({ promptIds: [1], maxTokens: 20, tokensPerUpdate: 8, choices: 2 });
+  const seen = new Set();
+  while (!whole.finishReason) {
+    await turn();
+    seen.add(whole.tokenIds.length);
+    if (client.runner.runs.length === 12) client.target.abort([aborted.attempt]);
+  }
+  seen.delete(0);
+  t.same([...seen], [1, 9, 17, 20]);
+  t.equal(aborted.tokenIds.length, 12);
 });
 
 t.test('a group prefills its prompt once, as choices or as interleaved requests', async (t) => {
