@@ -1,6 +1,7 @@
 // Reads config.json as transformers 4 and 5 write it. A setting that would change the numbers is honoured or refused.
-import { readFileSync } from 'node:fs';
+import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { Refusal } from '../refusal.js';
 
@@ -108,6 +109,23 @@ export function readModelConfig(folder: string): ModelConfig {
     mlpBias: type === 'llama' && given.mlp_bias,
     qkNorm: type === 'qwen3',
   };
+}
+
+/** The settings that decide a model's numbers. The length of its context does not. */
+export function arithmeticOf({ maxPositions, ...arithmetic }: ModelConfig): Omit<ModelConfig, 'maxPositions'> {
+  return arithmetic;
+}
+
+/** Refuses a checkpoint whose config.json, if it has one, calls for other arithmetic than the running model's. */
+export function checkSameModel(folder: string, running: ModelConfig): void {
+  const file = join(folder, 'config.json');
+  if (!existsSync(file)) return;
+  const show = (value: unknown) => JSON.stringify(value) ?? 'none';
+  const differences = Object.entries(arithmeticOf(readModelConfig(folder))).flatMap(([name, value]) => {
+    const own = running[name as keyof ModelConfig];
+    return isDeepStrictEqual(value, own) ? [] : `${name} is ${show(value)}, not ${show(own)}`;
+  });
+  if (differences.length > 0) throw new Refusal(`${file} describes another model: ${differences.join('; ')}.`);
 }
 
 /** Parses a file that Python wrote, where null means absent. */

@@ -21,6 +21,7 @@ const entries = z.record(
 const index = z.object({ weight_map: z.record(z.string(), z.string()) });
 /** The format's own limit. */
 const largestHeader = 100_000_000;
+const comparedBytes = 2 ** 22;
 
 export function listTensors(folder: string): Map<string, StoredTensor> {
   const tensors = new Map<string, StoredTensor>();
@@ -46,6 +47,22 @@ export function readBytes(file: string, offset: number, target: Uint8Array): voi
   } finally {
     closeSync(descriptor);
   }
+}
+
+/** Whether two tensors are the same, bit for bit. */
+export function areEqual(a: StoredTensor, b: StoredTensor): boolean {
+  if (a.dtype !== b.dtype || `${a.shape}` !== `${b.shape}` || a.bytes !== b.bytes) return false;
+  for (let at = 0; at < a.bytes; at += comparedBytes) {
+    if (!readPart(a, at, comparedBytes).equals(readPart(b, at, comparedBytes))) return false;
+  }
+  return true;
+}
+
+/** Up to `length` of a tensor's bytes, from its byte `start` on. */
+export function readPart({ file, offset, bytes }: StoredTensor, start: number, length: number): Buffer {
+  const part = Buffer.allocUnsafe(Math.min(length, bytes - start));
+  readBytes(file, offset + start, part);
+  return part;
 }
 
 /** Chooses as transformers does. A trainer's bare shards, which transformers would not load, come last. */

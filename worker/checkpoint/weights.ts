@@ -3,7 +3,7 @@ import type { Weight } from '../onnx/graph.js';
 import { byteLength, type FloatType } from '../onnx/tensor.js';
 import { Refusal } from '../refusal.js';
 import type { ModelConfig } from './config.js';
-import { listTensors, readBytes, type StoredTensor } from './safetensors.js';
+import { areEqual, listTensors, readBytes, type StoredTensor } from './safetensors.js';
 
 export interface ModelWeight extends Weight {
   type: FloatType;
@@ -64,6 +64,15 @@ export function openWeights(folder: string, config: ModelConfig): Weights {
     throw new Refusal(`${file} has the tensor ${name}, which is no part of this model.`);
   }
   return weights;
+}
+
+/** Refuses a tied model's checkpoint that has an output matrix of its own, which tying would drop. */
+export function checkTied(folder: string, config: ModelConfig): void {
+  if (!config.tiedEmbeddings) return;
+  const stored = listTensors(folder);
+  const [embedding, head] = [stored.get(embeddingName), stored.get(headName)];
+  if (!embedding || !head || areEqual(embedding, head)) return;
+  throw new Refusal(`${headName} in ${head.file} differs from ${embeddingName}, but this model ties the two.`);
 }
 
 function checked(name: string, shape: number[], { file, ...tensor }: StoredTensor): ModelWeight {

@@ -1,6 +1,7 @@
 // The body of `loadModel`'s thread.
 import { parentPort, workerData } from 'node:worker_threads';
-import { openWeights } from '../checkpoint/weights.js';
+import { checkSameModel } from '../checkpoint/config.js';
+import { checkTied, openWeights } from '../checkpoint/weights.js';
 import { gatherIntoHugePages, unmapLargeBlocksWhenFreed } from '../onnx/pages.js';
 import { Runtime } from '../onnx/runtime.js';
 import { Refusal } from '../refusal.js';
@@ -14,7 +15,9 @@ const runtime = new Runtime(order.runtime);
 unmapLargeBlocksWhenFreed();
 try {
   const { spec } = order;
+  checkSameModel(order.folder, spec.config);
   const weights = openWeights(order.folder, spec.config);
+  checkTied(order.folder, spec.config);
   const layers = spec.quantize ? new Int8Layers(spec, weights, runtime) : new FloatLayers(spec, weights);
   const handle = runtime.compile(modelGraph(layers), order.gpu);
   if (order.gpu === undefined) gatherIntoHugePages();

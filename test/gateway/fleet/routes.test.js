@@ -54,7 +54,8 @@ t.test('a bad checkpoint leaves the old weights serving', async (t) => {
   const cases = [
     [truncated, 400, /truncated/],
     [partial, 400, /model-00002-of-00002/],
-    [save('wider', { config: { intermediate_size: 256 } }), 400, /intermediate_size|shape/],
+    [save('wider', { config: { intermediate_size: 256 } }), 400, /intermediateSize/],
+    [save('stretched', { config: { rope_theta: 1e6 } }), 400, /ropeTheta/],
     [save('deeper', { config: { num_hidden_layers: 3 } }), 400, /layers/],
     [tinyCheckpoint(), 403, /--weights-root/],
   ];

@@ -1,8 +1,9 @@
 import { copyFileSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { openWeights } from '#worker/checkpoint/weights.js';
+import { checkSameModel, readModelConfig } from '#worker/checkpoint/config.js';
+import { listTensors } from '#worker/checkpoint/safetensors.js';
+import { checkTied, headName, openWeights } from '#worker/checkpoint/weights.js';
 import { byteLength } from '#worker/onnx/tensor.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
@@ -59,9 +60,34 @@ t.test('one file, shards, and shards without an index hold the same weights', as
   t.throws(() => readAll(folder), /is in both .*old.safetensors/);
 });
 
-t.test('a tied model ignores a saved copy of its output matrix', async (t) => {
-  const tied = { ...config, tiedEmbeddings: true };
-  t.same(readAll(tinyCheckpoint(), tied), readAll(tinyCheckpoint({ tied: true }), tied));
+t.test('a tied model takes a saved copy of its output matrix, but no other matrix', async (t) => {
+  // Large enough to be compared in several parts.
+  const options = { config: { vocab_size: 20_000 } };
+  const tied = { ...config, vocabSize: 20_000, tiedEmbeddings: true };
+  const { 'model.embed_tokens.weight': from, [headName]: to } = Object.fromEntries(
+    listTensors(tinyCheckpoint(options)),
+  );
+  const copy = (bytes) => bytes.copy(bytes, to.offset, from.offset, from.offset + from.bytes);
+  const [copied, single] = [edited(options, copy), tinyCheckpoint({ ...options, tied: true })];
+  for (const folder of [copied, single]) t.doesNotThrow(() => checkTied(folder, tied));
+  t.same(readAll(copied, tied), readAll(single, tied));
+  const lastBitOff = edited(options, (bytes) => {
+    copy(bytes);
+    bytes[to.offset + to.bytes - 4] ^= 1;
+  });
+  t.throws(() => checkTied(lastBitOff, tied), /lm_head.weight .* differs from model.embed_tokens.weight/);
+});
+
+t.test('another config.json may differ only in what changes no number', async (t) => {
+  const check = (options) => () => checkSameModel(tinyCheckpoint(options), config);
+  t.doesNotThrow(check({ configStyle: 5, dtype: 'BF16', config: { max_position_embeddings: 64, use_cache: false } }));
+  t.throws(check({ config: { rope_theta: 1e6 } }), /ropeTheta is 1000000, not 5000/);
+  t.throws(check({ config: { rms_norm_eps: 1e-6 } }), /normEpsilon/);
+  t.throws(check({ llama3Rope: true }), /llama3Rope is .*, not none/);
+  t.throws(() => checkSameModel(tinyCheckpoint(), { ...config, llama3Rope: { factor: 8 } }), /llama3Rope is none/);
+  t.throws(check({ config: { num_attention_heads: 2, num_key_value_heads: 1, head_dim: 32 } }), /heads is 2, not 4/);
+  t.throws(check({ config: { hidden_act: 'gelu' } }), /hidden_act/);
+  t.throws(check({ tied: true }), /tiedEmbeddings/);
 });
 
 t.test('a missing or damaged file is named', async (t) => {

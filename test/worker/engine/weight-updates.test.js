@@ -119,6 +119,16 @@ t.test('a bad checkpoint is refused by name, and the old weights go on serving',
   t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
 });
 
+t.test("another model's checkpoint is refused, though its tensors would fit", async (t) => {
+  await t.rejects(backend.stage('rope', tinyCheckpoint({ config: { rope_theta: 100 } })), /ropeTheta/);
+  const tied = await localEngine(tinyCheckpoint({ tied: true }));
+  t.teardown(() => tied.target.close());
+  const untied = tinyCheckpoint();
+  await t.rejects(tied.target.stage('untied', untied), /tiedEmbeddings/);
+  rmSync(join(untied, 'config.json'));
+  await t.rejects(tied.target.stage('untied', untied), /lm_head.weight .* differs/);
+});
+
 t.test('bare shards can be staged, and then destroyed', async (t) => {
   const folder = tinyCheckpoint({ config, seed: 2, shards: 3 });
   for (const name of readdirSync(folder)) if (!name.endsWith('.safetensors')) rmSync(join(folder, name));
