@@ -118,6 +118,7 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 }
 
 async function start(options: WorkerOptions, logger: Logger) {
+  const { weightsDigest } = await import('../worker/checkpoint/weights-digest.js');
   const { pluginName } = await import('../worker/constraints/plugins.js');
   const { resolveModel } = await import('../worker/hub/resolve-model.js');
   const { readModelFacts } = await import('../worker/hub/model-facts.js');
@@ -133,11 +134,13 @@ async function start(options: WorkerOptions, logger: Logger) {
   const facts = await readModelFacts(folder);
   const backend = await startBackend(options, folder, facts.eosTokenIds, logger);
   try {
+    const plugins = options.logitsProcessor.map(pluginName);
+    const startingWeights = options.engine ? '' : weightsDigest(folder);
     const server = await startWorkerServer({
       ...options,
       backend,
       folder,
-      description: describeModel(options.model, facts, backend.maxModelLen, options.logitsProcessor.map(pluginName)),
+      description: describeModel(options.model, facts, backend.maxModelLen, plugins, startingWeights),
       credentials,
       heartbeatMs: Math.round(options.heartbeatInterval * 1000),
       stepTimeoutMs: options.stepTimeout * 1000,

@@ -32,6 +32,10 @@ export interface Job {
   fail(error: ApiError): void;
 }
 
+export function hasOutput({ choices }: Job): boolean {
+  return choices.some(({ outputIds }) => outputIds.length > 0);
+}
+
 /** Runs jobs to their end, across the loss of workers. */
 export interface JobRunner {
   /** Calls nothing on the job before it returns. The function that it returns cancels what is left of the job. */

@@ -5,7 +5,7 @@ import { ApiError } from '../errors.js';
 import type { Connection } from './connection.js';
 import { BanList } from './crashes.js';
 import { type Resolver, systemResolver } from './discovery.js';
-import type { Job, JobRunner } from './job.js';
+import { hasOutput, type Job, type JobRunner } from './job.js';
 import { registerPoolMetrics } from './metrics.js';
 import { type PoolOptions, type PoolSettings, poolDefaults } from './options.js';
 import { Roster, type Worker } from './roster.js';
@@ -64,6 +64,7 @@ export class Pool implements JobRunner {
     this.logger = deps.logger;
     this.roster = new Roster(this.settings, deps.logger, deps.resolver ?? systemResolver);
     this.roster.on('change', () => this.schedule()).on('state', (previous) => this.stateChanged(previous));
+    this.roster.on('replaced', () => this.weightsReplaced());
     this.model = this.roster.model;
     this.metrics = registerPoolMetrics(deps.registry, this.roster, () => this.held.size);
     this.ticker = setInterval(() => this.tick(), TICK_MS);
@@ -128,6 +129,14 @@ export class Pool implements JobRunner {
     if (this.pausedAt !== undefined) this.pausedMs += performance.now() - this.pausedAt;
     this.pausedAt = pause ? performance.now() : undefined;
     if (pause === v1.PauseMode.PAUSE_MODE_ABORT && pause !== previous.pause) this.abortHeld(() => true);
+  }
+
+  /** Going on would put the tokens of two sets of weights under one label. */
+  private weightsReplaced(): void {
+    for (const run of this.held) {
+      if (hasOutput(run.job))
+        run.fail(new ApiError('unavailable', 'The workers were replaced by ones with other weights.'));
+    }
   }
 
   private hold(run: Run): void {

@@ -16,6 +16,8 @@ export type Condition = (typeof conditions)[number];
 export interface Member extends Endpoint {
   listed: boolean;
   connection?: Connection;
+  /** From the present connection's description. */
+  startingWeights?: string;
   /** Whether the present connection has ever had the newest state. */
   caughtUp: boolean;
   /** Why the last connection ended, for as long as the worker is down. */
@@ -36,8 +38,9 @@ export interface Worker {
  * Who the workers are, and the newest fleet state that anyone has told this gateway of.
  * Emits `change` when a worker's condition may have changed, and `state` with the old state when there is a newer one.
  * Emits `outdated` when the workers have all had another model for `workerWait`, which only a new gateway can serve.
+ * Emits `replaced` when workers with other starting weights have taken the place of all earlier ones.
  */
-export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: [] }> {
+export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: []; replaced: [] }> {
   readonly members = new Map<string, Member>();
   /** From the first worker to answer. Every later one must have its fingerprint. */
   readonly model: Promise<v1.DescribeResponse>;
@@ -46,6 +49,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   private readonly discovery: Discovery;
   /** Since when only workers with another fingerprint have been heard of. */
   private refusingSince: number | undefined;
+  /** The weights that serve until the first update. */
+  private startingWeights: string | undefined;
   private resolveModel!: (model: v1.DescribeResponse) => void;
 
   constructor(
@@ -134,7 +139,10 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   private connect(member: Member): void {
     try {
       member.connection = new Connection(member, this.settings, {
-        check: (model) => this.check(model),
+        check: (model) => {
+          this.check(model);
+          member.startingWeights = model.startingWeights;
+        },
         status: () => this.heard(member),
         ended: (problem) => this.reconnect(member, problem),
       });
@@ -154,12 +162,31 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
   }
 
+  /** Two sets of starting weights would serve under one label, so the later one has to wait until the other is gone. */
+  private admitWeights(member: Member): boolean {
+    const [own, pools] = [member.startingWeights, this.startingWeights];
+    if (!own || own === pools || this.state.checkpointDigest) return true;
+    if (pools) {
+      const members = [...this.members.values()];
+      if (members.some((other) => other.connection?.status && other.startingWeights === pools)) return false;
+      this.logger.warn({ worker: member.address }, 'the pool now has other starting weights');
+      this.emit('replaced');
+    }
+    this.startingWeights = own;
+    return true;
+  }
+
   private heard(member: Member): void {
+    // The state comes first, since it may name a checkpoint that makes the starting weights irrelevant.
+    this.adopt(member.connection?.status?.state ?? initialFleetState);
+    if (!this.admitWeights(member)) {
+      member.connection?.end('crash', "it started with other weights than the pool's workers");
+      return;
+    }
     if (member.problem) this.logger.info({ worker: member.address }, 'worker joined');
     member.problem = undefined;
     this.refusingSince = undefined;
     member.reconnectMs = RECONNECT_MS.first;
-    this.adopt(member.connection?.status?.state ?? initialFleetState);
     member.caughtUp ||= this.conditionOf(member) === 'serving';
     this.changed();
   }

@@ -8,8 +8,9 @@ export function describeModel(
   facts: ModelFacts,
   maxModelLen: number,
   logitsProcessors: string[],
+  startingWeights: string,
 ): v1.DescribeResponse {
   const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, maxModelLen, logitsProcessors.toSorted()];
   const fingerprint = createHash('sha256').update(JSON.stringify(meaning)).digest('hex');
-  return new v1.DescribeResponse({ ...facts, model, maxModelLen, logitsProcessors, fingerprint });
+  return new v1.DescribeResponse({ ...facts, model, maxModelLen, logitsProcessors, fingerprint, startingWeights });
 }

@@ -3,8 +3,9 @@ import { ServerCredentials } from '@grpc/grpc-js';
 import t from 'tap';
 import { selfSignedCertificate } from '../../support/certificate.js';
 import { counted, mockWorker, runJob, startPool } from '../../support/pool.js';
-import { startGateway, until } from '../../support/processes.js';
+import { startGateway, startWorker, until } from '../../support/processes.js';
 import { needs } from '../../support/programs.js';
+import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const loopback = { address: '127.0.0.1', family: 4 };
 const problemOf = (pool, { address }) => pool.roster.members.get(address).problem;
@@ -22,6 +23,46 @@ t.test('a worker with another fingerprint is refused, each time that it connects
   impostor.close();
   await mockWorker(t, { port: second.port });
   await until(() => pool.roster.workers().length === 2);
+});
+
+t.test('workers with other starting weights stay out until they are the only ones', async (t) => {
+  const start = async (seed) => {
+    const worker = await startWorker(['--model', tinyCheckpoint({ seed }), '--threads', 1, '--max-num-seqs', 1]);
+    t.teardown(() => worker.stop());
+    return worker;
+  };
+  const [first, twin, other] = await Promise.all([1, 1, 2].map(start));
+  const { pool } = await startPool(t, [first, twin]);
+  const connected = () => pool.roster.workers().map(({ address }) => address);
+  pool.setWorkers([first, twin, other].map(({ address }) => address));
+  await until(() => /other weights/.test(problemOf(pool, other)));
+  t.same(connected(), [first.address, twin.address]);
+  await Promise.all([first.stop(), twin.stop()]);
+  await until(() => connected().includes(other.address));
+  t.ok(pool.ready);
+});
+
+t.test('a sequence does not go on under other starting weights, but one without tokens does', async (t) => {
+  const script = ({ submission, send }) => submission.requestId === 'begun' && send({ tokenIds: [0] });
+  const old = await mockWorker(t, { describe: { startingWeights: 'a' }, script });
+  const { pool } = await startPool(t, [old]);
+  const [begun, fresh] = [runJob(pool, { requestId: 'begun' }), runJob(pool)];
+  await until(() => begun.outputs[0].length > 0 && fresh.acceptances);
+  old.close();
+  pool.setWorkers([(await mockWorker(t, { describe: { startingWeights: 'b' } })).address]);
+  t.match((await begun.done).error, { status: 503, message: /other weights/ });
+  t.same([begun.outputs, (await fresh.done).outputs], [[[0]], [counted(4)]]);
+});
+
+t.test('starting weights do not matter after an update, even one that only the newcomer knows of', async (t) => {
+  const [first, second] = await Promise.all(
+    ['a', 'b'].map((startingWeights) => mockWorker(t, { describe: { startingWeights } })),
+  );
+  second.report({ state: { epoch: 1, checkpointDigest: 'cc', weightVersion: '1' } });
+  const { pool } = await startPool(t, [first]);
+  pool.setWorkers([first.address, second.address]);
+  await until(() => pool.roster.workers().length === 2);
+  t.match(pool.roster.workers(), [{ condition: 'behind' }, { condition: 'serving' }]);
 });
 
 t.test('a gateway whose workers have all changed their model exits, to be started again', async (t) => {

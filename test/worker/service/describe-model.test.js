@@ -1,12 +1,13 @@
 import { readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
+import { weightsDigest } from '#worker/checkpoint/weights-digest.js';
 import { readModelFacts } from '#worker/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const describe = async (folder, maxModelLen = 512, plugins = []) =>
-  describeModel(folder, await readModelFacts(folder), maxModelLen, plugins);
+  describeModel(folder, await readModelFacts(folder), maxModelLen, plugins, weightsDigest(folder));
 
 t.test("EOS tokens come from all three files, the tokenizer's first", async (t) => {
   const folder = tinyCheckpoint({
@@ -42,6 +43,18 @@ t.test('the fingerprint covers what a request means, and not the weights or the 
     t.not((await other).fingerprint, fingerprint);
   }
 });
+
+t.test(
+  'the digest of the starting weights follows their values and their arithmetic, and not their files',
+  async (t) => {
+    const digest = async (options) => (await describe(tinyCheckpoint(options))).startingWeights;
+    const usual = await digest();
+    t.equal(await digest({ shards: 3, configStyle: 5 }), usual);
+    for (const options of [{ seed: 2 }, { dtype: 'BF16' }, { config: { rope_theta: 100 } }]) {
+      t.not(await digest(options), usual);
+    }
+  },
+);
 
 t.test('a missing or truncated file is named', async (t) => {
   const folder = tinyCheckpoint();
