@@ -16,18 +16,27 @@ const stored = z.object({
   checkpointDigest: z.string(),
   weightVersion: z.string(),
   pause: z.int(),
+  highestLabel: z.string().regex(/^\d*$/),
 });
 
 export type StateChange = Partial<Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause'>>;
 
-const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause }: v1.FleetState) => ({
+const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause, highestLabel }: v1.FleetState) => ({
   epoch,
   nonce,
   checkpointDigest,
   weightVersion,
   pause,
+  highestLabel,
 });
 const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
+
+/** An integer that has never been a label. */
+export const nextLabel = ({ highestLabel }: v1.FleetState) => String(BigInt(highestLabel) + 1n);
+
+function highestOf(highestLabel: string, label: string): string {
+  return /^\d+$/.test(label) && BigInt(label) > BigInt(highestLabel) ? label : highestLabel;
+}
 
 function parse(text: string): v1.FleetState {
   try {
@@ -74,7 +83,8 @@ export class DesiredState {
       if (!newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause) return state;
       // Should an emptied store let two changes have one epoch, new weights outrank the rest and are not rolled back.
       const nonce = `${Number(newWeights)}-${randomUUID()}`;
-      const next = new v1.FleetState({ ...wanted, epoch: state.epoch + 1, nonce });
+      const highestLabel = highestOf(state.highestLabel, wanted.weightVersion);
+      const next = new v1.FleetState({ ...wanted, epoch: state.epoch + 1, nonce, highestLabel });
       if (await this.store.swapRegister(REGISTER, expected, serialize(next))) {
         this.roster.adopt(next);
         return next;

@@ -8,7 +8,7 @@ import type { Pool } from '../pool/pool.js';
 import type { Worker } from '../pool/roster.js';
 import type { Store } from '../store/store.js';
 import { Checkpoints } from './checkpoints.js';
-import { DesiredState, type StateChange } from './desired-state.js';
+import { DesiredState, nextLabel, type StateChange } from './desired-state.js';
 import { outcomeOf, Propagation } from './propagation.js';
 import { findWeightFiles } from './weight-files.js';
 
@@ -32,12 +32,6 @@ export interface WeightUpdate {
   label?: string;
   /** Ends all requests just before the switch. */
   abort?: boolean;
-}
-
-/** After a label that is no integer, the epoch stands in: no automatic label has been higher. */
-function nextLabel({ weightVersion, epoch }: v1.FleetState): string {
-  if (weightVersion === 'default') return '1';
-  return String(/^\d+$/.test(weightVersion) ? BigInt(weightVersion) + 1n : epoch + 1);
 }
 
 /** The control calls. Each acts on the whole pool through any one gateway, and is safe to repeat. */

@@ -50,7 +50,9 @@ t.test('labels count up, a repeat changes nothing, and old checkpoints go', asyn
     [{ folder: two, label: '41', abort: true }, '41', 2],
     [{ folder: three }, '42', 3],
     [{ folder: three, label: 'best' }, 'best', 4],
-    [{ folder: one }, '5', 5],
+    [{ folder: one }, '43', 5],
+    [{ folder: two, label: '7' }, '7', 6],
+    [{ folder: one }, '44', 7],
   ];
   for (const [update, label, epoch] of steps) {
     t.equal(await fleet.updateWeights(update), label);
@@ -59,6 +61,12 @@ t.test('labels count up, a repeat changes nothing, and old checkpoints go', asyn
   t.same(callsOf(workers[0], 'abort'), []);
   t.equal(readdirSync(checkpointDir).length, 2);
   t.ok(readdirSync(checkpointDir).includes(workers[0].status().state.checkpointDigest));
+});
+
+t.test('an automatic label never repeats one from a renaming, or from another gateway', async (t) => {
+  const { fleet, gateway } = await cluster(t);
+  for (const label of ['9007199254740992', 'x']) await fleet.relabel(label, false);
+  t.equal(await (await gateway()).fleet.updateWeights({ folder: one }), '9007199254740993');
 });
 
 t.test('a checkpoint that one worker refuses is committed nowhere', async (t) => {
