@@ -1,6 +1,6 @@
 import type { Option } from 'commander';
 import { poolDefaults } from '../gateway/pool/options.js';
-import { flag, integer, seconds } from './flags.js';
+import { flag, integer, positiveSeconds, seconds } from './flags.js';
 
 /** With `--worker`, their values are the pool's options. */
 export const poolFlags: Option[] = [
@@ -16,6 +16,9 @@ export const poolFlags: Option[] = [
   flag('--heartbeat-timeout <seconds>', 'how long a worker may be silent before its sequences move')
     .argParser(seconds)
     .default(poolDefaults.heartbeatTimeout),
+  flag('--control-timeout <seconds>', 'how long a worker may take to load weights or to obey another control call')
+    .argParser(positiveSeconds)
+    .default(poolDefaults.controlTimeout),
   flag('--crash-retries <count>', 'how many worker crashes in a row a running request survives; 0 fails it at once')
     .argParser(integer(0))
     .default(poolDefaults.crashRetries),

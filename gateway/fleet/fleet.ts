@@ -9,7 +9,8 @@ import type { Worker } from '../pool/roster.js';
 import type { Store } from '../store/store.js';
 import { Checkpoints } from './checkpoints.js';
 import { DesiredState, nextLabel, type StateChange } from './desired-state.js';
-import { outcomeOf, Propagation } from './propagation.js';
+import { gather, isFailure, isTimeout, outcomeOf } from './outcomes.js';
+import { Propagation } from './propagation.js';
 import { findWeightFiles } from './weight-files.js';
 
 /** How long a report waits for a worker before it goes by the last heartbeat. */
@@ -144,9 +145,9 @@ export class Fleet {
 
   private async change(decide: (state: v1.FleetState) => StateChange): Promise<v1.FleetState> {
     // The store may have lost a state that only the workers still have.
-    await this.survey();
+    const { state: previous } = await this.survey();
     const committed = await this.desired.commit(decide);
-    await this.propagation.settle();
+    await this.propagation.settle(previous);
     const { epoch, nonce } = this.pool.roster.state;
     if (epoch !== committed.epoch || nonce === committed.nonce) return committed;
     throw new ApiError('conflict', 'Another control call was committed at the same time and has won. Try again.');
@@ -190,17 +191,16 @@ export class Fleet {
     return weightVersion;
   }
 
-  /** Every serving worker must take the checkpoint. One that is behind may be stuck, and has no veto. */
+  /** Any serving worker can refuse the checkpoint. One that is behind or gives no answer may be stuck, and has no veto. */
   private async stage(checkpointDigest: string): Promise<void> {
     const workers = this.pool.roster.workers().filter(({ condition }) => condition !== 'draining');
-    const outcomes = await Promise.all(
-      workers.map((worker) =>
-        outcomeOf(worker, worker.connection.channel.call(workerService.stageWeights, { checkpointDigest })),
-      ),
-    );
-    const staged = outcomes.includes('done');
-    for (const [index, outcome] of outcomes.entries()) {
-      if (outcome instanceof ApiError && (!staged || workers[index]?.condition === 'serving')) throw outcome;
+    const isServing = ({ condition }: Worker) => condition === 'serving';
+    const load = (worker: Worker) =>
+      outcomeOf(worker, worker.connection.channel.call(workerService.stageWeights, { checkpointDigest }));
+    const outcomes = await gather(workers, load, isServing);
+    const staged = [...outcomes.values()].includes('done');
+    for (const [worker, outcome] of outcomes) {
+      if (isFailure(outcome) && (!staged || (isServing(worker) && !isTimeout(outcome)))) throw outcome;
     }
     if (!staged) throw new ApiError('unavailable', 'No worker was available to check the weights. Try again.');
   }

@@ -1,29 +1,14 @@
-import { status as grpc, type ServiceError } from '@grpc/grpc-js';
 import type { Logger } from 'pino';
-import { type v1, workerService } from '../../proto/contract.js';
-import { ApiError, type ErrorKind } from '../errors.js';
+import { compareFleetStates, initialFleetState, type v1, workerService } from '../../proto/contract.js';
+import { ApiError } from '../errors.js';
 import type { Connection } from '../pool/connection.js';
 import type { Roster, Worker } from '../pool/roster.js';
+import { gather, isFailure, isTimeout, type Outcome, outcomeOf } from './outcomes.js';
 
 const RETRY_MS = 2000;
 
-/** What came of a call to a worker. A worker that was `lost` serves nobody, so it fails no control call. */
-export type Outcome = 'done' | 'lost' | ApiError;
-
-const kinds: Partial<Record<grpc, ErrorKind>> = {
-  [grpc.INVALID_ARGUMENT]: 'invalid',
-  [grpc.UNIMPLEMENTED]: 'unsupported',
-};
-
-export function outcomeOf({ address, connection }: Worker, call: Promise<unknown>): Promise<Outcome> {
-  return call.then(
-    () => 'done',
-    ({ code, details }: ServiceError) => {
-      if (!connection.status || code === grpc.UNAVAILABLE || code === grpc.CANCELLED) return 'lost';
-      return new ApiError(kinds[code] ?? 'internal', `Worker ${address}: ${details}`);
-    },
-  );
-}
+const hasReached = (status: v1.WorkerStatus, state: v1.FleetState) =>
+  compareFleetStates(status.state ?? initialFleetState, state) >= 0;
 
 /** Brings every worker to the newest state. All gateways do this, so it is finished even if the committing one dies. */
 export class Propagation {
@@ -41,16 +26,23 @@ export class Propagation {
     catchUp();
   }
 
-  /** Resolves once the newest state is in force on every worker that gets traffic, those that join meanwhile included. */
-  async settle(): Promise<void> {
+  /**
+   * Resolves once the newest state is in force on every worker that may be sampling, those that join meanwhile included.
+   * One that has no sequences and has not even reached the `previous` state gets no traffic, and is not waited for.
+   */
+  async settle(previous: v1.FleetState): Promise<void> {
+    const maySample = ({ status }: Worker) => status.running + status.queued > 0 || hasReached(status, previous);
     const outcomes = new Map<Connection, Outcome>();
+    const applied = () => [...outcomes.values()].includes('done');
     for (;;) {
-      const workers = this.roster.workers().filter(({ connection }) => !outcomes.has(connection));
+      const open = this.roster.workers().filter(({ connection }) => !outcomes.has(connection));
+      const workers = applied() ? open.filter(maySample) : open;
       if (workers.length === 0) break;
-      await Promise.all(workers.map(async (worker) => outcomes.set(worker.connection, await this.send(worker))));
+      const gathered = await gather(workers, (worker) => this.send(worker), maySample);
+      for (const [{ connection }, outcome] of gathered) outcomes.set(connection, outcome);
     }
-    const failure = [...outcomes.values()].find((outcome) => outcome instanceof ApiError);
-    if (!failure || [...outcomes.values()].includes('done')) return;
+    const failure = [...outcomes.values()].find(isFailure);
+    if (!failure || applied()) return;
     throw new ApiError('unavailable', `The change is committed, but no worker has applied it. ${failure.message}`);
   }
 
@@ -67,9 +59,15 @@ export class Propagation {
     const { address, connection } = worker;
     const outcome = await outcomeOf(worker, connection.channel.call(workerService.applyState, { state }));
     if (outcome === 'done') return outcome;
+    const { status } = connection;
+    // It has the state, and is waiting for running sequences to finish, which may take any time.
+    if (isTimeout(outcome) && status && hasReached(status, state)) {
+      return status.running > 0 ? this.apply(worker, state) : 'done';
+    }
     setTimeout(() => this.sent.get(connection)?.state === state && this.sent.delete(connection), RETRY_MS).unref();
     if (outcome === 'lost') return outcome;
     this.logger.error({ worker: address, epoch: state.epoch, problem: outcome.message }, 'worker cannot catch up');
+    this.roster.fellBehind(connection);
     // It would go on sampling in the old state.
     if (!connection.idle) connection.end('crash', outcome.message);
     return outcome;

@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { type ChannelCredentials, Client, type ClientUnaryCall, credentials } from '@grpc/grpc-js';
 import { channelOptions, workerService } from '../../proto/contract.js';
 import type { Endpoint } from './discovery.js';
-import type { PoolOptions } from './options.js';
+import type { PoolOptions, PoolSettings } from './options.js';
 
 interface UnaryMethod<Request, Response> {
   path: string;
@@ -23,8 +23,10 @@ export class Channel {
   readonly stream;
   private readonly client: Client;
   private readonly calls = new Set<ClientUnaryCall>();
+  private readonly timeoutMs: number;
 
-  constructor(endpoint: Endpoint, options: PoolOptions) {
+  constructor(endpoint: Endpoint, options: PoolSettings) {
+    this.timeoutMs = options.controlTimeout * 1000;
     const name = options.workerTlsName || endpoint.name;
     this.client = new Client(`dns:${endpoint.address}`, readCredentials(options), {
       ...channelOptions,
@@ -48,6 +50,7 @@ export class Channel {
         requestSerialize,
         responseDeserialize,
         request,
+        { deadline: Date.now() + this.timeoutMs },
         (error, reply) => {
           this.calls.delete(call);
           if (error) reject(error);

@@ -2,6 +2,7 @@
 export const poolDefaults = {
   dnsInterval: 2,
   heartbeatTimeout: 10,
+  controlTimeout: 300,
   workerWait: 120,
   maxHeldRequests: 16_384,
   crashRetries: 3,

@@ -18,7 +18,7 @@ export interface Member extends Endpoint {
   connection?: Connection;
   /** From the present connection's description. */
   startingWeights?: string;
-  /** Whether the present connection has ever had the newest state. */
+  /** Whether the present connection has had the newest state, and has not failed to apply one since. */
   caughtUp: boolean;
   /** Why the last connection ended, for as long as the worker is down. */
   problem?: string;
@@ -95,6 +95,12 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   /** A worker that has served, and is a moment behind during a switch, is about to serve again. */
   get ready(): boolean {
     return [...this.members.values()].some((member) => member.caughtUp && this.conditionOf(member) !== 'draining');
+  }
+
+  /** The worker could not apply a state, so it is no longer about to serve. */
+  fellBehind(connection: Connection): void {
+    const member = [...this.members.values()].find((each) => each.connection === connection);
+    if (member) member.caughtUp = this.conditionOf(member) === 'serving';
   }
 
   /** Takes the state if it is newer than the one known. */

@@ -11,7 +11,7 @@ import { until } from '../../support/processes.js';
 import { needsRedis, startRedis } from '../../support/redis.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
-const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_UNSPECIFIED, PAUSE_MODE_WAIT } = v1.PauseMode;
 const root = temporaryFolder();
 const [one, two, three] = [1, 2, 3].map((seed) => tinyCheckpoint({ seed, folder: join(root, `${seed}`) }));
 const versions = (workers) => workers.map((worker) => worker.status().state.weightVersion);
@@ -19,13 +19,13 @@ const callsOf = (worker, name) => worker.calls.filter(({ method }) => method ===
 const failWith = (code, details) => Promise.reject({ code, details });
 
 /** Two workers with the given options, and a way to start gateways that share a store and a checkpoint folder. */
-async function cluster(t, { options = [{}, {}], redis } = {}) {
+async function cluster(t, { options = [{}, {}], redis, ...poolOptions } = {}) {
   const workers = await Promise.all(options.map((each) => mockWorker(t, each)));
   const checkpointDir = temporaryFolder();
   const store = openStore({ redis }, { info() {}, warn() {} });
   t.teardown(() => store.close());
   const gateway = async (members = workers) => {
-    const { pool, logger } = await startPool(t, members);
+    const { pool, logger } = await startPool(t, members, poolOptions);
     const fleet = new Fleet({ weightsRoot: [root], checkpointDir }, { pool, store, logger, registry: new Registry() });
     t.teardown(() => fleet.close());
     return { pool, fleet };
@@ -115,6 +115,62 @@ t.test('a worker that cannot switch loses its sequences, and is tried again', as
   await until(() => workers[0].status().running === 0);
   broken = false;
   t.same([(await job.done).outputs, versions(workers)], [[counted(4)], ['1']]);
+});
+
+t.test('the pool is not ready while its only worker fails to switch', async (t) => {
+  let broken = true;
+  const apply = () => broken && failWith(grpc.INTERNAL, 'out of memory');
+  const { fleet, pool, workers } = await cluster(t, { options: [{ apply }] });
+  await t.rejects(fleet.updateWeights({ folder: one }), { status: 503 });
+  await until(() => callsOf(workers[0], 'applyState').length > 1);
+  t.notOk(pool.ready);
+  broken = false;
+  await until(() => pool.ready);
+  t.same(versions(workers), ['1']);
+});
+
+t.test('a worker that is stuck catching up holds up no control call', async (t) => {
+  const { fleet, pool, workers } = await cluster(t);
+  await fleet.updateWeights({ folder: one });
+  const stuck = await mockWorker(t, { stage: gate().wait, apply: gate().wait });
+  pool.setWorkers([...workers, stuck].map(({ address }) => address));
+  await until(() => callsOf(stuck, 'applyState').length > 0);
+  await fleet.setPause(PAUSE_MODE_KEEP);
+  for (const _repeat of [1, 2]) t.equal(await fleet.updateWeights({ folder: two }), '2');
+  await fleet.setPause(PAUSE_MODE_UNSPECIFIED);
+  t.same(versions([...workers, stuck]), ['2', '2', 'default']);
+});
+
+t.test('a serving worker that gets stuck loading is left behind, and its sequences move', async (t) => {
+  const options = [{ stage: gate().wait, apply: gate().wait, script: () => {} }, {}];
+  const { gateway, workers } = await cluster(t, { options, controlTimeout: 1 });
+  const { fleet, pool } = await gateway([workers[0]]);
+  const job = runJob(pool);
+  await until(() => job.acceptances);
+  await t.rejects(fleet.updateWeights({ folder: one }), { status: 504, message: /--control-timeout/ });
+  t.equal(pool.roster.state.epoch, 0);
+
+  pool.setWorkers(workers.map(({ address }) => address));
+  await until(() => pool.roster.workers().length === 2);
+  t.equal(await fleet.updateWeights({ folder: one }), '1');
+  t.same([(await job.done).outputs, versions(workers)], [[counted(4)], ['default', '1']]);
+});
+
+t.test('a pause in wait mode may outlast the control timeout', async (t) => {
+  const finishing = gate();
+  const apply = (state) => {
+    workers[0].report({ state });
+    return finishing.wait();
+  };
+  const { fleet, pool, workers } = await cluster(t, { options: [{ apply, script: () => {} }], controlTimeout: 1 });
+  const job = runJob(pool);
+  await until(() => job.acceptances);
+  let paused = false;
+  const pausing = fleet.setPause(PAUSE_MODE_WAIT).then(() => (paused = true));
+  await until(() => callsOf(workers[0], 'applyState').length > 1);
+  t.same([paused, workers[0].status().running, workers[0].submissions.length], [false, 1, 1]);
+  finishing.open();
+  await pausing;
 });
 
 t.test('of two updates at once one wins, unless they are the same', async (t) => {
