@@ -2,7 +2,7 @@
 import { readFileSync, statSync } from 'node:fs';
 import { Command, InvalidArgumentError } from 'commander';
 import { type AuditSettings, audit } from '../gateway/audit/audit.js';
-import { GatewayClient, Refusal } from '../gateway/audit/gateway-client.js';
+import { GatewayClient, GatewayError } from '../gateway/audit/gateway-client.js';
 import { reportText } from '../gateway/audit/report-text.js';
 import { recordedTurns } from '../gateway/audit/trajectories.js';
 import { flag, integer, switchFlag } from './flags.js';
@@ -50,7 +50,7 @@ async function readExport(source: string, gateway: GatewayClient): Promise<unkno
     }
   }
   return gateway.exportSession(source).catch((error) => {
-    const unknown = error instanceof Refusal && (error.status === 404 || error.status === 400);
+    const unknown = error instanceof GatewayError && (error.status === 404 || error.status === 400);
     throw unknown ? new Error(`${source} is neither a file nor a session of this gateway.`) : error;
   });
 }

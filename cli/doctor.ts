@@ -1,7 +1,7 @@
 // `tokenwire doctor`. Code from worker/ is imported only inside runDoctor, so that a gateway process never loads it.
 import type { Option } from 'commander';
 import type { DoctorOptions } from '../worker/doctor/doctor.js';
-import { workerFlags } from './worker.js';
+import { workerFlags } from './worker-flags.js';
 
 export const doctorFlags: Option[] = workerFlags.filter((option) => ['device', 'ort-library'].includes(option.name()));
 

@@ -7,7 +7,8 @@ import { flag, integer } from './flags.js';
 import { gatewayFlags, runGateway, workerAddressFlag } from './gateway.js';
 import { exitWithError, logLevelFlag } from './logging.js';
 import { runServe, serveFlags } from './serve.js';
-import { runWorker, workerFlags } from './worker.js';
+import { runWorker } from './worker.js';
+import { workerFlags } from './worker-flags.js';
 
 const program = new Command('tokenwire')
   .description('An OpenAI-compatible rollout server with exact token IDs')

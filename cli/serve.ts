@@ -8,7 +8,7 @@ import { flag, integer } from './flags.js';
 import { type GatewayCommandOptions, listen } from './gateway.js';
 import { createLogger } from './logging.js';
 import { countGpus, Supervisor } from './supervisor.js';
-import type { WorkerOptions } from './worker.js';
+import type { WorkerOptions } from './worker-flags.js';
 
 export interface ServeOptions extends Omit<GatewayCommandOptions, 'worker' | 'host' | 'port'>, WorkerOptions {
   workers?: number;

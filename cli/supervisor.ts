@@ -2,7 +2,7 @@ import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import type { WorkerOptions } from './worker.js';
+import type { WorkerOptions } from './worker-flags.js';
 
 /** What a child process is asked to do. */
 export type ChildTask = { worker: WorkerOptions } | { gpusOf: { ortLibrary?: string } };

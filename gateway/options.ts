@@ -1,5 +1,5 @@
 import { type Spelling, spellings } from './dialects/token-fields.js';
-import type { FleetOptions } from './fleet/fleet.js';
+import type { WeightOptions } from './fleet/weight-updater.js';
 import type { AccessOptions } from './http/access.js';
 import type { ServerOptions } from './http/server.js';
 import type { ModelOptions } from './model/model.js';
@@ -30,4 +30,4 @@ export const gatewayDefaults: OwnOptions = {
   workerWait: poolDefaults.workerWait,
 };
 
-export type GatewayOptions = Partial<OwnOptions> & PoolOptions & FleetOptions & StoreOptions & AccessOptions;
+export type GatewayOptions = Partial<OwnOptions> & PoolOptions & WeightOptions & StoreOptions & AccessOptions;

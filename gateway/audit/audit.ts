@@ -1,5 +1,5 @@
 import { type Drift, findDrift } from './drift.js';
-import { type GatewayClient, Refusal } from './gateway-client.js';
+import { type GatewayClient, GatewayError } from './gateway-client.js';
 import type { RecordedTurn } from './trajectories.js';
 
 export interface AuditSettings {
@@ -84,7 +84,7 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
       gap: { max: worst.size, mean, position: worst.position },
     } satisfies TurnAudit;
   } catch (error) {
-    if (error instanceof Refusal && error.status === 400) return refused(error.message);
+    if (error instanceof GatewayError && error.status === 400) return refused(error.message);
     throw error;
   }
 }

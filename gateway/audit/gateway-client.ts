@@ -11,7 +11,7 @@ const scoredReply = z.object({
 });
 
 /** The gateway answered with an error. */
-export class Refusal extends Error {
+export class GatewayError extends Error {
   constructor(
     readonly status: number,
     message: string,
@@ -90,7 +90,7 @@ export class GatewayClient {
     const json = await reply.body.json().catch(() => undefined);
     if (reply.statusCode !== 200) {
       const message = errorReply.safeParse(json).data?.error.message ?? `HTTP ${reply.statusCode} from ${path}`;
-      throw new Refusal(reply.statusCode, message);
+      throw new GatewayError(reply.statusCode, message);
     }
     const parsed = schema.safeParse(json);
     if (!parsed.success) throw new Error(`${this.base}${path} did not answer as a Tokenwire gateway does.`);

@@ -11,7 +11,7 @@ interface UnaryMethod<Request, Response> {
 }
 
 /** Reads the files on every call, so that a renewed certificate needs no restart. */
-export function readCredentials({ workerTlsCa, workerTlsCert, workerTlsKey }: PoolOptions): ChannelCredentials {
+export function readChannelCredentials({ workerTlsCa, workerTlsCert, workerTlsKey }: PoolOptions): ChannelCredentials {
   if (!workerTlsCert !== !workerTlsKey) throw new Error('--worker-tls-cert and --worker-tls-key go together');
   if (!workerTlsCa && !workerTlsCert) return credentials.createInsecure();
   const read = (file: string | undefined) => (file ? readFileSync(file) : null);
@@ -28,7 +28,7 @@ export class Channel {
   constructor(endpoint: Endpoint, options: PoolSettings) {
     this.timeoutMs = options.controlTimeout * 1000;
     const name = options.workerTlsName || endpoint.name;
-    this.client = new Client(`dns:${endpoint.address}`, readCredentials(options), {
+    this.client = new Client(`dns:${endpoint.address}`, readChannelCredentials(options), {
       ...channelOptions,
       ...(name && { 'grpc.ssl_target_name_override': name }),
       // A shared subchannel would hand a hung socket, or its back-off, to the next channel.

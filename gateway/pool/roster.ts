@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events';
 import type { Logger } from 'pino';
 import { compareFleetStates, initialFleetState, type v1 } from '../../proto/contract.js';
-import { readCredentials } from './channel.js';
+import { readChannelCredentials } from './channel.js';
 import { Connection } from './connection.js';
 import { Discovery, type Endpoint, type Resolver } from './discovery.js';
 import type { PoolSettings } from './options.js';
@@ -60,7 +60,7 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   ) {
     super();
     // Bad TLS flags stop start-up here, where later they would only fail a connection.
-    readCredentials(settings);
+    readChannelCredentials(settings);
     this.model = new Promise((resolve) => {
       this.resolveModel = resolve;
     });

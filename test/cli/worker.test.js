@@ -4,7 +4,7 @@ import { Command } from 'commander';
 import Long from 'long';
 import t from 'tap';
 import { Tokenizer } from 'tokenizers';
-import { workerFlags } from '#cli/worker.js';
+import { workerFlags } from '#cli/worker-flags.js';
 import { v1 } from '#proto/contract.js';
 import { byteIds, grammar, validator } from '../support/grammar-walks.js';
 import { mockEngine } from '../support/mock-engine.js';

@@ -39,7 +39,7 @@ export interface WorkerServer {
 /** How long gateways get to read their last messages. A health watcher never hangs up by itself. */
 const LINGER_MS = 2_000;
 
-export async function readCredentials({ grpcCert, grpcKey, grpcClientCa }: TlsFiles): Promise<ServerCredentials> {
+export async function readServerCredentials({ grpcCert, grpcKey, grpcClientCa }: TlsFiles): Promise<ServerCredentials> {
   if (!grpcCert && !grpcKey && !grpcClientCa) return ServerCredentials.createInsecure();
   if (!grpcCert || !grpcKey) throw new Error('TLS needs both --grpc-cert and --grpc-key.');
   const identity = { cert_chain: await readFile(grpcCert), private_key: await readFile(grpcKey) };

@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { credentials, status } from '@grpc/grpc-js';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
-import { readCredentials } from '#worker/service/worker-server.js';
+import { readServerCredentials } from '#worker/service/worker-server.js';
 import { selfSignedCertificate } from '../../support/certificate.js';
 import { until } from '../../support/processes.js';
 import { workerClient } from '../../support/worker-client.js';
@@ -71,7 +71,7 @@ t.test('TLS, with and without client certificates', async (t) => {
   );
   const serve = async (grpcClientCa) => {
     const files = { grpcCert: own.cert, grpcKey: own.key, grpcClientCa };
-    return (await serveBackend(t, scriptedBackend(), { credentials: await readCredentials(files) })).server.port;
+    return (await serveBackend(t, scriptedBackend(), { credentials: await readServerCredentials(files) })).server.port;
   };
   const health = (port, identity) => {
     const pems = [own.cert, ...(identity ? [identity.key, identity.cert] : [])].map((file) => readFileSync(file));
@@ -89,5 +89,5 @@ t.test('TLS, with and without client certificates', async (t) => {
   ]) {
     await t.rejects(attempt, { code: status.UNAVAILABLE });
   }
-  await t.rejects(readCredentials({ grpcClientCa: gateway.cert }), /needs both/);
+  await t.rejects(readServerCredentials({ grpcClientCa: gateway.cert }), /needs both/);
 });

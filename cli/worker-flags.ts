@@ -1,0 +1,83 @@
+import { InvalidArgumentError, type Option } from 'commander';
+import type { TlsFiles } from '../worker/service/worker-server.js';
+import { flag, integer, listFlag, positiveSeconds, seconds } from './flags.js';
+import { checkpointDirFlag } from './fleet-flags.js';
+import type { LogOptions } from './logging.js';
+
+/** The parsed flags. Durations are in seconds and sizes in bytes. */
+export interface WorkerOptions extends LogOptions, TlsFiles {
+  host: string;
+  port: number;
+  model: string;
+  revision?: string;
+  device: string;
+  threads?: number;
+  maxModelLen?: number;
+  maxNumSeqs?: number;
+  kvMemory?: number;
+  ortLibrary?: string;
+  quantize?: 'int8';
+  logitsProcessor: string[];
+  checkpointDir?: string;
+  maxQueuedRequests: number;
+  maxQueuedTokens: number;
+  drainTimeout: number;
+  heartbeatInterval: number;
+  stepTimeout: number;
+  metricsPort?: number;
+  engine?: 'sglang' | 'vllm';
+  engineUrl?: string;
+  /** Set by `tokenwire serve`: the model's folder, which it has resolved. */
+  folder?: string;
+  /** Set by `tokenwire serve`: how many workers share this host's cores and memory. */
+  workersOnHost?: number;
+}
+
+function bytes(text: string): number {
+  const [, amount, prefix = '', binary] = /^\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*$/i.exec(text) ?? [];
+  const power = prefix ? 'kmgt'.indexOf(prefix.toLowerCase()) + 1 : 0;
+  const value = Math.floor(Number(amount) * (binary ? 1024 : 1000) ** power);
+  if (value > 0) return value;
+  throw new InvalidArgumentError('Expected a size such as 4GiB or 500MB.');
+}
+
+function device(text: string): string {
+  if (/^(auto|cpu|cuda(:\d+)?)$/i.test(text)) return text.toLowerCase();
+  throw new InvalidArgumentError('Expected auto, cpu, cuda or cuda:N.');
+}
+
+function httpUrl(text: string): string {
+  if (/^https?:\/\//.test(text) && URL.canParse(text)) return text;
+  throw new InvalidArgumentError('Expected a URL such as http://127.0.0.1:30000.');
+}
+
+export const workerFlags: Option[] = [
+  flag('--model <id|folder>', 'a Hugging Face model ID or a folder').default('HuggingFaceTB/SmolLM2-135M-Instruct'),
+  flag('--revision <name>', "the model's branch, tag or commit (default: main)"),
+  flag('--device <device>', 'auto, cpu, cuda or cuda:N').argParser(device).default('auto'),
+  flag('--threads <count>', 'CPU threads for the model').argParser(integer(1, 1024)),
+  flag('--max-model-len <tokens>', "the context length (default: the model's, at most 8192)").argParser(integer(2)),
+  flag('--max-num-seqs <count>', 'the most sequences that run at once').argParser(integer(1, 65_536)),
+  flag('--kv-memory <size>', 'memory for the KV cache, such as 4GiB (default: what is free)').argParser(bytes),
+  flag('--ort-library <file>', 'another build of the onnxruntime library'),
+  flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
+  listFlag('--logits-processor', 'module', 'a plug-in that requests may name: a file, or thinking-budget'),
+  checkpointDirFlag,
+  flag('--max-queued-requests <count>', 'the most choices that may wait for a slot')
+    .argParser(integer(0))
+    .default(1_000_000),
+  flag('--max-queued-tokens <count>', 'the most prompt tokens that may wait for a slot')
+    .argParser(integer(1))
+    .default(150_000_000),
+  flag('--drain-timeout <seconds>', 'how long running requests may go on after SIGTERM').argParser(seconds).default(60),
+  flag('--heartbeat-interval <seconds>', 'how often a worker reports its status').argParser(positiveSeconds).default(1),
+  flag('--step-timeout <seconds>', 'a worker exits if one model step takes longer')
+    .argParser(positiveSeconds)
+    .default(120),
+  flag('--metrics-port <port>', "serve the worker's Prometheus metrics on this port").argParser(integer(0, 65_535)),
+  flag('--grpc-cert <file>', "the worker's TLS certificate chain"),
+  flag('--grpc-key <file>', "the worker's TLS private key"),
+  flag('--grpc-client-ca <file>', 'accept only gateways with a certificate from this authority'),
+  flag('--engine <name>', 'run the model on an existing engine').choices(['sglang', 'vllm']),
+  flag('--engine-url <url>', "that engine's HTTP address").argParser(httpUrl),
+];

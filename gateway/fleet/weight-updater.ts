@@ -1,0 +1,124 @@
+import type { Logger } from 'pino';
+import { Counter, type Registry } from 'prom-client';
+import { type v1, workerService } from '../../proto/contract.js';
+import { ApiError } from '../errors.js';
+import type { Roster, Worker } from '../pool/roster.js';
+import { Checkpoints } from './checkpoints.js';
+import { nextLabel, type StateChange } from './desired-state.js';
+import { gather, isFailure, isTimeout, outcomeOf } from './outcomes.js';
+import { findWeightFiles } from './weight-files.js';
+
+export interface WeightOptions {
+  weightsRoot?: string[];
+  checkpointDir?: string;
+  keepCheckpoints?: number;
+}
+
+export interface WeightUpdate {
+  folder: string;
+  /** One more than the highest integer label so far, if absent. */
+  label?: string;
+  /** Ends all requests just before the switch. */
+  abort?: boolean;
+}
+
+export interface UpdaterDeps {
+  roster: Roster;
+  logger: Logger;
+  registry: Registry;
+  /** Brings the roster up to the newest state that the store or any worker has. */
+  refresh(): Promise<unknown>;
+  abortAll(): Promise<unknown>;
+  /** Commits a change, and resolves once it is in force. */
+  change(decide: (state: v1.FleetState) => StateChange): Promise<v1.FleetState>;
+}
+
+/** A weight update as a transaction: keep a copy, stage it on the workers, commit, and prune. */
+export class WeightUpdater {
+  private readonly roots: string[];
+  private readonly checkpoints: Checkpoints | undefined;
+  private readonly updates: Counter<'outcome'>;
+
+  constructor(
+    { weightsRoot = [], checkpointDir, keepCheckpoints }: WeightOptions,
+    private readonly deps: UpdaterDeps,
+  ) {
+    if (weightsRoot.length > 0 && !checkpointDir) {
+      throw new Error('--weights-root needs --checkpoint-dir, a folder that all gateways and workers share.');
+    }
+    this.roots = weightsRoot;
+    this.checkpoints = checkpointDir ? new Checkpoints(checkpointDir, keepCheckpoints) : undefined;
+    this.updates = new Counter({
+      name: 'tokenwire_gateway_weight_updates_total',
+      help: 'Weight updates through this gateway',
+      labelNames: ['outcome'],
+      registers: [deps.registry],
+    });
+  }
+
+  /** Returns the new label. Until it has committed, a failure leaves the old weights serving everywhere. */
+  async run(update: WeightUpdate): Promise<string> {
+    try {
+      const label = await this.switchWeights(update);
+      this.updates.inc({ outcome: 'switched' });
+      return label;
+    } catch (error) {
+      this.updates.inc({ outcome: 'failed' });
+      this.deps.logger.warn({ folder: update.folder, problem: (error as Error).message }, 'weight update failed');
+      throw error;
+    }
+  }
+
+  private async switchWeights({ folder, label, abort }: WeightUpdate): Promise<string> {
+    const { checkpoints, deps } = this;
+    const { roster, logger } = deps;
+    if (!checkpoints || this.roots.length === 0) {
+      throw new ApiError('forbidden', 'Weight updates are off. Start the gateway with --weights-root.');
+    }
+    const started = performance.now();
+    const files = await findWeightFiles(folder, this.roots);
+    await deps.refresh();
+    const base = roster.state;
+    const checkpoint = await checkpoints.keep(files);
+    const { digest } = checkpoint;
+    // True of a repeated call, and of one that ran beside its own repetition.
+    const isDone = (state: v1.FleetState) =>
+      state.checkpointDigest === digest && (label ?? state.weightVersion) === state.weightVersion;
+    const decide = (state: v1.FleetState): StateChange => {
+      if (isDone(state)) return {};
+      if (state.checkpointDigest !== base.checkpointDigest || state.weightVersion !== base.weightVersion) {
+        throw new ApiError('conflict', `Another update, to version ${state.weightVersion}, was committed meanwhile.`);
+      }
+      return { checkpointDigest: digest, weightVersion: label ?? nextLabel(state) };
+    };
+
+    try {
+      await this.stage(digest);
+      // An update that has already lost must not abort the winner's requests.
+      decide(roster.state);
+    } catch (error) {
+      if (checkpoint.created) await checkpoints.remove(checkpoint);
+      throw error;
+    }
+    await checkpoints.claim(digest);
+    if (abort && !isDone(roster.state)) await deps.abortAll();
+    const { weightVersion } = await deps.change(decide);
+    logger.info({ weightVersion, digest, ms: Math.round(performance.now() - started) }, 'weights updated');
+    await checkpoints.prune(digest).catch((err) => logger.warn({ err }, 'old checkpoints were not pruned'));
+    return weightVersion;
+  }
+
+  /** Any serving worker can refuse the checkpoint. One that is behind or gives no answer may be stuck, and has no veto. */
+  private async stage(checkpointDigest: string): Promise<void> {
+    const workers = this.deps.roster.workers().filter(({ condition }) => condition !== 'draining');
+    const isServing = ({ condition }: Worker) => condition === 'serving';
+    const load = (worker: Worker) =>
+      outcomeOf(worker, worker.connection.channel.call(workerService.stageWeights, { checkpointDigest }));
+    const outcomes = await gather(workers, load, isServing);
+    const staged = [...outcomes.values()].includes('done');
+    for (const [worker, outcome] of outcomes) {
+      if (isFailure(outcome) && (!staged || (isServing(worker) && !isTimeout(outcome)))) throw outcome;
+    }
+    if (!staged) throw new ApiError('unavailable', 'No worker was available to check the weights. Try again.');
+  }
+}
