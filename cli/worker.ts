@@ -80,6 +80,15 @@ async function startBackend(
 ): Promise<Backend> {
   const { engine, engineUrl } = options;
   if (engine && engineUrl) {
+    const { device, threads, kvMemory, ortLibrary } = options;
+    const given = {
+      '--device': device !== 'auto',
+      '--threads': threads,
+      '--kv-memory': kvMemory,
+      '--ort-library': ortLibrary,
+    };
+    const flags = Object.entries(given).flatMap(([name, value]) => (value ? name : []));
+    if (flags.length > 0) logger.warn({ flags }, 'these flags have no effect with --engine; set them on the engine');
     const { startAdapter } = await import('../worker/adapters/start-adapter.js');
     const healthTimeoutMs = Math.round(options.stepTimeout * 1000);
     return startAdapter({ ...options, engine, engineUrl, folder, eosTokenIds, healthTimeoutMs, logger });

@@ -33,6 +33,8 @@ export interface Backend {
   readonly device: string;
   readonly slots: number;
   readonly maxModelLen: number;
+  /** As in `WorkerStatus`. */
+  readonly outputAsPrompt?: boolean;
   listen(listener: BackendListener): void;
   /** The service has checked the submission against the vocabulary and the context, and made its attempts unique. */
   submit(submission: v1.Submission): void;

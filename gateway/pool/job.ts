@@ -36,6 +36,12 @@ export function hasOutput({ choices }: Job): boolean {
   return choices.some(({ outputIds }) => outputIds.length > 0);
 }
 
+/** Whether a worker could take the job from its next token on. */
+export function canContinue({ outputAsPrompt }: v1.WorkerStatus, job: Job): boolean {
+  const { grammar, sampling } = job.submission;
+  return !(outputAsPrompt && (grammar || sampling?.presencePenalty || sampling?.frequencyPenalty) && hasOutput(job));
+}
+
 /** Runs jobs to their end, across the loss of workers. */
 export interface JobRunner {
   /** Calls nothing on the job before it returns. The function that it returns cancels what is left of the job. */

@@ -28,6 +28,6 @@ export function registerPoolMetrics(registry: Registry, roster: Roster, held: ()
     labelNames: ['reason'],
     registers,
   });
-  for (const reason of ['crash', 'hang', 'gap', 'drain', 'unavailable']) failovers.inc({ reason }, 0);
+  for (const reason of ['crash', 'hang', 'gap', 'drain', 'overloaded', 'unavailable']) failovers.inc({ reason }, 0);
   return { failovers };
 }

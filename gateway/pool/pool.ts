@@ -5,7 +5,7 @@ import { ApiError } from '../errors.js';
 import type { Connection } from './connection.js';
 import { BanList } from './crashes.js';
 import { type Resolver, systemResolver } from './discovery.js';
-import { hasOutput, type Job, type JobRunner } from './job.js';
+import { canContinue, hasOutput, type Job, type JobRunner } from './job.js';
 import { registerPoolMetrics } from './metrics.js';
 import { type PoolOptions, type PoolSettings, poolDefaults } from './options.js';
 import { Roster, type Worker } from './roster.js';
@@ -159,8 +159,9 @@ export class Pool implements JobRunner {
     if (reason === 'crash' || reason === 'hang') run.crashes.charge(run.started);
     else {
       run.refusals.set(from, reason);
-      // A worker that gives up a running sequence without draining has lost its engine.
-      if (reason === 'gap' || (run.started && !from.status?.draining)) run.crashes.charge(true);
+      // A worker that gives up a running sequence, and is neither busy nor draining, has lost its engine.
+      const lostEngine = reason === 'unavailable' && run.started && !from.status?.draining;
+      if (reason === 'gap' || lostEngine) run.crashes.charge(true);
     }
     if (run.crashes.strikes > this.settings.crashRetries) {
       this.logger.error({ requestId: run.job.submission.requestId }, 'request ran out of crash retries');
@@ -179,11 +180,7 @@ export class Pool implements JobRunner {
   private dispatch(): void {
     const workers = this.roster.workers();
     const serving = workers.filter(({ condition }) => condition === 'serving');
-    // With nowhere to go, a sequence is better off finishing on the worker that drains.
-    for (const { status, connection } of serving.length > 0 ? workers : []) {
-      if (!status.draining || connection.idle) continue;
-      for (const run of this.runs) if (run.connection === connection) run.displace('drain');
-    }
+    this.evacuate(workers, serving);
     this.mostServing = Math.max(this.mostServing, serving.length);
     let waiting = 0;
     for (const run of this.held) {
@@ -194,9 +191,23 @@ export class Pool implements JobRunner {
     for (const { connection } of workers) connection.flush();
   }
 
+  /** A sequence finishes on a worker that drains if it has nowhere to go, or if a pause is waiting for its end. */
+  private evacuate(workers: Worker[], serving: Worker[]): void {
+    if (this.roster.state.pause === v1.PauseMode.PAUSE_MODE_WAIT) return;
+    for (const { status, connection } of workers) {
+      if (!status.draining || connection.idle) continue;
+      for (const run of this.runs) {
+        if (run.connection !== connection) continue;
+        if (serving.some((worker) => canContinue(worker.status, run.job))) run.displace('drain');
+      }
+    }
+  }
+
   private place(run: Run, serving: Worker[]): void {
     const { submission, affinity } = run.job;
-    const willing = serving.filter(({ connection }) => !run.refusals.has(connection));
+    const able = serving.filter(({ status }) => canContinue(status, run.job));
+    // If none is able, any of them will tell the client why.
+    const willing = (able.length > 0 ? able : serving).filter(({ connection }) => !run.refusals.has(connection));
     const candidates = run.crashes.suspect ? this.forSuspect(run, willing) : willing;
     if (candidates.length === 0) {
       if (run.accepted || ![...run.refusals.values()].includes('overloaded')) return;

@@ -115,6 +115,10 @@ t.test('grammars and plug-ins on the real engine', async (t) => {
 t.test('SIGTERM lets a running sequence finish', async (t) => {
   const engine = Object.assign(await mockEngine(t, 'sglang', folder), { holdAt: 2 });
   const { worker, client, stream } = await start(t, ['--engine', 'sglang', '--engine-url', engine.url]);
+  t.match(
+    worker.logs.find(({ level }) => level === 'warn'),
+    { flags: ['--device', '--threads'], msg: 'no effect' },
+  );
   const result = stream.run();
   await until(() => engine.open === 1);
   const exited = worker.stop('SIGTERM');

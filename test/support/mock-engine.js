@@ -52,7 +52,8 @@ function sglangFormat(select) {
 
 /**
  * `requests` holds the bodies of streamed requests, and `open` counts those in progress. Each sends `group` tokens
- * an event, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer.
+ * an event, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer, which is its
+ * third argument.
  */
 export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) {
   const engine = { requests: [], aborts: [], open: 0, group: 1, holdAt: Infinity };
@@ -89,10 +90,10 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) 
   const server = await loopbackServer(t, async (request, response) => {
     const body = request.method === 'POST' ? await json(request) : {};
     if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
-    engine.requests.push({ path: request.url, ...body });
+    engine.requests.push({ path: request.url, headers: request.headers, ...body });
     engine.open++;
     response.on('close', () => engine.open--);
-    await (engine.answer ?? stream)(body, response);
+    await (engine.answer ?? stream)(body, response, stream);
   });
   return Object.assign(engine, server);
 }

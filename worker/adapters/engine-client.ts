@@ -12,7 +12,7 @@ export function engineError(status: number, message: string): Refusal {
     422: ERROR_CODE_INVALID,
     429: ERROR_CODE_OVERLOADED,
     502: ERROR_CODE_UNAVAILABLE,
-    503: ERROR_CODE_UNAVAILABLE,
+    503: ERROR_CODE_OVERLOADED,
   };
   return new Refusal(
     `The engine answered ${status}: ${message.slice(0, 500)}`,
@@ -29,6 +29,12 @@ function broken(error: NodeJS.ErrnoException): never {
   throw error instanceof Refusal ? error : lost(error.message || String(error.code));
 }
 
+/** What goes with a request besides its body. */
+export interface CallOptions {
+  signal?: AbortSignal;
+  headers?: Record<string, string>;
+}
+
 /** HTTP to an engine. Every failure is a `Refusal`. A request has no time limit, since it may queue in the engine. */
 export class EngineClient {
   private readonly agent = new Agent({ headersTimeout: 0, bodyTimeout: 0 });
@@ -36,17 +42,17 @@ export class EngineClient {
   constructor(private readonly url: string) {}
 
   /** Gets the path, or posts to it if there is a body. */
-  async text(path: string, body?: object, signal?: AbortSignal): Promise<string> {
-    return (await this.send(path, body, signal)).text().catch(broken);
+  async text(path: string, body?: object, options?: CallOptions): Promise<string> {
+    return (await this.send(path, body, options)).text().catch(broken);
   }
 
-  async json<Answer>(path: string, body?: object, signal?: AbortSignal): Promise<Answer> {
-    return JSON.parse(await this.text(path, body, signal));
+  async json<Answer>(path: string, body?: object, options?: CallOptions): Promise<Answer> {
+    return JSON.parse(await this.text(path, body, options));
   }
 
   /** The events of a streamed answer. Leaving the loop early hangs up, which both engines take as a cancel. */
-  async *events<Event>(path: string, body: object, signal: AbortSignal): AsyncGenerator<Event> {
-    const stream = await this.send(path, body, signal);
+  async *events<Event>(path: string, body: object, options: CallOptions): AsyncGenerator<Event> {
+    const stream = await this.send(path, body, options);
     const events: string[] = [];
     const parser = createParser({ onEvent: ({ data }) => data === '[DONE]' || events.push(data) });
     const decoder = new TextDecoder();
@@ -68,11 +74,11 @@ export class EngineClient {
     return this.agent.destroy();
   }
 
-  private async send(path: string, body?: object, signal?: AbortSignal) {
+  private async send(path: string, body?: object, { signal, headers }: CallOptions = {}) {
     const post = body && {
       method: 'POST',
       body: JSON.stringify(body),
-      headers: { 'content-type': 'application/json' },
+      headers: { ...headers, 'content-type': 'application/json' },
     };
     const reply = await request(this.url + path, { dispatcher: this.agent, signal, ...post }).catch(broken);
     if (reply.statusCode === 200) return reply.body;

@@ -1,5 +1,6 @@
 import { v1 } from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
+import type { CallOptions } from './engine-client.js';
 
 /** One HTTP request's worth of a sequence. Tokens that were sampled earlier have become part of its prompt. */
 export interface Leg {
@@ -11,7 +12,7 @@ export interface Leg {
   cacheSalt?: string;
   /** Whether the model's EOS tokens are all among the stop tokens. */
   stopsAtEos: boolean;
-  signal: AbortSignal;
+  call: CallOptions;
 }
 
 export interface SampledToken {

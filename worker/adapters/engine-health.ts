@@ -47,7 +47,7 @@ export class EngineHealth {
   }
 
   private problem(): Promise<string | undefined> {
-    return this.client.text('/health', undefined, AbortSignal.timeout(this.timeoutMs)).then(
+    return this.client.text('/health', undefined, { signal: AbortSignal.timeout(this.timeoutMs) }).then(
       () => undefined,
       (error: Error) => error.message,
     );

@@ -7,7 +7,10 @@ import type { EngineHealth } from './engine-health.js';
 import { type RemoteEngine, RemoteSequence } from './remote-sequence.js';
 
 const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
-const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+const { ERROR_CODE_INTERNAL, ERROR_CODE_OVERLOADED, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+
+/** How long an engine that has said it is busy gets no new request. */
+const REST_MS = 250;
 
 type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
 
@@ -16,12 +19,16 @@ const noNews = (): News => ({ accepted: [], started: [], updates: [] });
 /** A backend whose slots are HTTP requests to another engine. The queue stays here, where pause and abort see it. */
 export class RemoteBackend implements Backend {
   readonly device: string;
+  readonly outputAsPrompt = true;
   private readonly sequences = new Map<number, RemoteSequence>();
   private readonly running = new Map<RemoteSequence, AbortController>();
   private readonly queue = new Queue<RemoteSequence>(
     (a, b) => (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0,
   );
   private readonly totals: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
+  /** The queued sequences that the engine has turned away since the rest began. */
+  private readonly turnedAway = new Set<RemoteSequence>();
+  private resting?: NodeJS.Timeout;
   private listener?: BackendListener;
   private state = initialFleetState;
   private news = noNews();
@@ -87,11 +94,7 @@ export class RemoteBackend implements Backend {
     const entered = state.pause === this.state.pause ? undefined : state.pause;
     if (entered === PAUSE_MODE_ABORT) this.abort([...this.sequences.keys()]);
     if (entered === PAUSE_MODE_KEEP || entered === PAUSE_MODE_RECOMPUTE) {
-      for (const [sequence, request] of this.running) {
-        request.abort();
-        this.queue.add(sequence);
-      }
-      this.running.clear();
+      for (const sequence of this.running.keys()) this.requeue(sequence);
     }
     this.report();
     // A new label means that the operator has changed the engine's weights.
@@ -110,6 +113,7 @@ export class RemoteBackend implements Backend {
   }
 
   close(): Promise<void> {
+    clearTimeout(this.resting);
     this.cancel([...this.sequences.keys()]);
     return this.health.close();
   }
@@ -121,11 +125,9 @@ export class RemoteBackend implements Backend {
   /** Everything that happens in one turn of the event loop goes into one report. */
   private wake(): void {
     this.turn ??= setImmediate(() => {
-      for (let next = this.queue.first(); next; next = this.queue.first()) {
-        if (this.draining) this.fail(next, new Refusal('The worker is draining.', '', ERROR_CODE_UNAVAILABLE));
-        else if (!this.state.pause && this.running.size < this.slots) this.start(next);
-        else break;
-      }
+      if (this.draining) this.handBackQueue();
+      const room = this.state.pause || this.resting ? 0 : this.slots;
+      for (let next = this.queue.first(); next && this.running.size < room; next = this.queue.first()) this.start(next);
       this.turn = undefined;
       this.report();
     });
@@ -156,9 +158,39 @@ export class RemoteBackend implements Backend {
       .run(salt ? createHash('sha256').update(salt).digest('hex') : undefined, request.signal, emit)
       .catch((error) => {
         if (this.running.get(sequence) !== request) return;
+        if (error.code === ERROR_CODE_OVERLOADED) return this.rest(sequence, error);
         if (error.code === ERROR_CODE_UNAVAILABLE) this.health.checkNow();
         this.fail(sequence, error instanceof Refusal ? error : new Refusal(error.message, '', ERROR_CODE_INTERNAL));
       });
+  }
+
+  /** A busy engine will have room when one of our requests ends. If it runs none, another worker may do better. */
+  private rest(sequence: RemoteSequence, refusal: Refusal): void {
+    this.requeue(sequence);
+    this.turnedAway.add(sequence);
+    this.resting ??= setTimeout(() => {
+      if (this.running.size === 0) for (const each of this.turnedAway) this.fail(each, refusal);
+      this.turnedAway.clear();
+      this.resting = undefined;
+      this.wake();
+    }, REST_MS);
+    this.wake();
+  }
+
+  private requeue(sequence: RemoteSequence): void {
+    this.running.get(sequence)?.abort();
+    this.running.delete(sequence);
+    this.queue.add(sequence);
+  }
+
+  /** A request's choices move together, so a queued one stays while it has a sibling that could not go on elsewhere. */
+  private handBackQueue(): void {
+    const bound = [...this.running.keys()].filter((sequence) => sequence.unresumableSetting);
+    const staying = new Set(bound.map(({ submission }) => submission));
+    for (const sequence of this.sequences.values()) {
+      if (this.running.has(sequence) || staying.has(sequence.submission)) continue;
+      this.fail(sequence, new Refusal('The worker is draining.', '', ERROR_CODE_UNAVAILABLE));
+    }
   }
 
   private fail(sequence: RemoteSequence, { code, message, param }: Refusal): void {
@@ -180,5 +212,6 @@ export class RemoteBackend implements Backend {
     this.sequences.delete(sequence.attempt);
     this.running.delete(sequence);
     this.queue.delete(sequence);
+    this.turnedAway.delete(sequence);
   }
 }

@@ -13,6 +13,13 @@ export interface RemoteEngine {
 
 type Update = v1.SequenceUpdate.$Properties;
 
+/** The W3C trace context, less any part that HTTP could not carry. */
+function traceHeaders({ traceparent, tracestate }: v1.Submission): Record<string, string> {
+  return Object.fromEntries(
+    Object.entries({ traceparent, tracestate }).filter(([, value]) => /^[\t -~]+$/.test(value)),
+  );
+}
+
 /** One sequence on another engine. It decides for itself where the output ends, so engines cannot differ in that. */
 export class RemoteSequence {
   readonly attempt: number;
@@ -47,13 +54,20 @@ export class RemoteSequence {
       refuse(grammar.compact, 'grammar', 'with disable_any_whitespace');
       refuse(!this.stopsAtEos, 'grammar', 'together with ignore_eos');
     }
-    if (this.outputIds.length > 0) {
-      const resumed = 'in a sequence that was interrupted, since the engine reads the output so far as prompt';
-      refuse(Boolean(grammar), 'grammar', resumed);
-      refuse(sampling.presencePenalty !== 0, 'presence_penalty', resumed);
-      refuse(sampling.frequencyPenalty !== 0, 'frequency_penalty', resumed);
-    }
     this.engine.dialect.check(this.submission);
+    const setting = this.outputIds.length > 0 && this.unresumableSetting;
+    if (!setting) return;
+    // The request is not at fault, and may well succeed if it is sent again.
+    const message = `The sequence was interrupted, and a ${this.engine.name} worker cannot continue one with ${setting}.`;
+    throw new Refusal(message, setting, v1.ErrorCode.ERROR_CODE_INTERNAL);
+  }
+
+  /** A setting whose meaning would change if the output so far were read as prompt. */
+  get unresumableSetting(): string | undefined {
+    const { sampling, grammar } = this.submission;
+    if (grammar) return 'grammar';
+    if (sampling.presencePenalty !== 0) return 'presence_penalty';
+    return sampling.frequencyPenalty !== 0 ? 'frequency_penalty' : undefined;
   }
 
   /** Runs to the end, or until the signal. After the signal it emits nothing, so it can be run again. */
@@ -95,7 +109,7 @@ export class RemoteSequence {
       seed: draw.readUInt32LE() >>> 1,
       cacheSalt,
       stopsAtEos,
-      signal,
+      call: { signal, headers: traceHeaders(submission) },
     };
   }
 

@@ -59,7 +59,7 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
         for await (const { output_ids = [], meta_info } of client.events<Event>(
           '/generate',
           request(leg, rid),
-          leg.signal,
+          leg.call,
         )) {
           finish = meta_info.finish_reason;
           if (finish?.status_code) throw engineError(finish.status_code, finish.message ?? '');

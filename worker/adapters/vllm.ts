@@ -65,7 +65,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
 
     async *generate(leg) {
       const body = { ...request(leg, samplingParameters(leg)), stream: true };
-      for await (const { choices } of client.events<Answer>(PATH, body, leg.signal)) {
+      for await (const { choices } of client.events<Answer>(PATH, body, leg.call)) {
         for (const { token_ids, logprobs, finish_reason } of choices) {
           const tokens = (token_ids ?? []).map((id, index) => {
             const entry = logprobs?.content[index];
@@ -80,7 +80,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
     async score(leg, from) {
       const { promptIds, sampling } = leg.submission;
       const parameters = { max_tokens: 1, prompt_logprobs: sampling.promptLogprobs };
-      const answer = await client.json<Answer>(PATH, request({ ...leg, inputIds: promptIds }, parameters), leg.signal);
+      const answer = await client.json<Answer>(PATH, request({ ...leg, inputIds: promptIds }, parameters), leg.call);
       const positions = promptIds.slice(from).map((id, index) => {
         const entries = answer.prompt_logprobs?.[from + index];
         const own = entries?.[id];

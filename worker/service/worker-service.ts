@@ -56,6 +56,7 @@ export class WorkerService {
       draining: this.draining,
       device: backend.device,
       heartbeatMs,
+      outputAsPrompt: backend.outputAsPrompt,
     });
   }
 

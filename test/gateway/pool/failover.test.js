@@ -75,6 +75,34 @@ t.test('with nowhere to go, a sequence stays on a draining worker', async (t) =>
   t.equal(worker.submissions.length, 1);
 });
 
+t.test('a drain moves no sequence into a queue while a pause waits for it', async (t) => {
+  const { pool, first, second, job } = await midway(t);
+  const enter = (state) => [first, second].map((worker) => worker.report({ state }));
+  enter({ epoch: 1, pause: v1.PauseMode.PAUSE_MODE_WAIT });
+  first.report({ draining: true });
+  await until(() => String(pool.roster.workers().map(({ condition }) => condition)) === 'draining,serving');
+  // This one is placed by a dispatch that has seen both conditions.
+  await runJob(pool).done;
+  t.same([first.cancelled, second.submissions.map(({ requestId }) => requestId)], [[], ['job']]);
+  enter({ epoch: 2 });
+  t.same((await job.done).outputs, [counted(8), counted(8, 1)]);
+});
+
+t.test('a sequence with a penalty fails over to a worker that can continue it', async (t) => {
+  const [first, able] = [await mockWorker(t, { script: threeTokens }), await mockWorker(t)];
+  const adapter = await mockWorker(t);
+  adapter.report({ outputAsPrompt: true });
+  const { pool } = await startPool(t, [first]);
+  const sampling = { maxTokens: 8, frequencyPenalty: 1 };
+  const jobs = Array.from({ length: 12 }, (_, id) => runJob(pool, { promptIds: [id], sampling }));
+  await until(() => jobs.every(({ outputs }) => outputs[0].length === 3));
+  pool.setWorkers([first, able, adapter].map(({ address }) => address));
+  await until(() => pool.roster.workers().length === 3);
+  first.close();
+  await Promise.all(jobs.map(({ done }) => done));
+  t.same([able.submissions.length, adapter.submissions.length], [12, 0]);
+});
+
 t.test('an update that repeats or skips a token never reaches the record', async (t) => {
   for (const start of [2, 4]) {
     const script = (turn) => {

@@ -138,14 +138,11 @@ t.test('choices get seeds of their own, and a flush hides the cache', async (t) 
 });
 
 t.test('what an engine would do differently is refused by name', async (t) => {
-  const resumed = { outputIds: [13] };
   const shared = [
     ['forced_token_ids', { forcedTokenIds: [1] }],
     ['min_tokens', { minTokens: 1, stopTokenIds: [] }],
     ['grammar', { stopTokenIds: [] }, { grammar: regex }],
     ['grammar', {}, { grammar: { ...regex, afterTokenIds: [5] } }],
-    ['grammar', {}, { grammar: regex, sequence: resumed }],
-    ['frequency_penalty', { frequencyPenalty: 1 }, { sequence: resumed }],
     ['temperature', { temperature: 1e-7 }],
     ['logprobs_mode', { logprobs: 0, logprobsMode: RAW, temperature: 0.5 }],
   ];
@@ -179,6 +176,19 @@ t.test('what an engine would do differently is refused by name', async (t) => {
       t.equal((await stream.run({ sampling: { logprobs: 0, logprobsMode } })).error, null);
     await t.rejects(client.stageWeights({ checkpointDigest: 'aa' }), { code: 12 });
   }
+});
+
+t.test("a sequence that cannot go on from its output fails, and that is not the request's fault", async (t) => {
+  const { engine, stream } = await start(t, 'vllm');
+  for (const [param, sampling, grammar] of [
+    ['grammar', {}, regex],
+    ['presence_penalty', { presencePenalty: 1 }],
+    ['frequency_penalty', { frequencyPenalty: 1 }],
+  ]) {
+    const fields = { sampling: { stopTokenIds: [EOS], ...sampling }, grammar, sequence: { outputIds: [13] } };
+    t.match((await stream.run(fields)).error, { code: ERROR_CODE_INTERNAL, message: param });
+  }
+  t.same(engine.requests, []);
 });
 
 t.test('vLLM scores a prompt, and a sequence goes on from its output', async (t) => {
