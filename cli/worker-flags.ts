@@ -29,7 +29,7 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   engineUrl?: string;
   /** Set by `tokenwire serve`: the model's folder, which it has resolved. */
   folder?: string;
-  /** Set by `tokenwire serve`: how many workers share this host's cores and memory. */
+  /** Set by `tokenwire serve`: how many workers share the device, be it one GPU or this host's cores and memory. */
   workersOnHost?: number;
 }
 

@@ -12,7 +12,7 @@ export interface SizeOptions {
   maxNumSeqs?: number;
   /** In bytes. */
   kvMemory?: number;
-  /** How many workers share the host's cores and memory. */
+  /** How many workers share the device: one GPU, or the host's cores and memory. */
   workersOnHost?: number;
   quantize?: 'int8';
 }
@@ -50,14 +50,15 @@ export function plan(options: SizeOptions, config: ModelConfig, weights: Weights
   return { spec, limits, kvMemory: slots * perSlot };
 }
 
-/** What is free before the model loads, less two sets of weights and room to work. */
+/** This worker's share of what is free before the model loads, less two sets of weights and room to work. */
 function defaultBudget(spec: ModelSpec, weights: Weights, device: Device, workersOnHost: number): number {
   let weightBytes = 0;
   for (const { shape } of weights.values()) weightBytes += byteLength({ type: spec.precision, shape });
   const perSlot = slotBytes(spec);
   // The sampler holds several float32 copies of each row's logits.
   const cacheShare = perSlot / (perSlot + 8 * 4 * spec.config.vocabSize);
-  if (device.gpu !== undefined) return (0.9 * device.freeMemory() - 2 * weightBytes - 2 ** 30) * cacheShare;
+  const memory = (0.9 * device.freeMemory()) / workersOnHost;
+  if (device.gpu !== undefined) return (memory - 2 * weightBytes - 2 ** 30) * cacheShare;
   // Loading takes a third set for a moment. One slot is always worth a try, as its pages cost nothing until used.
-  return Math.max(((0.9 * device.freeMemory()) / workersOnHost - 3 * weightBytes) * cacheShare, perSlot);
+  return Math.max((memory - 3 * weightBytes) * cacheShare, perSlot);
 }
