@@ -46,8 +46,9 @@ export interface Backend {
   drain(): void;
   flushCache(): Promise<void>;
   /**
-   * Loads the safetensors files in `folder` beside the serving weights, or rejects with a `Refusal`. Staging the same
-   * digest again is cheap. A backend that cannot change its weights leaves this out.
+   * Loads the safetensors files in `folder` beside the serving weights, in place of any that were staged, or rejects
+   * with a `Refusal`. Calls do not overlap, and staging the same digest again is cheap. A backend that cannot change its
+   * weights leaves this out.
    */
   stage?(digest: string, folder: string): Promise<void>;
   /**

@@ -2,46 +2,45 @@ interface Closable {
   close(): void;
 }
 
-/** Two updates may race, and each must find its weights when it commits. */
-const mostStaged = 2;
-
-/** Models that are loaded and wait for their switch, by checkpoint digest. */
+/**
+ * The model that is loaded and waits for its switch. The memory budget has room for one beside the serving one, so of
+ * two updates that race, the winner may have to load again when it commits.
+ */
 export class StagedWeights<Model extends Closable> {
-  readonly #staged = new Map<string, { model: Model; expiry: NodeJS.Timeout }>();
-  #loading: Promise<unknown> = Promise.resolve();
+  #staged?: { digest: string; model: Model; expiry: NodeJS.Timeout };
+  #loading?: Promise<Model>;
 
   constructor(
     private readonly load: (folder: string) => Promise<Model>,
     private readonly lifetimeMs = 10 * 60_000,
   ) {}
 
-  /** Loads one checkpoint at a time, to bound memory. Staging a digest again renews it. */
-  stage(digest: string, folder: string): Promise<void> {
-    const staged = this.#loading.then(async () => {
-      const model = this.take(digest) ?? (await this.#makeRoomAndLoad(folder));
-      const expiry = setTimeout(() => this.take(digest)?.close(), this.lifetimeMs).unref();
-      this.#staged.set(digest, { model, expiry });
-    });
-    this.#loading = staged.catch(() => {});
-    return staged;
+  /** Calls must not overlap. Staging the same digest again renews it. */
+  async stage(digest: string, folder: string): Promise<void> {
+    let model = this.take(digest);
+    if (!model) {
+      this.#discard();
+      this.#loading = this.load(folder);
+      model = await this.#loading;
+    }
+    this.#staged = { digest, model, expiry: setTimeout(() => this.#discard(), this.lifetimeMs).unref() };
   }
 
-  /** Hands a model over to the caller, who must close it. */
+  /** Hands the model over to the caller, who must close it. */
   take(digest: string): Model | undefined {
-    const entry = this.#staged.get(digest);
-    clearTimeout(entry?.expiry);
-    this.#staged.delete(digest);
-    return entry?.model;
+    if (this.#staged?.digest !== digest) return undefined;
+    const { model, expiry } = this.#staged;
+    clearTimeout(expiry);
+    this.#staged = undefined;
+    return model;
   }
 
   async close(): Promise<void> {
-    await this.#loading;
-    for (const digest of this.#staged.keys()) this.take(digest)?.close();
+    await Promise.allSettled([this.#loading]);
+    this.#discard();
   }
 
-  #makeRoomAndLoad(folder: string): Promise<Model> {
-    const [oldest] = this.#staged.keys();
-    if (oldest !== undefined && this.#staged.size >= mostStaged) this.take(oldest)?.close();
-    return this.load(folder);
+  #discard(): void {
+    if (this.#staged) this.take(this.#staged.digest)?.close();
   }
 }

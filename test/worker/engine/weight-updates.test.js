@@ -155,12 +155,18 @@ t.test('twenty updates leave no weights behind', async (t) => {
   t.ok(growth < 4, `memory grew by ${growth} sets of weights`);
 });
 
-t.test('a stage that is not taken expires, and only two are kept', async (t) => {
-  const closed = [];
-  const load = async (folder) => ({ close: () => closed.push(folder) });
+t.test('a stage that is not taken expires, and goes before another is loaded', async (t) => {
+  const [closed, closedAtLoad] = [[], []];
+  const load = async (folder) => {
+    closedAtLoad.push(closed.join());
+    return { close: () => closed.push(folder) };
+  };
   const staged = new StagedWeights(load);
-  await Promise.all(['a', 'b', 'a', 'c'].map((digest) => staged.stage(digest, digest)));
-  t.same(closed, ['b']);
+  for (const digest of ['a', 'a', 'b']) await staged.stage(digest, digest);
+  t.equal(staged.take('a'), undefined);
+  await Promise.all([staged.stage('c', 'c'), staged.close()]);
+  t.same(closedAtLoad, ['', 'a', 'a,b']);
+  t.same(closed, ['a', 'b', 'c']);
 
   const brief = new StagedWeights(load, 1);
   await brief.stage('d', 'd');

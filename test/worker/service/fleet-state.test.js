@@ -1,5 +1,6 @@
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { status } from '@grpc/grpc-js';
 import fc from 'fast-check';
 import t from 'tap';
@@ -39,6 +40,19 @@ t.test('a state stages its checkpoint, is announced, and is applied once', async
   });
   stream.submit({ epoch: 1 });
   await until(() => backend.attempts.length === 1);
+});
+
+t.test('loads never overlap, and a checkpoint that another has displaced is staged again', async (t) => {
+  const loads = [];
+  const stage = async (digest) => {
+    loads.push(`${digest} begins`);
+    await sleep(20);
+    loads.push(`${digest} ends`);
+  };
+  const { client, apply } = await start(t, { stage });
+  await Promise.all(['aa', 'bb'].map((checkpointDigest) => client.stageWeights({ checkpointDigest })));
+  await apply({ epoch: 1, checkpointDigest: 'aa' });
+  t.same(loads, ['aa begins', 'aa ends', 'bb begins', 'bb ends', 'aa begins', 'aa ends']);
 });
 
 t.test('states in any order end at the newest, and never go back', async (t) => {
