@@ -98,6 +98,32 @@ t.test('near misses are not allowed', async (t) => {
   t.notOk(await rig.accepts(json({}, { compact: true }), '{\n"a":1}'));
 });
 
+t.test('large integers and the order of integer-like keys count as they were written', async (t) => {
+  const members = (...names) => `{"properties": {${names.map((name) => `"${name}": {"const": 0}`)}}}`;
+  const int64 = '{"type": "integer", "minimum": -9223372036854775807, "maximum": 9223372036854775807}';
+  for (const [schema, allowed, forbidden] of [
+    ['{"const": 9007199254740993}', '9007199254740993', '9007199254740992'],
+    ['{"type": "integer", "enum": [-18446744073709551615]}', '-18446744073709551615', '-18446744073709552000'],
+    ['{"oneOf": [{"const": 9007199254740993}, {"const": 9007199254740992}]}', '9007199254740993', '9007199254740994'],
+    [int64, '9223372036854775807', '9223372036854775808'],
+    [int64, '-9223372036854775807', '-9223372036854775808'],
+    ['{"type": "integer", "maximum": 1e19}', '10000000000000000000', '10000000000000000001'],
+    [
+      '{"const": {"b": 1, "2": [9007199254740993]}}',
+      '{"b":1,"2":[9007199254740993]}',
+      '{"2":[9007199254740993],"b":1}',
+    ],
+    [members('b', 10, 2), '{"b":0,"10":0,"2":0}', '{"2":0,"10":0,"b":0}'],
+    [`{"allOf": [${members('b', 10)}, ${members(2, 10)}]}`, '{"b":0,"10":0,"2":0}', '{"2":0,"10":0,"b":0}'],
+    [`{"prefixItems": [${members(2, 1)}, ${members(1, 2)}]}`, '[{"2":0,"1":0},{"1":0,"2":0}]', '[{"1":0,"2":0}]'],
+  ]) {
+    const tag = `{"type": "structural_tag", "format": {"type": "json_schema", "json_schema": ${schema}}}`;
+    for (const source of [json(schema), grammar('STRUCTURAL_TAG', tag)]) {
+      t.same([await rig.accepts(source, allowed), await rig.accepts(source, forbidden)], [true, false], schema);
+    }
+  }
+});
+
 t.test('a number is allowed exactly when it is within the bounds', async (t) => {
   const hundredths = fc.oneof(fc.integer({ min: -300, max: 300 }), fc.integer({ min: -2e6, max: 2e6 }));
   const property = fc.asyncProperty(hundredths, hundredths, fc.boolean(), fc.boolean(), async (a, b, whole, open) => {

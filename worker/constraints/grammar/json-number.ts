@@ -1,11 +1,8 @@
 import { repeated } from './character-set.js';
 
-export interface NumberBounds {
-  minimum?: number;
-  maximum?: number;
-  exclusiveMinimum?: number;
-  exclusiveMaximum?: number;
-}
+export type NumberBounds = Partial<
+  Record<'minimum' | 'maximum' | 'exclusiveMinimum' | 'exclusiveMaximum', number | bigint>
+>;
 
 /** A bounded number has no exponent, and at most this many digits before and after its point. */
 const WHOLE_DIGITS = 20;
@@ -14,13 +11,24 @@ const FRACTION_DIGITS = 9;
 /** EBNF for the JSON numbers within the bounds, or undefined if there is none. */
 export function jsonNumber(bounds: NumberBounds, integer: boolean): string | undefined {
   const { minimum = -Infinity, maximum = Infinity, exclusiveMinimum = -Infinity, exclusiveMaximum = Infinity } = bounds;
-  if (Math.max(minimum, exclusiveMinimum) === -Infinity && Math.min(maximum, exclusiveMaximum) === Infinity) {
+  if (
+    minimum === -Infinity &&
+    exclusiveMinimum === -Infinity &&
+    maximum === Infinity &&
+    exclusiveMaximum === Infinity
+  ) {
     const whole = '"-"? ("0" | [1-9] [0-9]*)';
     return integer ? whole : `${whole} ("." [0-9]+)? ([eE] [+\\-]? [0-9] [0-9]?)?`;
   }
   const places = integer ? 0 : FRACTION_DIGITS;
-  const least = leastWhere((value) => value >= minimum && value > exclusiveMinimum, places);
-  const most = leastWhere((value) => value > maximum || value >= exclusiveMaximum, places) - 1n;
+  let least = leastWhere((value) => value >= Number(minimum) && value > Number(exclusiveMinimum), places);
+  let most = leastWhere((value) => value > Number(maximum) || value >= Number(exclusiveMaximum), places) - 1n;
+  // Many large integers round to one double, and other validators tell them apart.
+  const [low, high] = [minimum, maximum].map((bound) =>
+    typeof bound === 'bigint' || Number.isInteger(bound) ? BigInt(bound) * 10n ** BigInt(places) : undefined,
+  );
+  if (low !== undefined && low > least) least = low;
+  if (high !== undefined && high < most) most = high;
   if (least > most) return undefined;
   const negative = least < 0n ? magnitudes(most < 0n ? -most : 1n, -least, places) : [];
   const positive = most >= 0n ? magnitudes(least > 0n ? least : 0n, most, places) : [];

@@ -1,5 +1,6 @@
 import { Refusal } from '../../refusal.js';
 import { literal, oneOf, repeated } from './character-set.js';
+import { stringifyExact } from './exact-json.js';
 import { jsonNumber } from './json-number.js';
 import { FORMATS, jsonSpellings, QUOTE, stringOfLength, stringOtherThan } from './json-string.js';
 import { type Translation, translateRegex } from './regex.js';
@@ -46,7 +47,7 @@ class SchemaWriter {
   /** The name of the rule for a schema. Equal schemas share one, which is also what ends a recursive `$ref`. */
   value(source: unknown): string {
     const schema = readSchema(source, this.root);
-    return this.rules.define(JSON.stringify(schema), () => this.alternatives(schema).join(' | '));
+    return this.rules.define(stringifyExact(schema), () => this.alternatives(schema).join(' | '));
   }
 
   private alternatives(schema: Schema): string[] {
@@ -76,7 +77,7 @@ class SchemaWriter {
     if (other) refuseKeyword(other, 'is not supported beside enum or const');
     const values = listed.filter((value) => hasType(schema, value));
     if (values.length === 0) throw new Refusal('a part of the schema allows no value');
-    return values.map((value) => literal(JSON.stringify(value)));
+    return values.map((value) => literal(stringifyExact(value)));
   }
 
   private ofType(type: TypeName, schema: Schema): string {

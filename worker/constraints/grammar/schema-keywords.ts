@@ -1,8 +1,10 @@
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { Refusal } from '../../refusal.js';
+import { orderedObject } from './exact-json.js';
 
 const count = z.int().min(0);
+const bound = z.union([z.number(), z.bigint()]);
 const subschemas = z.array(z.unknown());
 const typeName = z.enum(['null', 'boolean', 'integer', 'number', 'string', 'array', 'object']);
 
@@ -16,10 +18,10 @@ const keywords = z
     const: z.unknown(),
     enum: z.array(z.unknown()),
     type: z.union([typeName, z.array(typeName).min(1)]),
-    minimum: z.number(),
-    maximum: z.number(),
-    exclusiveMinimum: z.number(),
-    exclusiveMaximum: z.number(),
+    minimum: bound,
+    maximum: bound,
+    exclusiveMinimum: bound,
+    exclusiveMaximum: bound,
     minLength: count,
     maxLength: count,
     pattern: z.string(),
@@ -123,7 +125,8 @@ export function merge(a: Schema, b: Schema): Schema {
 
 function mergeProperties(a: Schema['properties'] = {}, b: Schema['properties'] = {}): Schema['properties'] {
   const shared = Object.keys(a).filter((name) => Object.hasOwn(b, name));
-  return { ...a, ...b, ...Object.fromEntries(shared.map((name) => [name, { allOf: [a[name], b[name]] }])) };
+  const both = shared.map((name): [string, unknown] => [name, { allOf: [a[name], b[name]] }]);
+  return orderedObject([...Object.entries(a), ...Object.entries(b), ...both]);
 }
 
 function includes(values: unknown[], value: unknown): boolean {
@@ -132,6 +135,7 @@ function includes(values: unknown[], value: unknown): boolean {
 
 /** Whether a value is of one of the schema's types. */
 export function hasType({ type }: Schema, value: unknown): boolean {
+  if (typeof value === 'bigint') return hasType({ type }, 0);
   const own = value === null ? 'null' : Array.isArray(value) ? 'array' : typeof value;
   return !type || [type].flat().some((name) => name === own || (name === 'integer' && Number.isInteger(value)));
 }

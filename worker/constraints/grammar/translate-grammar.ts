@@ -1,6 +1,7 @@
 import { v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../refusal.js';
 import { respellClasses } from './ebnf-text.js';
+import { parseExact, stringifyExact } from './exact-json.js';
 import { translateSchema } from './json-schema.js';
 import { translateRegex } from './regex.js';
 import { Rules } from './rules.js';
@@ -11,12 +12,12 @@ export type GrammarSource = Pick<v1.Grammar, 'kind' | 'source' | 'compact'>;
 /** Any kind of grammar as a structural tag that holds only EBNF. */
 export function translateGrammar({ kind, source, compact }: GrammarSource): string {
   const formats: Partial<Record<v1.GrammarKind, () => unknown>> = {
-    [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: () => ({ type: 'json_schema', json_schema: JSON.parse(source) }),
+    [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: () => ({ type: 'json_schema', json_schema: parseExact(source) }),
     [v1.GrammarKind.GRAMMAR_KIND_REGEX]: () => ({ type: 'regex', pattern: source }),
     [v1.GrammarKind.GRAMMAR_KIND_EBNF]: () => ({ type: 'grammar', grammar: source }),
-    [v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG]: () => formatOf(JSON.parse(source)),
+    [v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG]: () => formatOf(parseExact(source)),
   };
-  return JSON.stringify({ type: 'structural_tag', format: translateFormat(formats[kind]?.(), compact) });
+  return stringifyExact({ type: 'structural_tag', format: translateFormat(formats[kind]?.(), compact) });
 }
 
 /** vLLM's and SGLang's clients also send the older form, with `structures` and `triggers`. */
