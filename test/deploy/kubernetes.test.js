@@ -97,6 +97,11 @@ t.test('what the API server does not check', needs('helm'), async (t) => {
   }
   const limits = (objects) => objects['Deployment/pool-worker'].spec.template.spec.containers[0].resources.limits;
   t.same(limits(objects), { memory: '64Gi', 'nvidia.com/gpu': 1 });
+  const slow = render({ worker: { minReadySeconds: 1_000_000 } })['Deployment/pool-worker'].spec;
+  t.ok(slow.minReadySeconds === 1_000_000 && slow.progressDeadlineSeconds > slow.minReadySeconds);
+  const { minReadySeconds, template } = objects['Deployment/pool-worker'].spec;
+  const { periodSeconds, failureThreshold } = template.spec.containers[0].readinessProbe;
+  t.ok(minReadySeconds > 30 + periodSeconds * failureThreshold, "it outlasts CoreDNS's cache and a failing probe");
   const external = render(VARIANTS['external-redis']);
   t.equal(limits(external), undefined);
   t.notMatch(Object.keys(external).join(), /redis/);

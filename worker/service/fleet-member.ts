@@ -27,6 +27,8 @@ function inTurns() {
 export class FleetMember {
   /** The last state that the backend applied. */
   state: v1.FleetState = initialFleetState;
+  /** The newest state that it has been told of. */
+  private wanted: v1.FleetState = initialFleetState;
   private readonly applying = inTurns();
   /** Apart from `applying`, so that a pause does not wait for a checkpoint to load. */
   private readonly staging = inTurns();
@@ -37,6 +39,11 @@ export class FleetMember {
     private readonly onChange: () => void,
   ) {}
 
+  /** Whether the fleet has moved to weights that this worker is still loading, or has failed to load. */
+  get lacksWeights(): boolean {
+    return this.wanted.checkpointDigest !== this.state.checkpointDigest;
+  }
+
   stage(digest: string): Promise<void> {
     return this.staging(() => this.load(digest));
   }
@@ -44,6 +51,7 @@ export class FleetMember {
   async apply(state: v1.FleetState | null): Promise<void> {
     if (!state) throw new Refusal('ApplyState needs a state.');
     if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
+    if (compareFleetStates(state, this.wanted) > 0) this.wanted = state;
     await this.applying(async () => {
       if (compareFleetStates(state, this.state) <= 0) return;
       const enter = async () => {

@@ -82,7 +82,10 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
       resolve(error);
     };
     backend.listen({ report: (report) => service.table.deliver(report), fail });
+    let ready = true;
     heartbeats = setInterval(() => {
+      if (ready !== service.ready) health.setStatus('', service.ready ? 'SERVING' : 'NOT_SERVING');
+      ready = service.ready;
       if (backend.stepAge() <= stepTimeoutMs) service.announce();
       else fail(new Error(`A model step has run for more than --step-timeout (${stepTimeoutMs / 1000} s).`));
     }, options.heartbeatMs);

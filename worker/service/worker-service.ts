@@ -44,6 +44,10 @@ export class WorkerService {
     });
   }
 
+  get ready(): boolean {
+    return !this.draining && !this.fleet.lacksWeights;
+  }
+
   status(): v1.WorkerStatus {
     const { backend, heartbeatMs } = this.options;
     const { running, size } = this.table;

@@ -53,6 +53,9 @@ worker:
   modelClaim: ""
   # How long a worker may take to download and load the model.
   startupSeconds: 1800
+  # How long a new worker must stay ready before an update takes the next. It has to cover the time until a gateway finds
+  # the worker in DNS and tells it of newer weights, and with grpcTlsSecret also the time to load them.
+  minReadySeconds: 60
   # How long sequences that no other worker can take may go on after SIGTERM.
   drainSeconds: 60
   resources:

@@ -87,6 +87,37 @@ t.test('a worker that cannot stage says so', async (t) => {
   }
 });
 
+t.test("a worker is alive but not ready until it has the fleet's weights", async (t) => {
+  let load;
+  const stage = () => new Promise((resolve, reject) => (load = { resolve, reject }));
+  const { client, apply } = await start(t, { stage }, { heartbeatMs: 5 });
+  const stream = client.generate();
+  const health = async () => {
+    const heard = stream.messages.length;
+    await until(() => stream.messages.length > heard + 2);
+    return [await client.health(), await client.health('liveness')];
+  };
+  const begin = async (call) => {
+    load = undefined;
+    const answer = call().catch((error) => error);
+    await until(() => load);
+    return { answer };
+  };
+  const state = { epoch: 1, checkpointDigest: 'aa' };
+  const failing = await begin(() => apply(state));
+  t.same(await health(), ['NOT_SERVING', 'SERVING']);
+  load.reject(new Error('out of memory'));
+  await failing.answer;
+  t.same(await health(), ['NOT_SERVING', 'SERVING']);
+
+  const passing = await begin(() => apply(state));
+  load.resolve();
+  await passing.answer;
+  await begin(() => client.stageWeights({ checkpointDigest: 'bb' }));
+  t.same(await health(), ['SERVING', 'SERVING'], 'staging the next weights costs no readiness');
+  load.resolve();
+});
+
 t.test('a pause does not wait for a checkpoint that is loading', async (t) => {
   let loaded;
   const { client, apply } = await start(t, { stage: () => new Promise((resolve) => (loaded = resolve)) });

@@ -9,7 +9,8 @@ spec:
   strategy:
     # An update needs no spare GPU.
     rollingUpdate: { maxUnavailable: 1, maxSurge: 0 }
-  progressDeadlineSeconds: {{ add $values.startupSeconds 600 }}
+  minReadySeconds: {{ int $values.minReadySeconds }}
+  progressDeadlineSeconds: {{ add $values.startupSeconds $values.minReadySeconds 600 }}
   selector:
     matchLabels: {{- include "tokenwire.selector" $self | nindent 6 }}
   template:
@@ -55,7 +56,7 @@ spec:
           {{- $alive = $ready }}
           {{- end }}
           startupProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" (div $values.startupSeconds 5)) $alive | toJson }}
-          readinessProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5) $ready | toJson }}
+          readinessProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" 1) $ready | toJson }}
           livenessProbe: {{ merge (dict "timeoutSeconds" 5) $alive | toJson }}
           {{- include "tokenwire.container" $self | nindent 10 }}
             - { name: models, mountPath: /models }
