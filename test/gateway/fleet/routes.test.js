@@ -96,6 +96,19 @@ t.test("slime's update, with every call made twice", async (t) => {
   t.equal((await complete()).metadata.weight_version, 'été/8');
 });
 
+t.test("AReaL's update", async (t) => {
+  t.match(await post('/areal_pause_generation'), { status: 200, body: { status: 'ok' } });
+  const held = complete();
+  await waiting(1);
+  const update = await post('/areal_update_weights', { model_path: save('areal') });
+  t.match(update, { status: 200, body: { success: true, weight_version: '8' } });
+  t.equal((await get('/workers')).pause, 'abort');
+  t.match(await post('/areal_continue_generation'), { status: 200, body: { status: 'ok' } });
+  const { choices, metadata } = await held;
+  t.same([choices[0].finish_reason, metadata.weight_version], ['length', '8']);
+  t.notSame(choices[0].token_ids, original);
+});
+
 t.test('a flush forgets prefixes', async (t) => {
   const cached = async () =>
     (await complete({ prompt: new Array(64).fill(9) })).usage.prompt_tokens_details.cached_tokens;

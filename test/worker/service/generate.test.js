@@ -186,6 +186,31 @@ t.test('Abort matches whole request IDs across gateways', async (t) => {
   t.same(backend.calls, [['abort', [a, b]], ['abort', [a, b, c]], ['flushCache']]);
 });
 
+t.test('an abort that lands late, twice or after the end spares a new request with the same ID', async (t) => {
+  const { backend, client, stream, queue } = await start(t);
+  const pending = [];
+  backend.abort = (attempts) => new Promise((resolve) => pending.push({ attempts, resolve }));
+  const abort = () => client.abort({ requestIds: ['job-a'] });
+  const [old] = await queue({ requestId: 'job-a' });
+  const late = [abort(), abort()];
+  await until(() => pending.length === 2);
+  backend.report({ updates: [{ attempt: old, tokenIds: [7], finishReason: FINISH_REASON_STOP }] });
+  await stream.finished(1);
+  t.equal((await abort()).aborted, 0);
+
+  // Another gateway's first attempt has the same number too.
+  const other = client.generate();
+  const [fresh] = await queue({ requestId: 'job-a' }, other);
+  for (const { attempts, resolve } of pending) {
+    backend.report({ updates: attempts.map((attempt) => ({ attempt, finishReason: FINISH_REASON_ABORT })) });
+    resolve();
+  }
+  await Promise.all(late);
+  backend.report({ updates: [{ attempt: fresh, tokenIds: [8], finishReason: FINISH_REASON_STOP }] });
+  t.match(await other.finished(1), { tokenIds: [8], finishReason: FINISH_REASON_STOP });
+  t.equal(stream.attempt(1).updates.length, 1);
+});
+
 t.test('a message of 6 MiB arrives, and a gateway that stops reading is cut off without harm to another', async (t) => {
   const { backend, client, stream, queue } = await start(t, { maxBacklogBytes: 8 << 20 });
   const stalled = client.generate();

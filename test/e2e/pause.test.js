@@ -1,0 +1,65 @@
+// The pause modes that keep running sequences, through HTTP on a real worker.
+import { existsSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import t from 'tap';
+import { COMPLETIONS, httpClient } from '../support/http-client.js';
+import { startServe, until } from '../support/processes.js';
+import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+
+const root = temporaryFolder();
+const [plugin, held, released] = ['hold.mjs', 'held', 'released'].map((name) => join(root, name));
+// It keeps a sequence at its fourth token for as long as the test likes, and lets the engine do everything else.
+writeFileSync(
+  plugin,
+  `import { existsSync, writeFileSync } from 'node:fs';
+  import { setTimeout } from 'node:timers/promises';
+  export default () => () => async (ids) => {
+    if (ids.length === 4) writeFileSync(${JSON.stringify(held)}, '');
+    while (ids.length === 4 && !existsSync(${JSON.stringify(released)})) await setTimeout(5);
+  };`,
+);
+const flags = ['--model', tinyCheckpoint(), '--threads', 1, '--weights-root', root, '--logits-processor', plugin];
+const serve = await startServe(flags);
+t.teardown(() => serve.stop('SIGTERM'));
+const { ok } = httpClient(serve.url);
+
+const request = { prompt: [5, 6, 7], max_tokens: 12, temperature: 0, ignore_eos: true, return_token_ids: true };
+const load = async () => (await ok('/workers')).workers.map(({ running, queued }) => ({ running, queued }))[0];
+const release = () => writeFileSync(released, '');
+
+async function startHeld() {
+  for (const file of [held, released]) rmSync(file, { force: true });
+  const reply = ok(COMPLETIONS, { ...request, logits_processors: ['hold'] });
+  await until(() => existsSync(held));
+  return { reply };
+}
+
+t.test('wait answers once the running sequence has finished, and admits no other', async (t) => {
+  const expected = (await ok(COMPLETIONS, request)).choices[0].token_ids;
+  const { reply } = await startHeld();
+  let answered = false;
+  const pausing = ok('/pause?mode=wait', {}).then(() => (answered = true));
+  await until(async () => (await ok('/is_paused')).is_paused);
+  const later = ok(COMPLETIONS, request);
+  await until(async () => (await load()).queued === 1);
+  t.notOk(answered);
+  release();
+  await pausing;
+  t.same(await load(), { running: 0, queued: 1 });
+  t.same((await reply).choices[0].token_ids, expected);
+  await ok('/resume', {});
+  t.same((await later).choices[0].token_ids, expected);
+});
+
+t.test('in_place freezes a sequence, whose later tokens carry the new label', async (t) => {
+  const { reply } = await startHeld();
+  await ok('/pause_generation', { mode: 'in_place' });
+  release();
+  await ok('/update_weights_from_disk', { model_path: tinyCheckpoint({ seed: 2, folder: join(root, 'next') }) });
+  t.same([(await ok('/workers')).pause, await load()], ['keep', { running: 1, queued: 0 }]);
+  await ok('/continue_generation', {});
+  t.same((await reply).metadata.weight_versions, [
+    { version: 'default', start: 0, end: 4 },
+    { version: '1', start: 4, end: 12 },
+  ]);
+});

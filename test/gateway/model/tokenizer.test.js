@@ -1,0 +1,35 @@
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
+import t from 'tap';
+import { Tokenizer } from '#gateway/model/tokenizer.js';
+import { tinyTokenizer } from '../../support/tiny-tokenizer.js';
+
+setFlagsFromString('--expose-gc');
+const collectGarbage = runInNewContext('gc');
+
+/** A different word of 12 letters for each number. */
+const word = (number) =>
+  number
+    .toString(16)
+    .padStart(12, '0')
+    .replace(/\d/g, (digit) => 'ghijklmnop'[digit]);
+
+t.test('memory levels off over 200,000 distinct words', async (t) => {
+  const tokenizer = new Tokenizer(JSON.stringify(tinyTokenizer()), 1000);
+  const heapAfter = async (from, to) => {
+    for (let at = from; at < to; at += 500) {
+      await Promise.all(Array.from({ length: 500 }, (_, offset) => tokenizer.encode(word(at + offset), false)));
+    }
+    collectGarbage();
+    return process.memoryUsage().heapUsed;
+  };
+  const early = await heapAfter(0, 50_000);
+  const late = await heapAfter(50_000, 200_000);
+  // Keeping the later words and their IDs would take over 30 MB.
+  t.ok(late - early < 5e6, `the heap grew by ${late - early} bytes`);
+  t.equal(
+    await tokenizer.decode(await tokenizer.encode(word(0), false), false),
+    word(0),
+    'a forgotten word still encodes',
+  );
+});
