@@ -85,10 +85,17 @@ t.test('two engines', async (t) => {
       const response = await client.send(COMPLETIONS, { ...request, ...fields, stream: true });
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       let text = '';
-      while (!text.includes('"token_ids":[13')) text += (await reader.read()).value;
+      const readUntil = async (enough) => {
+        while (!enough()) {
+          const { value, done } = await reader.read();
+          if (done) return;
+          text += value;
+        }
+      };
+      await readUntil(() => text.includes('"token_ids":[13'));
       await until(() => leaving.engine.open === running);
       return async () => {
-        for (let part = await reader.read(); !part.done; part = await reader.read()) text += part.value;
+        await readUntil(() => false);
         const chunks = text.match(/^data: \{.*/gm).map((line) => JSON.parse(line.slice(6)));
         return outputs({ choices: foldChunks(chunks) });
       };
