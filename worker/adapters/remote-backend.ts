@@ -2,6 +2,7 @@ import { createHash, randomUUID } from 'node:crypto';
 import { initialFleetState, v1 } from '../../proto/contract.js';
 import type { Backend, BackendCounters, BackendListener, StepReport } from '../backend.js';
 import { Queue } from '../engine/queue.js';
+import { goesBefore } from '../engine/sequence.js';
 import { Refusal } from '../refusal.js';
 import type { EngineHealth } from './engine-health.js';
 import { type RemoteEngine, RemoteSequence } from './remote-sequence.js';
@@ -22,9 +23,7 @@ export class RemoteBackend implements Backend {
   readonly outputAsPrompt = true;
   private readonly sequences = new Map<number, RemoteSequence>();
   private readonly running = new Map<RemoteSequence, AbortController>();
-  private readonly queue = new Queue<RemoteSequence>(
-    (a, b) => (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0,
-  );
+  private readonly queue = new Queue<RemoteSequence>(goesBefore);
   private readonly totals: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
   /** The queued sequences that the engine has turned away since the rest began. */
   private readonly turnedAway = new Set<RemoteSequence>();

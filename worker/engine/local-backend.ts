@@ -5,7 +5,7 @@ import { Worker } from 'node:worker_threads';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
 import type { Backend, BackendCounters, BackendListener } from '../backend.js';
-import { switchOffTelemetry } from '../onnx/c-api.js';
+import { setLibraryEnvironment } from '../onnx/c-api.js';
 import { Refusal } from '../refusal.js';
 import {
   type Call,
@@ -27,7 +27,7 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
   const share = Math.min(Math.floor(availableParallelism() / (given.workersOnHost ?? 1)), 16);
   const options = { ...given, threads: given.threads ?? Math.max(share, 1) };
   const workerData: ThreadData = { options, pulse: new BigInt64Array(new SharedArrayBuffer(8)) };
-  switchOffTelemetry();
+  setLibraryEnvironment();
   const thread = new Worker(new URL('./engine-thread.js', import.meta.url), { workerData, execArgv: [] });
   const [{ facts }] = (await once(thread, 'message')) as [{ facts: EngineFacts }];
   logger.info({ ...facts, threads: options.threads }, 'engine ready');

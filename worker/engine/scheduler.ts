@@ -28,7 +28,7 @@ const leastRunCost = 32;
 export class Scheduler {
   readonly #limits: SchedulerLimits;
   readonly #cache: KvCache;
-  readonly #queue = new Queue(goesBefore);
+  readonly #queue = new Queue<Sequence>(goesBefore);
   /** The sequences that hold a slot. */
   readonly running = new Set<Sequence>();
   #sinceDecode = 0;

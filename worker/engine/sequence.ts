@@ -89,6 +89,6 @@ export class Sequence {
 }
 
 /** Lower priority values go first, and then earlier arrivals. */
-export function goesBefore(a: Sequence, b: Sequence): boolean {
+export function goesBefore(a: Pick<Sequence, 'submission' | 'arrival'>, b: typeof a): boolean {
   return (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0;
 }

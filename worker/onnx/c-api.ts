@@ -56,7 +56,7 @@ export interface CApi {
 koffi.config({ sync_stack_size: 16 * 1024 * 1024 });
 
 export function loadCApi(library = bundledLibrary()): CApi {
-  switchOffTelemetry();
+  setLibraryEnvironment();
   const base = loadLibrary(library).func('void *OrtGetApiBase()')();
   const version = entry<string>(base, 1, 'str ()')();
   const table = entry<Handle | null>(base, 0, 'void *(uint32_t)')(apiVersion);
@@ -105,8 +105,11 @@ export function loadLibrary(file: string): LibraryHandle {
 }
 
 /** Only the main thread's `process.env` reaches native code, so call this there before a thread loads the library. */
-export function switchOffTelemetry(): void {
+export function setLibraryEnvironment(): void {
   if (process.env.ORT_DISABLE_TELEMETRY !== '1') process.env.ORT_DISABLE_TELEMETRY = '1';
+  // The CPU's tiled attention takes a ragged batch row by row, which is slower, and with many threads it sums a lone
+  // row in another order than a row in a batch.
+  process.env.ORT_GQA_DISABLE_FLASH_ATTENTION ??= '1';
 }
 
 function bundledLibrary(): string {
