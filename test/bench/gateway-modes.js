@@ -50,17 +50,19 @@ export async function gatewayCpu({ model, rounds, shepherd }, results) {
   const servers = [await startTokenwire(folder, stepMs)];
   if (shepherd) servers.push(await startShepherd(folder, stepMs, shepherd));
 
-  const microsecondsPerToken = async (server, stream) => {
+  const measure = async (server, stream, suffix = '') => {
     const before = cpuSeconds(server.pid);
     const { tokens } = await chat(server, chatBodies(256, 20, { max_tokens: 200, ...server.fields }), { stream });
-    return (1e6 * (cpuSeconds(server.pid) - before)) / tokens;
+    const cost = (1e6 * (cpuSeconds(server.pid) - before)) / tokens;
+    results.add(`${stream ? '' : 'not '}streamed${suffix}`, server.name, { 'Gateway CPU per token, µs': cost });
   };
   const turns = [true, false].flatMap((stream) => servers.map((server) => [server, stream]));
-  for (const [server, stream] of turns) await microsecondsPerToken(server, stream);
-  for (const [server, stream] of alternate(turns, rounds)) {
-    const cost = await microsecondsPerToken(server, stream);
-    results.add(stream ? 'streamed' : 'not streamed', server.name, { 'Gateway CPU per token, µs': cost });
+  for (const [server, stream] of turns) await measure(server, stream, ', just started');
+  // V8 goes on compiling for about the first ten thousand requests.
+  for (const [server, stream] of alternate(turns, 20)) {
+    await chat(server, chatBodies(256, 20, { max_tokens: 8, ...server.fields }), { stream });
   }
+  for (const [server, stream] of alternate(turns, rounds)) await measure(server, stream);
   results.compare(['tokenwire']);
 }
 
