@@ -60,10 +60,13 @@ function attention(layers: FloatLayers) {
   const { heads, kvHeads, headSize } = config;
   const batchShape = graph.input('batch_shape', 'int64');
   const lengths = [graph.input('last_position', 'int32'), graph.input('longest', 'int32')];
+  // The CPU has a fast kernel for one query only if the scores need no scaling. So in float32 the rotation, which both
+  // queries and keys go through, carries the scale's square root.
+  const prescaled = precision === 'float32';
   const { cos, sin } = ropeTables(config, capacity);
-  const rope = [cos, sin].map((table) =>
-    graph.cast(graph.constant(hostTensor(table, [capacity, headSize / 2])), precision),
-  );
+  const rope = [cos, sin]
+    .map((table) => (prescaled ? table.map((value) => value * headSize ** -0.25) : table))
+    .map((table) => graph.cast(graph.constant(hostTensor(table, [capacity, headSize / 2])), precision));
   const batched = (x: string) => graph.op('Reshape', [x, batchShape]);
 
   const withNormalizedHeads = (qkv: string, module: string) => {
@@ -83,6 +86,7 @@ function attention(layers: FloatLayers) {
       num_heads: heads,
       kv_num_heads: kvHeads,
       do_rotary: 1,
+      ...(prescaled && { scale: { real: 1 } }),
     });
     return graph.reshape(attended, -1, heads * headSize);
   };
