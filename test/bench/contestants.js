@@ -29,7 +29,7 @@ export async function startPeer(name, command) {
     const model = await fetch(`${url}/health`)
       .then((reply) => reply.ok && servedModel(url))
       .catch(() => undefined);
-    if (model) return { name, url, model, pid: child.pid, stop };
+    if (model) return { name, url, model, pid: child.pid, stop, signal: (kind) => process.kill(-child.pid, kind) };
     await sleep(50);
   }
   throw new Error(`${name} exited before it was ready:\n${output()}`);

@@ -10,7 +10,13 @@ import { completionBodies, WARM_UP, WORKLOADS } from './workloads.js';
 const SPEED = 'Output tokens/s';
 const SESSION = 'model session';
 
-const run = (server, workload, settings) => drive(server, '/v1/completions', completionBodies(workload), settings);
+/** A peer is frozen between its turns, because an idle one may poll, and take the cores from the one under test. */
+async function run(server, workload, settings) {
+  server.signal?.('SIGCONT');
+  const result = await drive(server, '/v1/completions', completionBodies(workload), settings);
+  server.signal?.('SIGSTOP');
+  return result;
+}
 
 async function startWarm(contestant) {
   const server = await contestant.start();

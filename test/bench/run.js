@@ -3,9 +3,11 @@ import { writeFileSync } from 'node:fs';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { integer } from '#cli/flags.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
+import { grammarCost } from './grammar-cost.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
+import { weightUpdate } from './weight-update.js';
 import { WORKLOADS } from './workloads.js';
 
 function named(text, previous = []) {
@@ -59,5 +61,7 @@ mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu).option(
   'a Python environment with smg and smg-grpc-proto, to measure Shepherd Model Gateway too',
 );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
+mode('update', 'how long a weight update takes, beside a cold start', weightUpdate);
+mode('grammars', 'what compiling a grammar and computing its masks cost', grammarCost);
 
 await program.parseAsync();

@@ -5,6 +5,11 @@ import { keepPagesSmall } from './pages.js';
 
 const alignment = 4096n;
 
+// V8 counts every view of native memory as newly allocated, so copying through views sets off full collections.
+const memcpy = koffi
+  .load(process.platform === 'win32' ? 'msvcrt.dll' : null)
+  .func('void memcpy(void *, void *, size_t)');
+
 export class Cpu implements Device {
   readonly name = 'cpu';
   readonly gpu = undefined;
@@ -30,11 +35,7 @@ export class Cpu implements Device {
 
   copy(copies: StridedCopy[]): void {
     for (const { from, to, bytes, rows, pitch } of copies) {
-      const extent = (rows - 1) * pitch + bytes;
-      const [source, target] = [koffi.view(from, extent), koffi.view(to, extent)];
-      for (let offset = 0; offset < extent; offset += pitch) {
-        new Uint8Array(target, offset, bytes).set(new Uint8Array(source, offset, bytes));
-      }
+      for (let row = 0; row < rows; row++) memcpy(to + BigInt(row * pitch), from + BigInt(row * pitch), bytes);
     }
   }
 
