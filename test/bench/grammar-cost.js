@@ -1,0 +1,52 @@
+/** What a grammar costs to compile, and what each of its masks costs along an output that it allows. */
+import { join } from 'node:path';
+import { Tokenizer } from 'tokenizers';
+import { v1 } from '#proto/contract.js';
+import { createConstraints } from '#worker/constraints/constraints.js';
+import { readModelFacts } from '#worker/hub/model-facts.js';
+import { resolveModel } from '#worker/hub/resolve-model.js';
+import { grammar } from '../support/grammar-walks.js';
+import { submission } from '../support/worker-client.js';
+
+const SENTENCE = 'The cat sat on a mat, and said good morning to one more dog in that city.';
+const REPLY = JSON.stringify({ name: SENTENCE, age: 41, tags: ['tabby', 'indoor'] });
+
+function record(name) {
+  const properties = { name, age: { type: 'integer', minimum: 0, maximum: 120 }, tags: { items: { type: 'string' } } };
+  return grammar('JSON_SCHEMA', { type: 'object', properties, required: Object.keys(properties) });
+}
+
+const CASES = {
+  'an object with a string, a bounded integer and a list': [record({ type: 'string' }), REPLY],
+  'the same with maxLength 500': [record({ type: 'string', maxLength: 500 }), REPLY],
+  'an enum of 3,000 strings': [
+    grammar('JSON_SCHEMA', { enum: Array.from({ length: 3000 }, (_, index) => `item number ${index}`) }),
+    '"item number 1234"',
+  ],
+  'an ambiguous regular expression': [grammar('REGEX', String.raw`(\w+[ ,.]*)+`), SENTENCE],
+};
+
+export async function grammarCost({ model, rounds }, results) {
+  const folder = await resolveModel(model);
+  const { vocabSize, eosTokenIds } = await readModelFacts(folder);
+  const tokenizer = Tokenizer.fromFile(join(folder, 'tokenizer.json'));
+  for (let round = 0; round < rounds; round++) {
+    const constraints = await createConstraints({ folder, vocabSize, logitsProcessors: [] });
+    const prepare = (source) => {
+      const plain = submission({ grammar: source, sampling: { stopTokenIds: eosTokenIds } });
+      return constraints.prepare(v1.Submission.decode(v1.Submission.encode(plain).finish()));
+    };
+    // The first grammar starts the threads.
+    await prepare(grammar('REGEX', 'a'));
+    for (const [name, [source, text]] of Object.entries(CASES)) {
+      const ids = (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds();
+      const start = performance.now();
+      const [constraint] = await prepare(source);
+      const compiled = performance.now();
+      for (const position of ids.keys()) await constraint.next(ids.slice(0, position));
+      const perToken = (performance.now() - compiled) / ids.length;
+      results.add(name, 'tokenwire', { 'Compile, ms': compiled - start, 'Mask per token, ms': perToken });
+    }
+    await constraints.close();
+  }
+}
