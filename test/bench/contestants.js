@@ -11,7 +11,13 @@ export function contestants({ model, tokenwire = [{ name: 'tokenwire', value: ''
 
 /** At the default context, the memory that the peers leave free could hold fewer slots than a workload needs. */
 async function startTokenwire(name, model, flags) {
-  const { url, child, stop } = await startServe(['--model', model, '--max-model-len', 2048, ...flags.split(' ').filter(Boolean)]);
+  const { url, child, stop } = await startServe([
+    '--model',
+    model,
+    '--max-model-len',
+    2048,
+    ...flags.split(' ').filter(Boolean),
+  ]);
   return { name, url, model, pid: child.pid, stop };
 }
 
