@@ -36,8 +36,8 @@ export async function grammarCost({ model, rounds }, results) {
       const plain = submission({ grammar: source, sampling: { stopTokenIds: eosTokenIds } });
       return constraints.prepare(v1.Submission.decode(v1.Submission.encode(plain).finish()));
     };
-    // The first grammar starts the threads.
-    await prepare(grammar('REGEX', 'a'));
+    // Each of the first two grammars starts a thread.
+    for (const letter of 'ab') (await prepare(grammar('REGEX', letter)))[0].dispose();
     for (const [name, [source, text]] of Object.entries(CASES)) {
       const ids = (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds();
       const start = performance.now();
@@ -45,6 +45,8 @@ export async function grammarCost({ model, rounds }, results) {
       const compiled = performance.now();
       for (const position of ids.keys()) await constraint.next(ids.slice(0, position));
       const perToken = (performance.now() - compiled) / ids.length;
+      // The other thread would compile a grammar that is still in use along with the next.
+      constraint.dispose();
       results.add(name, 'tokenwire', { 'Compile, ms': compiled - start, 'Mask per token, ms': perToken });
     }
     await constraints.close();
