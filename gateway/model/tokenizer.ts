@@ -1,9 +1,17 @@
 import { LRUCache } from 'lru-cache';
-import { Tokenizer as NativeTokenizer } from 'tokenizers';
+import { Piscina } from 'piscina';
+import type { Tokenizer as NativeTokenizer } from 'tokenizers';
 import { z } from 'zod';
 import { invalid } from '../errors.js';
 import { limits } from '../limits.js';
+import { encodeNative, loadNative } from './native-tokenizer.js';
 import { Vocabulary } from './vocabulary.js';
+
+/**
+ * The library encodes in the background, but hands over the IDs and frees them on the calling thread, at about 0.6 µs a
+ * token. So a text of more characters than this is encoded from a thread with a tokenizer of its own.
+ */
+const largestInline = 65_536;
 
 export const isTokenIds = (value: unknown): value is number[] =>
   Array.isArray(value) && value.every((id) => typeof id === 'number');
@@ -17,6 +25,7 @@ export const tokenIdsField = z
 export class Tokenizer {
   readonly vocabulary: Vocabulary;
   private readonly native: NativeTokenizer;
+  private readonly thread: Piscina<[string, boolean], Uint32Array>;
   /** A group of samples repeats its prompt, usually while the first is still being tokenized. */
   private readonly recent = new LRUCache<string, Promise<number[]>>({
     maxSize: 2 * limits.promptCharacters,
@@ -24,10 +33,17 @@ export class Tokenizer {
   });
 
   constructor(tokenizerJson: string, vocabSize: number) {
-    this.native = NativeTokenizer.fromString(tokenizerJson);
-    // A trainer's saved tokenizer often keeps the truncation and padding of its last batch.
-    this.native.disableTruncation();
-    this.native.disablePadding();
+    this.native = loadNative(tokenizerJson);
+    this.thread = new Piscina({
+      filename: new URL('./encoder-thread.js', import.meta.url).href,
+      workerData: tokenizerJson,
+      minThreads: 0,
+      maxThreads: 1,
+      // This leaves half of Node's four background threads to short texts.
+      concurrentTasksPerWorker: 2,
+      idleTimeout: 600_000,
+      atomics: 'disabled',
+    });
     this.vocabulary = new Vocabulary(tokenizerJson, vocabSize, (id) => this.native.idToToken(id));
   }
 
@@ -42,7 +58,10 @@ export class Tokenizer {
     const key = `${Number(addSpecialTokens)}${text}`;
     let ids = this.recent.get(key);
     if (!ids) {
-      ids = this.native.encode(text, null, { addSpecialTokens }).then((encoding) => encoding.getIds());
+      ids =
+        text.length > largestInline
+          ? this.thread.run([text, addSpecialTokens]).then((block) => Array.from(block))
+          : encodeNative(this.native, text, addSpecialTokens);
       this.recent.set(key, ids);
     }
     return ids;

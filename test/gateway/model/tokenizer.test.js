@@ -1,6 +1,9 @@
+import { setImmediate } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import t from 'tap';
+import { Tokenizer as NativeTokenizer } from 'tokenizers';
 import { Tokenizer } from '#gateway/model/tokenizer.js';
 import { tinyTokenizer } from '../../support/tiny-tokenizer.js';
 
@@ -21,6 +24,9 @@ t.test('memory levels off over 200,000 distinct words', async (t) => {
       await Promise.all(Array.from({ length: 500 }, (_, offset) => tokenizer.encode(word(at + offset), false)));
     }
     collectGarbage();
+    // Native objects let go of what they hold a turn later.
+    await setImmediate();
+    collectGarbage();
     return process.memoryUsage().heapUsed;
   };
   const early = await heapAfter(0, 50_000);
@@ -32,4 +38,16 @@ t.test('memory levels off over 200,000 distinct words', async (t) => {
     word(0),
     'a forgotten word still encodes',
   );
+});
+
+t.test('long texts get the IDs that the library gives, each its own and whatever truncation was saved', async (t) => {
+  const truncation = { direction: 'Right', max_length: 8, strategy: 'LongestFirst', stride: 0 };
+  const tokenizer = new Tokenizer(JSON.stringify({ ...tinyTokenizer(), truncation }), 1000);
+  const library = NativeTokenizer.fromString(JSON.stringify(tinyTokenizer()));
+  const texts = [65_536, 65_537, 90_000, 70_000].map((length) => `${word(length)} né 😀\n`.repeat(5000).slice(-length));
+  const encoded = await Promise.all(texts.map((text) => tokenizer.encode(text, false)));
+  for (const [index, text] of texts.entries()) {
+    const expected = (await library.encode(text, null, { addSpecialTokens: false })).getIds();
+    t.ok(isDeepStrictEqual(encoded[index], expected), `${text.length} characters`);
+  }
 });
