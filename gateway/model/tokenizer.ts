@@ -42,6 +42,7 @@ export class Tokenizer {
       // This leaves half of Node's four background threads to short texts.
       concurrentTasksPerWorker: 2,
       idleTimeout: 600_000,
+      // A thread that blocks between tasks would not run the finalizers that free its encodings.
       atomics: 'disabled',
     });
     this.vocabulary = new Vocabulary(tokenizerJson, vocabSize, (id) => this.native.idToToken(id));

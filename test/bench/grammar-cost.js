@@ -1,12 +1,6 @@
 /** What a grammar costs to compile, and what each of its masks costs along an output that it allows. */
-import { join } from 'node:path';
-import { Tokenizer } from 'tokenizers';
-import { v1 } from '#proto/contract.js';
-import { createConstraints } from '#worker/constraints/constraints.js';
-import { readModelFacts } from '#worker/hub/model-facts.js';
 import { resolveModel } from '#worker/hub/resolve-model.js';
-import { grammar } from '../support/grammar-walks.js';
-import { submission } from '../support/worker-client.js';
+import { grammar, openConstraints } from '../support/grammar-walks.js';
 
 const SENTENCE = 'The cat sat on a mat, and said good morning to one more dog in that city.';
 const REPLY = JSON.stringify({ name: SENTENCE, age: 41, tags: ['tabby', 'indoor'] });
@@ -28,20 +22,14 @@ const CASES = {
 
 export async function grammarCost({ model, rounds }, results) {
   const folder = await resolveModel(model);
-  const { vocabSize, eosTokenIds } = await readModelFacts(folder);
-  const tokenizer = Tokenizer.fromFile(join(folder, 'tokenizer.json'));
   for (let round = 0; round < rounds; round++) {
-    const constraints = await createConstraints({ folder, vocabSize, logitsProcessors: [] });
-    const prepare = (source) => {
-      const plain = submission({ grammar: source, sampling: { stopTokenIds: eosTokenIds } });
-      return constraints.prepare(v1.Submission.decode(v1.Submission.encode(plain).finish()));
-    };
+    const { tokenizer, prepare, close } = await openConstraints(folder);
     // Each of the first two grammars starts a thread.
-    for (const letter of 'ab') (await prepare(grammar('REGEX', letter)))[0].dispose();
+    for (const letter of 'ab') (await prepare({ grammar: grammar('REGEX', letter) }))[0].dispose();
     for (const [name, [source, text]] of Object.entries(CASES)) {
       const ids = (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds();
       const start = performance.now();
-      const [constraint] = await prepare(source);
+      const [constraint] = await prepare({ grammar: source });
       const compiled = performance.now();
       for (const position of ids.keys()) await constraint.next(ids.slice(0, position));
       const perToken = (performance.now() - compiled) / ids.length;
@@ -49,6 +37,6 @@ export async function grammarCost({ model, rounds }, results) {
       constraint.dispose();
       results.add(name, 'tokenwire', { 'Compile, ms': compiled - start, 'Mask per token, ms': perToken });
     }
-    await constraints.close();
+    await close();
   }
 }

@@ -18,20 +18,26 @@ export function grammar(kind, source, fields) {
   return { kind: v1.GrammarKind[`GRAMMAR_KIND_${kind}`], source: text, ...fields };
 }
 
-export async function constraintsRig(t, { tokenizer: style, ...options } = {}) {
-  const folder = tinyCheckpoint({ tokenizer: style });
+/** The constraints of the model in `folder`. `prepare` takes the fields of a submission. */
+export async function openConstraints(folder, options) {
   const { vocabSize, eosTokenIds } = await readModelFacts(folder);
   const [eos] = eosTokenIds;
   const tokenizer = Tokenizer.fromFile(`${folder}/tokenizer.json`);
   const constraints = await createConstraints({ folder, vocabSize, logitsProcessors: [], ...options });
-  t.teardown(() => constraints.close());
-
-  const allowed = (restriction) =>
-    Array.from({ length: vocabSize }, (_, id) => id).filter((id) => allows(restriction, id));
   const prepare = (fields) => {
     const plain = submission({ ...fields, sampling: { stopTokenIds: [eos], ...fields.sampling } });
     return constraints.prepare(v1.Submission.decode(v1.Submission.encode(plain).finish()));
   };
+  return { vocabSize, eos, tokenizer, prepare, close: () => constraints.close() };
+}
+
+export async function constraintsRig(t, { tokenizer: style, ...options } = {}) {
+  const folder = tinyCheckpoint({ tokenizer: style });
+  const { vocabSize, eos, tokenizer, prepare, close } = await openConstraints(folder, options);
+  t.teardown(close);
+
+  const allowed = (restriction) =>
+    Array.from({ length: vocabSize }, (_, id) => id).filter((id) => allows(restriction, id));
 
   /** Whether the grammar lets an output be exactly this text. */
   async function accepts(source, text) {

@@ -92,9 +92,10 @@ function entry<Result>(table: Handle, position: number, prototype: string): Nati
 }
 
 /** koffi unloads a library once its handle is collected. */
-const loaded = new Map<string, LibraryHandle>();
+const loaded = new Map<string | null, LibraryHandle>();
 
-export function loadLibrary(file: string): LibraryHandle {
+/** `null` stands for the process itself. */
+export function loadLibrary(file: string | null): LibraryHandle {
   try {
     const library = loaded.get(file) ?? koffi.load(file);
     loaded.set(file, library);

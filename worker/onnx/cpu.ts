@@ -1,14 +1,15 @@
 import { freemem } from 'node:os';
 import koffi from 'koffi';
+import { loadLibrary } from './c-api.js';
 import type { Device, StridedCopy } from './device.js';
 import { keepPagesSmall } from './pages.js';
 
 const alignment = 4096n;
 
 // V8 counts every view of native memory as newly allocated, so copying through views sets off full collections.
-const memcpy = koffi
-  .load(process.platform === 'win32' ? 'msvcrt.dll' : null)
-  .func('void memcpy(void *, void *, size_t)');
+const memcpy = loadLibrary(process.platform === 'win32' ? 'msvcrt.dll' : null).func(
+  'void memcpy(void *, void *, size_t)',
+);
 
 export class Cpu implements Device {
   readonly name = 'cpu';
