@@ -3,7 +3,9 @@ import type { Option } from 'commander';
 import type { DoctorOptions } from '../worker/doctor/doctor.js';
 import { workerFlags } from './worker-flags.js';
 
-export const doctorFlags: Option[] = workerFlags.filter((option) => ['device', 'ort-library'].includes(option.name()));
+export const doctorFlags: Option[] = workerFlags.filter((option) =>
+  ['device', 'ort-library', 'operators', 'operator-cache'].includes(option.name()),
+);
 
 /** Prints the report, and sets the exit code to 1 if the device fails its check. */
 export async function runDoctor(options: DoctorOptions): Promise<void> {

@@ -17,6 +17,8 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   kvMemory?: number;
   ortLibrary?: string;
   quantize?: 'int8';
+  operators: string;
+  operatorCache?: string;
   logitsProcessor: string[];
   checkpointDir?: string;
   maxQueuedRequests: number;
@@ -56,17 +58,23 @@ export const workerFlags: Option[] = [
   flag('--revision <name>', "the model's branch, tag or commit (default: main)"),
   flag('--device <device>', 'auto, cpu, cuda or cuda:N').argParser(device).default('auto'),
   flag('--threads <count>', 'CPU threads for the model').argParser(integer(1, 1024)),
-  flag('--max-model-len <tokens>', "the context length (default: the model's, at most 8192)").argParser(integer(2)),
+  flag('--max-model-len <tokens>', "the context length (default: the model's, or what the KV cache fits)").argParser(
+    integer(2),
+  ),
   flag('--max-num-seqs <count>', 'the most sequences that run at once').argParser(integer(1, 65_536)),
-  flag('--kv-memory <size>', 'memory for the KV cache, such as 4GiB (default: what is free)').argParser(bytes),
+  flag('--kv-memory <size>', 'memory for the KV cache, such as 4GiB (default: from what is free)').argParser(bytes),
   flag('--ort-library <file>', 'another build of the onnxruntime library'),
   flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
+  flag('--operators <build>', "the CPU's operators: a build of the C ones, or the slow ones in TypeScript")
+    .choices(['auto', 'avx512-vnni', 'avx512', 'avx2', 'neon', 'portable', 'typescript'])
+    .default('auto'),
+  flag('--operator-cache <folder>', 'where the compiled operators are kept (default: ~/.cache/tokenwire)'),
   listFlag('--logits-processor', 'module', 'a plug-in that requests may name: a file, or thinking-budget'),
   checkpointDirFlag,
-  flag('--max-queued-requests <count>', 'the most choices that may wait for a slot')
+  flag('--max-queued-requests <count>', 'the most choices that may wait in the queue')
     .argParser(integer(0))
     .default(1_000_000),
-  flag('--max-queued-tokens <count>', 'the most prompt tokens that may wait for a slot')
+  flag('--max-queued-tokens <count>', 'the most prompt tokens that may wait in the queue')
     .argParser(integer(1))
     .default(150_000_000),
   flag('--drain-timeout <seconds>', 'how long running requests may go on after SIGTERM').argParser(seconds).default(60),

@@ -59,7 +59,7 @@ async function start(options: WorkerOptions, logger: Logger) {
       ...options,
       backend,
       folder,
-      description: describeModel(options.model, facts, backend.maxModelLen, plugins, startingWeights),
+      description: describeModel(options.model, facts, backend, plugins, startingWeights),
       credentials,
       heartbeatMs: Math.round(options.heartbeatInterval * 1000),
       stepTimeoutMs: options.stepTimeout * 1000,

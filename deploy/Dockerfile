@@ -2,12 +2,15 @@
 ARG NODE_IMAGE=node:22-bookworm-slim
 
 FROM ${NODE_IMAGE} AS build
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 WORKDIR /app
 COPY package.json package-lock.json ./
 RUN npm ci --ignore-scripts
 COPY . .
 RUN npm run build && npm prune --omit=dev --ignore-scripts \
     && rm -r node_modules/onnxruntime-node/bin/*/darwin node_modules/onnxruntime-node/bin/*/win32
+# The images have no compiler, so they carry the CPU's operators for every processor of their architecture.
+RUN node dist/worker/operators/build-all.js /app/operators
 
 # Python only unpacks Microsoft's CUDA build of onnxruntime and NVIDIA's libraries. Neither image contains it.
 FROM python:3.12-slim-bookworm AS cuda-libraries
@@ -18,7 +21,7 @@ FROM ${NODE_IMAGE} AS base
 RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/* \
     && install -d -o 1000 -g 1000 /models /checkpoints \
     && ln -s /app/dist/cli/main.js /usr/local/bin/tokenwire
-ENV NODE_ENV=production HF_HOME=/models TOKENWIRE_HOST=0.0.0.0
+ENV NODE_ENV=production HF_HOME=/models TOKENWIRE_HOST=0.0.0.0 TOKENWIRE_OPERATOR_CACHE=/app/operators
 USER 1000:1000
 ENTRYPOINT ["tini", "--", "tokenwire"]
 
@@ -27,6 +30,7 @@ COPY --from=build /app/node_modules /app/node_modules
 COPY --from=build /app/package.json /app/LICENSE /app/
 COPY --from=build /app/proto/tokenwire /app/proto/tokenwire
 COPY --from=build /app/dist /app/dist
+COPY --from=build /app/operators /app/operators
 
 FROM base AS cuda-worker
 COPY --from=cuda-libraries /opt/ort /opt/ort

@@ -11,12 +11,21 @@ export interface StepReport {
   queued: number;
 }
 
+/** As in `WorkerStatus`. */
+export interface CacheStatus {
+  capacityTokens: number;
+  usedTokens: number;
+  preemptions: number;
+}
+
 /** Totals since start-up. */
 export interface BackendCounters {
   steps: number;
   promptTokens: number;
   cachedTokens: number;
   outputTokens: number;
+  /** Only our own engine knows its cache. */
+  cache?: CacheStatus;
 }
 
 export interface BackendListener {
@@ -31,8 +40,11 @@ export interface BackendListener {
  */
 export interface Backend {
   readonly device: string;
+  /** How many sequences can run at once. */
   readonly slots: number;
   readonly maxModelLen: number;
+  /** The model's own context length, if no flag has set `maxModelLen`. */
+  readonly modelPositions?: number;
   /** As in `WorkerStatus`. */
   readonly outputAsPrompt?: boolean;
   listen(listener: BackendListener): void;
@@ -42,7 +54,7 @@ export interface Backend {
   cancel(attempts: number[]): void;
   /** Ends sequences with an abort finish, after every token that they have sampled. */
   abort(attempts: number[]): Promise<void>;
-  /** Ends every sequence that has no slot, now and from now on, with ERROR_CODE_UNAVAILABLE. */
+  /** Ends every sequence that is not running, now and from now on, with ERROR_CODE_UNAVAILABLE. */
   drain(): void;
   flushCache(): Promise<void>;
   /**

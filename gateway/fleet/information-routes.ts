@@ -19,6 +19,18 @@ export interface InformationDeps {
 const total = (workers: Worker[], field: 'running' | 'queued' | 'slots') =>
   workers.reduce((sum, { status }) => sum + status[field], 0);
 
+/** Under SGLang's names, where it has them. Workers that cannot see their engine's cache add nothing. */
+function cacheLoad(statuses: (v1.WorkerStatus | undefined)[]) {
+  const sum = (field: 'usedTokens' | 'capacityTokens' | 'preemptions') =>
+    statuses.reduce((count, status) => count + (status?.cache?.[field] ?? 0), 0);
+  return {
+    num_used_tokens: sum('usedTokens'),
+    max_total_num_tokens: sum('capacityTokens'),
+    token_usage: sum('usedTokens') / (sum('capacityTokens') || 1),
+    num_preemptions: sum('preemptions'),
+  };
+}
+
 const identity = ({ description, names }: Model, { weightVersion }: v1.FleetState) => ({
   model_path: description.model,
   tokenizer_path: description.model,
@@ -89,13 +101,14 @@ export function addInformationRoutes(server: HttpServer, { fleet, pool, model }:
     }),
   );
 
-  report(['/v1/loads'], "The whole pool's running and waiting sequences", ({ workers }) => ({
+  report(['/v1/loads'], "The whole pool's sequences and KV cache", ({ workers }) => ({
     loads: [
       {
         dp_rank: 0,
         num_running_reqs: total(workers, 'running'),
         num_waiting_reqs: total(workers, 'queued') + pool.heldSequences,
         max_running_requests: total(workers, 'slots'),
+        ...cacheLoad(workers.map(({ status }) => status)),
       },
     ],
   }));
@@ -123,6 +136,7 @@ export function addInformationRoutes(server: HttpServer, { fleet, pool, model }:
         running,
         queued,
         load: running + queued,
+        ...cacheLoad([status]),
       };
     });
     const stats = { prefill_count: 0, decode_count: 0, regular_count: listed.length };

@@ -37,9 +37,11 @@ export function hasOutput({ choices }: Job): boolean {
 }
 
 /** Whether a worker could take the job from its next token on. */
-export function canContinue({ outputAsPrompt }: v1.WorkerStatus, job: Job): boolean {
-  const { grammar, sampling } = job.submission;
-  return !(outputAsPrompt && (grammar || sampling?.presencePenalty || sampling?.frequencyPenalty) && hasOutput(job));
+export function canContinue(worker: { status: v1.WorkerStatus; maxModelLen: number }, job: Job): boolean {
+  const { promptIds, grammar, sampling } = job.submission;
+  if (promptIds.length + (sampling?.maxTokens ?? 0) > worker.maxModelLen) return false;
+  const needsOutput = grammar || sampling?.presencePenalty || sampling?.frequencyPenalty;
+  return !(worker.status.outputAsPrompt && needsOutput && hasOutput(job));
 }
 
 /** Runs jobs to their end, across the loss of workers. */

@@ -198,14 +198,14 @@ export class Pool implements JobRunner {
       if (!status.draining || connection.idle) continue;
       for (const run of this.runs) {
         if (run.connection !== connection) continue;
-        if (serving.some((worker) => canContinue(worker.status, run.job))) run.displace('drain');
+        if (serving.some((worker) => canContinue(worker, run.job))) run.displace('drain');
       }
     }
   }
 
   private place(run: Run, serving: Worker[]): void {
     const { submission, affinity } = run.job;
-    const able = serving.filter(({ status }) => canContinue(status, run.job));
+    const able = serving.filter((worker) => canContinue(worker, run.job));
     // If none is able, any of them will tell the client why.
     const willing = (able.length > 0 ? able : serving).filter(({ connection }) => !run.refusals.has(connection));
     const candidates = run.crashes.suspect ? this.forSuspect(run, willing) : willing;

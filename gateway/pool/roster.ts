@@ -18,6 +18,7 @@ export interface Member extends Endpoint {
   connection?: Connection;
   /** From the present connection's description. */
   startingWeights?: string;
+  maxModelLen?: number;
   /** Whether the present connection has had the newest state, and has not failed to apply one since. */
   caughtUp: boolean;
   /** Why the last connection ended, for as long as the worker is down. */
@@ -31,6 +32,7 @@ export interface Worker {
   address: string;
   connection: Connection;
   status: v1.WorkerStatus;
+  maxModelLen: number;
   condition: Condition;
 }
 
@@ -42,7 +44,7 @@ export interface Worker {
  */
 export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: []; replaced: [] }> {
   readonly members = new Map<string, Member>();
-  /** From the first worker to answer. Every later one must have its fingerprint. */
+  /** From the first worker to answer, with the shortest context of those connected. All must have its fingerprint. */
   readonly model: Promise<v1.DescribeResponse>;
   described: v1.DescribeResponse | undefined;
   state = initialFleetState;
@@ -86,9 +88,9 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
 
   workers(): Worker[] {
     return [...this.members.values()].flatMap((member) => {
-      const { address, connection } = member;
+      const { address, connection, maxModelLen = 0 } = member;
       if (!connection?.status) return [];
-      return { address, connection, status: connection.status, condition: this.conditionOf(member) };
+      return { address, connection, status: connection.status, maxModelLen, condition: this.conditionOf(member) };
     });
   }
 
@@ -133,6 +135,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     for (const member of this.members.values()) {
       if (!member.listed && (!member.connection || member.connection.idle)) this.remove(member);
     }
+    const contexts = [...this.members.values()].flatMap((each) => (each.connection?.status && each.maxModelLen) || []);
+    if (this.described && contexts.length > 0) this.described.maxModelLen = Math.min(...contexts);
     this.emit('change');
   }
 
@@ -148,6 +152,7 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
         check: (model) => {
           this.check(model);
           member.startingWeights = model.startingWeights;
+          member.maxModelLen = model.maxModelLen;
         },
         status: () => this.heard(member),
         ended: (problem) => this.reconnect(member, problem),

@@ -7,6 +7,19 @@ import { SMOLLM2, sameLogprobs, serve } from './server.js';
 const reference = pythonModule(t, 'reference_model');
 const tokenizer = pythonModule(t, 'reference_tokenizer');
 
+const MIXED = ['sliding_attention', 'full_attention'];
+const SLIDING = { use_sliding_window: true, sliding_window: 64 };
+const YARN = { rope_type: 'yarn', factor: 4, original_max_position_embeddings: 128 };
+const TUNED_YARN = {
+  type: 'yarn',
+  factor: 2.5,
+  beta_fast: 16,
+  beta_slow: 2,
+  mscale: 2,
+  mscale_all_dim: 0.5,
+  truncate: false,
+};
+
 /** Every architecture meets every dtype and both config styles. */
 const TINY = [
   { architecture: 'llama', dtype: 'F32', configStyle: 4, llama3Rope: true, tokenizer: { addBos: true } },
@@ -19,19 +32,35 @@ const TINY = [
   { architecture: 'qwen3', dtype: 'F32', configStyle: 4, shards: 2 },
   { architecture: 'qwen3', dtype: 'BF16', configStyle: 4, tied: true },
   { architecture: 'qwen3', dtype: 'F16', configStyle: 5, config: { num_key_value_heads: 1 } },
+  { architecture: 'mistral', dtype: 'BF16', configStyle: 4 },
+  { architecture: 'mistral', dtype: 'F16', configStyle: 5, config: { sliding_window: null } },
+  { architecture: 'mistral', dtype: 'F32', configStyle: 5, config: { sliding_window: 5, layer_types: MIXED } },
+  { architecture: 'smollm3', dtype: 'BF16', configStyle: 5, tied: true, ropeScaling: YARN },
+  { architecture: 'smollm3', dtype: 'F16', configStyle: 4, config: { ...SLIDING, no_rope_layers: [0, 1] } },
+  { architecture: 'smollm3', dtype: 'F32', configStyle: 4, config: { attention_bias: true, mlp_bias: true } },
+  {
+    architecture: 'qwen2',
+    dtype: 'F32',
+    configStyle: 4,
+    ropeScaling: TUNED_YARN,
+    config: { ...SLIDING, max_window_layers: 1 },
+  },
+  { architecture: 'qwen3', dtype: 'F32', configStyle: 4, ropeScaling: { ...YARN, attention_factor: 1.3 } },
 ];
 
 const SAVED_BY_TRANSFORMERS = [
   [{ architecture: 'llama', llama3Rope: true }, 'float16'],
   [{ architecture: 'qwen2', tied: true }, 'bfloat16'],
   [{ architecture: 'qwen3', tied: true }, 'float32'],
+  [{ architecture: 'mistral' }, 'bfloat16'],
+  [{ architecture: 'smollm3', tied: true, ropeScaling: YARN }, 'bfloat16'],
 ];
 
 const QUESTION = 'What is the weather in Zürich? Steps:\n\n1. Mix 250 g';
 const STORY = 'Good morning, said the cat. It sat on the mat for one more day, and then it said hello to the dog. ';
 const FILTERS = { repetition_penalty: 1.2, temperature: 0.8, min_p: 0.02, top_k: 40, top_p: 0.9 };
 
-t.test(SMOLLM2, (t) => compare(t, SMOLLM2));
+for (const model of [SMOLLM2, 'HuggingFaceTB/SmolLM2-360M-Instruct']) t.test(model, (t) => compare(t, model));
 
 for (const [index, options] of TINY.entries()) {
   t.test(JSON.stringify(options), (t) => compare(t, tinyCheckpoint({ ...options, seed: index })));

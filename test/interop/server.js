@@ -11,9 +11,9 @@ export async function serve(t, model, ...flags) {
   return { url, client: new OpenAI({ baseURL: `${url}/v1`, apiKey: 'none', maxRetries: 0 }) };
 }
 
-/** Asserts that two lists of logprobs have the same length and differ nowhere by 1e-3. */
+/** Asserts that two lists of logprobs have the same length and differ nowhere by 1e-4. */
 export function sameLogprobs(t, found, wanted, message) {
   const numbers = wanted.length > 0 && found.length === wanted.length && [...found, ...wanted].every(Number.isFinite);
   const gap = numbers ? Math.max(...found.map((value, i) => Math.abs(value - wanted[i]))) : Number.NaN;
-  t.ok(gap < 1e-3, `${message} (largest gap ${gap.toExponential(1)})`, { found, wanted });
+  t.ok(gap < 1e-4, `${message} (largest gap ${gap.toExponential(1)})`, { found, wanted });
 }

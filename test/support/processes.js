@@ -53,12 +53,13 @@ export function startProcess(command, args, { env, ...options } = {}) {
 /**
  * Resolves when the command is ready, to startProcess's result with `port`, `url`, `address` (host:port) and `logs`
  * (the parsed JSON lines of stdout, which keep growing). `stop()` kills at once; `stop('SIGTERM')` drains.
+ * The option `main` names another build's entry point.
  */
-function startCommand(command, readyMessage, args = [], options = {}) {
+function startCommand(command, readyMessage, args = [], { main = MAIN, ...options } = {}) {
   const namesPort = args.some((arg) => /^--port(=|$)/.test(arg));
   const started = startProcess(
     process.execPath,
-    [MAIN, command, ...args, ...(namesPort ? [] : ['--port', 0])],
+    [main, command, ...args, ...(namesPort ? [] : ['--port', 0])],
     options,
   );
   const logs = [];

@@ -1,69 +1,94 @@
 /**
- * The real engine and scheduler over a runner that is plain bookkeeping. Each cache cell is a hash of its token, the
- * weights and the cell before it, and each result is a hash of a cell, so a wrong copy or a stale cell shows.
+ * The real engine and scheduler over a runner that is plain bookkeeping. Each cell of the cache holds its token and
+ * the weights, and each result is a hash of all the cells that it sees, so a wrong block or a stale cell shows.
  */
 import assert from 'node:assert/strict';
+import { BlockCache } from '#worker/engine/block-cache.js';
 import { Engine } from '#worker/engine/engine.js';
 import { Scheduler } from '#worker/engine/scheduler.js';
 import { EngineClient } from './engine-client.js';
 
 const mix = (a, b) => Math.imul(Math.imul(a, 31) + b + 1, 0x9e3779b1) >>> 9;
 
-/** The cell that reading `tokenIds` from scratch ends with. The next token is this modulo `VOCABULARY`. */
+/** The hash that reading `tokenIds` from scratch ends with. The next token is this modulo `VOCABULARY`. */
 export const cellAfter = (tokenIds, weights) => tokenIds.reduce((cell, id) => mix(mix(cell, id), weights), 0);
 export const VOCABULARY = 3;
 
 export class SimulatedRunner {
   weights = 0;
-  /** One entry a run: the chunk, or the feeds. */
+  /** One entry a step: its tasks. */
   runs = [];
-  #cells = [];
+  #blocks = [];
 
-  copy({ from, to, start, end }) {
-    for (let position = start; position < end; position++) this.#slot(to)[position] = this.#slot(from)[position];
+  constructor(blockSize) {
+    this.blockSize = blockSize;
   }
 
-  prefill(chunk) {
-    this.runs.push(chunk);
-    const { slot, start, tokenIds, targets } = chunk;
-    const cells = tokenIds.map((id, at) => this.#write(slot, start + at, id)).slice(tokenIds.length - targets.length);
-    return targets.map((tokenId, at) => ({ tokenId, logprob: mix(cells[at], tokenId), rank: 1 }));
-  }
-
-  decode(feeds) {
-    this.runs.push(feeds);
-    return feeds.flatMap(({ tokenId, position, row }, slot) => {
-      const cell = this.#write(slot, position, row ? tokenId : -1);
-      return row ? { tokenId: cell % VOCABULARY, logprob: cell } : [];
+  run(copies, tasks) {
+    for (const { from, to } of copies) this.#blocks[to] = [...this.#blocks[from]];
+    if (tasks.length > 0) this.runs.push(tasks.map((task) => ({ ...task, blocks: [...task.blocks] })));
+    // As in a real step, every span is written before any is read.
+    for (const task of tasks) for (const [at, id] of task.tokens.entries()) this.#write(task, task.start + at, id);
+    return tasks.map((task) => {
+      const { scoring, row, start, tokens } = task;
+      const score = (tokenId, at) => mix(this.#attend(task, scoring.start - 1 + at), tokenId);
+      const cell = row && this.#attend(task, start + tokens.length - 1);
+      return {
+        scores: scoring?.targets.map((tokenId, at) => ({ tokenId, logprob: score(tokenId, at), rank: 1 })),
+        token: row && { tokenId: cell % VOCABULARY, logprob: cell },
+      };
     });
   }
 
-  /** What `prefill` scores the last of `tokenIds` with. */
+  /** What a step scores the last of `tokenIds` with. */
   static score(tokenIds, weights) {
     return mix(cellAfter(tokenIds.slice(0, -1), weights), tokenIds.at(-1));
   }
 
-  #slot(slot) {
-    this.#cells[slot] ??= [];
-    return this.#cells[slot];
+  #block({ blocks }, position) {
+    const block = blocks[Math.floor(position / this.blockSize)];
+    assert(block !== undefined, 'a position without a block');
+    this.#blocks[block] ??= [];
+    return this.#blocks[block];
   }
 
-  #write(slot, position, tokenId) {
-    const cells = this.#slot(slot);
-    assert(position === 0 || cells[position - 1] !== undefined, 'a read of a cell that was never written');
-    cells[position] = mix(mix(cells[position - 1] ?? 0, tokenId), this.weights);
-    return cells[position];
+  #write(task, position, id) {
+    this.#block(task, position)[position % this.blockSize] = { id, position, weights: this.weights };
+  }
+
+  #attend(task, last) {
+    let hash = 0;
+    for (let position = 0; position <= last; position++) {
+      const cell = this.#block(task, position)[position % this.blockSize];
+      assert.equal(cell?.position, position, 'a read of a cell that was not written for its position');
+      hash = mix(mix(hash, cell.id), cell.weights);
+    }
+    return hash;
   }
 }
 
-/** A client whose `target` is an engine on this thread. */
-export function inProcessEngine({ runner = new SimulatedRunner(), prepare = () => undefined, ...limits } = {}) {
+/** A client whose `target` is an engine on this thread. `counters` are those of its last report. */
+export function inProcessEngine({
+  blocks = 1000,
+  blockSize = 8,
+  runner = new SimulatedRunner(blockSize),
+  cache = new BlockCache(blocks, blockSize),
+  prepare = () => undefined,
+  ...limits
+} = {}) {
+  const scheduler = new Scheduler(cache, {
+    sequences: 4,
+    prefillTokens: 16,
+    scoredTokens: 5,
+    headroomTokens: 0,
+    ...limits,
+  });
   const engine = new Engine({
-    scheduler: new Scheduler({ slots: 4, chunkTokens: 16, scoredTokens: 5, prefillTokens: 64, ...limits }),
+    scheduler,
     runner,
     constraints: { prepare },
-    report: (report) => client.receive(report),
+    report: (report, counters) => Object.assign(client, { counters }).receive(report),
   });
-  const client = Object.assign(new EngineClient(engine), { runner });
+  const client = Object.assign(new EngineClient(engine), { runner, scheduler });
   return client;
 }

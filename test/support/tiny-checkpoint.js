@@ -14,6 +14,8 @@ const ARCHITECTURES = {
   qwen2: { architectures: ['Qwen2ForCausalLM'], use_sliding_window: false },
   // As in the real Qwen3 models, the heads together are wider than the hidden state.
   qwen3: { architectures: ['Qwen3ForCausalLM'], head_dim: 16, num_attention_heads: 6, attention_bias: false },
+  mistral: { architectures: ['MistralForCausalLM'], head_dim: 16, sliding_window: 70 },
+  smollm3: { architectures: ['SmolLM3ForCausalLM'], no_rope_layer_interval: 2, pad_token_id: null },
 };
 
 const DTYPES = {
@@ -57,6 +59,7 @@ export function tinyCheckpoint({
   tied = false,
   shards = 1,
   llama3Rope = false,
+  ropeScaling = llama3Rope ? LLAMA3_ROPE : null,
   configStyle = 4,
   config: overrides,
   tokenizer: tokenizerOptions,
@@ -84,7 +87,7 @@ export function tinyCheckpoint({
     vocab_size: lastId + 1 + 5,
     ...specialIds,
     ...ARCHITECTURES[architecture],
-    ...versionedFields(configStyle, DTYPES[dtype].name, llama3Rope ? LLAMA3_ROPE : null),
+    ...versionedFields(configStyle, DTYPES[dtype].name, ropeScaling),
     ...overrides,
   };
 

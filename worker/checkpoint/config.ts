@@ -3,9 +3,12 @@ import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
+import { type Architecture, count, type Features, flag, supported } from '../architectures/architecture.js';
+import { architectures } from '../architectures/architectures.js';
 import { Refusal } from '../refusal.js';
+import { type Llama3Rope, llama3Rope, ropeParameters, type YarnRope, yarnRope } from './rope-config.js';
 
-export interface ModelConfig {
+export interface ModelConfig extends Features {
   vocabSize: number;
   hiddenSize: number;
   intermediateSize: number;
@@ -16,37 +19,14 @@ export interface ModelConfig {
   maxPositions: number;
   normEpsilon: number;
   ropeTheta: number;
-  llama3Rope?: z.infer<typeof llama3Rope>;
+  llama3Rope?: Llama3Rope;
+  yarnRope?: YarnRope;
   tiedEmbeddings: boolean;
-  qkvBias: boolean;
-  outputBias: boolean;
-  mlpBias: boolean;
-  /** Queries and keys are normalized per head, as in Qwen3. */
-  qkNorm: boolean;
 }
 
-const count = z.int().positive();
-const positive = z.number().positive();
-const supported = <const Value extends string | number>(...values: [Value, ...Value[]]) =>
-  z.literal(values, { error: ({ input }) => `${JSON.stringify(input)} is not supported, only ${values.join(', ')}` });
-
-const llama3Rope = z.object({
-  factor: positive,
-  low_freq_factor: positive,
-  high_freq_factor: positive,
-  original_max_position_embeddings: count,
-});
-
-const rope = z.looseObject({
-  rope_type: supported('default', 'llama3').optional(),
-  type: supported('default', 'llama3').optional(),
-  rope_theta: positive.optional(),
-  partial_rotary_factor: supported(1).optional(),
-});
-
 const family = z.object({
-  model_type: supported('llama', 'qwen2', 'qwen3'),
-  architectures: z.array(supported('LlamaForCausalLM', 'Qwen2ForCausalLM', 'Qwen3ForCausalLM')).optional(),
+  model_type: supported(...architectures.map(({ modelType }) => modelType)),
+  architectures: z.array(supported(...architectures.map(({ className }) => className))).nullish(),
 });
 
 const settings = z.object({
@@ -58,23 +38,19 @@ const settings = z.object({
   num_key_value_heads: count.optional(),
   head_dim: count.optional(),
   max_position_embeddings: count.optional(),
-  rms_norm_eps: positive.default(1e-6),
+  original_max_position_embeddings: count.optional(),
+  rms_norm_eps: z.number().positive().default(1e-6),
   hidden_act: supported('silu', 'swish').optional(),
-  tie_word_embeddings: z.boolean().default(false),
-  attention_bias: z.boolean().default(false),
-  mlp_bias: z.boolean().default(false),
-  rope_theta: positive.default(10_000),
-  rope_scaling: rope.optional(),
-  rope_parameters: rope.optional(),
+  tie_word_embeddings: flag,
+  rope_theta: z.number().positive().default(10_000),
+  rope_scaling: ropeParameters.optional(),
+  rope_parameters: ropeParameters.optional(),
   partial_rotary_factor: supported(1).optional(),
-  use_sliding_window: z.literal(false, 'sliding-window attention is not supported').optional(),
-  layer_types: z.array(supported('full_attention')).optional(),
   quantization_config: z.never('quantized checkpoints are not supported').optional(),
 });
 
 export function readModelConfig(folder: string): ModelConfig {
   const file = join(folder, 'config.json');
-  const json = readJson(file);
   const parse = <Shape>(schema: z.ZodType<Shape>, value: unknown): Shape => {
     const result = schema.safeParse(value);
     if (result.success) return result.data;
@@ -82,15 +58,29 @@ export function readModelConfig(folder: string): ModelConfig {
     throw new Refusal(`${file}: ${faults.join('; ')}`);
   };
 
-  const { model_type: type } = parse(family, json);
+  const written = readJson(file);
+  const { model_type: type } = parse(family, written);
+  const { defaults, features } = architectures.find(({ modelType }) => modelType === type) as Architecture;
+  // Once the defaults are in, Python's null means absent.
+  const filled = JSON.stringify({ ...defaults, ...(written as object) });
+  const json: unknown = JSON.parse(filled, (_, value) => value ?? undefined);
   const given = parse(settings, json);
-  const scaling = given.rope_scaling ?? given.rope_parameters;
   const heads = given.num_attention_heads;
   const kvHeads = given.num_key_value_heads ?? heads;
-  const headSize = given.head_dim ?? (type === 'qwen3' ? 128 : Math.floor(given.hidden_size / heads));
+  const headSize = given.head_dim ?? Number(defaults.head_dim ?? Math.floor(given.hidden_size / heads));
   if (headSize % 16) throw new Refusal(`${file}: head_dim: ${headSize} is not supported, only multiples of 16`);
   if (heads % kvHeads) throw new Refusal(`${file}: num_key_value_heads: ${kvHeads} does not divide ${heads} heads`);
 
+  const positions = given.max_position_embeddings ?? Number(defaults.max_position_embeddings);
+  const scaling = given.rope_scaling ?? given.rope_parameters;
+  const ropeType = scaling?.rope_type ?? scaling?.type;
+  const original = given.original_max_position_embeddings ?? scaling?.original_max_position_embeddings;
+  const scaled = { ...scaling, original_max_position_embeddings: original };
+  const yarn = ropeType === 'yarn' ? parse(yarnRope(positions), scaled) : undefined;
+  const { windows, unrotatedLayers, ...options } = parse(features(given.num_hidden_layers), json);
+
+  // `weightsDigest` hashes this as JSON, and workers of different releases must agree on that. So the keys keep their
+  // order, and a new one is undefined for every model that does not need it.
   return {
     vocabSize: given.vocab_size,
     hiddenSize: given.hidden_size,
@@ -99,15 +89,19 @@ export function readModelConfig(folder: string): ModelConfig {
     heads,
     kvHeads,
     headSize,
-    maxPositions: given.max_position_embeddings ?? (type === 'llama' ? 2048 : 32_768),
+    // Model cards have users add YaRN and leave `max_position_embeddings` as it was.
+    maxPositions: Math.max(positions, yarn ? Math.floor(yarn.originalPositions * yarn.factor) : 0),
     normEpsilon: given.rms_norm_eps,
     ropeTheta: scaling?.rope_theta ?? given.rope_theta,
-    llama3Rope: (scaling?.rope_type ?? scaling?.type) === 'llama3' ? parse(llama3Rope, scaling) : undefined,
+    llama3Rope: ropeType === 'llama3' ? parse(llama3Rope, scaled) : undefined,
+    yarnRope: yarn,
     tiedEmbeddings: given.tie_word_embeddings,
-    qkvBias: type === 'qwen2' || given.attention_bias,
-    outputBias: type !== 'qwen2' && given.attention_bias,
-    mlpBias: type === 'llama' && given.mlp_bias,
-    qkNorm: type === 'qwen3',
+    qkvBias: options.qkvBias,
+    outputBias: options.outputBias,
+    mlpBias: options.mlpBias,
+    qkNorm: options.qkNorm,
+    windows,
+    unrotatedLayers,
   };
 }
 
@@ -128,10 +122,9 @@ export function checkSameModel(folder: string, running: ModelConfig): void {
   if (differences.length > 0) throw new Refusal(`${file} describes another model: ${differences.join('; ')}.`);
 }
 
-/** Parses a file that Python wrote, where null means absent. */
 export function readJson(file: string): unknown {
   try {
-    return JSON.parse(new TextDecoder().decode(readFileSync(file)), (_, value) => value ?? undefined);
+    return JSON.parse(new TextDecoder().decode(readFileSync(file)));
   } catch (error) {
     throw new Refusal(`Cannot read ${file}: ${(error as Error).message}`);
   }

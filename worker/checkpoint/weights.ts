@@ -1,12 +1,14 @@
 // Matches a checkpoint's tensors against the ones that a configuration calls for.
-import type { Weight } from '../onnx/graph.js';
 import { byteLength, type FloatType } from '../onnx/tensor.js';
 import { Refusal } from '../refusal.js';
 import type { ModelConfig } from './config.js';
 import { areEqual, listTensors, readBytes, type StoredTensor } from './safetensors.js';
 
-export interface ModelWeight extends Weight {
+export interface ModelWeight {
   type: FloatType;
+  shape: number[];
+  /** Fills `bytes`, which start at a multiple of four in their buffer, from the tensor's byte `start` on. */
+  read(bytes: Uint8Array, start: number): void;
 }
 
 /** A model's tensors, under transformers' names. */
@@ -84,44 +86,29 @@ function checked(name: string, shape: number[], { file, ...tensor }: StoredTenso
   return {
     type,
     shape,
-    fill(bytes) {
-      readBytes(file, tensor.offset, bytes);
+    read(bytes, start) {
+      readBytes(file, tensor.offset + start, bytes);
       if (!allFinite(bytes, type)) throw refuse('holds a non-finite value (NaN or infinity)');
     },
   };
 }
 
-/** A value is NaN or infinite if all bits of its exponent are set. They lie in its last two bytes. */
+/** The bits of the exponents in a 32-bit word. */
+const exponentBits = { float32: 0x7f800000, bfloat16: 0x7f807f80, float16: 0x7c007c00 };
+
+/** A value is NaN or infinite if all bits of its exponent are set. Adding one to the exponent then reaches the sign. */
 function allFinite(bytes: Uint8Array, type: FloatType): boolean {
-  const halves = new Uint16Array(bytes.buffer, bytes.byteOffset, bytes.length / 2);
-  const exponent = type === 'float16' ? 0x7c00 : 0x7f80;
-  const step = type === 'float32' ? 2 : 1;
-  for (let at = step - 1; at < halves.length; at += step) {
-    if (((halves[at] as number) & exponent) === exponent) return false;
-  }
-  return true;
+  const words = new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length >> 2);
+  const exponents = exponentBits[type];
+  const [ones, signs] = [exponents & ~(exponents << 1), (exponents << 1) & ~exponents];
+  let carries = bytes.length % 4 ? (((bytes.at(-1) as number) << 8) | (bytes.at(-2) as number)) & exponents : 0;
+  carries += ones;
+  for (let at = 0; at < words.length; at++) carries |= (((words[at] as number) & exponents) + ones) | 0;
+  return (carries & signs) === 0;
 }
 
 export function weightNamed(weights: Weights, name: string): ModelWeight {
   const weight = weights.get(name);
   if (!weight) throw new Error(`No weight is named ${name}.`);
   return weight;
-}
-
-/** Stacks tensors along their first axis, so that one product computes all of them. */
-export function stacked(weights: Weights, names: string[]): ModelWeight {
-  const parts = names.map((name) => weightNamed(weights, name));
-  const [{ type, shape }] = parts as [ModelWeight];
-  if (parts.some((part) => part.type !== type)) throw new Refusal(`${names.join(', ')} must have the same dtype.`);
-  return {
-    type,
-    shape: [parts.reduce((rows, part) => rows + (part.shape[0] as number), 0), ...shape.slice(1)],
-    fill(bytes) {
-      let offset = 0;
-      for (const part of parts) {
-        part.fill(bytes.subarray(offset, offset + byteLength(part)));
-        offset += byteLength(part);
-      }
-    },
-  };
 }

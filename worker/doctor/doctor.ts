@@ -4,9 +4,10 @@ import { dirname, join } from 'node:path';
 import { loadLibrary } from '../onnx/c-api.js';
 import { findGpus, openDevice } from '../onnx/devices.js';
 import { Runtime } from '../onnx/runtime.js';
+import { chooseOperators, type OperatorOptions } from '../operators/choose-operators.js';
 import { selfCheck } from './self-check.js';
 
-export interface DoctorOptions {
+export interface DoctorOptions extends Omit<OperatorOptions, 'quantize'> {
   device: string;
   ortLibrary?: string;
 }
@@ -38,11 +39,13 @@ export function doctor(options: DoctorOptions, print: (line: string) => void): b
     if ([...providerFiles, ...toolkit].some((file) => !found.get(file))) print(installation(version));
 
     const { device } = openDevice(runtime, options.device);
-    const precisions = new Set([device.precision('bfloat16'), device.precision('float16')]);
+    const choices = (['bfloat16', 'float16'] as const).map((stored) => chooseOperators(device, stored, options));
     let healthy = true;
-    for (const precision of precisions) {
-      print(`\nA generated model on ${device.name} in ${precision}, against the CPU in float32`);
-      for (const { name, gap, tolerance, passed } of selfCheck(runtime, device, { precision })) {
+    for (const { operators, warning } of new Map(choices.map((each) => [each.operators.precision, each])).values()) {
+      if (warning) print(`\n${warning}`);
+      const subject = `${device.name} in ${operators.precision} with the ${operators.name} operators`;
+      print(`\nA generated model on ${subject}, against the reference`);
+      for (const { name, gap, tolerance, passed } of selfCheck(runtime, device, { operators })) {
         item(name, `${passed ? 'ok' : 'FAILED'} (logprobs differ by ${gap.toExponential(1)}, limit ${tolerance})`);
         healthy &&= passed;
       }

@@ -2,14 +2,17 @@
 import { v1 } from '../../proto/contract.js';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { type ModelWeight, type Weights, weightShapes } from '../checkpoint/weights.js';
-import { FloatLayers } from '../model/layers.js';
-import { type ModelSpec, modelGraph } from '../model/model-graph.js';
-import { Runner } from '../model/runner.js';
+import { Decoder, type ModelSpec } from '../model/decoder.js';
+import { packWeights } from '../model/packing.js';
+import { Runner, type Task } from '../model/runner.js';
 import { type SampleRow, Sampler, type Scored } from '../model/sampler.js';
 import { Cpu } from '../onnx/cpu.js';
 import type { Device } from '../onnx/device.js';
+import { narrow } from '../onnx/floats.js';
 import type { Runtime } from '../onnx/runtime.js';
-import { type FloatType, hostTensor } from '../onnx/tensor.js';
+import { hostTensor } from '../onnx/tensor.js';
+import { CpuOperators } from '../operators/cpu-operators.js';
+import type { Operators } from '../operators/operators.js';
 
 export interface CheckResult {
   name: string;
@@ -20,7 +23,7 @@ export interface CheckResult {
 }
 
 /** The served model's attention, where there is one, since its shape decides which kernels run. */
-type Likeness = { precision: FloatType; config?: Pick<ModelConfig, 'heads' | 'kvHeads' | 'headSize' | 'qkNorm'> };
+type Likeness = { operators: Operators; config?: Pick<ModelConfig, 'heads' | 'kvHeads' | 'headSize' | 'qkNorm'> };
 
 const tolerances = { float32: 1e-3, float16: 0.03, bfloat16: 0.2 };
 const vocabSize = 5003;
@@ -28,7 +31,9 @@ const slots = 4;
 
 export function selfCheck(runtime: Runtime, device: Device, like: Likeness): CheckResult[] {
   const { heads = 4, kvHeads = 2, headSize = 64, qkNorm = true } = like.config ?? {};
-  const sizes = { vocabSize, hiddenSize: 128, intermediateSize: 256, layers: 2, maxPositions: 64 };
+  const { blockSize, precision } = like.operators;
+  const context = blockSize + 48;
+  const sizes = { vocabSize, hiddenSize: 128, intermediateSize: 256, layers: 2, maxPositions: context };
   const features = { tiedEmbeddings: false, qkvBias: true, outputBias: false, mlpBias: false, qkNorm };
   const config = { ...sizes, ...features, heads, kvHeads, headSize, normEpsilon: 1e-5, ropeTheta: 10_000 };
   const cpu = new Cpu();
@@ -37,15 +42,16 @@ export function selfCheck(runtime: Runtime, device: Device, like: Likeness): Che
     opened.unshift(part);
     return part;
   };
-  const runner = (on: Device, precision: FloatType) => {
-    const spec: ModelSpec = { config, precision, capacity: config.maxPositions };
-    const model = runtime.createSession(modelGraph(new FloatLayers(spec, randomWeights(config))), on.gpu);
-    return open(new Runner(runtime, on, spec, slots, model));
-  };
   const sampler = (on: Device) => open(new Sampler(runtime, on, vocabSize, slots));
+  const runner = (on: Device, spec: ModelSpec) => {
+    const decoder = open(new Decoder(runtime, on, spec, { context, blocks: 16, rows: context }));
+    decoder.setWeights(packWeights(decoder.layout, randomWeights(config)));
+    return new Runner(decoder, sampler(on));
+  };
   try {
+    const reference = runner(cpu, { config, operators: new CpuOperators('typescript', undefined) });
     return [
-      ...checkModel(runner(device, like.precision), runner(cpu, 'float32'), tolerances[like.precision]),
+      ...checkModel(runner(device, { ...like, config }), reference, blockSize, tolerances[precision]),
       compare('sampling', sampleAll(sampler(device)), sampleAll(sampler(cpu)), tolerances.float32),
     ];
   } finally {
@@ -54,35 +60,43 @@ export function selfCheck(runtime: Runtime, device: Device, like: Likeness): Che
 }
 
 /** The reference reads each text in one piece, and so shares no cache handling with the subject. */
-function checkModel(subject: Runner, reference: Runner, tolerance: number): CheckResult[] {
-  const text = (seed: number) => Array.from(uniform(seed, 48), (value) => Math.floor(value * vocabSize));
-  const [first, second] = [text(1), text(2)];
-  const read = (runner: Runner, slot: number, tokens: number[], start: number, end: number, scored = true) => {
-    const targets = scored ? tokens.slice(start + 1, end + 1) : [];
-    return runner.prefill({ slot, start, tokenIds: tokens.slice(start, end), targets, alternatives: 0 });
+function checkModel(subject: Runner, reference: Runner, block: number, tolerance: number): CheckResult[] {
+  const text = (seed: number, length: number) => Array.from(uniform(seed, length), (at) => Math.floor(at * vocabSize));
+  const [first, second] = [text(1, block + 48), text(2, 16)];
+  const span = (blocks: number[], tokens: number[], start: number, end: number): Task => ({
+    blocks,
+    start,
+    tokens: tokens.slice(start, end),
+  });
+  const read = (runner: Runner, blocks: number[], tokens: number[], start: number, end: number) => {
+    const scoring = { start: start + 1, targets: tokens.slice(start + 1, end + 1), alternatives: 0 };
+    return runner.run([], [{ ...span(blocks, tokens, start, end), scoring }]).flatMap(({ scores = [] }) => scores);
   };
-  const [firstScores, secondScores] = [read(reference, 0, first, 0, 47), read(reference, 0, second, 0, 47)];
-  const feed = (tokens: number[], position: number) => ({
-    tokenId: tokens[position] as number,
-    position,
+  const whole = (tokens: number[]) => read(reference, [...Array(16).keys()], tokens, 0, tokens.length - 1);
+  const [firstScores, secondScores] = [whole(first), whole(second)];
+  const decode = (blocks: number[], tokens: number[], position: number): Task => ({
+    ...span(blocks, tokens, position, position + 1),
     row: row({ forcedTokenIds: tokens.slice(position + 1, position + 2) }),
   });
 
-  const prefill = read(subject, 0, first, 0, 17);
-  read(subject, 0, first, 17, 22, false);
-  const chunks = read(subject, 0, first, 22, 40);
-  subject.copy({ from: 0, to: 3, start: 0, end: 29 });
-  const copied = read(subject, 3, first, 29, 35);
-  read(subject, 2, second, 0, 9, false);
-  const idle = { tokenId: 0, position: 0 };
-  const decoded = [0, 1].flatMap((step) =>
-    subject.decode([feed(first, 40 + step), idle, feed(second, 9 + step), feed(first, 35 + step)]),
-  );
-  const expected = [0, 1].flatMap((step) => [firstScores[40 + step], secondScores[9 + step], firstScores[35 + step]]);
+  const prefill = read(subject, [5], first, 0, 11);
+  subject.run([], [span([5], first, 11, 14), span([2], second, 0, 9)]);
+  const chunks = read(subject, [5, 1], first, 14, block + 40);
+  subject.run([{ from: 1, to: 3 }], []);
+  const copied = read(subject, [5, 3], first, block + 29, block + 35);
+  const decoded = [0, 1].flatMap((step) => {
+    const tasks = [decode([5, 1], first, block + 40 + step), decode([5, 3], first, block + 35 + step)];
+    return subject.run([], [...tasks, decode([2], second, 9 + step)]).flatMap(({ token }) => token ?? []);
+  });
+  const expected = [0, 1].flatMap((step) => [
+    firstScores[block + 40 + step],
+    firstScores[block + 35 + step],
+    secondScores[9 + step],
+  ]);
   return [
     compare('prefill', prefill, firstScores, tolerance),
-    compare('chunks', chunks, firstScores.slice(22), tolerance),
-    compare('prefix copy', copied, firstScores.slice(29), tolerance),
+    compare('chunks', chunks, firstScores.slice(14), tolerance),
+    compare('prefix copy', copied, firstScores.slice(block + 29), tolerance),
     compare('ragged decode', decoded, expected, tolerance),
   ];
 }
@@ -103,7 +117,7 @@ function sampleAll(sampler: Sampler): Scored[] {
 
 function row(settings: v1.Sampling.$Properties): SampleRow {
   const sampling = new v1.Sampling({ temperature: 1, topP: 1, repetitionPenalty: 1, logprobs: 2, ...settings });
-  return { sampling, seed: { low: 1, high: 0 }, choiceIndex: 0, position: 0 };
+  return { sampling, seed: { low: 1, high: 0 }, choiceIndex: 0, position: 0, outputLength: 0 };
 }
 
 function compare(name: string, actual: Scored[], expected: (Scored | undefined)[], tolerance: number): CheckResult {
@@ -119,11 +133,12 @@ function compare(name: string, actual: Scored[], expected: (Scored | undefined)[
 function randomWeights(config: ModelConfig): Weights {
   const entries = [...weightShapes(config)].map(([name, shape], seed): [string, ModelWeight] => {
     const [mean, spread] = name.includes('norm') ? [1, 0.5] : [0, 4 / Math.sqrt(shape.at(-1) as number)];
-    const fill = (bytes: Uint8Array) => {
-      const values = uniform(100 + seed, bytes.length / 2).map((value) => mean + spread * (value - 0.5));
-      bytes.set(new Uint8Array(Uint16Array.from(new Uint32Array(values.buffer), (bits) => bits >>> 16).buffer));
-    };
-    return [name, { type: 'bfloat16', shape, fill }];
+    const values = uniform(
+      100 + seed,
+      shape.reduce((a, b) => a * b),
+    ).map((value) => mean + spread * (value - 0.5));
+    const stored = narrow('bfloat16', values);
+    return [name, { type: 'bfloat16', shape, read: (bytes, at) => bytes.set(stored.subarray(at, at + bytes.length)) }];
   });
   return new Map(entries);
 }

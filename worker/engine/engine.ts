@@ -2,16 +2,15 @@
 import { initialFleetState, v1 } from '../../proto/contract.js';
 import type { BackendCounters, StepReport } from '../backend.js';
 import type { Constraints, Restriction } from '../constraints/constraint.js';
-import type { Runner } from '../model/runner.js';
-import type { Scored } from '../model/sampler.js';
+import type { Outcome, Runner } from '../model/runner.js';
 import { Refusal } from '../refusal.js';
 import { Outbox } from './outbox.js';
-import type { Scheduler, Step } from './scheduler.js';
+import type { Scheduler, Step, Work } from './scheduler.js';
 import { Sequence } from './sequence.js';
 
 export interface EngineParts {
   scheduler: Scheduler;
-  runner: Pick<Runner, 'copy' | 'prefill' | 'decode'>;
+  runner: Pick<Runner, 'run'>;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
 }
@@ -21,6 +20,8 @@ const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
 
 /** How long a step waits for a constraint's answer before it runs without that sequence. */
 const patienceMs = 5;
+/** How long after the engine falls idle it audits the cache, which takes time in proportion to the cache. */
+const auditDelayMs = 1000;
 
 const faults = {
   model: new Refusal('The model gave logits that are NaN or infinite.', '', ERROR_CODE_INTERNAL),
@@ -40,7 +41,8 @@ export class Engine {
   #draining = false;
   #arrivals = 0;
   #awake = false;
-  #reportedLoad = '0/0';
+  #reportedLoad = '';
+  #audit?: NodeJS.Timeout;
 
   constructor(parts: EngineParts) {
     this.#parts = parts;
@@ -84,7 +86,7 @@ export class Engine {
   drain(): void {
     this.#draining = true;
     for (const sequence of this.#sequences.values()) {
-      if (sequence.slot === undefined) this.#fail(sequence, faults.draining);
+      if (!this.#scheduler.running.has(sequence)) this.#fail(sequence, faults.draining);
     }
   }
 
@@ -100,8 +102,12 @@ export class Engine {
     this.#outbox.release(this.#sequences.values());
     this.#report();
     this.#state = { weightVersion, pause };
-    // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
-    if (newWeights) this.#scheduler.flush((sequence) => pause !== PAUSE_MODE_KEEP || !sequence.sampled);
+    if (newWeights) {
+      // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
+      this.#scheduler.flush((sequence) => pause !== PAUSE_MODE_KEEP || !sequence.sampled);
+      // A prompt's scores all come from the weights of its first token.
+      for (const sequence of this.#sequences.values()) sequence.scoredUntil = undefined;
+    }
     if (entered === PAUSE_MODE_RECOMPUTE) {
       for (const sequence of this.#scheduler.running) {
         this.#scheduler.remove(sequence);
@@ -139,10 +145,12 @@ export class Engine {
   }
 
   #turn(): void {
-    if (this.#state.pause === PAUSE_MODE_UNSPECIFIED) this.#scheduler.admit();
     if (this.#state.pause === PAUSE_MODE_KEEP || this.#awaitsConstraint()) return;
-    const step = this.#scheduler.next();
-    if (!step) return;
+    const step = this.#scheduler.next(this.#state.pause === PAUSE_MODE_UNSPECIFIED);
+    if (!step) {
+      if (this.#sequences.size === 0) this.#auditSoon();
+      return;
+    }
     for (const sequence of step.sequences) this.#outbox.start(sequence);
     this.#report();
 
@@ -150,6 +158,12 @@ export class Engine {
     this.#outbox.counters.steps++;
     for (const sequence of step.sequences) this.#prepareNextToken(sequence);
     this.#wake();
+  }
+
+  /** Wrong counts could give one sequence another's keys, so they end the engine. */
+  #auditSoon(): void {
+    this.#audit ??= setTimeout(() => this.#sequences.size === 0 && this.#scheduler.audit(), auditDelayMs).unref();
+    this.#audit.refresh();
   }
 
   #awaitsConstraint(): boolean {
@@ -163,27 +177,23 @@ export class Engine {
   }
 
   #run(step: Step): void {
-    const { runner } = this.#parts;
-    for (const copy of step.copies) runner.copy(copy);
-    if (step.kind === 'decode') {
-      const results = runner.decode(step.feeds);
-      for (const [row, sequence] of step.sequences.entries()) this.#recordToken(sequence, results[row] as Scored);
-    } else if (step.chunk) {
-      const { start, tokenIds, targets } = step.chunk;
-      const [sequence] = step.sequences;
-      const scores = runner.prefill(step.chunk);
-      if (scores.some(({ fault }) => fault)) this.#fail(sequence, faults.model);
-      else if (scores.length > 0) this.#outbox.scores(sequence, start + tokenIds.length - targets.length + 1, scores);
-    }
+    const outcomes = this.#parts.runner.run(step.copies, step.work);
+    this.#scheduler.commit(step);
+    for (const [index, work] of step.work.entries()) this.#record(work, outcomes[index] as Outcome);
   }
 
-  #recordToken(sequence: Sequence, result: Scored): void {
-    if (result.fault) {
-      this.#fail(sequence, faults[result.fault]);
-    } else {
-      this.#outbox.token(sequence, result);
-      sequence.append(result.tokenId);
+  #record({ sequence, scoring }: Work, { scores, token }: Outcome): void {
+    const fault = scores?.find((score) => score.fault)?.fault ?? token?.fault;
+    if (fault) {
+      // A GPU's attention can spread one token's NaN to its neighbours, whose blocks are already on offer.
+      if (fault === 'model') this.#scheduler.flush();
+      this.#fail(sequence, faults[fault]);
+      return;
     }
+    if (scoring && scores) this.#outbox.scores(sequence, scoring.start, scores);
+    if (!token) return;
+    this.#outbox.token(sequence, token);
+    sequence.append(token.tokenId);
   }
 
   /** Once a sequence is prefilled: ends it if it has no next token, or else asks its constraint about that token. */
@@ -218,14 +228,14 @@ export class Engine {
     const message = error instanceof Error ? error.message : String(error);
     const { code, param } = error instanceof Refusal ? error : { code: ERROR_CODE_INTERNAL, param: '' };
     this.#outbox.fail(sequence, { code, message, param });
-    this.#drop(sequence, error === faults.model);
+    this.#drop(sequence);
   }
 
-  #drop(sequence: Sequence, spoilt = false): void {
+  #drop(sequence: Sequence): void {
     this.#sequences.delete(sequence.attempt);
     this.#preparing.delete(sequence);
     this.#outbox.release([sequence]);
-    this.#scheduler.remove(sequence, spoilt);
+    this.#scheduler.remove(sequence);
     sequence.constraint?.dispose();
     this.#wake();
   }
@@ -234,10 +244,11 @@ export class Engine {
   #report(): void {
     const running = this.#scheduler.running.size;
     const queued = this.#sequences.size - running;
-    const load = `${running}/${queued}`;
+    const cache = this.#scheduler.cacheStatus();
+    const load = [running, queued, cache.usedTokens, cache.preemptions].join();
     if (this.#outbox.empty && load === this.#reportedLoad) return;
     this.#reportedLoad = load;
     const report = { ...this.#outbox.take(), weightVersion: this.#state.weightVersion, running, queued };
-    this.#parts.report(report, this.#outbox.counters);
+    this.#parts.report(report, { ...this.#outbox.counters, cache });
   }
 }

@@ -29,12 +29,17 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
   const workerData: ThreadData = { options, pulse: new BigInt64Array(new SharedArrayBuffer(8)) };
   setLibraryEnvironment();
   const thread = new Worker(new URL('./engine-thread.js', import.meta.url), { workerData, execArgv: [] });
-  const [{ facts }] = (await once(thread, 'message')) as [{ facts: EngineFacts }];
+  const [{ facts, warning }] = (await once(thread, 'message')) as [Extract<Notice, { kind: 'ready' }>];
   logger.info({ ...facts, threads: options.threads }, 'engine ready');
-  if (facts.slots < (given.maxNumSeqs ?? 0)) {
-    logger.warn(`The KV cache fits only ${facts.slots} sequences. Lower --max-model-len or raise --kv-memory.`);
+  if (warning) logger.warn(warning);
+  const { slots, maxModelLen, modelPositions } = facts;
+  if (!given.maxModelLen && maxModelLen < modelPositions) {
+    logger.warn(
+      `The context is ${maxModelLen} tokens, as the KV cache fits no more. For the model's ${modelPositions}, raise --kv-memory.`,
+    );
   }
-  return new LocalBackend(thread, workerData.pulse, facts);
+  if (slots < (given.maxNumSeqs ?? 0)) logger.warn(`The KV cache fits only ${slots} sequences. Raise --kv-memory.`);
+  return new LocalBackend(thread, workerData.pulse, facts, given.maxModelLen ? undefined : modelPositions);
 }
 
 class LocalBackend implements Backend {
@@ -46,12 +51,19 @@ class LocalBackend implements Backend {
   readonly #exited: Promise<void>;
   readonly #waiting = new Map<number, (error?: Error) => void>();
   #listener?: BackendListener;
-  #counters: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
+  #counters: BackendCounters;
   #calls = 0;
   /** Why the engine takes no more calls. */
   #ended?: Error;
 
-  constructor(thread: Worker, pulse: BigInt64Array, facts: EngineFacts) {
+  constructor(
+    thread: Worker,
+    pulse: BigInt64Array,
+    facts: EngineFacts,
+    readonly modelPositions: number | undefined,
+  ) {
+    const cache = { capacityTokens: facts.kvTokens, usedTokens: 0, preemptions: 0 };
+    this.#counters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0, cache };
     this.device = facts.device;
     this.slots = facts.slots;
     this.maxModelLen = facts.maxModelLen;

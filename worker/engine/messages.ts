@@ -1,9 +1,10 @@
 // What the main thread and the engine thread say to each other.
 import type { v1 } from '../../proto/contract.js';
 import type { BackendCounters, StepReport } from '../backend.js';
+import type { OperatorOptions } from '../operators/choose-operators.js';
 import type { SizeOptions } from './plan.js';
 
-export interface EngineOptions extends SizeOptions {
+export interface EngineOptions extends SizeOptions, OperatorOptions {
   folder: string;
   /** auto, cpu, cuda or cuda:i. */
   device: string;
@@ -46,13 +47,17 @@ export interface EngineFacts {
   /** Why this device was chosen. */
   reason: string;
   onnxruntime: string;
+  operators: string;
   precision: string;
   slots: number;
   maxModelLen: number;
+  /** The longest context that the model allows. */
+  modelPositions: number;
   kvMemory: number;
+  kvTokens: number;
 }
 
 export type Notice =
-  | { kind: 'ready'; facts: EngineFacts }
+  | { kind: 'ready'; facts: EngineFacts; warning?: string }
   | { kind: 'report'; report: StepReport; counters: BackendCounters }
   | { kind: 'reply'; id: number; error?: { message: string; refusal: boolean } };

@@ -9,6 +9,10 @@ export class Queue<Item> {
     return this.#items.length;
   }
 
+  has(item: Item): boolean {
+    return this.#places.has(item);
+  }
+
   first(): Item | undefined {
     return this.#items[0];
   }

@@ -1,151 +1,233 @@
-// Decides what runs next. It sees no tensors.
+// Decides what each step computes, and who holds blocks. It sees no tensors.
 //
-// Prefill brings a slot up to all but the last token of its sequence, and decode reads that token and samples. So every
-// token is sampled in the same way, and the prefill of one sequence at a time lets its siblings copy the result.
-import type { Chunk, Feed, SlotCopy } from '../model/runner.js';
-import { KvCache } from './kv-cache.js';
+// A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
+// tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
+import type { CacheStatus } from '../backend.js';
+import type { BlockCopy } from '../model/decoder.js';
+import type { Task } from '../model/runner.js';
+import type { BlockCache, Match, Table } from './block-cache.js';
 import { Queue } from './queue.js';
 import { goesBefore, type Sequence } from './sequence.js';
 
 export interface SchedulerLimits {
-  slots: number;
-  /** The most tokens in one prefill run, and in one that scores them. */
-  chunkTokens: number;
-  scoredTokens: number;
-  /** About how many tokens may be prefilled between two decode steps. */
+  /** The most sequences that run at once. */
+  sequences: number;
+  /** The most tokens that one step prefills, beside its decodes, and the most of them that it scores. */
   prefillTokens: number;
+  scoredTokens: number;
+  /** A sequence is admitted only if it and all that hold blocks could grow by this many tokens. */
+  headroomTokens: number;
+  /** Steps that prefill and steps that decode take turns, and none does both. */
+  pureDecode?: boolean;
 }
 
-/** A prefill step has no chunk if the cache had all that it needed. The copies come first. */
-export type Step = { copies: SlotCopy[] } & (
-  | { kind: 'prefill'; sequences: [Sequence]; chunk?: Chunk }
-  | { kind: 'decode'; sequences: Sequence[]; feeds: Feed[] }
-);
+export interface Work extends Task {
+  sequence: Sequence;
+}
 
-/** A run costs at least as much as prefilling this many tokens, and so does copying this many times more. */
-const leastRunCost = 32;
+export interface Step {
+  /** These come first. */
+  copies: BlockCopy[];
+  work: Work[];
+  /** Those with work, and those that have just found all that they need for now in the cache. */
+  sequences: Sequence[];
+}
+
+/** The prefill of the step that is being planned. */
+interface Prefill {
+  work: Work[];
+  opened: Sequence[];
+  tokensLeft: number;
+  scoresLeft: number;
+}
 
 export class Scheduler {
-  readonly #limits: SchedulerLimits;
-  readonly #cache: KvCache;
-  readonly #queue = new Queue<Sequence>(goesBefore);
-  /** The sequences that hold a slot. */
   readonly running = new Set<Sequence>();
-  #sinceDecode = 0;
+  readonly #limits: SchedulerLimits;
+  readonly #queue = new Queue<Sequence>(goesBefore);
+  readonly #suspended = new Queue<Sequence>(goesBefore);
+  /** The sequences that have a table, best first. */
+  readonly #active: Sequence[] = [];
+  #prefilledLast = false;
+  #preemptions = 0;
 
-  constructor(limits: SchedulerLimits) {
+  constructor(
+    private readonly cache: BlockCache,
+    limits: SchedulerLimits,
+  ) {
     this.#limits = limits;
-    this.#cache = new KvCache(limits.slots);
   }
 
   enqueue(sequence: Sequence): void {
     this.#queue.add(sequence);
   }
 
-  /** Takes a sequence out, wherever it is. What it has computed stays as a prefix, unless that is `spoilt`. */
-  remove(sequence: Sequence, spoilt = false): void {
+  /** Takes a sequence out, wherever it is. What it has computed stays as a prefix. */
+  remove(sequence: Sequence): void {
+    this.#close(sequence);
     this.#queue.delete(sequence);
-    if (sequence.slot === undefined) return;
-    if (spoilt) this.#cache.withdraw(sequence.slot);
-    this.#cache.release(sequence.slot);
+    this.#suspended.delete(sequence);
     this.running.delete(sequence);
-    sequence.slot = undefined;
-    sequence.seeded = false;
-  }
-
-  /** Gives every free slot to the best queued sequence. A slot fits any sequence, so none is ever preempted. */
-  admit(): void {
-    for (let sequence = this.#queue.first(); sequence; sequence = this.#queue.first()) {
-      sequence.slot = this.#cache.lowestFree();
-      if (sequence.slot === undefined) return;
-      this.#cache.hold(sequence.slot);
-      this.#queue.delete(sequence);
-      this.running.add(sequence);
-    }
   }
 
   /** Forgets every prefix. Running sequences go on with what they have, except those that must `recompute`. */
   flush(recompute: (sequence: Sequence) => boolean = () => false): void {
-    this.#cache.flush();
-    for (const sequence of this.running) if (recompute(sequence)) sequence.seeded = false;
+    this.cache.flush();
+    for (const sequence of this.#active.filter(recompute)) this.#suspend(sequence);
   }
 
-  prefilled(sequence: Sequence): boolean {
-    return sequence.seeded && this.#cache.length(sequence.slot as number) === sequence.length - 1;
+  cacheStatus(): CacheStatus {
+    const { blocks, available, blockSize } = this.cache;
+    const usedTokens = (blocks - available) * blockSize;
+    return { capacityTokens: blocks * blockSize, usedTokens, preemptions: this.#preemptions };
   }
 
-  /** The caller must run the step at once: the cache already counts on it. */
-  next(): Step | undefined {
-    const ready: Sequence[] = [];
-    let behind: Sequence | undefined;
-    for (const sequence of this.running) {
-      if (this.prefilled(sequence)) {
-        if (sequence.askedAt === undefined) ready.push(sequence);
-      } else if (!behind || goesBefore(sequence, behind)) behind = sequence;
+  /** Throws unless the cache's counts are right, and blocks are held only if a sequence is running. */
+  audit(): void {
+    this.cache.audit();
+    const { usedTokens } = this.cacheStatus();
+    if (usedTokens > 0 && this.running.size === 0) throw new Error(`Nothing runs, but ${usedTokens} tokens are held.`);
+  }
+
+  /** Whether all its tokens but the last are in the cache. */
+  prefilled({ table, length }: Sequence): boolean {
+    return table?.length === length - 1;
+  }
+
+  /** The caller must run the step and `commit` it before anything else. Without `admitting`, the queue stays as it is. */
+  next(admitting: boolean): Step | undefined {
+    this.#grow();
+    const { pureDecode, prefillTokens, scoredTokens } = this.#limits;
+    const ready = this.#active.filter((sequence) => this.prefilled(sequence) && sequence.canSample);
+    const prefill: Prefill = { work: [], opened: [], tokensLeft: prefillTokens, scoresLeft: scoredTokens };
+    if (!(pureDecode && this.#prefilledLast && ready.length > 0)) {
+      for (const sequence of this.#active) if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
+      this.#admit(prefill, admitting);
     }
-    if (behind && (ready.length === 0 || this.#sinceDecode < this.#limits.prefillTokens)) return this.#prefill(behind);
-    return ready.length > 0 ? this.#decode(ready) : undefined;
+    this.#prefilledLast = prefill.work.length > 0;
+
+    // Those that the cache has spared all but their last token decode at once.
+    const fresh = prefill.opened.filter((sequence) => this.prefilled(sequence));
+    const decoding = pureDecode && this.#prefilledLast ? [] : [...ready, ...fresh.filter((each) => each.canSample)];
+    const work = decoding
+      .map((sequence) => this.#work(sequence, sequence.length))
+      .sort(byBlocks)
+      .concat(prefill.work);
+    const sequences = [...new Set([...work.map(({ sequence }) => sequence), ...fresh])];
+    return sequences.length > 0 ? { copies: this.cache.takeCopies(), work, sequences } : undefined;
   }
 
-  #prefill(sequence: Sequence): Step {
-    const slot = sequence.slot as number;
-    const { promptIds, cacheSalt, sampling } = sequence.submission;
-    // Position p gives the score of token p + 1, and a position that is to be scored is always computed.
-    const lastScored = promptIds.length - 1;
-    const scores = sequence.scoreFrom !== undefined && sequence.scoreFrom <= lastScored;
-    const firstScored = scores ? (sequence.scoreFrom as number) - 1 : sequence.length - 1;
-    if (!sequence.seeded) {
-      const cached = this.#cache.seed(slot, sequence.tokens(0, firstScored), cacheSalt);
-      sequence.cachedTokens = Math.min(cached, promptIds.length);
-      sequence.seeded = true;
-    }
-
-    const copies = this.#cache.takeCopies();
-    for (const { start, end } of copies) this.#sinceDecode += (end - start) / leastRunCost;
-    const step: Step = { kind: 'prefill', sequences: [sequence], copies };
-    if (this.prefilled(sequence)) return step;
-
-    const start = this.#cache.length(slot);
-    const { chunkTokens, scoredTokens } = this.#limits;
-    let end = Math.min(start + chunkTokens, sequence.length - 1);
-    let targets: number[] = [];
-    if (firstScored < end && start < lastScored) {
-      const from = Math.max(start, firstScored);
-      end = Math.min(end, from + scoredTokens, lastScored);
-      targets = promptIds.slice(from + 1, end + 1);
-    }
-    const tokenIds = sequence.tokens(start, end);
-    this.#cache.append(slot, tokenIds);
-    this.#sinceDecode += Math.max(tokenIds.length, leastRunCost);
-    return { ...step, chunk: { slot, start, tokenIds, targets, alternatives: sampling.promptLogprobs } };
-  }
-
-  #decode(ready: Sequence[]): Step {
-    this.#sinceDecode = 0;
-    this.#compact();
-    const slotOf = (sequence: Sequence) => sequence.slot as number;
-    const sequences = ready.sort((a, b) => slotOf(a) - slotOf(b));
-    // The run writes into every slot up to the highest, so the others take a dummy at their first unused position.
-    const length = slotOf(sequences.at(-1) as Sequence) + 1;
-    const feeds = Array.from({ length }, (_, slot): Feed => ({ tokenId: 0, position: this.#cache.length(slot) }));
-    for (const sequence of sequences) {
-      const tokenId = sequence.lastToken;
-      feeds[slotOf(sequence)] = { tokenId, position: sequence.length - 1, row: sequence.sampleRow() };
-      this.#cache.append(slotOf(sequence), [tokenId]);
-    }
-    return { kind: 'decode', sequences, feeds, copies: this.#cache.takeCopies() };
-  }
-
-  /** Once more than an eighth of the slots in a decode step's range are free, moves the highest sequences down. */
-  #compact(): void {
-    const highestFirst = [...this.running].sort((a, b) => (b.slot as number) - (a.slot as number));
-    const range = (highestFirst[0]?.slot ?? 0) + 1;
-    if (range - this.running.size <= range / 8) return;
-    for (const sequence of highestFirst) {
-      const [from, to] = [sequence.slot as number, this.#cache.lowestFree()];
-      if (to === undefined || to > from) return;
-      this.#cache.move(from, to);
-      sequence.slot = to;
+  /** Notes what a step has computed. This comes before its tokens are appended. */
+  commit({ work }: Step): void {
+    for (const { sequence, start, tokens, scoring } of work) {
+      const table = sequence.table as Table;
+      this.cache.advance(table, start + tokens.length);
+      // Siblings need the end of a prompt now. Nobody needs the end of an output before its sequence is over.
+      if (tokens.length > 1 || !sequence.sampled) this.cache.offerRest(table);
+      if (scoring) sequence.scoredUntil = scoring.start + scoring.targets.length;
     }
   }
+
+  /** Makes room for the tokens that were sampled last. When blocks run out, the last sequences give up theirs. */
+  #grow(): void {
+    for (const sequence of this.#active) {
+      while (sequence.table && !this.cache.reserve(sequence.table, sequence.length)) {
+        this.#suspend(this.#active.at(-1) as Sequence);
+        this.#preemptions++;
+      }
+    }
+  }
+
+  /** Opens tables in order of priority and arrival, until the step is full or the next one does not fit. */
+  #admit(prefill: Prefill, admitting: boolean): void {
+    const { cache } = this;
+    const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.#limits.headroomTokens, maxLength);
+    const growth = (sequence: Sequence) => cache.blocksFor(reach(sequence)) - (sequence.table?.blocks.length ?? 0);
+    let promised: number | undefined;
+    const waiting: Sequence[] = [];
+    let seats = admitting ? this.#limits.sequences - this.running.size : 0;
+
+    while (prefill.tokensLeft > 0 && prefill.scoresLeft > 0) {
+      const [queued, suspended] = [seats > 0 ? this.#queue.first() : undefined, this.#suspended.first()];
+      const sequence = queued && !(suspended && goesBefore(suspended, queued)) ? queued : suspended;
+      if (!sequence) break;
+      const match = cache.match(sequence, sequence.submission.cacheSalt, sequence.reusable);
+      promised ??= this.#active.reduce((sum, each) => sum + growth(each), 0);
+      if (promised + cache.cost(match, reach(sequence)) > cache.available) break;
+
+      (sequence === queued ? this.#queue : this.#suspended).delete(sequence);
+      if (sequence === queued) seats--;
+      if (prefill.work.some((work) => overlaps(work, match, sequence))) {
+        waiting.push(sequence);
+        promised += cache.blocksFor(reach(sequence)) - Math.floor(sequence.reusable / cache.blockSize);
+        continue;
+      }
+      this.#open(sequence, match);
+      promised += growth(sequence);
+      prefill.opened.push(sequence);
+      if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
+    }
+    for (const sequence of waiting) (this.running.has(sequence) ? this.#suspended : this.#queue).add(sequence);
+  }
+
+  /** The chunk reaches the last token only if the next can be drawn at once. */
+  #addChunk(sequence: Sequence, prefill: Prefill): void {
+    const start = (sequence.table as Table).length;
+    let end = Math.min(start + prefill.tokensLeft, sequence.length - Number(!sequence.canSample));
+    // Position p gives the score of token p + 1.
+    const { promptIds, sampling } = sequence.submission;
+    const first = sequence.nextScored ?? Infinity;
+    const wanted = Math.min(end + 1, promptIds.length) - first;
+    if (wanted > prefill.scoresLeft) end = first - 1 + prefill.scoresLeft;
+    if (end <= start) return;
+
+    const work = this.#work(sequence, end);
+    const targets = promptIds.slice(first, end + 1);
+    if (targets.length > 0) work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs };
+    prefill.work.push(work);
+    prefill.tokensLeft -= end - start;
+    prefill.scoresLeft -= targets.length;
+  }
+
+  #work(sequence: Sequence, end: number): Work {
+    const { blocks, length: start } = sequence.table as Table;
+    const row = end === sequence.length ? sequence.sampleRow() : undefined;
+    return { sequence, blocks, start, tokens: sequence.tokens(start, end), row };
+  }
+
+  #open(sequence: Sequence, match: Match): void {
+    sequence.table = this.cache.open(match);
+    this.cache.reserve(sequence.table, sequence.length);
+    // What it finds of its own work after a suspension was not spared.
+    sequence.cachedTokens = Math.min(sequence.cachedTokens, match.length);
+    this.running.add(sequence);
+    this.#active.splice(this.#active.findLastIndex((other) => goesBefore(other, sequence)) + 1, 0, sequence);
+  }
+
+  #close(sequence: Sequence): void {
+    if (!sequence.table) return;
+    this.cache.release(sequence.table);
+    sequence.table = undefined;
+    this.#active.splice(this.#active.lastIndexOf(sequence), 1);
+  }
+
+  #suspend(sequence: Sequence): void {
+    this.#close(sequence);
+    this.#suspended.add(sequence);
+  }
+}
+
+/** Whether this work is about to put more of the sequence into the cache than the match has. */
+function overlaps({ sequence: other, start, tokens }: Work, { length, salt }: Match, sequence: Sequence): boolean {
+  if (length >= sequence.reusable || other.table?.salt !== salt) return false;
+  if (tokens[length - start] !== sequence.tokens(length, length + 1)[0]) return false;
+  const own = sequence.tokens(0, length);
+  return other.tokens(0, length).every((token, at) => token === own[at]);
+}
+
+/** Puts spans that share blocks side by side, so that attention reads those blocks once. */
+function byBlocks({ blocks: a }: Work, { blocks: b }: Work): number {
+  let at = 0;
+  while (at < a.length && a[at] === b[at]) at++;
+  return (a[at] ?? -1) - (b[at] ?? -1);
 }

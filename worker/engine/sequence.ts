@@ -1,6 +1,7 @@
 import { v1 } from '../../proto/contract.js';
 import type { Constraint, Restriction } from '../constraints/constraint.js';
 import type { SampleRow } from '../model/sampler.js';
+import type { Table } from './block-cache.js';
 
 const { FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
 
@@ -10,13 +11,13 @@ export class Sequence {
   readonly choiceIndex: number;
   readonly outputIds: number[];
 
-  /** Held from admission until the sequence ends or goes back to the queue. */
-  slot?: number;
-  /** Whether the slot holds a prefix of this sequence, and not what its last user left. */
-  seeded = false;
+  /** Its blocks, while it has any. */
+  table?: Table;
   /** The first prompt position to score. Cleared with the first token, as all scores have been sent by then. */
   scoreFrom?: number;
-  cachedTokens = 0;
+  /** Where the scores that have been sent end. */
+  scoredUntil?: number;
+  cachedTokens: number;
   started = false;
   sampled = false;
 
@@ -37,10 +38,33 @@ export class Sequence {
     this.choiceIndex = choice.choiceIndex;
     this.outputIds = [...choice.outputIds];
     this.scoreFrom = choice.scoreFrom ?? undefined;
+    this.cachedTokens = submission.promptIds.length;
   }
 
   get length(): number {
     return this.submission.promptIds.length + this.outputIds.length;
+  }
+
+  /** The most tokens that it will ever have. */
+  get maxLength(): number {
+    const { promptIds, sampling } = this.submission;
+    return Math.max(promptIds.length + sampling.maxTokens, this.length);
+  }
+
+  /** The first prompt position that still needs its score. */
+  get nextScored(): number | undefined {
+    const position = this.scoreFrom && (this.scoredUntil ?? this.scoreFrom);
+    return position && position < this.submission.promptIds.length ? position : undefined;
+  }
+
+  /** How many of its first tokens may come from the cache. The next one gives logits, so it is always computed. */
+  get reusable(): number {
+    return (this.nextScored ?? this.length) - 1;
+  }
+
+  /** Whether there is a next token, and all that restricts it is known. */
+  get canSample(): boolean {
+    return !(this.constraint && !this.restriction) && !this.finishReason();
   }
 
   get lastToken(): number {
@@ -75,8 +99,8 @@ export class Sequence {
     if (sampling.repetitionPenalty !== 1 || sampling.presencePenalty || sampling.frequencyPenalty) {
       this.#counts ??= this.#count();
     }
-    const position = this.outputIds.length;
-    return { sampling, seed: sampling.seed, choiceIndex, position, restriction, counts: this.#counts };
+    const [position, outputLength] = [this.length, this.outputIds.length];
+    return { sampling, seed: sampling.seed, choiceIndex, position, outputLength, restriction, counts: this.#counts };
   }
 
   #count(): Map<number, number> {

@@ -1,38 +1,35 @@
-interface Closable {
-  close(): void;
-}
-
 /**
- * The model that is loaded and waits for its switch. The memory budget has room for one beside the serving one, so of
- * two updates that race, the winner may have to load again when it commits.
+ * The weights that are loaded and wait for their switch. The memory budget has room for one set beside the serving one,
+ * so of two updates that race, the winner may have to load again when it commits.
  */
-export class StagedWeights<Model extends Closable> {
-  #staged?: { digest: string; model: Model; expiry: NodeJS.Timeout };
-  #loading?: Promise<Model>;
+export class StagedWeights<Weights> {
+  #staged?: { digest: string; weights: Weights; expiry: NodeJS.Timeout };
+  #loading?: Promise<Weights>;
 
   constructor(
-    private readonly load: (folder: string) => Promise<Model>,
+    private readonly load: (folder: string) => Promise<Weights>,
+    private readonly free: (weights: Weights) => void,
     private readonly lifetimeMs = 10 * 60_000,
   ) {}
 
   /** Calls must not overlap. Staging the same digest again renews it. */
   async stage(digest: string, folder: string): Promise<void> {
-    let model = this.take(digest);
-    if (!model) {
+    let weights = this.take(digest);
+    if (!weights) {
       this.#discard();
       this.#loading = this.load(folder);
-      model = await this.#loading;
+      weights = await this.#loading;
     }
-    this.#staged = { digest, model, expiry: setTimeout(() => this.#discard(), this.lifetimeMs).unref() };
+    this.#staged = { digest, weights, expiry: setTimeout(() => this.#discard(), this.lifetimeMs).unref() };
   }
 
-  /** Hands the model over to the caller, who must close it. */
-  take(digest: string): Model | undefined {
+  /** Hands the weights over to the caller, who must free them. */
+  take(digest: string): Weights | undefined {
     if (this.#staged?.digest !== digest) return undefined;
-    const { model, expiry } = this.#staged;
+    const { weights, expiry } = this.#staged;
     clearTimeout(expiry);
     this.#staged = undefined;
-    return model;
+    return weights;
   }
 
   async close(): Promise<void> {
@@ -41,6 +38,6 @@ export class StagedWeights<Model extends Closable> {
   }
 
   #discard(): void {
-    if (this.#staged) this.take(this.#staged.digest)?.close();
+    if (this.#staged) this.free(this.take(this.#staged.digest) as Weights);
   }
 }

@@ -49,9 +49,9 @@ export function editInputs(rows: SampleRow[], vocabSize: number): Record<string,
   };
 }
 
-function biasesOf({ sampling, restriction, position }: SampleRow): Map<number, number> {
+function biasesOf({ sampling, restriction, outputLength }: SampleRow): Map<number, number> {
   const biases = new Map(restriction?.bias);
   for (const { tokenId = 0, bias = 0 } of sampling.logitBias) biases.set(tokenId, bias + (biases.get(tokenId) ?? 0));
-  if (position < sampling.minTokens) for (const id of sampling.stopTokenIds) biases.set(id, -Infinity);
+  if (outputLength < sampling.minTokens) for (const id of sampling.stopTokenIds) biases.set(id, -Infinity);
   return biases;
 }

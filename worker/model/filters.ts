@@ -1,6 +1,6 @@
 // Reduces min-p, top-k and top-p to one threshold for each row.
 import type { v1 } from '../../proto/contract.js';
-import type { Session } from '../onnx/runtime.js';
+import type { Session } from '../onnx/session.js';
 import { column, int64s, type Tensor } from '../onnx/tensor.js';
 import { rowList, runRows, type Stages } from './sampler-stages.js';
 

@@ -7,10 +7,16 @@ import { hostTensor, type Tensor } from '../onnx/tensor.js';
 export interface DrawKey {
   seed: { low: number; high: number };
   choiceIndex: number;
+  /** Of the token to be drawn, in the whole sequence: the prompt counts. */
   position: number;
 }
 
 const wordsPerDraw = 16;
+/**
+ * Workers of release 0.1.0 key their noise by the position in the output, with this bit clear. So a sequence that moves
+ * between them and later ones never meets the same noise twice.
+ */
+const wholeSequenceBit = 2 ** 31;
 const rotations = Uint8Array.of(13, 15, 26, 6, 17, 29, 16, 24);
 
 /** Threefry-2x32 with 20 rounds: encrypts the two words of `block` in place. */
@@ -39,7 +45,7 @@ export function threefry(key0: number, key1: number, block: Uint32Array): void {
 export function entropy(draws: DrawKey[]): Tensor {
   const words = new Int32Array(draws.length * wordsPerDraw);
   for (const [row, { seed, choiceIndex, position }] of draws.entries()) {
-    const key = Uint32Array.of(choiceIndex, position);
+    const key = Uint32Array.of(choiceIndex, wholeSequenceBit + position);
     threefry(seed.low, seed.high, key);
     words.set(randomWords(key, wordsPerDraw), row * wordsPerDraw);
   }

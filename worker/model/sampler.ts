@@ -2,7 +2,8 @@
 import { v1 } from '../../proto/contract.js';
 import type { Restriction } from '../constraints/constraint.js';
 import type { Device } from '../onnx/device.js';
-import type { Runtime, Session } from '../onnx/runtime.js';
+import type { Runtime } from '../onnx/runtime.js';
+import type { Session } from '../onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
 import { editInputs, maskInputs } from './adjustments.js';
 import { coldness, thresholds } from './filters.js';
@@ -12,6 +13,8 @@ import { createStages, rowList, runRows, type Stages } from './sampler-stages.js
 /** All that decides one sequence's next token, apart from the logits. */
 export interface SampleRow extends DrawKey {
   sampling: v1.Sampling;
+  /** How many tokens the output has so far. */
+  outputLength: number;
   restriction?: Restriction;
   /** With penalties: how often the output has each token. Those that only the prompt has count 0. */
   counts?: ReadonlyMap<number, number>;
@@ -66,9 +69,9 @@ export class Sampler {
     return drawn.map(({ result }) => result);
   }
 
-  /** The model's own logprob of one given token for each row of `raw`. */
-  score(raw: Tensor, tokenIds: number[], alternatives: number): Scored[] {
-    const targets = tokenIds.map((tokenId, row) => ({ row, alternatives, result: { tokenId, logprob: 0 } }));
+  /** The model's own logprob of given tokens, each in one row of `raw`. */
+  score(raw: Tensor, wanted: { row: number; tokenId: number; alternatives: number }[]): Scored[] {
+    const targets = wanted.map(({ tokenId, ...target }) => ({ ...target, result: { tokenId, logprob: 0 } }));
     this.#rescore(raw, targets);
     return targets.map(({ result }) => result);
   }
@@ -78,7 +81,7 @@ export class Sampler {
   }
 
   #draw(raw: Tensor, logits: Tensor, rows: SampleRow[], leastKept: number[]): Distribution[] {
-    const forced = rows.map(({ sampling, position }) => sampling.forcedTokenIds[position]);
+    const forced = rows.map(({ sampling, outputLength }) => sampling.forcedTokenIds[outputLength]);
     const integers = (values: number[]) => int64s(values, [rows.length, 1]);
     const inputs = {
       free: integers(forced.map((id) => Number(id === undefined))),

@@ -15,8 +15,14 @@ const functions = {
   Run: [9, 'void *, void *, str *, void **, size_t, str *, size_t, void **'],
   CreateSessionOptions: [10, out],
   DisableMemPattern: [17, 'void *'],
+  CreateCustomOpDomain: [26, `str, ${out}`],
+  CustomOpDomain_Add: [27, 'void *, void *'],
+  AddCustomOpDomain: [28, 'void *, void *'],
   CreateTensorWithDataAsOrtValue: [49, `void *, void *, size_t, int64_t *, size_t, int, ${out}`],
+  GetTensorMutableData: [51, `void *, ${out}`],
   CreateMemoryInfo: [68, `str, int, int, int, ${out}`],
+  KernelContext_GetInput: [90, `void *, size_t, ${out}`],
+  KernelContext_GetOutput: [91, `void *, size_t, int64_t *, size_t, ${out}`],
   CreateEnvWithGlobalThreadPools: [119, `int, str, void *, ${out}`],
   DisablePerSessionThreads: [120, 'void *'],
   CreateThreadingOptions: [121, out],
@@ -26,7 +32,8 @@ const functions = {
   SessionOptionsAppendExecutionProvider_CUDA_V2: [204, 'void *, void *'],
   CreateCUDAProviderOptions: [205, out],
   UpdateCUDAProviderOptions: [206, 'void *, str *, str *, size_t'],
-  AddExternalInitializers: [210, 'void *, str *, void **, size_t'],
+  KernelContext_ParallelFor: [274, 'void *, void *, size_t, size_t, void *'],
+  GetTensorSizeInBytes: [318, `void *, ${out}`],
 } as const;
 
 const destructors = {
@@ -36,6 +43,7 @@ const destructors = {
   Session: 95,
   Value: 96,
   SessionOptions: 100,
+  CustomOpDomain: 101,
   ThreadingOptions: 122,
   CUDAProviderOptions: 208,
 } as const;
@@ -50,6 +58,10 @@ export interface CApi {
   /** Calls a function that returns a pointer through its last parameter. */
   create(name: keyof typeof functions, ...parameters: unknown[]): Handle;
   release(kind: keyof typeof destructors, handle: Handle): void;
+  /** A function's address, for native code to call. */
+  address(name: keyof typeof functions): Handle;
+  /** An error for a callback to return. */
+  failure(message: string): Handle;
 }
 
 // Kernels run on koffi's stack, and koffi takes settings only before its first library.
@@ -63,6 +75,7 @@ export function loadCApi(library = bundledLibrary()): CApi {
   if (!table) throw new Error(`${library} is onnxruntime ${version}, but 1.${apiVersion} or later is needed.`);
 
   const errorMessage = entry<string>(table, 2, 'str (void *)');
+  const createStatus = entry<Handle>(table, 0, 'void *(int, str)');
   const bound = new Map<string, Native<Handle | null>>();
   for (const [name, [at, list]] of Object.entries(functions)) bound.set(name, entry(table, at, `void *(${list})`));
   for (const [name, at] of Object.entries(destructors)) bound.set(name, entry(table, at, 'void (void *)'));
@@ -83,12 +96,18 @@ export function loadCApi(library = bundledLibrary()): CApi {
       return result[0];
     },
     release: (kind, handle) => void bound.get(kind)?.(handle),
+    address: (name) => addressAt(table, functions[name][0]),
+    failure: (message) => createStatus(1, message),
   };
   return api;
 }
 
 function entry<Result>(table: Handle, position: number, prototype: string): Native<Result> {
-  return koffi.decode(koffi.decode(table, position * koffi.sizeof('void *'), 'void *'), koffi.proto(prototype));
+  return koffi.decode(addressAt(table, position), koffi.proto(prototype));
+}
+
+function addressAt(table: Handle, position: number): Handle {
+  return koffi.decode(table, position * koffi.sizeof('void *'), 'void *');
 }
 
 /** koffi unloads a library once its handle is collected. */
@@ -108,9 +127,6 @@ export function loadLibrary(file: string | null): LibraryHandle {
 /** Only the main thread's `process.env` reaches native code, so call this there before a thread loads the library. */
 export function setLibraryEnvironment(): void {
   if (process.env.ORT_DISABLE_TELEMETRY !== '1') process.env.ORT_DISABLE_TELEMETRY = '1';
-  // The CPU's tiled attention takes a ragged batch row by row, which is slower, and with many threads it sums a lone
-  // row in another order than a row in a batch.
-  process.env.ORT_GQA_DISABLE_FLASH_ATTENTION ??= '1';
 }
 
 function bundledLibrary(): string {

@@ -1,6 +1,6 @@
 // Device memory through the CUDA runtime, which onnxruntime's CUDA provider needs in any case.
 import { loadLibrary } from './c-api.js';
-import type { Device, StridedCopy } from './device.js';
+import type { Device, RangeCopy } from './device.js';
 import type { FloatType } from './tensor.js';
 
 const parameters = {
@@ -10,12 +10,12 @@ const parameters = {
   cudaMemGetInfo: '_Out_ size_t *, _Out_ size_t *',
   cudaMalloc: '_Out_ void **, size_t',
   cudaMemset: 'void *, int, size_t',
-  cudaMemcpy2D: 'void *, size_t, void *, size_t, size_t, size_t, int',
+  cudaMemcpy: 'void *, void *, size_t, int',
   cudaDeviceSynchronize: '',
   cudaFree: 'void *',
 };
 const computeCapabilityMajor = 75;
-const deviceToDevice = 3;
+const [hostToDevice, deviceToDevice] = [1, 3];
 
 /** Calls a function of the CUDA runtime, and throws its error. */
 export type CudaRuntime = (name: keyof typeof parameters, ...values: unknown[]) => void;
@@ -73,9 +73,14 @@ export class Cuda implements Device {
     return address[0];
   }
 
-  copy(copies: StridedCopy[]): void {
-    for (const { from, to, bytes, rows, pitch } of copies) {
-      this.#cuda('cudaMemcpy2D', to, pitch, from, pitch, bytes, rows, deviceToDevice);
+  upload(to: bigint, from: bigint | Uint8Array, bytes: number): void {
+    this.#cuda('cudaMemcpy', to, from, bytes, hostToDevice);
+    this.#cuda('cudaDeviceSynchronize');
+  }
+
+  copyWithin(buffers: bigint[], copies: RangeCopy[]): void {
+    for (const { from, to, bytes } of copies) {
+      for (const at of buffers) this.#cuda('cudaMemcpy', at + BigInt(to), at + BigInt(from), bytes, deviceToDevice);
     }
     // These calls return early, and onnxruntime's stream does not wait for the default one.
     this.#cuda('cudaDeviceSynchronize');

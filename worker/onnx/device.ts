@@ -1,16 +1,14 @@
 import type { Gpu } from './runtime.js';
 import type { FloatType } from './tensor.js';
 
-/** A copy of `rows` runs of `bytes` bytes each, which lie `pitch` bytes apart on both sides. */
-export interface StridedCopy {
-  from: bigint;
-  to: bigint;
+/** A copy between two places of one buffer that do not overlap. All are in bytes. */
+export interface RangeCopy {
+  from: number;
+  to: number;
   bytes: number;
-  rows: number;
-  pitch: number;
 }
 
-/** All that differs between the CPU and CUDA. Its memory belongs to no session, and so outlives a weight update. */
+/** A device's memory, which belongs to no session. */
 export interface Device {
   /** `cpu` or `cuda:0`. */
   readonly name: string;
@@ -20,7 +18,9 @@ export interface Device {
   freeMemory(): number;
   /** Zeroed memory that lasts until `close`. */
   allocate(bytes: number): bigint;
-  /** Returns once every copy is complete. */
-  copy(copies: StridedCopy[]): void;
+  /** Copies from the host's memory. A device that reads the host's memory as it is has no need to. */
+  upload?(to: bigint, from: bigint | Uint8Array, bytes: number): void;
+  /** Makes each copy, in order, in each of the buffers. Returns once all are complete. */
+  copyWithin(buffers: bigint[], copies: RangeCopy[]): void;
   close(): void;
 }

@@ -14,33 +14,33 @@ const Model = protobuf
     message Attribute { optional string name = 1; optional float real = 2; optional int64 integer = 3;
       optional int32 type = 20; }
     message Tensor { repeated int64 shape = 1; optional int32 type = 2; optional string name = 8;
-      optional bytes data = 9; repeated Entry externalData = 13; optional int32 location = 14; }
-    message Entry { optional string key = 1; optional string value = 2; }
+      optional bytes data = 9; }
     message Value { optional string name = 1; optional Type type = 2; }
     message Type { optional TensorType tensor = 1; }
-    message TensorType { optional int32 element = 1; }`)
+    message TensorType { optional int32 element = 1; optional Shape shape = 2; }
+    message Shape { repeated Dimension dimensions = 1; }
+    message Dimension { optional int64 length = 1; optional string name = 2; }`)
   .root.lookupType('Model');
 
 /** An integer, unless it is marked as real. */
 export type Attributes = Record<string, number | { real: number }>;
 
-/** A constant that is too large to go through protobuf. `fill` writes its bytes when a session is built. */
-export interface Weight extends Omit<Tensor, 'data'> {
-  fill(bytes: Uint8Array): void;
-}
+/** A length that changes from run to run has a name. */
+export type Shape = (number | string)[];
+
+/** The domain of our own operators. */
+export const customDomain = 'tokenwire';
 
 /** A graph under construction. Values are known by their names. */
 export class Graph {
-  readonly weights = new Map<string, Weight>();
   readonly #nodes: object[] = [];
   readonly #initializers: object[] = [];
   readonly #inputs: object[] = [];
   readonly #outputs: object[] = [];
   #names = 0;
 
-  /** Shapes are left open, since they change from step to step. */
-  input(name: string, type: ElementType): string {
-    this.#inputs.push(declaration(name, type));
+  input(name: string, type: ElementType, shape?: Shape): string {
+    this.#inputs.push(declaration(name, type, shape));
     return name;
   }
 
@@ -68,14 +68,6 @@ export class Graph {
   /** A shape or a list of axes. */
   integers(...values: number[]): string {
     return this.constant(int64s(values));
-  }
-
-  weight(name: string, weight: Weight): string {
-    if (this.weights.has(name)) return name;
-    this.weights.set(name, weight);
-    const external = { location: 1, externalData: [{ key: 'location', value: 'memory' }] };
-    this.#initializers.push({ name, shape: weight.shape, type: elementTypes[weight.type].code, ...external });
-    return name;
   }
 
   /** Adds a node with one output, and returns that. */
@@ -118,6 +110,7 @@ export class Graph {
       opsets: [
         { domain: '', version: 21 },
         { domain: 'com.microsoft', version: 1 },
+        { domain: customDomain, version: 1 },
       ],
       graph: {
         name: 'tokenwire',
@@ -130,6 +123,7 @@ export class Graph {
   }
 }
 
-function declaration(name: string, type: ElementType) {
-  return { name, type: { tensor: { element: elementTypes[type].code } } };
+function declaration(name: string, type: ElementType, shape?: Shape) {
+  const dimensions = shape?.map((length) => (typeof length === 'string' ? { name: length } : { length }));
+  return { name, type: { tensor: { element: elementTypes[type].code, shape: dimensions && { dimensions } } } };
 }

@@ -1,16 +1,24 @@
 import { createHash } from 'node:crypto';
 import { v1 } from '../../proto/contract.js';
+import type { Backend } from '../backend.js';
 import type { ModelFacts } from '../hub/model-facts.js';
 
-/** The answer to Describe. The model's name is no part of the fingerprint, since hosts may mount it in other places. */
+/** Where release 0.1.0 capped the default context. */
+const fingerprintedDefault = 8192;
+
+/**
+ * The answer to Describe. The model's name is no part of the fingerprint, since hosts may mount it in other places. Nor
+ * is a default context, which depends on the worker's memory and release: the gateway serves the shortest in its pool.
+ */
 export function describeModel(
   model: string,
   facts: ModelFacts,
-  maxModelLen: number,
+  { maxModelLen, modelPositions }: Pick<Backend, 'maxModelLen' | 'modelPositions'>,
   logitsProcessors: string[],
   startingWeights: string,
 ): v1.DescribeResponse {
-  const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, maxModelLen, logitsProcessors.toSorted()];
+  const context = modelPositions ? Math.min(modelPositions, fingerprintedDefault) : maxModelLen;
+  const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, context, logitsProcessors.toSorted()];
   const fingerprint = createHash('sha256').update(JSON.stringify(meaning)).digest('hex');
   return new v1.DescribeResponse({ ...facts, model, maxModelLen, logitsProcessors, fingerprint, startingWeights });
 }

@@ -31,23 +31,26 @@ export function createMetrics(sources: MetricSources): SequenceMetrics & { regis
         this.set(read(sources.status()));
       },
     });
-  const total = (name: string, help: string, counter: keyof BackendCounters) =>
+  const total = (name: string, help: string, read: (counters: BackendCounters) => number) =>
     new Counter({
       ...named(name, help),
       collect() {
         this.reset();
-        this.inc(sources.counters()[counter]);
+        this.inc(read(sources.counters()));
       },
     });
 
   gauge('slots', 'Sequences that can run at once.', (status) => status.slots);
-  gauge('running_sequences', 'Sequences that hold a slot.', (status) => status.running);
-  gauge('queued_sequences', 'Sequences that wait for a slot.', (status) => status.queued);
+  gauge('running_sequences', 'Sequences that have been admitted.', (status) => status.running);
+  gauge('queued_sequences', 'Sequences that wait to be admitted.', (status) => status.queued);
+  gauge('kv_cache_tokens', 'Tokens that the KV cache fits.', (status) => status.cache?.capacityTokens ?? 0);
+  gauge('kv_cache_used_tokens', 'Of those, what running sequences hold.', (status) => status.cache?.usedTokens ?? 0);
   gauge('epoch', 'The epoch of the last fleet state that was applied.', (status) => status.state.epoch);
-  total('steps_total', 'Model steps.', 'steps');
-  total('prompt_tokens_total', 'Prompt tokens, cached or not.', 'promptTokens');
-  total('cached_tokens_total', 'Prompt tokens that came from the prefix cache.', 'cachedTokens');
-  total('output_tokens_total', 'Sampled tokens.', 'outputTokens');
+  total('steps_total', 'Model steps.', ({ steps }) => steps);
+  total('prompt_tokens_total', 'Prompt tokens, cached or not.', ({ promptTokens }) => promptTokens);
+  total('cached_tokens_total', 'Prompt tokens that came from the prefix cache.', ({ cachedTokens }) => cachedTokens);
+  total('output_tokens_total', 'Sampled tokens.', ({ outputTokens }) => outputTokens);
+  total('preemptions_total', 'Times that a sequence gave up its blocks.', ({ cache }) => cache?.preemptions ?? 0);
   return {
     registry,
     queueTime: seconds('queue_time_seconds', "From a sequence's arrival to its first step."),

@@ -6,7 +6,7 @@ import type { GatewayStream } from './gateway-stream.js';
 import { RequestRecord, type SequenceObserver, type SequenceRecord } from './request-record.js';
 
 export interface QueueLimits {
-  /** Sequences beyond those that the slots hold. */
+  /** Sequences beyond those that can run at once. */
   maxQueuedRequests: number;
   maxQueuedTokens: number;
 }
@@ -32,7 +32,7 @@ export function errorUpdate(attempt: number, start: number, refusal: Refusal): v
  * streams that they belong to. It emits `change` when the load may have fallen.
  */
 export class SequenceTable extends EventEmitter<{ change: [] }> {
-  /** Sequences that hold a slot, as the backend last reported. */
+  /** Sequences that are running, as the backend last reported. */
   running = 0;
   private readonly entries = new Map<number, Entry>();
   private lastId = 0;

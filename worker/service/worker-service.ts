@@ -61,6 +61,7 @@ export class WorkerService {
       device: backend.device,
       heartbeatMs,
       outputAsPrompt: backend.outputAsPrompt,
+      cache: backend.counters().cache,
     });
   }
 

@@ -12,7 +12,7 @@ const config = readModelConfig(tinyCheckpoint());
 function readAll(folder, against = config) {
   return [...openWeights(folder, against)].map(([name, weight]) => {
     const bytes = Buffer.alloc(byteLength(weight));
-    weight.fill(bytes);
+    weight.read(bytes, 0);
     return [name, bytes.toString('base64')];
   });
 }
@@ -37,7 +37,7 @@ t.test('an unsupported architecture or setting is named', async (t) => {
     [{ model_type: 'gpt2' }, /model_type: "gpt2" is not supported/],
     [{ architectures: ['LlamaForSequenceClassification'] }, /LlamaForSequenceClassification/],
     [{ hidden_act: 'gelu' }, /hidden_act: "gelu"/],
-    [{ rope_scaling: { type: 'yarn', factor: 4 } }, /rope_scaling.type: "yarn"/],
+    [{ rope_scaling: { type: 'linear', factor: 4 } }, /rope_scaling.type: "linear"/],
     [{ rope_parameters: { rope_type: 'dynamic' } }, /rope_parameters.rope_type: "dynamic"/],
     [{ rope_scaling: { rope_type: 'llama3', factor: 8 } }, /low_freq_factor/],
     [{ partial_rotary_factor: 0.5 }, /partial_rotary_factor/],
@@ -48,6 +48,22 @@ t.test('an unsupported architecture or setting is named', async (t) => {
   ]) {
     t.throws(() => readModelConfig(tinyCheckpoint({ config: overrides })), message);
   }
+});
+
+t.test('a key that is left out has the default of its architecture, and a null switches it off', async (t) => {
+  const read = (architecture, config) => readModelConfig(tinyCheckpoint({ architecture, config }));
+  t.same(read('mistral', { sliding_window: undefined }).windows, [4096, 4096]);
+  t.equal(read('mistral', { sliding_window: null }).windows, undefined);
+  t.equal(read('qwen2', { sliding_window: 9, max_window_layers: 0 }).windows, undefined);
+  const omitted = { rope_theta: undefined, tie_word_embeddings: undefined, no_rope_layer_interval: undefined };
+  t.match(read('smollm3', { ...omitted, num_hidden_layers: 8 }), {
+    ropeTheta: 2e6,
+    tiedEmbeddings: true,
+    unrotatedLayers: [3, 7],
+  });
+  const yarn = { type: 'yarn', factor: 4, original_max_position_embeddings: 512 };
+  t.equal(read('qwen3', { rope_scaling: yarn }).maxPositions, 2048);
+  t.throws(() => checkSameModel(tinyCheckpoint({ architecture: 'mistral' }), config), /windows is \[70,70\], not none/);
 });
 
 t.test('one file, shards, and shards without an index hold the same weights', async (t) => {
@@ -119,5 +135,11 @@ t.test('a tensor that does not fit the model is named', async (t) => {
     const ending = (bits) => edited({ dtype }, (bytes) => bytes.writeUInt16LE(bits, bytes.length - 2));
     t.throws(() => readAll(ending(infinity)), /lm_head.weight .* non-finite/);
     t.doesNotThrow(() => readAll(ending(largest)));
+    if (dtype === 'F32') continue;
+    const inLowHalf = edited({ dtype }, (bytes) => bytes.writeUInt16LE(infinity, bytes.length - 4));
+    t.throws(() => readAll(inLowHalf), /non-finite/);
+    const odd = { dtype, config: { hidden_size: 63, vocab_size: 301 } };
+    const inOddEnd = edited(odd, (bytes) => bytes.writeUInt16LE(infinity, bytes.length - 2));
+    t.throws(() => readAll(inOddEnd, readModelConfig(inOddEnd)), /non-finite/);
   }
 });

@@ -3,6 +3,7 @@ import { doctor } from '#worker/doctor/doctor.js';
 import { selfCheck } from '#worker/doctor/self-check.js';
 import { Cpu } from '#worker/onnx/cpu.js';
 import { Runtime } from '#worker/onnx/runtime.js';
+import { cpuOperators } from '../../support/real-engine.js';
 
 const runtime = new Runtime({ threads: 1 });
 const failures = (...given) => selfCheck(runtime, ...given).flatMap(({ name, passed }) => (passed ? [] : name));
@@ -19,18 +20,11 @@ t.test('the doctor says what is missing and how to get it, and checks the CPU', 
   t.throws(() => doctor({ device: 'cuda' }, () => {}), /Cannot use cuda/);
 });
 
-t.test("the 16-bit graph and cache that CUDA uses pass, on the CPU's float16 kernels", async (t) => {
-  for (const qkNorm of [true, false]) {
-    const config = { heads: 6, kvHeads: 2, headSize: 32, qkNorm };
-    t.same(failures(new Cpu(), { precision: 'float16', config }), []);
-  }
-});
-
 t.test('a device that copies wrongly fails', async (t) => {
   class ShortCopies extends Cpu {
-    copy(copies) {
-      super.copy(copies.map((copy) => ({ ...copy, rows: 1 })));
+    copyWithin(buffers, copies) {
+      super.copyWithin(buffers.slice(1), copies);
     }
   }
-  t.same(failures(new ShortCopies(), { precision: 'float32' }), ['prefix copy', 'ragged decode']);
+  t.same(failures(new ShortCopies(), { operators: cpuOperators() }), ['prefix copy', 'ragged decode']);
 });

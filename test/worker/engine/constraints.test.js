@@ -21,7 +21,7 @@ for (const [kind, answer] of Object.entries({ 'at once': (value) => value, later
     const client = engineWith(({ length }) => answer({ bias: new Map([[length, 1]]), complete: length === 4 }));
     const record = await client.generate({ ...constrained, outputIds: [1] });
     t.match(record, { finishReason: FINISH_REASON_STOP, tokenIds: { length: 4 } });
-    const biased = client.runner.runs.filter(Array.isArray).flatMap(([{ row }]) => [...row.restriction.bias.keys()]);
+    const biased = client.runner.runs.flatMap(([{ row }]) => [...(row?.restriction.bias.keys() ?? [])]);
     t.same(biased, [1, 2, 3]);
     t.equal(client.disposed, 1);
   });

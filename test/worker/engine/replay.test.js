@@ -1,15 +1,6 @@
-import koffi from 'koffi';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { embeddingName, openWeights } from '#worker/checkpoint/weights.js';
-import { FloatLayers } from '#worker/model/layers.js';
-import { modelGraph } from '#worker/model/model-graph.js';
-import { Runner } from '#worker/model/runner.js';
-import { Cpu } from '#worker/onnx/cpu.js';
-import { Runtime } from '#worker/onnx/runtime.js';
-import { largestGap, localEngine, tokens } from '../../support/engine-client.js';
-import { inProcessEngine } from '../../support/simulated-engine.js';
+import { localEngine, tokens } from '../../support/engine-client.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const settings = { seed: 42, temperature: 0.9, topP: 0.95, repetitionPenalty: 1.2, frequencyPenalty: 0.2 };
@@ -23,10 +14,10 @@ const crowd = Array.from({ length: 31 }, (_, seed) => ({
 
 function assertReplay(t, record, expected, message) {
   t.same(record.tokenIds, expected.tokenIds, message);
-  t.ok(largestGap(record.logprobs, expected.logprobs.slice(-record.logprobs.length)) < 1e-4);
+  t.same(record.logprobs, expected.logprobs.slice(-record.logprobs.length));
 }
 
-for (const architecture of ['llama', 'qwen2', 'qwen3']) {
+for (const architecture of ['llama', 'qwen2', 'qwen3', 'mistral', 'smollm3']) {
   t.test(`a seeded request on ${architecture} gives the same IDs wherever it runs`, async (t) => {
     const folder = tinyCheckpoint({ architecture, tied: architecture === 'qwen2', dtype: 'BF16' });
     const [client, other] = await Promise.all([localEngine(folder), localEngine(folder, { maxNumSeqs: 3 })]);
@@ -41,7 +32,7 @@ for (const architecture of ['llama', 'qwen2', 'qwen3']) {
     for (const engine of [client, other]) {
       await engine.target.flushCache();
       const records = await Promise.all(crowd.toSpliced(20, 0, request).map((each) => engine.generate(each)));
-      assertReplay(t, records[20], alone, `among 31 others in ${engine.target.slots} slots`);
+      assertReplay(t, records[20], alone, `among 31 others with ${engine.target.slots} at once`);
     }
     const resumed = await other.generate({ ...request, cacheSalt: 'new', outputIds: alone.tokenIds.slice(0, 17) });
     assertReplay(t, resumed, alone, 'continued on another worker');
@@ -61,9 +52,9 @@ t.test('prompt scores are the logprobs of generation, the same on a cache hit, u
 
   const part = await client.generate({ ...scoring, scoreFrom: 200 });
   t.match(part, { tokenIds: { length: 0 }, cachedTokens: 199, finishReason: v1.FinishReason.FINISH_REASON_LENGTH });
-  t.ok(largestGap(part.scores, generated.logprobs) < 1e-4);
+  t.same(part.scores, generated.logprobs);
   const best = (tops) => tops.flatMap(({ logprobs }) => logprobs);
-  t.ok(largestGap(best(part.scoreTops), best(generated.topLogprobs)) < 1e-4);
+  t.same(best(part.scoreTops), best(generated.topLogprobs));
   t.same(
     part.ranks.map((rank) => (rank <= 3 ? rank : 0)),
     part.scoreTops.map((top, at) => top.tokenIds.indexOf(generated.tokenIds[at]) + 1),
@@ -76,46 +67,43 @@ t.test('prompt scores are the logprobs of generation, the same on a cache hit, u
   t.match(await client.generate({ promptIds: [5], maxTokens: 0, scoreFrom: 1 }), { scores: { length: 0 } });
 });
 
-t.test('NaN in a slot, fresh or recycled, reaches no other sequence', async (t) => {
-  const folder = tinyCheckpoint();
-  const reference = await localEngine(folder);
-  t.teardown(() => reference.target.close());
-  const poison = 255;
-  const allowedTokenIds = [...Array(poison).keys()];
-  const healthy = [request, ...crowd.slice(0, 8)].map((each) => ({ ...each, allowedTokenIds }));
-  const expected = await Promise.all(healthy.map((each) => reference.generate(each)));
+t.test('a client that resends the prompt with part of its output gets the rest of the same sample', async (t) => {
+  const client = await localEngine(tinyCheckpoint());
+  t.teardown(() => client.target.close());
+  const asked = { promptIds: tokens(1, 9), seed: 5, temperature: 3, maxTokens: 40 };
+  const whole = await client.generate(asked);
+  const rest = await client.generate({
+    ...asked,
+    promptIds: [...asked.promptIds, ...whole.tokenIds.slice(0, 15)],
+    maxTokens: 25,
+  });
+  t.same(rest.tokenIds, whole.tokenIds.slice(15));
+  t.same(rest.logprobs, whole.logprobs.slice(15));
+});
 
-  const config = readModelConfig(folder);
-  const weights = openWeights(folder, config);
-  const embedding = weights.get(embeddingName);
-  const rowBytes = config.hiddenSize * 4;
-  const fill = (bytes) => {
-    embedding.fill(bytes);
-    bytes.fill(0xff, poison * rowBytes, (poison + 1) * rowBytes);
-  };
-  weights.set(embeddingName, { ...embedding, fill });
-  class DirtyCpu extends Cpu {
-    allocate(bytes) {
-      const address = super.allocate(bytes);
-      new Uint8Array(koffi.view(address, bytes)).fill(0xff);
-      return address;
-    }
-  }
-  const runtime = new Runtime({ threads: 1 });
-  const spec = { config, precision: 'float32', capacity: 512 };
-  const runner = new Runner(
-    runtime,
-    new DirtyCpu(),
-    spec,
-    4,
-    runtime.createSession(modelGraph(new FloatLayers(spec, weights))),
-  );
-  const client = inProcessEngine({ runner, chunkTokens: 70 });
+t.test('penalties, min_tokens, forced tokens and a grammar give the same IDs under pressure as alone', async (t) => {
+  const folder = tinyCheckpoint({ config: { max_position_embeddings: 640 } });
+  // Room for one context, at 512 bytes a token.
+  const [roomy, tight] = await Promise.all([localEngine(folder), localEngine(folder, { kvMemory: 640 * 512 })]);
+  t.teardown(() => Promise.all([roomy.target.close(), tight.target.close()]));
+  const grammar = new v1.Grammar({ kind: v1.GrammarKind.GRAMMAR_KIND_REGEX, source: '([a-f]{3}-[0-9]{2} ){400}' });
+  const alone = [];
+  const requests = [
+    { presencePenalty: 0.7, frequencyPenalty: 0.4, repetitionPenalty: 1.3 },
+    { minTokens: 380, stopTokenIds: tokens(9, 40) },
+    { forcedTokenIds: tokens(8, 350) },
+    { grammar },
+  ].map((fields, seed) => ({ promptIds: tokens(seed, 20), maxTokens: 400, seed, ...fields }));
+  for (const each of requests) alone.push(await roomy.generate(each));
 
-  const poisoned = (scoreFrom) => client.generate({ promptIds: request.promptIds.with(3, poison), scoreFrom });
-  const runs = healthy.map((each, index) => Promise.all([poisoned(index % 2 || undefined), client.generate(each)]));
-  for (const [index, [failed, record]] of (await Promise.all(runs)).entries()) {
-    t.match(failed, { tokenIds: { length: 0 }, error: { code: v1.ErrorCode.ERROR_CODE_INTERNAL, message: /NaN/ } });
-    assertReplay(t, record, expected[index], 'beside and after a sequence that failed');
+  for (const [at, each] of requests.entries()) {
+    const before = tight.target.counters().cache.preemptions;
+    // A grammar takes a while to compile, so the rival must not start first.
+    const record = tight.submit(each);
+    await tight.until(() => record.started);
+    const rival = tight.submit({ promptIds: tokens(20 + at, 30), maxTokens: 500, priority: -1 });
+    await Promise.all([record.done, rival.done]);
+    t.ok(tight.target.counters().cache.preemptions > before && record.tokenIds.length > 380);
+    assertReplay(t, record, alone[at], Object.keys(each).at(-1));
   }
 });

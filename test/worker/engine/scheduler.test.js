@@ -7,8 +7,9 @@ import { Queue } from '#worker/engine/queue.js';
 import { tokens } from '../../support/engine-client.js';
 import { cellAfter, inProcessEngine, SimulatedRunner } from '../../support/simulated-engine.js';
 
-const { PAUSE_MODE_KEEP } = v1.PauseMode;
-const prefilled = ({ runner }) => runner.runs.reduce((sum, run) => sum + (run.tokenIds?.length ?? 0), 0);
+const { PAUSE_MODE_KEEP, PAUSE_MODE_WAIT } = v1.PauseMode;
+const computed = ({ runner }) => runner.runs.flat().reduce((sum, { tokens }) => sum + tokens.length, 0);
+const finish = (records) => Promise.all(records.map(({ done }) => done));
 
 t.test('the queue gives its items in order, whatever is added and deleted', async (t) => {
   const property = fc.property(fc.array(fc.nat(40), { size: 'large' }), (toggled) => {
@@ -26,10 +27,10 @@ t.test('the queue gives its items in order, whatever is added and deleted', asyn
 t.test('under any traffic and control, each token and score is that of its own text and weights', async (t) => {
   const submit = fc.record({
     text: fc.nat(2),
-    shared: fc.integer({ min: 1, max: 70 }),
-    tail: fc.array(fc.nat(2), { maxLength: 40, size: 'max' }),
+    shared: fc.integer({ min: 1, max: 50 }),
+    tail: fc.array(fc.nat(2), { maxLength: 24, size: 'max' }),
     outputIds: fc.array(fc.nat(1), { maxLength: 3 }),
-    budget: fc.nat(12),
+    budget: fc.nat(48),
     choices: fc.integer({ min: 1, max: 4 }),
     priority: fc.integer({ min: -1, max: 1 }),
     cacheSalt: fc.constantFrom('', '', 'other'),
@@ -45,10 +46,18 @@ t.test('under any traffic and control, each token and score is that of its own t
     fc.record({ flush: fc.constant(true) }),
     fc.record({ pause: fc.constantFrom(0, 0, 0, 1, 2, 3, 4), update: fc.boolean() }),
   );
-  let checked = 0;
+  // The longest sequence has 125 tokens, and the smallest cache holds just that.
+  const sizes = fc.record({
+    sequences: fc.integer({ min: 1, max: 12 }),
+    blockSize: fc.constantFrom(1, 2, 5, 16),
+    room: fc.constantFrom(125, 125, 160, 1000),
+    headroomTokens: fc.constantFrom(0, 0, 4),
+    pureDecode: fc.boolean(),
+  });
+  let [checked, preemptions] = [0, 0];
 
-  async function play(slots, actions) {
-    const client = inProcessEngine({ slots });
+  async function play({ room, ...limits }, actions) {
+    const client = inProcessEngine({ ...limits, blocks: Math.ceil(room / limits.blockSize) });
     const { target: engine, runner } = client;
     const records = [];
     const apply = (pause, update) => {
@@ -72,12 +81,15 @@ t.test('under any traffic and control, each token and score is that of its own t
       if (flush) engine.flushCache();
       if (pause !== undefined) apply(pause, update);
       for (let count = 0; count < turns; count++) await turn();
-      assert(client.load.running <= slots);
+      assert(client.load.running <= limits.sequences);
+      client.scheduler.audit();
     }
     apply(0, false);
     await Promise.all(records.flatMap(({ cancelled, done }) => (cancelled ? [] : done)));
     await client.until(() => client.load.running + client.load.queued === 0);
     records.forEach(check);
+    client.scheduler.audit();
+    preemptions += client.scheduler.cacheStatus().preemptions;
   }
 
   function check({ asked, tokenIds, logprobs, versions, scores, mixedFrom = Infinity, ...record }) {
@@ -97,8 +109,9 @@ t.test('under any traffic and control, each token and score is that of its own t
   }
 
   const actions = fc.array(action, { maxLength: 40, size: 'max' });
-  await fc.assert(fc.asyncProperty(fc.integer({ min: 1, max: 12 }), actions, play), { seed: 1, numRuns: 300 });
+  await fc.assert(fc.asyncProperty(sizes, actions, play), { seed: 1, numRuns: 300 });
   t.ok(checked > 10_000, `${checked} tokens`);
+  t.ok(preemptions > 200, `${preemptions} preemptions`);
 });
 
 t.test('gathered tokens go out first, when enough, on an abort and at the finish', async (t) => {
@@ -116,13 +129,15 @@ t.test('gathered tokens go out first, when enough, on an abort and at the finish
 });
 
 t.test('a group prefills its prompt once, as choices or as interleaved requests', async (t) => {
-  const client = inProcessEngine({ slots: 24 });
+  const client = inProcessEngine({ sequences: 24 });
   const [first, second, third] = [1, 2, 3].map((seed) => [seed, ...tokens(seed, 99)]);
   const records = client.submit({ promptIds: first, choices: 8 });
   for (let index = 0; index < 16; index++) records.push(client.submit({ promptIds: index % 2 ? third : second }));
-  await Promise.all(records.map(({ done }) => done));
-  t.equal(prefilled(client), 3 * 99);
+  await finish(records);
+  t.equal(computed(client), 3 * 99 + 24 * 16);
   t.equal(records.filter(({ cachedTokens }) => cachedTokens === 99).length, 21);
+  const firstBlocks = client.runner.runs.find(({ length }) => length === 24).map(({ blocks }) => blocks[0]);
+  t.equal(firstBlocks.filter((block, at) => block !== firstBlocks[at - 1]).length, 3, 'siblings lie side by side');
 });
 
 t.test('prefixes survive other conversations, but not another salt or a flush', async (t) => {
@@ -138,7 +153,7 @@ t.test('prefixes survive other conversations, but not another salt or a flush', 
 });
 
 t.test('a lower priority value goes first, then an earlier arrival', async (t) => {
-  const client = inProcessEngine({ slots: 1 });
+  const client = inProcessEngine({ sequences: 1 });
   const order = [];
   const submit = (priority, index) => client.generate({ promptIds: [1], priority }).then(() => order.push(index));
   await Promise.all([0, 5, -3, 0, -3].map(submit));
@@ -150,24 +165,115 @@ t.test('a long prefill lets others decode, and ends within a step of its cancell
   const decoding = client.submit({ promptIds: [1], maxTokens: 1000 });
   const long = client.submit({ promptIds: tokens(1, 5000) });
   await client.until(() => decoding.tokenIds.length === 5);
-  const before = prefilled(client);
+  const before = computed(client) - decoding.tokenIds.length;
   t.ok(before > 0 && before < 500);
   client.target.cancel([long.attempt]);
   await decoding.done;
-  t.equal(prefilled(client), before);
+  t.equal(computed(client) - decoding.tokenIds.length, before);
   t.notOk(long.finishReason);
 });
 
-t.test('the last sequences move down, so that a decode step covers few idle slots', async (t) => {
-  const client = inProcessEngine({ slots: 32 });
-  const budgets = Array.from({ length: 32 }, (_, index) => (index % 16 === 15 ? 60 : 20));
-  await Promise.all(budgets.map((maxTokens) => client.generate({ promptIds: [1], maxTokens })));
-  t.equal(client.runner.runs[10].length, 32);
-  t.equal(client.runner.runs[21].length, 2);
+t.test('a prompt of five chunks, sent twice, has all but one token cached', async (t) => {
+  const client = inProcessEngine();
+  for (const expected of [0, 79]) t.equal((await client.generate({ promptIds: tokens(1, 80) })).cachedTokens, expected);
 });
 
-t.test('a drain hands back what has no slot, and lets the rest finish', async (t) => {
-  const client = inProcessEngine({ slots: 1 });
+t.test("each turn finds its episode's earlier tokens cached, but for the last one sampled", async (t) => {
+  const client = inProcessEngine({ sequences: 5 });
+  const playEpisode = async (seed) => {
+    let history = [];
+    for (let turn = 0; turn < 6; turn++) {
+      const promptIds = [...history, 3 + seed, ...tokens(seed + turn, (7 * seed + 5 * turn) % 23)];
+      const { cachedTokens, tokenIds } = await client.generate({ promptIds, maxTokens: 1 + ((seed + 3 * turn) % 17) });
+      assert.equal(cachedTokens, Math.max(history.length - 1, 0));
+      history = [...promptIds, ...tokenIds];
+    }
+  };
+  await t.resolves(Promise.all([...Array(24).keys()].map(playEpisode)));
+});
+
+t.test('a full cache evicts what was used longest ago, from its end', async (t) => {
+  const client = inProcessEngine({ blocks: 8 });
+  const cached = async (seed, length = 24) =>
+    (await client.generate({ promptIds: [seed, ...tokens(seed, length)], maxTokens: 0 })).cachedTokens;
+  t.same([await cached(1, 23), await cached(2, 23), await cached(1, 23)], [0, 0, 23]);
+  await cached(3, 23);
+  t.equal(await cached(1, 23), 23);
+  t.equal(await cached(2, 23), 16);
+});
+
+t.test('when blocks run out, the last by priority and arrival gives way, and loses nothing', async (t) => {
+  const asked = [0, 1, 0].map((priority, seed) => ({ promptIds: [3 + seed], maxTokens: 40, priority }));
+  const [client, roomy] = [inProcessEngine({ blocks: 10 }), inProcessEngine()];
+  const records = asked.map((each) => client.submit(each));
+  await client.until(() => client.counters?.cache.preemptions === 1);
+  t.match(client.counters.cache, { capacityTokens: 80, usedTokens: 64 });
+  await records[0].done;
+  t.equal(records[1].tokenIds.length, 24);
+  for (const [at, { logprobs, cachedTokens }] of (await finish(records)).entries()) {
+    t.same({ logprobs, cachedTokens }, { logprobs: (await roomy.generate(asked[at])).logprobs, cachedTokens: 0 });
+  }
+  await client.until(() => client.counters.cache.usedTokens === 0);
+});
+
+t.test('with headroom, what would be preempted waits instead', async (t) => {
+  const client = inProcessEngine({ blocks: 10, headroomTokens: 40 });
+  await finish([3, 4, 5, 6].map((id) => client.submit({ promptIds: [id], maxTokens: 39 })));
+  t.equal(client.counters.cache.preemptions, 0);
+  t.equal(Math.max(...client.runner.runs.map(({ length }) => length)), 2);
+});
+
+t.test('a prompt that is preempted while it is scored has every position scored once', async (t) => {
+  const client = inProcessEngine({ blocks: 14, scoredTokens: 2 });
+  const promptIds = tokens(1, 90);
+  const others = [3, 4].map((id) => client.submit({ promptIds: [id], maxTokens: 40 }));
+  const [{ scores }] = await finish([client.submit({ promptIds, scoreFrom: 1, maxTokens: 0 }), ...others]);
+  t.ok(client.counters.cache.preemptions > 0);
+  t.same(
+    scores,
+    promptIds.slice(1).map((_, at) => SimulatedRunner.score(promptIds.slice(0, at + 2), 0)),
+  );
+  t.same(
+    client.runner.runs.flat().flatMap(({ scoring }) => scoring?.targets ?? []),
+    promptIds.slice(1),
+  );
+});
+
+for (const [name, begin] of Object.entries({
+  'a pause that waits': (engine) => engine.apply({ pause: PAUSE_MODE_WAIT, weightVersion: '0' }, false),
+  'a drain': (engine) => engine.drain(),
+})) {
+  t.test(`${name} lets preempted sequences finish too`, async (t) => {
+    const client = inProcessEngine({ blocks: 6 });
+    const records = [3, 4].map((id) => client.submit({ promptIds: [id], maxTokens: 40 }));
+    await client.until(() => client.counters?.cache.preemptions === 1);
+    t.equal(client.load.running, 2);
+    begin(client.target);
+    t.match(await finish(records), Array(2).fill({ tokenIds: { length: 40 }, error: undefined }));
+  });
+}
+
+t.test('a device that asks for pure decode steps gets them, in turns with prefill', async (t) => {
+  const client = inProcessEngine({ pureDecode: true });
+  await finish([
+    client.submit({ promptIds: [3], maxTokens: 6 }),
+    client.submit({ promptIds: tokens(1, 48), maxTokens: 2 }),
+  ]);
+  const lengths = client.runner.runs.map((tasks) => tasks.map(({ tokens }) => tokens.length).join('+'));
+  t.same(lengths, ['16', '1', '16', '1', '16', '1+1', '1', '1', '1']);
+});
+
+t.test('the audit finds a block that is held by nobody', async (t) => {
+  const client = inProcessEngine();
+  const record = client.submit({ promptIds: tokens(1, 20), maxTokens: 50 });
+  await client.until(() => record.tokenIds.length > 0);
+  client.runner.runs.at(-1)[0].sequence.table.blocks.shift();
+  client.target.cancel([record.attempt]);
+  t.throws(() => client.scheduler.audit(), /block 0 has 0 holders, not 1/);
+});
+
+t.test('a drain hands back what is queued, and lets the rest finish', async (t) => {
+  const client = inProcessEngine({ sequences: 1 });
   const [running, queued] = client.submit({ promptIds: [1], choices: 2 });
   await client.until(() => running.started);
   client.target.drain();

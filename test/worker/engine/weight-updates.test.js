@@ -159,16 +159,17 @@ t.test('a stage that is not taken expires, and goes before another is loaded', a
   const [closed, closedAtLoad] = [[], []];
   const load = async (folder) => {
     closedAtLoad.push(closed.join());
-    return { close: () => closed.push(folder) };
+    return folder;
   };
-  const staged = new StagedWeights(load);
+  const free = (weights) => closed.push(weights);
+  const staged = new StagedWeights(load, free);
   for (const digest of ['a', 'a', 'b']) await staged.stage(digest, digest);
   t.equal(staged.take('a'), undefined);
   await Promise.all([staged.stage('c', 'c'), staged.close()]);
   t.same(closedAtLoad, ['', 'a', 'a,b']);
   t.same(closed, ['a', 'b', 'c']);
 
-  const brief = new StagedWeights(load, 1);
+  const brief = new StagedWeights(load, free, 1);
   await brief.stage('d', 'd');
   await until(() => closed.includes('d'));
   t.equal(brief.take('d'), undefined);

@@ -26,7 +26,15 @@ function sample(cases, using = sampler) {
     for (const id of outputIds) counts.set(id, (counts.get(id) ?? 0) + 1);
     const resolved = sampling(settings);
     const { choiceIndex = 0, position = outputIds.length } = key;
-    return { sampling: resolved, seed: resolved.seed, choiceIndex, position, restriction, counts };
+    return {
+      sampling: resolved,
+      seed: resolved.seed,
+      choiceIndex,
+      position,
+      outputLength: outputIds.length,
+      restriction,
+      counts,
+    };
   });
   const { length } = cases[0].logits;
   const logits = new Float32Array(cases.length * length);
@@ -186,7 +194,9 @@ t.test("raw mode and scoring give the model's own logprobs", async (t) => {
   t.equal(processed.top.tokenIds.length, 3);
   assertSameDistribution(unprocessed, raw);
 
-  const [scored] = sampler.score(hostTensor(Float32Array.from(logits), [1, V]), [order[4]], 2);
+  const [scored] = sampler.score(hostTensor(Float32Array.from(logits), [1, V]), [
+    { row: 0, tokenId: order[4], alternatives: 2 },
+  ]);
   t.match(scored, { rank: 5, top: { tokenIds: order.slice(0, 2) } });
   t.ok(Math.abs(scored.logprob - raw[order[4]]) < 1e-5);
 });

@@ -7,7 +7,7 @@ import { describeModel } from '#worker/service/describe-model.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const describe = async (folder, maxModelLen = 512, plugins = []) =>
-  describeModel(folder, await readModelFacts(folder), maxModelLen, plugins, weightsDigest(folder));
+  describeModel(folder, await readModelFacts(folder), { maxModelLen }, plugins, weightsDigest(folder));
 
 t.test("EOS tokens come from all three files, the tokenizer's first", async (t) => {
   const folder = tinyCheckpoint({
@@ -55,6 +55,19 @@ t.test(
     }
   },
 );
+
+t.test('a worker with the default context can join the pool of release 0.1.0, which gave these values', async (t) => {
+  const facts = await readModelFacts(tinyCheckpoint());
+  for (const maxModelLen of [4096, 32_768]) {
+    t.match(describeModel('', facts, { maxModelLen, modelPositions: 32_768 }, [], '').fingerprint, /^9be570b220058d6f/);
+  }
+  const digest = (architecture) =>
+    weightsDigest(tinyCheckpoint({ architecture, llama3Rope: architecture === 'llama' }));
+  t.same(
+    ['llama', 'qwen2', 'qwen3'].map((architecture) => digest(architecture).slice(0, 16)),
+    ['90650be422a09060', '4d59ea89db702d25', '0c2533c26b56f7bf'],
+  );
+});
 
 t.test('a missing or truncated file is named', async (t) => {
   const folder = tinyCheckpoint();

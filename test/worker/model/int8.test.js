@@ -1,15 +1,12 @@
 import t from 'tap';
-import { FloatLayers } from '#worker/model/layers.js';
-import { Runtime } from '#worker/onnx/runtime.js';
-import { column, hostTensor } from '#worker/onnx/tensor.js';
-import { largestGap, localEngine, tokens } from '../../support/engine-client.js';
+import { localEngine, tokens } from '../../support/engine-client.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const request = { promptIds: tokens(0, 90), maxTokens: 40, seed: 3, scoreFrom: 1 };
 const meanGap = (a, b) => a.reduce((sum, value, at) => sum + Math.abs(value - b[at]), 0) / a.length;
 
 for (const [architecture, config] of [
-  // Widths that the rotation's blocks do not divide, and enough layers for one to stay in float32.
+  // Widths that the groups of weights do not divide.
   ['llama', { hidden_size: 72, intermediate_size: 100, num_hidden_layers: 5, attention_bias: true, mlp_bias: true }],
   ['qwen3', { vocab_size: 25_000, tie_word_embeddings: true }],
 ]) {
@@ -28,18 +25,6 @@ for (const [architecture, config] of [
     }));
     const records = await Promise.all(others.toSpliced(7, 0, request).map((each) => quantized.generate(each)));
     t.same(records[7].tokenIds, alone.tokenIds);
-    t.ok(largestGap(records[7].logprobs, alone.logprobs) < 1e-5);
+    t.same(records[7].logprobs, alone.logprobs);
   });
 }
-
-t.test('a product that is computed in pieces puts each output in its place', async (t) => {
-  const outputs = 25_000;
-  const values = Float32Array.from({ length: outputs }, (_, row) => row);
-  const weight = { type: 'float32', shape: [outputs, 1], fill: (bytes) => bytes.set(new Uint8Array(values.buffer)) };
-  const layers = new FloatLayers({ precision: 'float32' }, new Map([['wide.weight', weight]]));
-  const { graph } = layers;
-  graph.output('y', 'float32', layers.project(graph.input('x', 'float32'), ['wide']));
-  const y = hostTensor(new Float32Array(2 * outputs), [2, outputs]);
-  new Runtime({ threads: 1 }).createSession(graph).run({ x: column([1, -2]) }, { y });
-  t.equal(largestGap(y.data, [...values, ...values.map((value) => -2 * value)]), 0);
-});

@@ -1,0 +1,24 @@
+/** The real model on the calling thread, for tests that steer it step by step or reach into its memory. */
+import { readModelConfig } from '#worker/checkpoint/config.js';
+import { openWeights } from '#worker/checkpoint/weights.js';
+import { Decoder } from '#worker/model/decoder.js';
+import { packWeights } from '#worker/model/packing.js';
+import { Runner } from '#worker/model/runner.js';
+import { Sampler } from '#worker/model/sampler.js';
+import { Cpu } from '#worker/onnx/cpu.js';
+import { chooseOperators } from '#worker/operators/choose-operators.js';
+
+/** `options` are the worker's `operators` and `quantize`. */
+export const cpuOperators = (options = {}) => chooseOperators(new Cpu(), 'float32', options).operators;
+
+/** `edit` may change the map of weights before they are packed. */
+export function realModel(runtime, folder, { operators = cpuOperators(), device = new Cpu(), edit, ...sizes } = {}) {
+  const config = readModelConfig(folder);
+  const { context = config.maxPositions, blocks = 64, sequences = 32 } = sizes;
+  const decoder = new Decoder(runtime, device, { config, operators }, { context, blocks, rows: sequences + context });
+  const weights = openWeights(folder, config);
+  edit?.(weights);
+  decoder.setWeights(packWeights(decoder.layout, weights));
+  const sampler = new Sampler(runtime, device, config.vocabSize, sequences);
+  return { config, decoder, runner: new Runner(decoder, sampler) };
+}

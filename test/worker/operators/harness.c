@@ -1,0 +1,122 @@
+// Runs the operators without onnxruntime, on seeded inputs, and prints a digest and the sum of each result.
+#include "kernel.h"
+#include "matrix.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+size_t matrix_bytes(const Matrix *matrix);
+void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows);
+typedef Status Operator(const Kernel *kernel, void *context);
+Operator embed, linear, attention;
+
+typedef struct {
+  Input inputs[11], outputs[2];
+} Call;
+
+static void *allocate(size_t bytes) {
+  static char memory[1 << 25] __attribute__((aligned(64)));
+  static size_t used;
+  used += pieces(bytes, 64) * 64;
+  if (used > sizeof memory) abort();
+  return memory + used - pieces(bytes, 64) * 64;
+}
+
+static Status get_input(void *call, size_t index, void **value) {
+  Input *found = &((Call *)call)->inputs[index];
+  *value = found->data ? found : NULL;
+  return NULL;
+}
+
+static Status get_output(void *call, size_t index, const int64_t *shape, size_t rank, void **value) {
+  size_t length = (size_t)(shape[0] * shape[rank - 1]);
+  *value = &((Call *)call)->outputs[index];
+  *(Input *)*value = (Input){allocate(4 * length), length};
+  return NULL;
+}
+
+static Status get_data(void *value, void **data) {
+  *data = ((Input *)value)->data;
+  return NULL;
+}
+
+static Status get_bytes(void *value, size_t *bytes) {
+  *bytes = 4 * ((Input *)value)->length;
+  return NULL;
+}
+
+static Status in_turn(void *call, void (*task)(void *, size_t), size_t tasks, size_t batches, void *job) {
+  (void)call, (void)batches;
+  for (size_t index = 0; index < tasks; index++) task(job, index);
+  return NULL;
+}
+
+static uint32_t next(void) {
+  static uint32_t state = 1;
+  state = state * 1664525 + 1013904223;
+  return state >> 8;
+}
+
+static Input noise(size_t length) {
+  float *values = allocate(4 * length);
+  for (size_t at = 0; at < length; at++) values[at] = (float)next() / 0x1p23f - 1;
+  return (Input){values, length};
+}
+
+static Input random_matrix(Type type, uint32_t outputs, uint32_t inputs, bool gated) {
+  Matrix header = {.type = type, .outputs = outputs, .inputs = inputs, .gated = gated};
+  Matrix *matrix = memcpy(allocate(matrix_bytes(&header)), &header, sizeof header);
+  size_t rows = (size_t)outputs * (gated ? 2 : 1);
+  void *values = noise(rows * inputs).data;
+  // Both kinds of 16-bit weights stay below 1, and float16's include subnormals.
+  for (size_t at = 0; at < rows * inputs && (type == FLOAT16 || type == BFLOAT16); at++) {
+    ((uint16_t *)values)[at] = (uint16_t)(type == FLOAT16 ? next() & 0xb7ff : (next() & 0x81ff) | 0x3c00);
+  }
+  pack_rows(matrix, 0, rows, type == INT8 ? FLOAT32 : type, values);
+  return (Input){matrix, 0};
+}
+
+static void run(Operator *compute, Call *call) {
+  compute(&(Kernel){get_input, get_output, get_data, get_bytes, in_turn, 2}, call);
+  uint32_t digest = 0;
+  double sum = 0;
+  for (size_t at = 0; at < call->outputs[0].length; at++) {
+    uint32_t bits;
+    memcpy(&bits, (float *)call->outputs[0].data + at, sizeof bits);
+    digest = (digest ^ bits) * 16777619;
+    sum += ((float *)call->outputs[0].data)[at];
+  }
+  printf("%08x %a\n", digest, sum);
+}
+
+int main(void) {
+  enum { INPUTS = 75, OUTPUTS = 45 };
+  for (Type type = FLOAT32; type <= INT8; type++) {
+    for (size_t rows = 1; rows <= 13; rows++) {
+      Call plain = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, false), noise(1)}};
+      plain.inputs[5] = noise(rows * OUTPUTS);
+      run(linear, &plain);
+      Call gated = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, true), {&(float){1e-5f}, 1}}};
+      gated.inputs[3] = noise(INPUTS);
+      gated.inputs[4] = noise((size_t)2 * OUTPUTS);
+      run(linear, &gated);
+    }
+    if (type == INT8) continue;
+    run(embed, &(Call){.inputs = {{(int32_t[]){44, 0, 17}, 3}, random_matrix(type, OUTPUTS, INPUTS, false)}});
+  }
+
+  // Heads, KV heads, head size, window and epsilon. A prefill runs beside two decodes that share a block.
+  float settings[][5] = {{6, 2, 64, 0, 1e-6f}, {7, 1, 16, 70, 1e-6f}, {2, 2, 80, 3, 1e-6f}};
+  for (size_t index = 0; index < 3; index++) {
+    size_t heads = (size_t)settings[index][0], kv_heads = (size_t)settings[index][1], size = (size_t)settings[index][2];
+    Call call = {0};
+    call.inputs[0] = noise(72 * (heads + 2 * kv_heads) * size);
+    for (int cache = 1; cache <= 2; cache++) call.inputs[cache] = noise(kv_heads * size * 64 * 5);
+    call.inputs[3] = (Input){(int32_t[]){0, 70, 71, 72}, 4};
+    call.inputs[4] = (Input){(int32_t[]){30, 100, 64}, 3};
+    call.inputs[5] = (Input){(int32_t[]){4, 0, 1, 3, 1, 2}, 6};
+    call.inputs[6] = (Input){settings[index], 5};
+    for (int table = 7; table <= 8; table++) call.inputs[table] = noise(64 * size);
+    for (int gain = 9; gain <= 10 && index > 0; gain++) call.inputs[gain] = noise(size);
+    run(attention, &call);
+  }
+}

@@ -1,0 +1,94 @@
+// Streams a checkpoint into host memory, a few rows at a time, in the form that the graph's inputs take.
+import { type ModelWeight, type Weights, weightNamed } from '../checkpoint/weights.js';
+import { narrow, widen } from '../onnx/floats.js';
+import { allocateHost, copyBytes, freeHost, type HostMemory } from '../onnx/host-memory.js';
+import { byteLength, type FloatType, type Tensor } from '../onnx/tensor.js';
+import { kernelsOf } from '../operators/cpu-operators.js';
+import { encodeHeader, type Kernels, type MatrixHeader } from '../operators/kernels.js';
+import { type Parameter, stackedShape } from '../operators/operators.js';
+
+/** All that packing must know of a model. It can be sent to another thread. */
+export interface WeightLayout {
+  parameters: ReadonlyMap<string, Parameter>;
+  /** As in `Operators`. */
+  library?: string;
+}
+
+/** A tensor for each parameter, all within `memory`, which whoever holds this must free. */
+export interface PackedWeights {
+  memory: HostMemory;
+  tensors: Record<string, Tensor<bigint>>;
+}
+
+/** Small enough to stay in the processor's cache from the read to the write. */
+const pieceBytes = 2 ** 18;
+const alignment = 256;
+
+interface Target extends Omit<Tensor, 'data'> {
+  header?: Uint32Array;
+  write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
+}
+
+export function packWeights({ parameters, library }: WeightLayout, weights: Weights): PackedWeights {
+  const kernels = kernelsOf(library);
+  let bytes = 0;
+  const plans = [...parameters].map(([name, { tensors, form }]) => {
+    const parts = tensors.map((tensor) => weightNamed(weights, tensor));
+    const target = typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form);
+    const offset = bytes;
+    bytes += Math.ceil(byteLength(target) / alignment) * alignment;
+    return { name, parts, target, offset };
+  });
+
+  const packed: PackedWeights = { memory: allocateHost(bytes), tensors: {} };
+  try {
+    for (const { name, parts, target, offset } of plans) {
+      const data = packed.memory.address + BigInt(offset);
+      fill(target, data, parts);
+      packed.tensors[name] = { type: target.type, shape: target.shape, data };
+    }
+    return packed;
+  } catch (error) {
+    freeHost(packed.memory);
+    throw error;
+  }
+}
+
+function matrix(parts: ModelWeight[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {
+  const [rows, inputs] = stackedShape(parts.map(({ shape }) => shape)) as [number, number];
+  const common = parts.map(({ type }) => type).reduce((a, b) => (a === b ? a : 'float32'));
+  const { gated, quantized } = form;
+  const header: MatrixHeader = { type: quantized ? 'int8' : common, outputs: gated ? rows / 2 : rows, inputs, gated };
+  return { type: 'uint8', shape: [kernels.matrixBytes(header)], header: encodeHeader(header), write: kernels.packRows };
+}
+
+function plain(parts: ModelWeight[], type: FloatType): Target {
+  const shape = stackedShape(parts.map((part) => part.shape));
+  const rowBytes = byteLength({ type, shape: shape.slice(1) });
+  return {
+    type,
+    shape,
+    write(address, firstRow, _, stored, rows) {
+      const converted = stored === type ? rows : narrow(type, widen(stored, rows));
+      copyBytes(address + BigInt(firstRow * rowBytes), converted, converted.length);
+    },
+  };
+}
+
+function fill({ header, write }: Target, address: bigint, parts: ModelWeight[]): void {
+  if (header) copyBytes(address, header, header.byteLength);
+  let written = 0;
+  for (const { type, shape, read } of parts) {
+    const [rows = 0, ...row] = shape;
+    const rowBytes = byteLength({ type, shape: row });
+    const step = Math.min(Math.ceil(pieceBytes / rowBytes), rows);
+    const buffer = new Uint8Array(step * rowBytes);
+    for (let first = 0; first < rows; first += step) {
+      const count = Math.min(step, rows - first);
+      const piece = buffer.subarray(0, count * rowBytes);
+      read(piece, first * rowBytes);
+      write(address, written + first, count, type, piece);
+    }
+    written += rows;
+  }
+}

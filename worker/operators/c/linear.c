@@ -1,0 +1,201 @@
+// The linear layer, with the norm before it and the bias, gate and residual after it.
+//
+// An output is one chain of multiply-adds over its inputs in their order. Tiles and threads decide only which chains
+// run side by side, so a row's result does not depend on the other rows.
+#include "kernel.h"
+#include "matrix.h"
+
+// Two sums a row, and four registers left for the operands.
+#define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
+// A band of rows stays in the second-level cache while the panels pass.
+#define BAND_ROWS 96
+
+typedef struct {
+  const Matrix *matrix;
+  const float *x, *gain, *bias, *residual;
+  float epsilon;
+  float *y;
+  // The rows as tiles read them: [tile][chunk][row of the tile][STEPS]. For int8 each word is two 16-bit integers.
+  float *packed;
+  // For int8, the size of each row's unit.
+  float *scales;
+  size_t rows, tiles, bands;
+} Linear;
+
+// Tiles are as even as they can be, since one with few rows is slow.
+INLINE size_t first_row(const Linear *job, size_t tile) { return tile * job->rows / job->tiles; }
+
+// Turns a row into 16-bit integers, in place, and returns their unit. That is NaN unless the row is finite.
+static float quantize(float *row, size_t width) {
+  floats peaks = splat(0x1p-100f), poison = {0};
+  for (size_t at = 0; at < width; at += LANES) {
+    peaks = larger(peaks, larger(load(row + at), -load(row + at)));
+    poison += load(row + at) * 0;
+  }
+  float scale = largest_lane(peaks) / INT16_MAX;
+  for (size_t at = 0; at < width; at += LANES) {
+    typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
+    narrow integers = __builtin_convertvector((ints)(load(row + at) / scale + ROUNDER), narrow);
+    memcpy((int16_t *)row + at, &integers, sizeof integers);
+  }
+  for (int lane = 0; lane < LANES; lane++) scale += poison[lane];
+  return scale;
+}
+
+static void pack_row(void *context, size_t row) {
+  const Linear *job = context;
+  size_t inputs = job->matrix->inputs, chunks = chunk_count(job->matrix);
+  size_t width = chunks * chunk_inputs(job->matrix->type);
+  bool integer = job->matrix->type == INT8;
+  const float *x = job->x + row * inputs;
+  float buffer[width];
+  if (job->gain || integer || width > inputs) {
+    if (job->gain) normalize(buffer, x, job->gain, inputs, job->epsilon);
+    else memcpy(buffer, x, inputs * sizeof(float));
+    memset(buffer + inputs, 0, (width - inputs) * sizeof(float));
+    if (integer) job->scales[row] = quantize(buffer, width);
+    x = buffer;
+  }
+  size_t tile = ((row + 1) * job->tiles - 1) / job->rows;
+  size_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+  float *to = job->packed + (first * chunks + row - first) * STEPS;
+  for (size_t chunk = 0; chunk < chunks; chunk++, to += rows * STEPS, x += STEPS) {
+    UNROLL for (size_t at = 0; at < STEPS; at += LANES) store(to + at, load(x + at));
+  }
+}
+
+// One tile of rows times one panel. Meanwhile the memory from `ahead` on is fetched, `stride` bytes a step.
+typedef struct {
+  const float *x;
+  const char *weights, *ahead;
+  size_t chunks, stride;
+  floats sums[TILE_ROWS][2];
+} Tile;
+
+INLINE void multiply_rows(Type type, int rows, Tile *tile) {
+  const float *x = tile->x;
+  const char *weights = tile->weights, *ahead = tile->ahead;
+  size_t stride = tile->stride;
+  floats sums[TILE_ROWS][2];
+  UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
+  if (type == INT8) memcpy(tile->sums, sums, sizeof sums[0] * (size_t)rows);
+  for (size_t chunk = tile->chunks; chunk > 0; chunk--, x += (rows - 1) * STEPS) {
+    for (int step = 0; step < STEPS; step++, x++, weights += step_bytes(type), ahead += stride) {
+      __builtin_prefetch(ahead, 0, 2);
+      if (step_bytes(type) > 64) __builtin_prefetch(ahead + 64, 0, 2);
+      floats weight[2];
+      load_step(type, weights, &weight[0], &weight[1]);
+      UNROLL for (int row = 0; row < rows; row++) {
+        floats value = splat(x[row * STEPS]);
+        UNROLL for (int half = 0; half < 2; half++) {
+          floats *sum = &sums[row][half];
+          if (type == INT8) *sum = multiply_add_pairs(value, weight[half], *sum);
+          else *sum = multiply_add(value, weight[half], *sum);
+        }
+      }
+    }
+    if (type != INT8) continue;
+    // Otherwise the compiler holds the scaled sums in registers too, and spills.
+    __asm__("" ::: "memory");
+    UNROLL for (int half = 0; half < 2; half++, weights += sizeof(floats)) {
+      UNROLL for (int row = 0; row < rows; row++) {
+        floats sum = __builtin_convertvector((ints)sums[row][half], floats);
+        tile->sums[row][half] = multiply_add(sum, load(weights), tile->sums[row][half]);
+        sums[row][half] = splat(0);
+      }
+    }
+  }
+  if (type == INT8) return;
+  UNROLL for (int row = 0; row < rows; row++) tile->sums[row][0] = sums[row][0], tile->sums[row][1] = sums[row][1];
+}
+
+// The compiler makes a copy of the loop above for each type and number of rows.
+INLINE void multiply_type(Type type, size_t rows, Tile *tile) {
+  UNROLL for (int count = 1; count <= TILE_ROWS; count++) {
+    if (rows == (size_t)count) multiply_rows(type, count, tile);
+  }
+}
+
+static __attribute__((noinline)) void multiply(Type type, size_t rows, Tile *tile) {
+  switch (type) {
+  case FLOAT32: multiply_type(FLOAT32, rows, tile); break;
+  case FLOAT16: multiply_type(FLOAT16, rows, tile); break;
+  case BFLOAT16: multiply_type(BFLOAT16, rows, tile); break;
+  case INT8: multiply_type(INT8, rows, tile); break;
+  }
+}
+
+INLINE floats silu(floats x) { return x / (1 + power_of_two(-larger(splat(-64), x * (float)LOG2_E))); }
+
+INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats sums[2]) {
+  size_t outputs = job->matrix->outputs;
+  bool gated = job->matrix->gated;
+  floats gate = {0};
+  UNROLL for (size_t half = 0; half < 2; half++) {
+    size_t column = (gated ? panel : 2 * panel + half) * LANES;
+    if (column >= outputs) return;
+    size_t count = outputs - column, at = row * outputs + column;
+    floats y = sums[half];
+    if (job->matrix->type == INT8) y *= job->scales[row];
+    if (job->bias) y += load_some(job->bias + (gated ? half * outputs : 0) + column, count);
+    if (gated && half == 0) {
+      gate = silu(y);
+      continue;
+    }
+    if (gated) y *= gate;
+    if (job->residual) y += load_some(job->residual + at, count);
+    store_some(job->y + at, y, count);
+  }
+}
+
+// Another core was often the last to use these lines, and the product hides the wait for them.
+INLINE void fetch_outputs(const Linear *job, size_t row, size_t panel) {
+  size_t width = job->matrix->gated ? LANES : 2 * LANES, first = row * job->matrix->outputs + panel * width;
+  for (size_t at = first; at < first + width; at += 16) {
+    __builtin_prefetch(job->y + at, 1);
+    if (job->residual) __builtin_prefetch(job->residual + at);
+  }
+}
+
+// One band times one panel. Its tiles share the fetching of the next panel, so that memory is never waited for.
+static void multiply_band(void *context, size_t task) {
+  const Linear *job = context;
+  const Matrix *matrix = job->matrix;
+  size_t band = task / panel_count(matrix), panel = task % panel_count(matrix), bytes = panel_bytes(matrix);
+  size_t first = band * job->tiles / job->bands, tiles = (band + 1) * job->tiles / job->bands - first;
+  Tile tile;
+  tile.weights = matrix->panels + panel * bytes;
+  tile.chunks = chunk_count(matrix);
+  tile.stride = pieces(bytes, tiles * tile.chunks * STEPS);
+  for (size_t index = 0; index < tiles; index++) {
+    size_t row = first_row(job, first + index), rows = first_row(job, first + index + 1) - row;
+    tile.x = job->packed + row * tile.chunks * STEPS;
+    tile.ahead = tile.weights + bytes + index * bytes / tiles;
+    for (size_t at = 0; at < rows; at++) fetch_outputs(job, row + at, panel);
+    multiply(matrix->type, rows, &tile);
+    for (size_t at = 0; at < rows; at++) write_row(job, row + at, panel, tile.sums[at]);
+  }
+}
+
+// Inputs: x, the matrix, [the norm's epsilon]; then optionally the norm's gain, the bias and the residual.
+EXPORT Status linear(const Kernel *kernel, void *context) {
+  Input x = input(kernel, context, 0);
+  Linear job = {
+      .x = x.data,
+      .matrix = input(kernel, context, 1).data,
+      .epsilon = *(float *)input(kernel, context, 2).data,
+      .gain = input(kernel, context, 3).data,
+      .bias = input(kernel, context, 4).data,
+      .residual = input(kernel, context, 5).data,
+  };
+  job.rows = x.length / job.matrix->inputs;
+  job.tiles = pieces(job.rows, TILE_ROWS);
+  job.bands = pieces(job.rows, BAND_ROWS);
+  size_t width = chunk_count(job.matrix) * STEPS;
+  Status error = output(kernel, context, 0, job.rows, job.matrix->outputs, &job.y);
+  if (!error) error = output(kernel, context, 1, job.rows, width + 1, &job.packed);
+  if (error || job.rows == 0) return error;
+  job.scales = job.packed + job.rows * width;
+  error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
+  return error ? error : kernel->parallel(context, multiply_band, job.bands * panel_count(job.matrix), 0, &job);
+}

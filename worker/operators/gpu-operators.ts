@@ -1,0 +1,58 @@
+// A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
+import type { FloatType } from '../onnx/tensor.js';
+import { type AttentionLayer, type LinearLayer, type ModelGraph, type Operators, updated } from './operators.js';
+
+export class GpuOperators implements Operators {
+  readonly name = 'onnxruntime';
+  /** With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy. */
+  readonly blockSize = 256;
+  readonly prefillTokens = 2048;
+
+  constructor(readonly precision: FloatType) {}
+
+  embed(graph: ModelGraph, tokenIds: string, tensor: string): string {
+    return graph.op('Gather', [graph.parameter([tensor], this.precision), tokenIds]);
+  }
+
+  linear(graph: ModelGraph, x: string, { modules, gated, norm, residual }: LinearLayer): string {
+    const attributes = { axis: -1, epsilon: { real: norm?.epsilon ?? 0 } };
+    const input = norm
+      ? graph.op('SimplifiedLayerNormalization', [x, this.#weight(graph, [norm.module])], attributes)
+      : x;
+    const project = (group: string[]) => {
+      const inputs = [input, this.#weight(graph, group), graph.bias(group, this.precision)];
+      return graph.op('Gemm', inputs.filter(Boolean), { transB: 1 });
+    };
+    let y = project(gated ? modules.slice(0, 1) : modules);
+    if (gated) {
+      const gate = graph.cast(y, 'float32');
+      const silu = graph.cast(graph.op('Mul', [gate, graph.op('Sigmoid', [gate])]), this.precision);
+      y = graph.op('Mul', [silu, project(modules.slice(1))]);
+    }
+    return residual ? graph.op('Add', [residual, y]) : y;
+  }
+
+  attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
+    const { caches, norms, rotation, window } = layer;
+    const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? [];
+    const paging = [layer.bounds, layer.starts, layer.blockTable];
+    const inputs = [qkv, '', '', ...caches, ...paging, ...(rotation ?? ['', '']), '', '', ...gains];
+    const output = graph.name();
+    const outputs = [output, ...caches.map((cache) => graph.declareOutput(updated(cache), this.precision))];
+    graph.node('com.microsoft.PagedAttention', inputs, outputs, {
+      num_heads: layer.heads,
+      kv_num_heads: layer.kvHeads,
+      do_rotary: Number(Boolean(rotation)),
+      ...(window && { local_window_size: window }),
+      ...(norms && { qk_norm_epsilon: { real: norms.epsilon } }),
+    });
+    return output;
+  }
+
+  #weight(graph: ModelGraph, modules: string[]): string {
+    return graph.parameter(
+      modules.map((module) => `${module}.weight`),
+      this.precision,
+    );
+  }
+}
