@@ -9,13 +9,15 @@ export function contestants({ model, tokenwire = [{ name: 'tokenwire', value: ''
   ];
 }
 
-/** At the default context, the memory that the peers leave free could hold fewer slots than a workload needs. */
+/** It gets the context that the peers get, and a cache that one round fills, as a server's is after its first minutes. */
 async function startTokenwire(name, model, flags) {
   const { url, child, stop } = await startServe([
     '--model',
     model,
     '--max-model-len',
     2048,
+    '--kv-memory',
+    '2GiB',
     ...flags.split(' ').filter(Boolean),
   ]);
   return { name, url, model, pid: child.pid, stop };

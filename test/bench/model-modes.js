@@ -1,8 +1,11 @@
 /** The benchmarks that run a real model. */
 import { fileURLToPath } from 'node:url';
+import { readModelConfig } from '#worker/checkpoint/config.js';
+import { resolveModel } from '#worker/hub/resolve-model.js';
 import { startProcess } from '../support/processes.js';
-import { drive } from './client.js';
+import { drive, play } from './client.js';
 import { alternate, contestants } from './contestants.js';
+import { jobOperations, peakOperations } from './peak.js';
 import { lifetimePeakMegabytes, withPeakMemory } from './process-usage.js';
 import { median } from './results.js';
 import { completionBodies, WARM_UP, WORKLOADS } from './workloads.js';
@@ -13,7 +16,9 @@ const SESSION = 'model session';
 /** A peer is frozen between its turns, because an idle one may poll, and take the cores from the one under test. */
 async function run(server, workload, settings) {
   server.signal?.('SIGCONT');
-  const result = await drive(server, '/v1/completions', completionBodies(workload), settings);
+  const result = await (workload.episodes
+    ? play(server, workload, settings)
+    : drive(server, '/v1/completions', completionBodies(workload), settings));
   server.signal?.('SIGSTOP');
   return result;
 }
@@ -34,15 +39,24 @@ const tokenwireNames = (options) => contestants({ ...options, peer: [] }).map(({
 
 export async function throughput(options, results) {
   const { model, workloads, stream } = options;
-  const turns = (await startAll(options)).map((server) => async () => {
-    for (const name of workloads) {
-      const { tokens, seconds, arrivals } = await run(server, WORKLOADS[name], { stream });
-      const firstToken = { 'Time to first token, ms': median(arrivals.map(([first]) => first)) };
-      results.add(name, server.name, { [SPEED]: tokens / seconds, ...(stream && firstToken) });
+  const config = readModelConfig(await resolveModel(model));
+  const servers = await startAll(options);
+  const peak = peakOperations();
+  const turns = servers.map((server) => async () => {
+    const only = options.only.find(({ name }) => name === server.name)?.value.split(',') ?? workloads;
+    for (const name of workloads.filter((each) => only.includes(each))) {
+      const { tokens, seconds, arrivals, missed } = await run(server, WORKLOADS[name], { stream });
+      results.add(name, server.name, {
+        [SPEED]: tokens / seconds,
+        "Share of the cores' peak, %": (100 * jobOperations(config, WORKLOADS[name])) / seconds / peak,
+        ...(stream && { 'Time to first token, ms': median(arrivals.map(([first]) => first)) }),
+        ...(missed >= 0 && { 'Earlier tokens that were not cached': missed }),
+      });
     }
   });
+  results.remarks.push(`The cores' peak is ${(peak / 1e9).toFixed(0)} GFLOP/s in float32.`);
   if (options.session && options.tokenwire !== false) {
-    const shared = workloads.filter((name) => name !== 'rollout-requests');
+    const shared = workloads.filter((name) => !WORKLOADS[name].copies && !WORKLOADS[name].episodes);
     turns.push(async () => {
       const speeds = await sessionSpeeds(model, shared);
       for (const name of shared) results.add(name, SESSION, { [SPEED]: speeds[name] });

@@ -44,12 +44,13 @@ const peer = new Option('--peer <name=url|command>', 'a running server, or a com
   .default([], 'none');
 const workloads = new Option('--workloads <names...>')
   .choices(Object.keys(WORKLOADS))
-  .default(['single', 'batch', 'rollout']);
+  .default(['single', 'batch', 'rollout', 'agent', 'multi-turn']);
 
 mode('throughput', 'output tokens/s and time to first token (the default)', throughput, { isDefault: true })
   .addOption(tokenwire)
   .addOption(peer)
   .addOption(workloads)
+  .option('--only <name=workloads>', 'give this contestant only these, with commas between; repeats', named, [])
   .option('--no-tokenwire', 'measure only the peers')
   .option('--no-stream', 'ask for whole replies, which have no time to first token')
   .option('--no-session', 'leave out the model session alone, without gRPC or HTTP');
@@ -61,7 +62,10 @@ mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu).option(
   'a Python environment with smg and smg-grpc-proto, to measure Shepherd Model Gateway too',
 );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
-mode('update', 'how long a weight update takes, beside a cold start', weightUpdate);
+mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).option(
+  '--baseline <main.js>',
+  "another build's dist/cli/main.js, to take turns with this one",
+);
 mode('grammars', 'what compiling a grammar and computing its masks cost', grammarCost);
 
 await program.parseAsync();

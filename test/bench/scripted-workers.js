@@ -21,7 +21,7 @@ const answer = (reply) => (_, callback) => callback(null, reply);
 
 /** Speaks Tokenwire's contract, gathering unstreamed tokens as a real worker does, and resolves to its address. */
 export async function startTokenwireWorker(folder, stepMs) {
-  const description = describeModel(folder, await readModelFacts(folder), CONTEXT, []);
+  const description = describeModel(folder, await readModelFacts(folder), { maxModelLen: CONTEXT }, []);
   const status = { instance: 'scripted', slots: 256, state: initialFleetState, device: 'cpu', heartbeatMs: 1000 };
   return listen(workerService, {
     describe: answer(description),

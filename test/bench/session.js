@@ -1,5 +1,6 @@
 // Measures the engine alone, with no gRPC or HTTP: output tokens/s with prefill included, as one line of JSON.
-//   node test/bench/session.js [--model M] [--quantize int8] [--threads T] [--rounds N] [--filters] [workload...]
+//   node test/bench/session.js [--model M] [--quantize int8] [--operators O] [--threads T] [--rounds N] [--filters]
+//     [workload...]
 import { randomInt } from 'node:crypto';
 import { parseArgs } from 'node:util';
 import { pino } from 'pino';
@@ -11,6 +12,7 @@ const WORKLOADS = {
   single: { prompts: 1, length: 128, choices: 1, logprobs: null },
   batch: { prompts: 32, length: 128, choices: 1, logprobs: null },
   rollout: { prompts: 4, length: 512, choices: 8, logprobs: 1 },
+  agent: { prompts: 2, length: 1792, choices: 16, logprobs: 1 },
 };
 const FILTERS = { topP: 0.95, topK: 50, logprobs: 5 };
 const maxTokens = 128;
@@ -20,6 +22,7 @@ const { values, positionals } = parseArgs({
   options: {
     model: { type: 'string', default: 'HuggingFaceTB/SmolLM2-135M-Instruct' },
     quantize: { type: 'string' },
+    operators: { type: 'string' },
     threads: { type: 'string' },
     rounds: { type: 'string', default: '1' },
     filters: { type: 'boolean' },
@@ -30,7 +33,8 @@ const { vocabSize } = readModelConfig(folder);
 const threads = values.threads && Number(values.threads);
 
 const began = performance.now();
-const client = await localEngine(folder, { quantize: values.quantize, threads, maxModelLen: 2048 });
+const { quantize, operators } = values;
+const client = await localEngine(folder, { quantize, operators, threads, maxModelLen: 2048, kvMemory: 2 ** 29 });
 const result = { startSeconds: Math.round(performance.now() - began) / 1000 };
 
 async function tokensPerSecond({ prompts, length, ...fields }) {
