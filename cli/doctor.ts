@@ -4,7 +4,7 @@ import type { DoctorOptions } from '../worker/doctor/doctor.js';
 import { workerFlags } from './worker-flags.js';
 
 export const doctorFlags: Option[] = workerFlags.filter((option) =>
-  ['device', 'ort-library', 'operators', 'operator-cache'].includes(option.name()),
+  ['device', 'enforce-eager', 'ort-library', 'operators', 'operator-cache'].includes(option.name()),
 );
 
 /** Prints the report, and sets the exit code to 1 if the device fails its check. */

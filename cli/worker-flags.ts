@@ -1,6 +1,6 @@
 import { InvalidArgumentError, type Option } from 'commander';
 import type { TlsFiles } from '../worker/service/worker-server.js';
-import { flag, integer, listFlag, positiveSeconds, seconds } from './flags.js';
+import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { checkpointDirFlag } from './fleet-flags.js';
 import type { LogOptions } from './logging.js';
 
@@ -15,6 +15,8 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   maxModelLen?: number;
   maxNumSeqs?: number;
   kvMemory?: number;
+  gpuMemoryUtilization?: number;
+  enforceEager?: boolean;
   ortLibrary?: string;
   quantize?: 'int8';
   operators: string;
@@ -43,9 +45,15 @@ function bytes(text: string): number {
   throw new InvalidArgumentError('Expected a size such as 4GiB or 500MB.');
 }
 
+function share(text: string): number {
+  const value = Number(text);
+  if (value > 0 && value <= 1) return value;
+  throw new InvalidArgumentError('Expected a number above 0 and up to 1, such as 0.9.');
+}
+
 function device(text: string): string {
-  if (/^(auto|cpu|cuda(:\d+)?)$/i.test(text)) return text.toLowerCase();
-  throw new InvalidArgumentError('Expected auto, cpu, cuda or cuda:N.');
+  if (/^(auto|cpu|webgpu|cuda(:\d+)?)$/i.test(text)) return text.toLowerCase();
+  throw new InvalidArgumentError('Expected auto, cpu, webgpu, cuda or cuda:N.');
 }
 
 function httpUrl(text: string): string {
@@ -56,13 +64,18 @@ function httpUrl(text: string): string {
 export const workerFlags: Option[] = [
   flag('--model <id|folder>', 'a Hugging Face model ID or a folder').default('HuggingFaceTB/SmolLM2-135M-Instruct'),
   flag('--revision <name>', "the model's branch, tag or commit (default: main)"),
-  flag('--device <device>', 'auto, cpu, cuda or cuda:N').argParser(device).default('auto'),
+  flag('--device <device>', 'auto, cpu, webgpu, cuda or cuda:N').argParser(device).default('auto'),
   flag('--threads <count>', 'CPU threads for the model').argParser(integer(1, 1024)),
   flag('--max-model-len <tokens>', "the context length (default: the model's, or what the KV cache fits)").argParser(
     integer(2),
   ),
   flag('--max-num-seqs <count>', 'the most sequences that run at once').argParser(integer(1, 65_536)),
   flag('--kv-memory <size>', 'memory for the KV cache, such as 4GiB (default: from what is free)').argParser(bytes),
+  flag(
+    '--gpu-memory-utilization <share>',
+    "how much of a CUDA device's memory to take in all (default: 0.9)",
+  ).argParser(share),
+  switchFlag('--enforce-eager', 'do not replay decode steps as CUDA graphs'),
   flag('--ort-library <file>', 'another build of the onnxruntime library'),
   flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
   flag('--operators <build>', "the CPU's operators: a build of the C ones, or the slow ones in TypeScript")

@@ -80,11 +80,13 @@ async function startBackend(
 ): Promise<Backend> {
   const { engine, engineUrl } = options;
   if (engine && engineUrl) {
-    const { device, threads, kvMemory, ortLibrary } = options;
+    const { device, threads, kvMemory, gpuMemoryUtilization, enforceEager, ortLibrary } = options;
     const given = {
       '--device': device !== 'auto',
       '--threads': threads,
       '--kv-memory': kvMemory,
+      '--gpu-memory-utilization': gpuMemoryUtilization,
+      '--enforce-eager': enforceEager,
       '--ort-library': ortLibrary,
     };
     const flags = Object.entries(given).flatMap(([name, value]) => (value ? name : []));

@@ -14,7 +14,9 @@ RUN node dist/worker/operators/build-all.js /app/operators
 
 # Python only unpacks Microsoft's CUDA build of onnxruntime and NVIDIA's libraries. Neither image contains it.
 FROM python:3.12-slim-bookworm AS cuda-libraries
-RUN pip install --no-cache-dir --target /opt/ort 'onnxruntime-gpu[cuda,cudnn]==1.31.1'
+RUN pip install --no-cache-dir --target /opt/ort 'onnxruntime-gpu[cuda,cudnn]==1.31.1' \
+    nvidia-cublas==13.11.0.59 nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76 nvidia-cudnn-cu13==9.29.0.40 \
+    nvidia-cufft==12.5.0.65 nvidia-curand==10.4.5.76 nvidia-nvjitlink==13.5.79
 
 FROM ${NODE_IMAGE} AS base
 # Process 1 is immune to its own SIGKILL, which is how a worker with a stuck engine ends. So tini takes that place.

@@ -41,6 +41,7 @@ export const workerService = {
   flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
+  prepareWake: method('PrepareWake', v1.PrepareWakeRequest, v1.PrepareWakeResponse),
   getStatus: method('GetStatus', v1.GetStatusRequest, v1.GetStatusResponse),
 };
 

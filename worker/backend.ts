@@ -64,6 +64,11 @@ export interface Backend {
    */
   stage?(digest: string, folder: string): Promise<void>;
   /**
+   * Takes the memory back that it gave up for sleep, but runs nothing until a state says so. Rejects with a `Refusal` if
+   * there is too little. A backend that cannot sleep leaves this out.
+   */
+  prepareWake?(): Promise<void>;
+  /**
    * Applies a newer state between two steps; its checkpoint is the serving one or has been staged. Resolves once no
    * later token can come from the old state. It does not wait for PAUSE_MODE_WAIT's sequences to finish.
    */

@@ -5,6 +5,7 @@ import { v1 } from '../../proto/contract.js';
 import { ApiError, invalid } from '../errors.js';
 import type { HttpServer } from '../http/server.js';
 import type { Fleet } from './fleet.js';
+import { addSleepRoutes } from './sleep-routes.js';
 
 const config = { access: 'admin' } as const;
 
@@ -48,10 +49,6 @@ const refusals: [problem: string, paths: string[]][] = [
     `LoRA adapters are not supported: merge the adapter first. ${FROM_DISK}`,
     ['/load_lora_adapter', '/unload_lora_adapter', '/v1/load_lora_adapter', '/v1/unload_lora_adapter'],
   ],
-  [
-    'Workers cannot sleep or release their memory. Give the trainer its own devices and turn offloading off.',
-    ['/sleep', '/wake_up', '/release_memory_occupation', '/resume_memory_occupation'],
-  ],
 ];
 
 /** SGLang's clients read `success` and `message` of a failed update, so those go beside the usual error. */
@@ -63,6 +60,7 @@ function errorHandler(error: Error, _request: FastifyRequest, reply: FastifyRepl
 export function addControlRoutes(server: HttpServer, { fleet }: { fleet: Fleet }): void {
   addWeightRoutes(server, fleet);
   addPauseRoutes(server, fleet);
+  addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
   for (const [problem, paths] of refusals) {
     for (const path of paths) {

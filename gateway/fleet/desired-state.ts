@@ -17,17 +17,19 @@ const stored = z.object({
   weightVersion: z.string(),
   pause: z.int(),
   highestLabel: z.string().regex(/^\d*$/),
+  asleep: z.boolean().optional(),
 });
 
-export type StateChange = Partial<Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause'>>;
+export type StateChange = Partial<Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause' | 'asleep'>>;
 
-const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause, highestLabel }: v1.FleetState) => ({
+const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause, highestLabel, asleep }: v1.FleetState) => ({
   epoch,
   nonce,
   checkpointDigest,
   weightVersion,
   pause,
   highestLabel,
+  ...(asleep && { asleep }),
 });
 const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
 
@@ -78,9 +80,12 @@ export class DesiredState {
         throw new ApiError('unavailable', "No worker has answered yet, so the fleet's state is unknown. Try again.");
       }
       const { state } = this.roster;
-      const wanted = { ...fields(state), ...decide(state) };
+      const change = decide(state);
+      const wanted = { ...fields(state), ...change };
       const newWeights = wanted.checkpointDigest !== state.checkpointDigest;
-      if (!newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause) return state;
+      const same = !newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause;
+      // Sleep is committed even when asleep, since a worker may hold memory for a wake that never came.
+      if (same && !change.asleep && Boolean(wanted.asleep) === state.asleep) return state;
       // Should an emptied store let two changes have one epoch, new weights outrank the rest and are not rolled back.
       const nonce = `${Number(newWeights)}-${randomUUID()}`;
       const highestLabel = highestOf(state.highestLabel, wanted.weightVersion);

@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setTimeout as delay } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { Gauge, type Registry } from 'prom-client';
 import { type v1, workerService } from '../../proto/contract.js';
@@ -53,7 +53,7 @@ export class Fleet {
   /** The workers' statuses and the newest state as of now, so that what another gateway has just done shows. */
   async survey(): Promise<Survey> {
     const { roster } = this.pool;
-    const late = sleep(SURVEY_MS, undefined, { ref: false });
+    const late = delay(SURVEY_MS, undefined, { ref: false });
     const ask = async (worker: Worker) => {
       const call = worker.connection.channel.call(workerService.getStatus, {}).catch(() => undefined);
       const status = (await Promise.race([call, late]))?.status ?? worker.status;
@@ -66,6 +66,33 @@ export class Fleet {
   /** PAUSE_MODE_UNSPECIFIED resumes. */
   async setPause(pause: v1.PauseMode): Promise<void> {
     await this.change(() => ({ pause }));
+  }
+
+  /** Resolves once the workers have given their devices' memory back. */
+  async sleep(abort: boolean): Promise<void> {
+    const unable = (await this.survey()).workers.find(({ status }) => !status.canSleep);
+    if (unable) {
+      const reason = 'only workers of this release that run the model themselves can';
+      throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep: ${reason}.`);
+    }
+    if (abort) await this.abort('all');
+    await this.change(() => ({ asleep: true }));
+    // A trainer is about to count on that memory.
+    const awake = (await this.survey()).workers.find(({ status }) => !status.state?.asleep);
+    if (awake) throw new ApiError('unavailable', `Worker ${awake.address} has not gone to sleep. Try again.`);
+  }
+
+  /** All workers wake, or else the pool sleeps on and holds no memory. */
+  async wake(): Promise<void> {
+    await Promise.all([this.survey(), this.desired.pull()]);
+    if (!this.pool.roster.state.asleep) return;
+    try {
+      await this.callAll(async (channel, { canSleep }) => canSleep && channel.call(workerService.prepareWake, {}));
+    } catch (error) {
+      await this.change(({ asleep }) => (asleep ? { asleep } : {}));
+      throw new ApiError('unavailable', `The pool is still asleep. ${(error as Error).message}`);
+    }
+    await this.change(() => ({ asleep: false }));
   }
 
   /** Renames the serving weights. */
@@ -105,9 +132,11 @@ export class Fleet {
   }
 
   /** Returns whether no worker was lost. */
-  private async callAll(call: (channel: Channel) => Promise<unknown>): Promise<boolean> {
+  private async callAll(call: (channel: Channel, status: v1.WorkerStatus) => Promise<unknown>): Promise<boolean> {
     const workers = this.pool.roster.workers();
-    const outcomes = await Promise.all(workers.map((worker) => outcomeOf(worker, call(worker.connection.channel))));
+    const outcomes = await Promise.all(
+      workers.map((worker) => outcomeOf(worker, call(worker.connection.channel, worker.status))),
+    );
     for (const outcome of outcomes) if (outcome instanceof ApiError) throw outcome;
     return !outcomes.includes('lost');
   }

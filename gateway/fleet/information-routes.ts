@@ -68,6 +68,8 @@ export function addInformationRoutes(server: HttpServer, { fleet, pool, model }:
 
   report(['/is_paused'], 'Whether the pool is paused', ({ state }) => ({ is_paused: Boolean(state.pause) }));
 
+  report(['/is_sleeping'], 'Whether the pool is asleep', ({ state }) => ({ is_sleeping: state.asleep }));
+
   report(['/get_weight_version'], 'The label of the serving weights', ({ state }) => ({
     weight_version: state.weightVersion,
   }));
@@ -146,6 +148,7 @@ export function addInformationRoutes(server: HttpServer, { fleet, pool, model }:
       stats,
       weight_version: state.weightVersion,
       pause: pauseName(state),
+      asleep: state.asleep,
     };
   });
 

@@ -119,15 +119,15 @@ export class Pool implements JobRunner {
     this.roster.close();
   }
 
-  /** Milliseconds on a clock that stands still while the fleet is paused. */
+  /** Milliseconds on a clock that stands still while the fleet is paused or asleep. */
   private now(): number {
     return (this.pausedAt ?? performance.now()) - this.pausedMs;
   }
 
   private stateChanged(previous: v1.FleetState): void {
-    const { pause } = this.roster.state;
+    const { pause, asleep } = this.roster.state;
     if (this.pausedAt !== undefined) this.pausedMs += performance.now() - this.pausedAt;
-    this.pausedAt = pause ? performance.now() : undefined;
+    this.pausedAt = pause || asleep ? performance.now() : undefined;
     if (pause === v1.PauseMode.PAUSE_MODE_ABORT && pause !== previous.pause) this.abortHeld(() => true);
   }
 

@@ -40,7 +40,8 @@ function describeFolder(folder) {
  * Calls `script({submission, sequence, send, signal})` for each sequence. `send(update)` emits one SequenceUpdate, with
  * `attempt` and `start` filled in and an optional `weightVersion`; `signal` aborts when the attempt is over.
  * `refuse(submission)` may return a SequenceError to turn a submission away, and `queue(submission)` true to leave it
- * unstarted. `stage(digest)` and `apply(state)` may delay or fail those calls. `describe` overrides the description.
+ * unstarted. `stage(digest)`, `apply(state)` and `prepareWake()` may delay or fail those calls. `describe` overrides the
+ * description.
  *
  * The result lists `submissions`, `cancelled` attempts and control `calls` as received. `report(fields)` changes the
  * status, setting `silent` stops all messages, and `close()` is a crash.
@@ -53,6 +54,7 @@ export async function startMockWorker({
   queue,
   stage,
   apply,
+  prepareWake,
   port = 0,
   credentials = ServerCredentials.createInsecure(),
   serverOptions,
@@ -123,6 +125,7 @@ export async function startMockWorker({
     getStatus: () => ({ status: status() }),
     abort: ({ all, requestIds }) => ({ aborted: abort((id) => all || requestIds.includes(id)) }),
     flushCache: () => ({}),
+    prepareWake: async () => ({ ...(await prepareWake?.()) }),
     stageWeights: async ({ checkpointDigest }) => ({ ...(await stage?.(checkpointDigest)) }),
     applyState: async ({ state }) => {
       await apply?.(state);

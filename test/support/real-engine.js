@@ -2,7 +2,9 @@
 import { readModelConfig } from '#worker/checkpoint/config.js';
 import { openWeights } from '#worker/checkpoint/weights.js';
 import { Decoder } from '#worker/model/decoder.js';
+import { modelGraph } from '#worker/model/model-graph.js';
 import { packWeights } from '#worker/model/packing.js';
+import { PlacedWeights } from '#worker/model/placed-weights.js';
 import { Runner } from '#worker/model/runner.js';
 import { Sampler } from '#worker/model/sampler.js';
 import { Cpu } from '#worker/onnx/cpu.js';
@@ -15,10 +17,19 @@ export const cpuOperators = (options = {}) => chooseOperators(new Cpu(), 'float3
 export function realModel(runtime, folder, { operators = cpuOperators(), device = new Cpu(), edit, ...sizes } = {}) {
   const config = readModelConfig(folder);
   const { context = config.maxPositions, blocks = 64, sequences = 32 } = sizes;
-  const decoder = new Decoder(runtime, device, { config, operators }, { context, blocks, rows: sequences + context });
+  const decoder = new Decoder(
+    runtime,
+    device,
+    { config, operators },
+    { context, sequences, rows: sequences + context },
+  );
+  decoder.setCache(blocks);
   const weights = openWeights(folder, config);
   edit?.(weights);
-  decoder.setWeights(packWeights(decoder.layout, weights));
+  const placed = new PlacedWeights(device);
+  placed.replace(packWeights({ ...modelGraph(config, operators), library: operators.library }, weights));
+  decoder.setWeights(placed.place());
+  placed.fill();
   const sampler = new Sampler(runtime, device, config.vocabSize, sequences);
   return { config, decoder, runner: new Runner(decoder, sampler) };
 }

@@ -25,7 +25,7 @@ export class SimulatedRunner {
   }
 
   run(copies, tasks) {
-    for (const { from, to } of copies) this.#blocks[to] = [...this.#blocks[from]];
+    for (const { from, to } of copies) this.#blocks[to] = [...(this.#blocks[from] ?? [])];
     if (tasks.length > 0) this.runs.push(tasks.map((task) => ({ ...task, blocks: [...task.blocks] })));
     // As in a real step, every span is written before any is read.
     for (const task of tasks) for (const [at, id] of task.tokens.entries()) this.#write(task, task.start + at, id);
@@ -74,6 +74,7 @@ export function inProcessEngine({
   runner = new SimulatedRunner(blockSize),
   cache = new BlockCache(blocks, blockSize),
   prepare = () => undefined,
+  report,
   ...limits
 } = {}) {
   const scheduler = new Scheduler(cache, {
@@ -87,8 +88,9 @@ export function inProcessEngine({
     scheduler,
     runner,
     constraints: { prepare },
-    report: (report, counters) => Object.assign(client, { counters }).receive(report),
+    report: report ?? ((news, counters) => Object.assign(client, { counters }).receive(news)),
+    warn: (message) => client.warnings.push(message),
   });
-  const client = Object.assign(new EngineClient(engine), { runner, scheduler });
+  const client = Object.assign(new EngineClient(engine), { runner, scheduler, warnings: [] });
   return client;
 }

@@ -50,7 +50,8 @@ export function temporaryFolder() {
 /**
  * Writes a checkpoint and returns its folder. The weights depend only on the seed, the shapes and the dtype.
  * `config` overrides config.json, and the shapes follow it. `tokenizer` holds tinyTokenizer's options.
- * `configStyle` is the major version of transformers whose files to imitate. `chatTemplate: null` leaves the template out.
+ * `configStyle` is the major version of transformers whose files to imitate. `chatTemplate: null` leaves the template out,
+ * and `shards: 0` the weights.
  */
 export function tinyCheckpoint({
   architecture = 'llama',
@@ -103,7 +104,7 @@ export function tinyCheckpoint({
     ...(configStyle === 4 && chatTemplate && { chat_template: chatTemplate }),
   });
   if (configStyle === 5 && chatTemplate) writeFileSync(join(folder, 'chat_template.jinja'), chatTemplate);
-  writeShards(folder, randomTensors(config, seed), dtype, shards);
+  if (shards > 0) writeShards(folder, randomTensors(config, seed), dtype, shards);
   return folder;
 }
 
@@ -183,19 +184,24 @@ function writeShards(folder, tensors, dtype, shards) {
 }
 
 function safetensors(tensors, dtype) {
+  const data = tensors.map(({ values }) => Buffer.from(DTYPES[dtype].encode(values).buffer));
+  const sized = tensors.map((tensor, at) => ({ ...tensor, bytes: data[at].length }));
+  return Buffer.concat([safetensorsHead(sized, dtype), ...data]);
+}
+
+/** What comes before the values in a file of these tensors, each of so many `bytes`. */
+export function safetensorsHead(tensors, dtype) {
   const header = { __metadata__: { format: 'pt' } };
   let offset = 0;
-  const data = tensors.map(({ name, shape, values }) => {
-    const bytes = Buffer.from(DTYPES[dtype].encode(values).buffer);
-    header[name] = { dtype, shape, data_offsets: [offset, offset + bytes.length] };
-    offset += bytes.length;
-    return bytes;
-  });
+  for (const { name, shape, bytes } of tensors) {
+    header[name] = { dtype, shape, data_offsets: [offset, offset + bytes] };
+    offset += bytes;
+  }
   const json = JSON.stringify(header);
   const padded = Buffer.from(json.padEnd(Math.ceil(json.length / 8) * 8));
   const length = Buffer.alloc(8);
   length.writeBigUInt64LE(BigInt(padded.length));
-  return Buffer.concat([length, padded, ...data]);
+  return Buffer.concat([length, padded]);
 }
 
 function writeJson(folder, file, value) {

@@ -1,15 +1,18 @@
 // Says which libraries and devices there are and how to get what is missing, then checks one device.
 import { existsSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
 import { dirname, join } from 'node:path';
 import { loadLibrary } from '../onnx/c-api.js';
 import { findGpus, openDevice } from '../onnx/devices.js';
 import { Runtime } from '../onnx/runtime.js';
 import { chooseOperators, type OperatorOptions } from '../operators/choose-operators.js';
+import { usualLikeness } from './generated-model.js';
 import { selfCheck } from './self-check.js';
 
 export interface DoctorOptions extends Omit<OperatorOptions, 'quantize'> {
   device: string;
   ortLibrary?: string;
+  enforceEager?: boolean;
 }
 
 const providerFiles = ['libonnxruntime_providers_shared.so', 'libonnxruntime_providers_cuda.so'];
@@ -19,7 +22,7 @@ const toolkit = ['libcudart.so.13', 'libcublas.so.13', 'libcublasLt.so.13', 'lib
 /** Prints its findings line by line, and returns whether the device passed. */
 export function doctor(options: DoctorOptions, print: (line: string) => void): boolean {
   const item = (name: string, finding: string) => print(`  ${name.padEnd(36)}${finding}`);
-  const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: 1 });
+  const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: Math.min(availableParallelism(), 4) });
   try {
     const { library, version } = runtime.api;
     print('Libraries');
@@ -35,8 +38,9 @@ export function doctor(options: DoctorOptions, print: (line: string) => void): b
     item('cpu', 'usable');
     for (let gpu = 0; gpu < count; gpu++) item(`cuda:${gpu}`, 'usable');
     if (count === 0) item('cuda', `not usable: ${obstacle ?? 'there is no GPU'}`);
-    if (!found.get(driver)) print('\nFor CUDA, install an NVIDIA driver of version 580 or later.');
-    if ([...providerFiles, ...toolkit].some((file) => !found.get(file))) print(installation(version));
+    const wantsCuda = /auto|cuda/.test(options.device);
+    if (wantsCuda && !found.get(driver)) print('\nFor CUDA, install an NVIDIA driver of version 580 or later.');
+    if (wantsCuda && [...providerFiles, ...toolkit].some((file) => !found.get(file))) print(installation(version));
 
     const { device } = openDevice(runtime, options.device);
     const choices = (['bfloat16', 'float16'] as const).map((stored) => chooseOperators(device, stored, options));
@@ -44,13 +48,18 @@ export function doctor(options: DoctorOptions, print: (line: string) => void): b
     for (const { operators, warning } of new Map(choices.map((each) => [each.operators.precision, each])).values()) {
       if (warning) print(`\n${warning}`);
       const subject = `${device.name} in ${operators.precision} with the ${operators.name} operators`;
-      print(`\nA generated model on ${subject}, against the reference`);
-      for (const { name, gap, tolerance, passed } of selfCheck(runtime, device, { operators })) {
-        item(name, `${passed ? 'ok' : 'FAILED'} (logprobs differ by ${gap.toExponential(1)}, limit ${tolerance})`);
+      print(`\nA generated model on ${subject}: its logprobs' gaps from the reference's`);
+      // The CPU's operators treat every head size alike, and their reference is slow.
+      const like = device.gpu === undefined ? { ...usualLikeness, heads: 16, headSize: 32 } : usualLikeness;
+      const { results, tokensPerSecond } = selfCheck(runtime, device, operators, like, options);
+      for (const { name, positions, mean, largest, limits, passed } of results) {
+        const gaps = `mean ${mean.toExponential(1)} of ${limits.mean}, largest ${largest.toExponential(1)} of ${limits.largest}`;
+        item(name, `${passed ? 'ok' : 'FAILED'} (${positions} positions; ${gaps})`);
         healthy &&= passed;
       }
+      const [prefill, decode] = [tokensPerSecond.prefill, tokensPerSecond.decode].map(Math.round);
+      item('tokens/s of this tiny model', `${prefill} in prefill, ${decode} in decode`);
     }
-    device.close();
     return healthy;
   } finally {
     runtime.close();

@@ -1,153 +1,151 @@
 // Runs a small generated model on a device, in every way that the engine does, and compares it with the CPU.
-import { v1 } from '../../proto/contract.js';
 import type { ModelConfig } from '../checkpoint/config.js';
-import { type ModelWeight, type Weights, weightShapes } from '../checkpoint/weights.js';
-import { Decoder, type ModelSpec } from '../model/decoder.js';
+import type { ModelSpec } from '../model/decoder.js';
+import { Model } from '../model/model.js';
 import { packWeights } from '../model/packing.js';
-import { Runner, type Task } from '../model/runner.js';
-import { type SampleRow, Sampler, type Scored } from '../model/sampler.js';
 import { Cpu } from '../onnx/cpu.js';
 import type { Device } from '../onnx/device.js';
-import { narrow } from '../onnx/floats.js';
 import type { Runtime } from '../onnx/runtime.js';
-import { hostTensor } from '../onnx/tensor.js';
-import { CpuOperators } from '../operators/cpu-operators.js';
+import { chooseOperators, type OperatorOptions } from '../operators/choose-operators.js';
 import type { Operators } from '../operators/operators.js';
+import { checkSampler } from './check-sampler.js';
+import { alternatives, type CheckResult, compare, limitsOf } from './comparison.js';
+import { generatedConfig, generatedText, generatedWeights, type Likeness } from './generated-model.js';
+import { type Reader, type Reading, type Text, Trial } from './trial.js';
 
-export interface CheckResult {
-  name: string;
-  /** The largest difference between logprobs. */
-  gap: number;
-  tolerance: number;
-  passed: boolean;
+export interface CheckOptions extends Pick<OperatorOptions, 'operatorCache'> {
+  enforceEager?: boolean;
+  /** Leaves out long contexts, and the wake. */
+  short?: boolean;
 }
 
-/** The served model's attention, where there is one, since its shape decides which kernels run. */
-type Likeness = { operators: Operators; config?: Pick<ModelConfig, 'heads' | 'kvHeads' | 'headSize' | 'qkNorm'> };
+export interface Findings {
+  results: CheckResult[];
+  /** On the generated model, so they show what a step costs apart from its arithmetic. */
+  tokensPerSecond: { prefill: number; decode: number };
+}
 
-const tolerances = { float32: 1e-3, float16: 0.03, bfloat16: 0.2 };
-const vocabSize = 5003;
-const slots = 4;
+const [blocks, sequences, shortLength] = [99, 16, 80];
 
-export function selfCheck(runtime: Runtime, device: Device, like: Likeness): CheckResult[] {
-  const { heads = 4, kvHeads = 2, headSize = 64, qkNorm = true } = like.config ?? {};
-  const { blockSize, precision } = like.operators;
-  const context = blockSize + 48;
-  const sizes = { vocabSize, hiddenSize: 128, intermediateSize: 256, layers: 2, maxPositions: context };
-  const features = { tiedEmbeddings: false, qkvBias: true, outputBias: false, mlpBias: false, qkNorm };
-  const config = { ...sizes, ...features, heads, kvHeads, headSize, normEpsilon: 1e-5, ropeTheta: 10_000 };
+/** The short check, on a model like the one that is to be served. */
+export function requireAgreement(runtime: Runtime, device: Device, spec: ModelSpec, options: CheckOptions): void {
+  const { results } = selfCheck(runtime, device, spec.operators, spec.config, { ...options, short: true });
+  const names = results.flatMap(({ name, passed }) => (passed ? [] : name)).join(', ');
+  if (names) throw new Error(`${device.name} does not agree with the CPU on: ${names}. Run \`tokenwire doctor\`.`);
+}
+
+/** Leaves the device released. */
+export function selfCheck(
+  runtime: Runtime,
+  device: Device,
+  operators: Operators,
+  like: Likeness,
+  { operatorCache, enforceEager, short }: CheckOptions,
+): Findings {
+  // Past 1,024 tokens, CUDA splits a decode's attention.
+  const context = short ? operators.blockSize + shortLength : 1150;
+  const config = generatedConfig(like, context);
+  const sizes = { context, sequences, rows: context, prefillTokens: context, eager: enforceEager };
+  const subject = new Model(runtime, device, { config, operators }, sizes);
   const cpu = new Cpu();
-  const opened: { close(): void }[] = [cpu];
-  const open = <Part extends { close(): void }>(part: Part) => {
-    opened.unshift(part);
-    return part;
+  const others = { operatorCache, operators: device.gpu === undefined ? 'typescript' : 'auto' };
+  const reference = new Model(runtime, cpu, { config, ...chooseOperators(cpu, 'bfloat16', others) }, sizes);
+  const load = (seed: number) => {
+    for (const model of [subject, reference]) {
+      model.setWeights(packWeights(model.layout, generatedWeights(config, seed)));
+      model.wake(() => blocks);
+    }
   };
-  const sampler = (on: Device) => open(new Sampler(runtime, on, vocabSize, slots));
-  const runner = (on: Device, spec: ModelSpec) => {
-    const decoder = open(new Decoder(runtime, on, spec, { context, blocks: 16, rows: context }));
-    decoder.setWeights(packWeights(decoder.layout, randomWeights(config)));
-    return new Runner(decoder, sampler(on));
-  };
+
+  const trial = new Trial(subject, operators.blockSize, blocks);
+  const results: CheckResult[] = [];
+  const check = (name: string) => results.push(compare(name, trial.takePairs(), limitsOf[operators.precision]));
+  let tokensPerSecond: Findings['tokensPerSecond'];
   try {
-    const reference = runner(cpu, { config, operators: new CpuOperators('typescript', undefined) });
-    return [
-      ...checkModel(runner(device, { ...like, config }), reference, blockSize, tolerances[precision]),
-      compare('sampling', sampleAll(sampler(device)), sampleAll(sampler(cpu)), tolerances.float32),
-    ];
+    load(1);
+    const [long, brief] = [scoreWhole(reference, config, 1, context), scoreWhole(reference, config, 2, shortLength)];
+    const readers = prefill(trial, long, brief);
+    check('prefill');
+    readers.push(...share(trial, readers[0] as Reader, short ? 3 : 12));
+    check('shared blocks');
+    decode(trial, readers, short ? 1 : 4, true);
+    check('decode');
+    decode(trial, readers, short ? 3 : 12, false);
+    episode(trial, brief);
+    check(device.replays && !enforceEager ? 'graph replay' : 'pure decode');
+
+    load(2);
+    const again = scoreWhole(reference, config, 2, shortLength);
+    tokensPerSecond = episode(trial, again);
+    check('after an update');
+    if (!short) {
+      subject.sleep();
+      subject.wake(() => blocks);
+      episode(trial, again);
+      check('after a wake');
+    }
   } finally {
-    for (const part of opened) part.close();
+    subject.close();
+    reference.close();
+  }
+  if (!device.samplesOnHost) results.push(checkSampler(runtime, device, like.vocabSize));
+  return { results, tokensPerSecond };
+}
+
+/** The reference reads a text in one piece, and so shares no cache handling with the subject. */
+function scoreWhole(reference: Model, config: ModelConfig, seed: number, length: number): Text {
+  const tokens = generatedText(config, seed, length);
+  const span = { blocks: [...Array(blocks).keys()], start: 0, tokens: tokens.slice(0, -1) };
+  const [outcome] = reference.run([], [{ ...span, scoring: { start: 1, targets: tokens.slice(1), alternatives } }]);
+  return { tokens, scores: outcome?.scores ?? [] };
+}
+
+const open = (text: Text): Reader => ({ text, blocks: [], length: 0 });
+/** What the later steps read of each text, at most. */
+const leftOver = 50;
+
+function prefill(trial: Trial, long: Text, brief: Text): Reader[] {
+  const [first, second] = [open(long), open(brief)];
+  const end = long.tokens.length - leftOver;
+  trial.step([[first, 11]]);
+  trial.step([
+    [first, 3],
+    [second, 9],
+  ]);
+  while (first.length < end) trial.step([[first, Math.min(end - first.length, 300)]], 75);
+  return [first, second];
+}
+
+/** Forks branch off all along the reader, in blocks and at its very end. */
+function share(trial: Trial, reader: Reader, count: number): Reader[] {
+  const forks = Array.from({ length: count }, (_, at) =>
+    trial.fork(reader, Math.ceil((reader.length * (at + 1)) / count)),
+  );
+  trial.step(forks.map((fork): Reading => [fork, 10]));
+  return forks;
+}
+
+/** The rows change places, and one comes and goes. A `mixed` step also reads a chunk, so it cannot be replayed. */
+function decode(trial: Trial, readers: Reader[], steps: number, mixed: boolean): void {
+  for (let step = 0; step < steps; step++) {
+    readers.push(readers.shift() as Reader);
+    trial.step(readers.slice(step % 2).map((reader, at): Reading => [reader, mixed && at === 0 ? 2 : 1]));
   }
 }
 
-/** The reference reads each text in one piece, and so shares no cache handling with the subject. */
-function checkModel(subject: Runner, reference: Runner, block: number, tolerance: number): CheckResult[] {
-  const text = (seed: number, length: number) => Array.from(uniform(seed, length), (at) => Math.floor(at * vocabSize));
-  const [first, second] = [text(1, block + 48), text(2, 16)];
-  const span = (blocks: number[], tokens: number[], start: number, end: number): Task => ({
-    blocks,
-    start,
-    tokens: tokens.slice(start, end),
-  });
-  const read = (runner: Runner, blocks: number[], tokens: number[], start: number, end: number) => {
-    const scoring = { start: start + 1, targets: tokens.slice(start + 1, end + 1), alternatives: 0 };
-    return runner.run([], [{ ...span(blocks, tokens, start, end), scoring }]).flatMap(({ scores = [] }) => scores);
+/** The same shapes every time, so that a graph which was captured before an update is replayed after it. */
+function episode(trial: Trial, text: Text): Findings['tokensPerSecond'] {
+  const rate = (tokens: number, run: () => void) => {
+    const start = performance.now();
+    run();
+    return (1000 * tokens) / (performance.now() - start);
   };
-  const whole = (tokens: number[]) => read(reference, [...Array(16).keys()], tokens, 0, tokens.length - 1);
-  const [firstScores, secondScores] = [whole(first), whole(second)];
-  const decode = (blocks: number[], tokens: number[], position: number): Task => ({
-    ...span(blocks, tokens, position, position + 1),
-    row: row({ forcedTokenIds: tokens.slice(position + 1, position + 2) }),
-  });
-
-  const prefill = read(subject, [5], first, 0, 11);
-  subject.run([], [span([5], first, 11, 14), span([2], second, 0, 9)]);
-  const chunks = read(subject, [5, 1], first, 14, block + 40);
-  subject.run([{ from: 1, to: 3 }], []);
-  const copied = read(subject, [5, 3], first, block + 29, block + 35);
-  const decoded = [0, 1].flatMap((step) => {
-    const tasks = [decode([5, 1], first, block + 40 + step), decode([5, 3], first, block + 35 + step)];
-    return subject.run([], [...tasks, decode([2], second, 9 + step)]).flatMap(({ token }) => token ?? []);
-  });
-  const expected = [0, 1].flatMap((step) => [
-    firstScores[block + 40 + step],
-    firstScores[block + 35 + step],
-    secondScores[9 + step],
-  ]);
-  return [
-    compare('prefill', prefill, firstScores, tolerance),
-    compare('chunks', chunks, firstScores.slice(14), tolerance),
-    compare('prefix copy', copied, firstScores.slice(block + 29), tolerance),
-    compare('ragged decode', decoded, expected, tolerance),
-  ];
-}
-
-/** Takes fixed logits through every stage of the sampler. */
-function sampleAll(sampler: Sampler): Scored[] {
-  const logits = uniform(3, slots * vocabSize).map((value) => 8 * value);
-  const counts = new Map(Array.from({ length: 999 }, (_, id) => [id * 5, id % 3]));
-  const plain = [{ temperature: 0 }, { temperature: 0.7 }, { logprobsMode: v1.LogprobsMode.LOGPROBS_MODE_RAW }, {}];
-  const adjusted = [
-    row({ topK: 40, topP: 0.8 }),
-    row({ topP: 0.9, minP: 0.01 }),
-    row({ allowedTokenIds: [7, 2500, vocabSize - 1], logitBias: [new v1.LogitBias({ tokenId: 7, bias: 2 })] }),
-    { ...row({ repetitionPenalty: 1.3, frequencyPenalty: 0.5 }), counts },
-  ];
-  return [plain.map(row), adjusted].flatMap((rows) => sampler.sample(hostTensor(logits, [slots, vocabSize]), rows));
-}
-
-function row(settings: v1.Sampling.$Properties): SampleRow {
-  const sampling = new v1.Sampling({ temperature: 1, topP: 1, repetitionPenalty: 1, logprobs: 2, ...settings });
-  return { sampling, seed: { low: 1, high: 0 }, choiceIndex: 0, position: 0, outputLength: 0 };
-}
-
-function compare(name: string, actual: Scored[], expected: (Scored | undefined)[], tolerance: number): CheckResult {
-  const gaps = actual.map(({ tokenId, logprob, fault }, at) => {
-    const other = expected[at];
-    return !fault && tokenId === other?.tokenId ? Math.abs(logprob - other.logprob) : Infinity;
-  });
-  const gap = Math.max(...gaps);
-  return { name, gap, tolerance, passed: gap <= tolerance };
-}
-
-/** Stored as bfloat16, so that every precision starts from the same values. Norms are near 1. */
-function randomWeights(config: ModelConfig): Weights {
-  const entries = [...weightShapes(config)].map(([name, shape], seed): [string, ModelWeight] => {
-    const [mean, spread] = name.includes('norm') ? [1, 0.5] : [0, 4 / Math.sqrt(shape.at(-1) as number)];
-    const values = uniform(
-      100 + seed,
-      shape.reduce((a, b) => a * b),
-    ).map((value) => mean + spread * (value - 0.5));
-    const stored = narrow('bfloat16', values);
-    return [name, { type: 'bfloat16', shape, read: (bytes, at) => bytes.set(stored.subarray(at, at + bytes.length)) }];
-  });
-  return new Map(entries);
-}
-
-/** Numbers from 0 to 1, from a linear congruential generator. */
-function uniform(seed: number, length: number): Float32Array {
-  let state = Math.imul(seed, 0x9e3779b9);
-  return new Float32Array(length).map(() => {
-    state = Math.imul(state, 1664525) + 1013904223;
-    return (state >>> 8) / 2 ** 24;
-  });
+  trial.restart();
+  const first = open(text);
+  const prefill = rate(40, () => trial.step([[first, 40]]));
+  const readers = [first, ...Array.from({ length: 7 }, (_, at) => trial.fork(first, 5 * (at + 1)))];
+  decode(trial, readers, 2, false);
+  // A prefill between two replays.
+  trial.step([[first, 8]]);
+  return { prefill, decode: rate(45, () => decode(trial, readers, 6, false)) };
 }

@@ -2,7 +2,8 @@
 //
 // A block is held by tables, or idle (in the index, for whoever needs that prefix next), or empty. Whoever holds a block
 // holds all before it, and lets go of the last one first. So the idle block that was used longest ago is always a leaf.
-import type { BlockCopy } from '../model/decoder.js';
+import { spareBlocks } from '../model/feeds.js';
+import type { BlockCopy } from '../onnx/device.js';
 import { type Parent, PrefixIndex } from './prefix-index.js';
 import { Queue } from './queue.js';
 
@@ -137,6 +138,12 @@ export class BlockCache {
       this.#idle.delete(block);
       this.#empty.push(block);
     }
+  }
+
+  /** Has the blocks that only this table holds zeroed. It must be released next, and after a flush. */
+  erase({ blocks }: Table): void {
+    const { blank } = spareBlocks(this.blocks);
+    for (const block of blocks) if (this.#holders[block] === 1) this.#copies.push({ from: blank, to: block });
   }
 
   /** Counts everything again, and throws if a block is lost or is in two places. */

@@ -4,11 +4,10 @@ import { v1 } from '../../proto/contract.js';
 import { readModelConfig } from '../checkpoint/config.js';
 import { embeddingName, openWeights, weightNamed } from '../checkpoint/weights.js';
 import { createConstraints } from '../constraints/constraints.js';
-import { selfCheck } from '../doctor/self-check.js';
-import { Decoder } from '../model/decoder.js';
+import { requireAgreement } from '../doctor/self-check.js';
 import { loadWeights } from '../model/loader.js';
-import { Runner } from '../model/runner.js';
-import { Sampler } from '../model/sampler.js';
+import type { PackedWeights } from '../model/packing.js';
+import { OutOfMemory } from '../onnx/device.js';
 import { openDevice } from '../onnx/devices.js';
 import { freeHost } from '../onnx/host-memory.js';
 import { Runtime } from '../onnx/runtime.js';
@@ -17,42 +16,61 @@ import { Refusal } from '../refusal.js';
 import { BlockCache } from './block-cache.js';
 import { Engine } from './engine.js';
 import { type Call, type Commands, type Notice, pulseMs, type ThreadData } from './messages.js';
-import { plan } from './plan.js';
 import { Scheduler } from './scheduler.js';
 import { StagedWeights } from './staged-weights.js';
+import { startModel } from './start-model.js';
 
 const port = parentPort as MessagePort;
 const tell = (notice: Notice) => port.postMessage(notice);
 const { options, pulse }: ThreadData = workerData;
 
 const config = readModelConfig(options.folder);
-const weights = openWeights(options.folder, config);
+const stored = weightNamed(openWeights(options.folder, config), embeddingName).type;
 const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: options.threads });
-// This also runs after an exception, and the process would crash at its exit without it.
-process.once('exit', () => runtime.close());
 const { device, reason } = openDevice(runtime, options.device);
-const { operators, warning } = chooseOperators(device, weightNamed(weights, embeddingName).type, options);
+// This also runs after an exception, and the process would crash at its exit without it.
+process.once('exit', () => {
+  device.release();
+  runtime.close();
+});
+const { operators, warning } = chooseOperators(device, stored, options);
 const spec = { config, operators };
-const sizes = plan(options, spec, weights, device);
-if (device.gpu !== undefined) {
-  const failed = selfCheck(runtime, device, spec).filter(({ passed }) => !passed);
-  const names = failed.map(({ name }) => name).join(', ');
-  if (names) throw new Error(`${device.name} does not agree with the CPU on: ${names}. Run \`tokenwire doctor\`.`);
-}
+if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
 
 const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
-const decoder = new Decoder(runtime, device, spec, sizes);
-const sampler = new Sampler(runtime, device, config.vocabSize, sizes.limits.sequences);
-const load = (folder: string) => loadWeights({ folder, config, layout: decoder.layout });
-decoder.setWeights(await load(options.folder));
+const { model, sizes } = await startModel(runtime, device, spec, options);
+const load = (folder: string) => loadWeights({ folder, config, layout: model.layout });
 const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
 const engine = new Engine({
-  scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes.limits),
-  runner: new Runner(decoder, sampler),
+  scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
+  runner: model,
   constraints,
   report: (report, counters) => tell({ kind: 'report', report, counters }),
+  warn: (message) => tell({ kind: 'warning', message }),
 });
 let servingDigest = '';
+
+function wake(): void {
+  try {
+    model.wake(() => sizes.blocks);
+  } catch (error) {
+    if (!(error instanceof OutOfMemory)) throw error;
+    throw new Refusal(`${device.name} has too little free memory to wake. Free some and try again. ${error.message}`);
+  }
+}
+
+function switchWeights(digest: string): void {
+  try {
+    model.setWeights(staged.take(digest) as PackedWeights);
+    servingDigest = digest;
+  } catch (error) {
+    // The device may hold some of each set, so the thread ends before its next step.
+    process.nextTick(() => {
+      throw error;
+    });
+    throw error;
+  }
+}
 
 const commands: Commands = {
   submit: (encoded) => engine.submit(v1.Submission.decode(encoded)),
@@ -61,23 +79,23 @@ const commands: Commands = {
   drain: () => engine.drain(),
   flushCache: () => engine.flushCache(),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
+  prepareWake: wake,
   apply(state) {
     const newWeights = state.checkpointDigest !== servingDigest;
-    if (newWeights) {
-      const packed = staged.take(state.checkpointDigest);
-      if (!packed) throw new Refusal(`The checkpoint "${state.checkpointDigest}" is not staged.`);
-      decoder.setWeights(packed);
-      servingDigest = state.checkpointDigest;
+    // What can fail comes first, and leaves the engine as it was.
+    if (newWeights && !staged.has(state.checkpointDigest)) {
+      throw new Refusal(`The checkpoint "${state.checkpointDigest}" is not staged.`);
     }
+    if (state.asleep) model.sleep();
+    else wake();
+    if (newWeights) switchWeights(state.checkpointDigest);
     engine.apply(state, newWeights);
   },
   async close() {
     port.off('message', obey);
     engine.close();
     await Promise.all([staged.close(), constraints.close()]);
-    decoder.close();
-    sampler.close();
-    device.close();
+    model.close();
     // A plug-in may have left a timer or a socket open. This ends only the thread.
     process.exit(0);
   },
@@ -104,7 +122,7 @@ const facts = {
   onnxruntime: runtime.api.version,
   operators: operators.name,
   precision: options.quantize ?? operators.precision,
-  slots: sizes.limits.sequences,
+  slots: sizes.sequences,
   maxModelLen: sizes.context,
   modelPositions: config.maxPositions,
   kvMemory: sizes.kvMemory,

@@ -3,6 +3,7 @@ import { initialFleetState, v1 } from '../../proto/contract.js';
 import type { BackendCounters, StepReport } from '../backend.js';
 import type { Constraints, Restriction } from '../constraints/constraint.js';
 import type { Outcome, Runner } from '../model/runner.js';
+import { OutOfMemory } from '../onnx/device.js';
 import { Refusal } from '../refusal.js';
 import { Outbox } from './outbox.js';
 import type { Scheduler, Step, Work } from './scheduler.js';
@@ -13,7 +14,11 @@ export interface EngineParts {
   runner: Pick<Runner, 'run'>;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
+  warn(message: string): void;
 }
+
+/** What the engine obeys of the fleet's state. */
+export type EngineState = Pick<v1.FleetState, 'weightVersion' | 'pause' | 'asleep'>;
 
 const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
 const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
@@ -26,6 +31,7 @@ const auditDelayMs = 1000;
 const faults = {
   model: new Refusal('The model gave logits that are NaN or infinite.', '', ERROR_CODE_INTERNAL),
   settings: new Refusal('The masks, biases and penalties of this request leave no token to sample.'),
+  memory: new Refusal('The device has too little memory to compute even one token.', '', ERROR_CODE_INTERNAL),
   draining: new Refusal('This worker is shutting down.', '', ERROR_CODE_UNAVAILABLE),
 };
 
@@ -37,7 +43,7 @@ export class Engine {
   readonly #sequences = new Map<number, Sequence>();
   /** Those that are not yet accepted, since their constraints are being prepared. */
   readonly #preparing = new Set<Sequence>();
-  #state: Pick<v1.FleetState, 'weightVersion' | 'pause'> = initialFleetState;
+  #state: EngineState = initialFleetState;
   #draining = false;
   #arrivals = 0;
   #awake = false;
@@ -94,21 +100,21 @@ export class Engine {
     this.#scheduler.flush();
   }
 
-  /** Enters a state. `newWeights` says that the runner's weights have just been replaced. */
-  apply({ weightVersion, pause }: Pick<v1.FleetState, 'weightVersion' | 'pause'>, newWeights: boolean): void {
+  /** Enters a state. `newWeights` says that the runner's weights have just been replaced. Asleep, it has no cache. */
+  apply({ weightVersion, pause, asleep }: EngineState, newWeights: boolean): void {
     const entered = pause === this.#state.pause ? undefined : pause;
     if (entered === PAUSE_MODE_ABORT) this.abort([...this.#sequences.keys()]);
     // A report has one label, so every token of the old weights must leave now.
     this.#outbox.release(this.#sequences.values());
     this.#report();
-    this.#state = { weightVersion, pause };
-    if (newWeights) {
+    this.#state = { weightVersion, pause, asleep };
+    if (newWeights || asleep) {
       // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
       this.#scheduler.flush((sequence) => pause !== PAUSE_MODE_KEEP || !sequence.sampled);
       // A prompt's scores all come from the weights of its first token.
       for (const sequence of this.#sequences.values()) sequence.scoredUntil = undefined;
     }
-    if (entered === PAUSE_MODE_RECOMPUTE) {
+    if (entered === PAUSE_MODE_RECOMPUTE || asleep) {
       for (const sequence of this.#scheduler.running) {
         this.#scheduler.remove(sequence);
         this.#scheduler.enqueue(sequence);
@@ -145,7 +151,7 @@ export class Engine {
   }
 
   #turn(): void {
-    if (this.#state.pause === PAUSE_MODE_KEEP || this.#awaitsConstraint()) return;
+    if (this.#state.asleep || this.#state.pause === PAUSE_MODE_KEEP || this.#awaitsConstraint()) return;
     const step = this.#scheduler.next(this.#state.pause === PAUSE_MODE_UNSPECIFIED);
     if (!step) {
       if (this.#sequences.size === 0) this.#auditSoon();
@@ -177,7 +183,18 @@ export class Engine {
   }
 
   #run(step: Step): void {
-    const outcomes = this.#parts.runner.run(step.copies, step.work);
+    const { runner, warn } = this.#parts;
+    // The tables already count on these copies, so they are never given up.
+    if (step.copies.length > 0) runner.run(step.copies, []);
+    let outcomes: Outcome[];
+    try {
+      outcomes = runner.run([], step.work);
+    } catch (error) {
+      if (!(error instanceof OutOfMemory)) throw error;
+      warn(`A step of ${step.work.length} sequences ran out of memory, so the next are smaller. ${error.message}`);
+      if (!this.#scheduler.shrink(step)) for (const { sequence } of step.work) this.#fail(sequence, faults.memory);
+      return;
+    }
     this.#scheduler.commit(step);
     for (const [index, work] of step.work.entries()) this.#record(work, outcomes[index] as Outcome);
   }
@@ -185,8 +202,7 @@ export class Engine {
   #record({ sequence, scoring }: Work, { scores, token }: Outcome): void {
     const fault = scores?.find((score) => score.fault)?.fault ?? token?.fault;
     if (fault) {
-      // A GPU's attention can spread one token's NaN to its neighbours, whose blocks are already on offer.
-      if (fault === 'model') this.#scheduler.flush();
+      if (fault === 'model') this.#scheduler.purge(sequence);
       this.#fail(sequence, faults[fault]);
       return;
     }

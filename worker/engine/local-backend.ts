@@ -39,7 +39,7 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
     );
   }
   if (slots < (given.maxNumSeqs ?? 0)) logger.warn(`The KV cache fits only ${slots} sequences. Raise --kv-memory.`);
-  return new LocalBackend(thread, workerData.pulse, facts, given.maxModelLen ? undefined : modelPositions);
+  return new LocalBackend(thread, workerData.pulse, facts, given.maxModelLen ? undefined : modelPositions, logger);
 }
 
 class LocalBackend implements Backend {
@@ -61,6 +61,7 @@ class LocalBackend implements Backend {
     pulse: BigInt64Array,
     facts: EngineFacts,
     readonly modelPositions: number | undefined,
+    private readonly logger: Logger,
   ) {
     const cache = { capacityTokens: facts.kvTokens, usedTokens: 0, preemptions: 0 };
     this.#counters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0, cache };
@@ -109,8 +110,12 @@ class LocalBackend implements Backend {
     return this.#ask('stage', digest, folder);
   }
 
-  apply({ checkpointDigest, weightVersion, pause }: v1.FleetState): Promise<void> {
-    return this.#ask('apply', { checkpointDigest, weightVersion, pause });
+  prepareWake(): Promise<void> {
+    return this.#ask('prepareWake');
+  }
+
+  apply({ checkpointDigest, weightVersion, pause, asleep }: v1.FleetState): Promise<void> {
+    return this.#ask('apply', { checkpointDigest, weightVersion, pause, asleep });
   }
 
   /** Counts anything that blocks the thread, such as a plug-in. A step shorter than two pulses reads as 0. */
@@ -144,7 +149,8 @@ class LocalBackend implements Backend {
     if (notice.kind === 'report') {
       this.#counters = notice.counters;
       this.#listener?.report(notice.report);
-    } else if (notice.kind === 'reply') {
+    } else if (notice.kind === 'warning') this.logger.warn(notice.message);
+    else if (notice.kind === 'reply') {
       const { id, error } = notice;
       this.#waiting.get(id)?.(error && (error.refusal ? new Refusal(error.message) : new Error(error.message)));
       this.#waiting.delete(id);

@@ -1,12 +1,12 @@
 // What the main thread and the engine thread say to each other.
-import type { v1 } from '../../proto/contract.js';
 import type { BackendCounters, StepReport } from '../backend.js';
 import type { OperatorOptions } from '../operators/choose-operators.js';
+import type { EngineState } from './engine.js';
 import type { SizeOptions } from './plan.js';
 
 export interface EngineOptions extends SizeOptions, OperatorOptions {
   folder: string;
-  /** auto, cpu, cuda or cuda:i. */
+  /** auto, cpu, webgpu, cuda or cuda:i. */
   device: string;
   threads?: number;
   ortLibrary?: string;
@@ -31,7 +31,8 @@ export interface Commands {
   drain(): void;
   flushCache(): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
-  apply(state: Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause'>): void;
+  prepareWake(): void;
+  apply(state: EngineState & { checkpointDigest: string }): void;
   close(): Promise<void>;
 }
 
@@ -60,4 +61,5 @@ export interface EngineFacts {
 export type Notice =
   | { kind: 'ready'; facts: EngineFacts; warning?: string }
   | { kind: 'report'; report: StepReport; counters: BackendCounters }
+  | { kind: 'warning'; message: string }
   | { kind: 'reply'; id: number; error?: { message: string; refusal: boolean } };

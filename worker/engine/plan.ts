@@ -1,8 +1,10 @@
 // Turns the operator's flags, the checkpoint and the device into the sizes that the engine runs with.
-import type { Weights } from '../checkpoint/weights.js';
-import { blockBytes, type DecoderSizes, type ModelSpec } from '../model/decoder.js';
+import { weightShapes } from '../checkpoint/weights.js';
+import { blockBytes, type ModelSpec } from '../model/decoder.js';
+import { spareBlocks } from '../model/feeds.js';
+import type { ModelSizes } from '../model/model.js';
 import { maxScoredRows } from '../model/runner.js';
-import type { Device } from '../onnx/device.js';
+import type { Device, Memory } from '../onnx/device.js';
 import { byteLength } from '../onnx/tensor.js';
 import type { SchedulerLimits } from './scheduler.js';
 
@@ -11,59 +13,89 @@ export interface SizeOptions {
   maxNumSeqs?: number;
   /** In bytes. */
   kvMemory?: number;
+  /** The share of a CUDA device's whole memory that its workers take between them. */
+  gpuMemoryUtilization?: number;
+  enforceEager?: boolean;
   /** How many workers share the device: one GPU, or the host's cores and memory. */
   workersOnHost?: number;
 }
 
-export interface Plan extends DecoderSizes {
-  limits: SchedulerLimits;
+export interface Plan extends ModelSizes, SchedulerLimits {
+  blocks: number;
   /** The bytes that the cache takes when full. */
   kvMemory: number;
 }
 
 /** On the CPU the default cache is never smaller than this, as its pages cost nothing until they are used. */
-const leastDefaultTokens = 8192;
+const leastHostTokens = 8192;
+/** The most that one tensor of a default cache takes: what the TypeScript operators read, and what any adapter binds. */
+const mostTensorBytes = { host: 2 ** 31, webGpu: 2 ** 27 };
+/** WebGPU does not tell how much memory there is. */
+const webGpuCacheBytes = 2 ** 30;
+/** What stays free on a CUDA device in any case, for graphs that are yet to be captured. */
+const cudaMarginBytes = 2 ** 29;
 
-/** Nor is any of its tensors larger than this, so that the TypeScript operators can read it. */
-const mostDefaultTensorBytes = 2 ** 31;
+const mebibytes = (bytes: number) => `${Math.max(Math.ceil(bytes / 2 ** 20), 0)} MiB`;
 
-const mebibytes = (bytes: number) => `${Math.ceil(bytes / 2 ** 20)} MiB`;
-
-export function plan(options: SizeOptions, spec: ModelSpec, weights: Weights, device: Device): Plan {
+/** On CUDA the cache gets what this process has not yet taken of its share, so plan again once the model is there. */
+export function plan(options: SizeOptions, spec: ModelSpec, device: Device): Plan {
   const { config, operators } = spec;
   const { blockSize, prefillTokens } = operators;
   const { maxModelLen, maxNumSeqs = 256 } = options;
   if (maxModelLen && maxModelLen > config.maxPositions) {
     throw new Error(`--max-model-len is ${maxModelLen}, but the model has only ${config.maxPositions} positions.`);
   }
-  const bytesFor = (tokens: number) => Math.ceil(tokens / blockSize) * blockBytes(spec);
-  const least = device.gpu === undefined ? bytesFor(maxModelLen ?? leastDefaultTokens) : 0;
-  const budget = options.kvMemory ?? Math.max(freeForCache(options, spec, weights, device), least);
+  const budget = options.kvMemory ?? defaultBudget(options, spec, device);
 
   // A budget that holds the context's tokens is enough, though its last block reaches a little beyond.
   const fits = Math.floor((budget / blockBytes(spec)) * blockSize);
   const context = maxModelLen ?? Math.min(config.maxPositions, Math.max(fits - (fits % blockSize), blockSize));
   if (fits < context) {
+    const flag = typeof device.gpu === 'number' && !options.kvMemory ? '--gpu-memory-utilization' : '--kv-memory';
     throw new Error(
-      `One sequence of ${context} tokens needs ${mebibytes(bytesFor(context))} of KV cache, but only ` +
-        `${mebibytes(budget)} are available. Lower --max-model-len or raise --kv-memory.`,
+      `One sequence of ${context} tokens needs ${mebibytes(bytesFor(context, spec))} of KV cache, but only ` +
+        `${mebibytes(budget)} are available. Lower --max-model-len or raise ${flag}.`,
     );
   }
   const blocks = Math.max(Math.floor(fits / blockSize), Math.ceil(context / blockSize));
   const sequences = Math.min(maxNumSeqs, blocks);
   const scoredTokens = maxScoredRows(config.vocabSize);
-  const limits = { sequences, prefillTokens, scoredTokens, headroomTokens: 256, pureDecode: device.gpu !== undefined };
-  return { context, blocks, rows: sequences + scoredTokens, limits, kvMemory: blocks * blockBytes(spec) };
+  return {
+    context,
+    blocks,
+    kvMemory: blocks * blockBytes(spec),
+    sequences,
+    rows: sequences + scoredTokens,
+    prefillTokens,
+    scoredTokens,
+    headroomTokens: 256,
+    pureDecode: device.gpu !== undefined,
+    eager: options.enforceEager,
+  };
 }
 
-/** This worker's share of what is free before the model loads, less the weights and room to work. */
-function freeForCache(options: SizeOptions, spec: ModelSpec, weights: Weights, device: Device): number {
+function bytesFor(tokens: number, spec: ModelSpec): number {
+  return Math.ceil(tokens / spec.operators.blockSize) * blockBytes(spec);
+}
+
+function defaultBudget(options: SizeOptions, spec: ModelSpec, device: Device): number {
+  const memory = device.memory();
+  if (device.gpu === undefined) return hostBudget(options, spec, memory as Memory);
+  const spare = (spareBlocks(0).sink + 1) * blockBytes(spec);
+  if (!memory) return Math.min(webGpuCacheBytes, 2 * spec.config.layers * mostTensorBytes.webGpu - spare);
+  const share = ((options.gpuMemoryUtilization ?? 0.9) * memory.total) / (options.workersOnHost ?? 1);
+  return Math.min(share - memory.held, memory.free - cudaMarginBytes) - spare;
+}
+
+function hostBudget(options: SizeOptions, spec: ModelSpec, { free }: Memory): number {
+  const { config, operators } = spec;
   let weightBytes = 0;
-  for (const { shape } of weights.values()) weightBytes += byteLength({ type: spec.operators.precision, shape });
+  for (const shape of weightShapes(config).values()) weightBytes += byteLength({ type: operators.precision, shape });
   // The sampler holds several float32 copies of each row's logits.
-  const samplerBytes = 8 * 4 * spec.config.vocabSize * Math.min(options.maxNumSeqs ?? 256, 256);
-  const memory = (0.9 * device.freeMemory()) / (options.workersOnHost ?? 1) - samplerBytes;
-  if (device.gpu !== undefined) return memory - weightBytes - 2 ** 30;
-  // Idle prefixes fill the cache in the end, and the host has other uses for its memory. An update stages a second set.
-  return Math.min((memory - 2 * weightBytes) / 2, 2 * spec.config.layers * mostDefaultTensorBytes);
+  const samplerBytes = 8 * 4 * config.vocabSize * Math.min(options.maxNumSeqs ?? 256, 256);
+  // An update stages a second set of weights.
+  const left = (0.9 * free) / (options.workersOnHost ?? 1) - samplerBytes - 2 * weightBytes;
+  // Idle prefixes fill the cache in the end, and the host has other uses for its memory.
+  const budget = Math.min(left / 2, 2 * config.layers * mostTensorBytes.host);
+  return Math.max(budget, bytesFor(options.maxModelLen ?? leastHostTokens, spec));
 }

@@ -3,8 +3,8 @@
 // A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
 // tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
 import type { CacheStatus } from '../backend.js';
-import type { BlockCopy } from '../model/decoder.js';
 import type { Task } from '../model/runner.js';
+import type { BlockCopy } from '../onnx/device.js';
 import type { BlockCache, Match, Table } from './block-cache.js';
 import { Queue } from './queue.js';
 import { goesBefore, type Sequence } from './sequence.js';
@@ -50,6 +50,8 @@ export class Scheduler {
   readonly #active: Sequence[] = [];
   #prefilledLast = false;
   #preemptions = 0;
+  /** The most tokens in a step, since one ran out of memory. It creeps up again. */
+  #stepTokens = Infinity;
 
   constructor(
     private readonly cache: BlockCache,
@@ -76,6 +78,22 @@ export class Scheduler {
     for (const sequence of this.#active.filter(recompute)) this.#suspend(sequence);
   }
 
+  /**
+   * For a sequence that has met NaN, and is about to be removed. A GPU's attention can spread that to neighbours, whose
+   * blocks are already on offer, and can read it in a block's unused cells.
+   */
+  purge({ table }: Sequence): void {
+    this.cache.flush();
+    this.cache.erase(table as Table);
+  }
+
+  /** Instead of `commit`, for a step that ran out of memory. Halves the next ones, or returns false if it cannot. */
+  shrink({ work }: Step): boolean {
+    const tokens = work.reduce((sum, { tokens }) => sum + tokens.length, 0);
+    this.#stepTokens = Math.ceil(tokens / 2);
+    return tokens > 1;
+  }
+
   cacheStatus(): CacheStatus {
     const { blocks, available, blockSize } = this.cache;
     const usedTokens = (blocks - available) * blockSize;
@@ -97,7 +115,9 @@ export class Scheduler {
   /** The caller must run the step and `commit` it before anything else. Without `admitting`, the queue stays as it is. */
   next(admitting: boolean): Step | undefined {
     this.#grow();
-    const { pureDecode, prefillTokens, scoredTokens } = this.#limits;
+    const { pureDecode, scoredTokens } = this.#limits;
+    const stepTokens = Math.floor(this.#stepTokens);
+    const prefillTokens = Math.min(this.#limits.prefillTokens, stepTokens);
     const ready = this.#active.filter((sequence) => this.prefilled(sequence) && sequence.canSample);
     const prefill: Prefill = { work: [], opened: [], tokensLeft: prefillTokens, scoresLeft: scoredTokens };
     if (!(pureDecode && this.#prefilledLast && ready.length > 0)) {
@@ -110,6 +130,7 @@ export class Scheduler {
     const fresh = prefill.opened.filter((sequence) => this.prefilled(sequence));
     const decoding = pureDecode && this.#prefilledLast ? [] : [...ready, ...fresh.filter((each) => each.canSample)];
     const work = decoding
+      .slice(0, stepTokens - (prefillTokens - prefill.tokensLeft))
       .map((sequence) => this.#work(sequence, sequence.length))
       .sort(byBlocks)
       .concat(prefill.work);
@@ -119,6 +140,7 @@ export class Scheduler {
 
   /** Notes what a step has computed. This comes before its tokens are appended. */
   commit({ work }: Step): void {
+    this.#stepTokens *= 1.01;
     for (const { sequence, start, tokens, scoring } of work) {
       const table = sequence.table as Table;
       this.cache.advance(table, start + tokens.length);

@@ -23,6 +23,10 @@ export class StagedWeights<Weights> {
     this.#staged = { digest, weights, expiry: setTimeout(() => this.#discard(), this.lifetimeMs).unref() };
   }
 
+  has(digest: string): boolean {
+    return this.#staged?.digest === digest;
+  }
+
   /** Hands the weights over to the caller, who must free them. */
   take(digest: string): Weights | undefined {
     if (this.#staged?.digest !== digest) return undefined;

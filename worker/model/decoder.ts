@@ -1,27 +1,16 @@
 // Runs the model over the KV tensors: spans in, logits out. It knows blocks only as numbers, and nothing of sequences.
 import type { ModelConfig } from '../checkpoint/config.js';
-import type { Device } from '../onnx/device.js';
+import type { BlockCopy, Device } from '../onnx/device.js';
 import { narrow } from '../onnx/floats.js';
-import { copyBytes, freeHost, type HostMemory } from '../onnx/host-memory.js';
+import { copyBytes } from '../onnx/host-memory.js';
 import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
-import { byteLength, hostTensor, type Tensor } from '../onnx/tensor.js';
+import { byteLength, type Tensor } from '../onnx/tensor.js';
 import { type Operators, updated } from '../operators/operators.js';
+import { DecodeGraphs } from './decode-graphs.js';
+import { raggedFeeds, type Span, spareBlocks } from './feeds.js';
 import { cacheNames, modelGraph } from './model-graph.js';
-import type { PackedWeights, WeightLayout } from './packing.js';
 import { ropeTables } from './rope.js';
-
-/** Adjacent tokens of one sequence, from position `start` on. The blocks hold all before them, and have room for them. */
-export interface Span {
-  blocks: readonly number[];
-  start: number;
-  tokens: number[];
-}
-
-export interface BlockCopy {
-  from: number;
-  to: number;
-}
 
 /** What stays the same when the weights change. */
 export interface ModelSpec {
@@ -32,10 +21,14 @@ export interface ModelSpec {
 export interface DecoderSizes {
   /** The most tokens in a sequence. */
   context: number;
-  blocks: number;
-  /** The most rows of logits in a step. */
+  /** The most spans in a step, and the most rows of logits. */
+  sequences: number;
   rows: number;
+  /** No step is captured as a CUDA graph. */
+  eager?: boolean;
 }
+
+export type DeviceTensors = Record<string, Tensor<bigint>>;
 
 /** The keys and values of one block, in all layers. */
 export function blockBytes({ config, operators }: ModelSpec): number {
@@ -43,90 +36,91 @@ export function blockBytes({ config, operators }: ModelSpec): number {
   return byteLength({ type: operators.precision, shape });
 }
 
+/** Its memory is the device's to release. */
 export class Decoder {
-  readonly layout: WeightLayout;
-  readonly #spec: ModelSpec;
-  readonly #device: Device;
   readonly #session: Session;
-  readonly #caches: Record<string, Tensor<bigint>> = {};
-  readonly #rotation: Record<string, Tensor<bigint>> = {};
-  readonly #logits: bigint;
-  #weights: Record<string, Tensor<bigint>> = {};
-  /** Holds the weights, if the device reads them where they were packed. */
-  #weightMemory?: HostMemory;
+  readonly #caches: DeviceTensors = {};
+  readonly #rotation: DeviceTensors = {};
+  readonly #logits: bigint | Float32Array;
+  #weights: DeviceTensors = {};
+  #blocks = 0;
+  #graphs?: DecodeGraphs;
 
-  /** It can run once it has been given weights. */
-  constructor(runtime: Runtime, device: Device, spec: ModelSpec, { context, blocks, rows }: DecoderSizes) {
+  /** It can run once it has been given a cache and weights. */
+  constructor(
+    runtime: Runtime,
+    private readonly device: Device,
+    private readonly spec: ModelSpec,
+    private readonly sizes: DecoderSizes,
+  ) {
     const { config, operators } = spec;
-    const type = operators.precision;
-    const graph = modelGraph(config, operators);
-    this.layout = { parameters: graph.parameters, library: operators.library };
-    this.#spec = spec;
-    this.#device = device;
-    this.#session = runtime.createSession(graph, device.gpu, operators.custom);
-    this.#logits = device.allocate(rows * config.vocabSize * 4);
-
-    const allocate = (shape: number[]) => ({ type, shape, data: device.allocate(byteLength({ type, shape })) });
-    for (const name of Array.from({ length: config.layers }, (_, layer) => cacheNames(layer)).flat()) {
-      this.#caches[name] = allocate([blocks, operators.blockSize, config.kvHeads, config.headSize]);
-    }
-    for (const [name, values] of Object.entries(ropeTables(config, context))) {
-      const [table, bytes] = [allocate([context, config.headSize / 2]), narrow(type, values)];
+    const logits = sizes.rows * config.vocabSize;
+    this.#logits = device.samplesOnHost ? new Float32Array(logits) : device.allocate(4 * logits);
+    for (const [name, values] of Object.entries(ropeTables(config, sizes.context))) {
+      const [table, bytes] = [this.#allocate(sizes.context, config.headSize / 2), narrow(operators.precision, values)];
       if (device.upload) device.upload(table.data, bytes, bytes.length);
       else copyBytes(table.data, bytes, bytes.length);
       this.#rotation[name] = table;
     }
+    const settings = { operators: operators.custom, captures: device.replays && !sizes.eager };
+    this.#session = runtime.createSession(modelGraph(config, operators), device.gpu, settings);
   }
 
-  /** Takes over these weights, and frees the last. The cache stays as it is. */
-  setWeights({ memory, tensors }: PackedWeights): void {
-    const device = this.#device;
-    if (device.upload) {
-      for (const [name, tensor] of Object.entries(tensors)) {
-        this.#weights[name] ??= { ...tensor, data: device.allocate(byteLength(tensor)) };
-        device.upload(this.#weights[name].data, tensor.data, byteLength(tensor));
-      }
-      freeHost(memory);
-    } else {
-      if (this.#weightMemory) freeHost(this.#weightMemory);
-      [this.#weights, this.#weightMemory] = [tensors, memory];
+  /** Replaces the cache with an empty one. With `trial`, no step is captured: another cache is to follow. */
+  setCache(blocks: number, trial = false): void {
+    const { config, operators } = this.spec;
+    const { blockSize } = operators;
+    for (const { data } of Object.values(this.#caches)) this.device.free(data);
+    for (const name of Array.from({ length: config.layers }, (_, layer) => cacheNames(layer)).flat()) {
+      this.#caches[name] = this.#allocate(spareBlocks(blocks).sink + 1, blockSize, config.kvHeads, config.headSize);
     }
-    const inPlace = this.#spec.operators.custom ? [] : Object.entries(this.#caches);
-    const outputs = Object.fromEntries(inPlace.map(([name, cache]) => [updated(name), cache]));
-    this.#session.hold({ ...this.#weights, ...this.#caches, ...this.#rotation }, outputs);
+    this.#blocks = blocks;
+    const limits = { ...this.sizes, blocks, blockSize, eager: trial || this.sizes.eager };
+    if (this.device.replays) this.#graphs = new DecodeGraphs(this.#session, this.device, limits);
+    this.#hold();
+  }
+
+  /** On a device that replays, they must stay at their first addresses. */
+  setWeights(weights: DeviceTensors): void {
+    this.#weights = weights;
+    this.#hold();
   }
 
   copyBlocks(copies: BlockCopy[]): void {
     if (copies.length === 0) return;
     const buffers = Object.values(this.#caches).map(({ data }) => data);
-    const bytes = blockBytes(this.#spec) / buffers.length;
-    const ranges = copies.map(({ from, to }) => ({ from: from * bytes, to: to * bytes, bytes }));
-    this.#device.copyWithin(buffers, ranges);
+    this.device.copyWithin(buffers, copies, blockBytes(this.spec) / buffers.length);
   }
 
   /** Writes the spans into their blocks. `wanted` counts through all their tokens, and gives the logits' rows. */
   run(spans: Span[], wanted: number[]): Tensor {
-    const width = spans.reduce((most, { blocks }) => Math.max(most, blocks.length), 0);
-    const table = new Int32Array(spans.length * width);
-    const bounds = new Int32Array(spans.length + 1);
-    for (const [index, { blocks, tokens }] of spans.entries()) {
-      table.set(blocks, index * width);
-      bounds[index + 1] = (bounds[index] as number) + tokens.length;
+    if (this.#graphs && wanted.length === spans.length && spans.every(({ tokens }) => tokens.length === 1)) {
+      this.#graphs.run(spans, wanted, this.#rows(wanted.length));
+    } else {
+      // Not every kernel of a GPU takes an empty tensor.
+      const computed = wanted.length === 0 && this.device.gpu !== undefined ? [0] : wanted;
+      const feeds = raggedFeeds(spans, computed, spareBlocks(this.#blocks).blank);
+      this.#session.run(feeds, { logits: this.#rows(computed.length) });
     }
-    const inputs = {
-      token_ids: hostTensor(Int32Array.from(spans.flatMap(({ tokens }) => tokens))),
-      bounds: hostTensor(bounds),
-      starts: hostTensor(Int32Array.from(spans, ({ start }) => start)),
-      block_table: hostTensor(table, [spans.length, width]),
-      wanted: hostTensor(Int32Array.from(wanted)),
-    };
-    const logits: Tensor = { type: 'float32', shape: [wanted.length, this.#spec.config.vocabSize], data: this.#logits };
-    this.#session.run(inputs, { logits });
-    return logits;
+    return this.#rows(wanted.length);
   }
 
   close(): void {
     this.#session.close();
-    if (this.#weightMemory) freeHost(this.#weightMemory);
+  }
+
+  #rows(count: number): Tensor {
+    return { type: 'float32', shape: [count, this.spec.config.vocabSize], data: this.#logits };
+  }
+
+  #allocate(...shape: number[]): Tensor<bigint> {
+    const type = this.spec.operators.precision;
+    return { type, shape, data: this.device.allocate(byteLength({ type, shape })) };
+  }
+
+  #hold(): void {
+    const inPlace = this.spec.operators.custom ? [] : Object.entries(this.#caches);
+    const outputs = Object.fromEntries(inPlace.map(([name, cache]) => [updated(name), cache]));
+    this.#session.hold({ ...this.#weights, ...this.#caches, ...this.#rotation }, outputs);
   }
 }

@@ -2,6 +2,7 @@
 import type { v1 } from '../../proto/contract.js';
 import type { Session } from '../onnx/session.js';
 import { column, int64s, type Tensor } from '../onnx/tensor.js';
+import { sumRun } from './sampler-graphs.js';
 import { rowList, runRows, type Stages } from './sampler-stages.js';
 
 interface Filter {
@@ -13,6 +14,11 @@ interface Filter {
 
 /** Top-p without top-k sorts this many of the best tokens, and more only for the rows that need it. */
 const searchWidths = [256, 4096, Infinity];
+/** About how many tokens one run sorts, over all its rows. Each takes some 50 bytes. */
+const mostSorted = 2 ** 21;
+
+const cutoffNames = ['floor', 'kept', 'edge'] as const;
+type Cutoff = Record<(typeof cutoffNames)[number], number>;
 
 /** The inverse of the temperature. It is bounded, so that it never turns a difference of 0 or infinity into NaN. */
 export function coldness({ temperature }: v1.Sampling): number {
@@ -26,10 +32,9 @@ export function thresholds(stages: Stages, logits: Tensor, rows: { sampling: v1.
 
   /** Sets the thresholds from the `k` best tokens, and returns the filters that keep all of those. */
   const cut = (stage: Session, filters: Filter[], k: number): Filter[] => {
-    if (filters.length === 0) return [];
-    const read = runRows(stage, { logits, ...cutoffInputs(filters, k) }, filters.length, ['floor', 'kept', 'edge']);
+    const found = cutoffs(stage, logits, filters, k);
     return filters.filter(({ row, sampling }, at) => {
-      const { floor, kept, edge } = read(at);
+      const { floor, kept, edge } = found[at] as Cutoff;
       result[row] = sampling.topP < 1 ? Math.max(floor, edge) : floor;
       return kept === k && edge >= floor && k < vocabSize;
     });
@@ -46,11 +51,32 @@ export function thresholds(stages: Stages, logits: Tensor, rows: { sampling: v1.
   return result;
 }
 
+/** Runs both stages at each width, for every row. */
+export function runLargestCutoffs(stages: Stages, logits: Tensor, sampling: v1.Sampling): void {
+  const [rows = 0, vocabSize = 0] = logits.shape;
+  const filters = Array.from({ length: rows }, (_, row) => ({ row, sampling, topK: 0 }));
+  for (const k of [vocabSize, Math.ceil(mostSorted / rows), ...searchWidths.slice(0, -1)]) {
+    const most = filters.slice(0, Math.ceil(mostSorted / k));
+    for (const stage of [stages.cutoff, stages.wideCutoff]) cutoffs(stage, logits, most, Math.min(k, vocabSize));
+  }
+}
+
+function cutoffs(stage: Session, logits: Tensor, filters: Filter[], k: number): Cutoff[] {
+  const found: Cutoff[] = [];
+  while (found.length < filters.length) {
+    const some = filters.slice(found.length, found.length + Math.ceil(mostSorted / k));
+    const { floor, kept, edge } = runRows(stage, { logits, ...cutoffInputs(some, k) }, some.length, cutoffNames);
+    for (const at of some.keys()) found.push({ floor: floor[at], kept: kept[at], edge: edge[at] } as Cutoff);
+  }
+  return found;
+}
+
 function cutoffInputs(filters: Filter[], k: number): Record<string, Tensor> {
   const lastKept = filters.map(({ topK }) => Math.max(topK - 1, 0));
   return {
     rows: rowList(filters),
     k: int64s([k]),
+    padding: int64s([0, 0, 0, Math.ceil(k / sumRun) * sumRun - k]),
     coldness: column(filters.map(({ sampling }) => coldness(sampling))),
     min_p_gap: column(filters.map(({ sampling }) => Math.log(sampling.minP) / coldness(sampling))),
     top_k_at: int64s(lastKept, [filters.length, 1]),

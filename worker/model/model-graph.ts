@@ -4,6 +4,8 @@
 //   bounds       int32 [spans + 1]      where each span starts in token_ids, then their number
 //   starts       int32 [spans]          the position of each span's first token in its sequence
 //   block_table  int32 [spans, width]   the blocks of each span's sequence, in order
+//   reach        int32 [3]              always on the host: at least the longest span's length, then an upper and a
+//                                       lower bound on the longest sequence's. A GPU sizes its kernels by them.
 //   wanted       int32 [rows]           which of token_ids get logits; may be empty
 //   keys.i, values.i                    each layer's cache, which is written in place
 //   cos, sin     [positions, head size / 2]
@@ -25,6 +27,7 @@ export function modelGraph(config: ModelConfig, operators: Operators): ModelGrap
     bounds: graph.input('bounds', 'int32', ['bounds']),
     starts: graph.input('starts', 'int32', ['spans']),
     blockTable: graph.input('block_table', 'int32', ['spans', 'width']),
+    reach: graph.input('reach', 'int32', [3]),
   };
   const table = (name: string) => graph.input(name, precision, ['positions', headSize / 2]);
   const rotation: [string, string] = [table('cos'), table('sin')];

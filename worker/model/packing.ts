@@ -29,24 +29,28 @@ interface Target extends Omit<Tensor, 'data'> {
   write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
 }
 
+/** Zeroed host memory with a place for each of these tensors. */
+export function layOut(forms: Record<string, Omit<Tensor, 'data'>>): PackedWeights {
+  const room = (form: Omit<Tensor, 'data'>) => Math.ceil(byteLength(form) / alignment) * alignment;
+  const memory = allocateHost(Object.values(forms).reduce((bytes, form) => bytes + room(form), 0));
+  const packed: PackedWeights = { memory, tensors: {} };
+  let data = memory.address;
+  for (const [name, { type, shape }] of Object.entries(forms)) {
+    packed.tensors[name] = { type, shape, data };
+    data += BigInt(room({ type, shape }));
+  }
+  return packed;
+}
+
 export function packWeights({ parameters, library }: WeightLayout, weights: Weights): PackedWeights {
   const kernels = kernelsOf(library);
-  let bytes = 0;
   const plans = [...parameters].map(([name, { tensors, form }]) => {
     const parts = tensors.map((tensor) => weightNamed(weights, tensor));
-    const target = typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form);
-    const offset = bytes;
-    bytes += Math.ceil(byteLength(target) / alignment) * alignment;
-    return { name, parts, target, offset };
+    return { name, parts, target: typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form) };
   });
-
-  const packed: PackedWeights = { memory: allocateHost(bytes), tensors: {} };
+  const packed = layOut(Object.fromEntries(plans.map(({ name, target }) => [name, target])));
   try {
-    for (const { name, parts, target, offset } of plans) {
-      const data = packed.memory.address + BigInt(offset);
-      fill(target, data, parts);
-      packed.tensors[name] = { type: target.type, shape: target.shape, data };
-    }
+    for (const { name, parts, target } of plans) fill(target, packed.tensors[name]?.data as bigint, parts);
     return packed;
   } catch (error) {
     freeHost(packed.memory);

@@ -1,5 +1,7 @@
 // One step of the model: the decoder's logits, through the sampler.
-import type { BlockCopy, Decoder, Span } from './decoder.js';
+import type { BlockCopy } from '../onnx/device.js';
+import type { Decoder } from './decoder.js';
+import type { Span } from './feeds.js';
 import type { SampleRow, Sampler, Scored } from './sampler.js';
 
 /** A span, and what is wanted of its logits. */

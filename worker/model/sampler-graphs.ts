@@ -4,6 +4,9 @@ import { Graph } from '../onnx/graph.js';
 import { hostTensor, int64s } from '../onnx/tensor.js';
 import { gumbel } from './noise.js';
 
+/** A running sum is taken in runs of this length. */
+export const sumRun = 64;
+
 class StageGraph extends Graph {
   readonly logits = this.input('logits', 'float32');
   /** The vocabulary is cut into `groups` ranges of `width` token IDs, with about √V of each. */
@@ -32,6 +35,17 @@ class StageGraph extends Graph {
    */
   exactSum(x: string): string {
     return this.cast(this.reduce('Sum', this.cast(x, 'float64')), 'float32');
+  }
+
+  /**
+   * For each of a row's values, the sum of those before it. CUDA's CumSum takes time in the square of its length, so
+   * there is one within each run, and one over the runs.
+   */
+  sumsBefore(x: string): string {
+    const before = (values: string, axis: number) =>
+      this.op('CumSum', [values, this.constant(int64s([axis], []))], { exclusive: 1 });
+    const runs = this.reshape(x, 0, -1, sumRun);
+    return this.reshape(this.op('Add', [before(runs, 2), before(this.reduce('Sum', runs), 1)]), 0, -1);
   }
 
   float(name: string): string {
@@ -101,12 +115,12 @@ export function editGraph(vocabSize: number): Graph {
 /**
  * Reduces the filters to the least logit that a row keeps, from its `k` best. `floor` is that of min-p and top-k.
  * Top-p then keeps the `kept` best, down to `edge`. Unless the filters leave `onlyBest`, the mass of the whole row
- * counts, and if all `k` are kept the true edge may lie further down.
+ * counts, and if all `k` are kept the true edge may lie further down. `padding` fills `k` up to whole runs.
  */
 export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
   const graph = new StageGraph(vocabSize);
   const [logits, coldness] = [graph.chosenRows(), graph.float('coldness')];
-  const [best] = graph.top(logits);
+  const best = graph.op('Pad', [graph.top(logits)[0], graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
   const topK = graph.op('Add', [graph.pick(best, graph.input('top_k_at', 'int64')), graph.float('top_k_gap')]);
@@ -118,7 +132,7 @@ export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
 
   // In float32 a running sum near 1 would drop the small terms of a long tail.
   const bestMass = massOf(best, 'float64');
-  const before = graph.op('CumSum', [bestMass, graph.constant(int64s([1], []))], { exclusive: 1 });
+  const before = graph.sumsBefore(bestMass);
   const total = graph.exactSum(onlyBest ? bestMass : graph.perGroup('Sum', massOf(graph.padded(logits), 'float32')));
   const wanted = graph.op('Mul', [total, graph.float('top_p')]);
   const inside = graph.reduce('Sum', graph.indicator('Less', graph.cast(before, 'float32'), wanted));

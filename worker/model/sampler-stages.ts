@@ -25,15 +25,15 @@ export function rowList(entries: { row: number }[]): Tensor {
   return hostTensor(Int32Array.from(entries, ({ row }) => row));
 }
 
-/** Runs a stage whose outputs `names` hold one float a row, and returns a reader of a row's values. */
+/** Runs a stage whose outputs `names` hold one float a row. */
 export function runRows<Name extends string>(
   stage: Session,
   inputs: Record<string, Tensor>,
   rows: number,
-  names: Name[],
+  names: readonly Name[],
   otherOutputs: Record<string, Tensor> = {},
-): (row: number) => Record<Name, number> {
+): Record<Name, Float32Array> {
   const outputs = names.map((name) => [name, hostTensor(new Float32Array(rows), [rows, 1])] as const);
   stage.run(inputs, { ...Object.fromEntries(outputs), ...otherOutputs });
-  return (row) => Object.fromEntries(outputs.map(([name, { data }]) => [name, data[row]])) as Record<Name, number>;
+  return Object.fromEntries(outputs.map(([name, { data }]) => [name, data])) as Record<Name, Float32Array>;
 }

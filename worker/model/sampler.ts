@@ -6,7 +6,7 @@ import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
 import { editInputs, maskInputs } from './adjustments.js';
-import { coldness, thresholds } from './filters.js';
+import { coldness, runLargestCutoffs, thresholds } from './filters.js';
 import { type DrawKey, entropy } from './noise.js';
 import { createStages, rowList, runRows, type Stages } from './sampler-stages.js';
 
@@ -37,6 +37,9 @@ interface Distribution {
   alternatives: number;
   result: Scored;
 }
+
+/** OpenAI's limit. */
+const usualAlternatives = 20;
 
 export class Sampler {
   readonly #stages: Stages;
@@ -76,6 +79,23 @@ export class Sampler {
     return targets.map(({ result }) => result);
   }
 
+  /** Runs every stage at its largest: `raw` has the most rows that are scored, and the first `rows` are sampled. */
+  runLargest(raw: Tensor, rows: number): void {
+    const settings = { temperature: 1, topP: 1, allowedTokenIds: [0], logitBias: [new v1.LogitBias({ bias: 1 })] };
+    const sampling = new v1.Sampling(settings);
+    const row: SampleRow = { sampling, seed: sampling.seed, choiceIndex: 0, position: 0, outputLength: 0 };
+    const [logits, batch] = [{ ...raw, shape: raw.shape.with(0, rows) }, Array<SampleRow>(rows).fill(row)];
+    this.sample(logits, batch);
+    this.#draw(logits, logits, batch, Array<number>(rows).fill(0));
+    runLargestCutoffs(this.#stages, logits, sampling);
+    const everyRow = (alternatives: number) =>
+      Array.from({ length: raw.shape[0] as number }, (_, row) => {
+        return { row, alternatives, logprob: () => 0, result: { tokenId: 0, logprob: 0 } };
+      });
+    this.#rescore(raw, everyRow(0));
+    this.#addAlternatives(raw, everyRow(usualAlternatives));
+  }
+
   close(): void {
     for (const stage of Object.values(this.#stages)) stage.close();
   }
@@ -95,15 +115,16 @@ export class Sampler {
     };
     const token = hostTensor(new BigInt64Array(rows.length), [rows.length, 1]);
     const stage = leastKept.some(Number.isFinite) ? this.#stages.filteredDraw : this.#stages.draw;
-    const read = runRows(stage, inputs, rows.length, ['logit', 'peak', 'total', 'checksum'], { token });
+    const found = runRows(stage, inputs, rows.length, ['logit', 'peak', 'total', 'checksum'], { token });
 
     return rows.map(({ sampling }, row) => {
-      const { logit, peak, total, checksum } = read(row);
       const threshold = leastKept[row] as number;
+      const peak = found.peak[row] as number;
+      const logTotal = Math.log(found.total[row] as number);
       const logprob = (value: number) =>
-        value < threshold ? -Infinity : (value - peak) * coldness(sampling) - Math.log(total);
-      const result: Scored = { tokenId: Number(token.data[row]), logprob: logprob(logit) };
-      if (!Number.isFinite(checksum)) result.fault = 'model';
+        value < threshold ? -Infinity : (value - peak) * coldness(sampling) - logTotal;
+      const result: Scored = { tokenId: Number(token.data[row]), logprob: logprob(found.logit[row] as number) };
+      if (!Number.isFinite(found.checksum[row])) result.fault = 'model';
       else if (!Number.isFinite(logprob(peak))) result.fault = 'settings';
       return { row, logprob, alternatives: sampling.logprobs ?? 0, result };
     });
@@ -114,13 +135,12 @@ export class Sampler {
     if (targets.length === 0) return;
     const tokenIds = targets.map(({ result }) => result.tokenId);
     const inputs = { logits: raw, rows: rowList(targets), token: int64s(tokenIds, [targets.length, 1]) };
-    const read = runRows(this.#stages.score, inputs, targets.length, ['logit', 'better', 'peak', 'total', 'checksum']);
+    const found = runRows(this.#stages.score, inputs, targets.length, ['logit', 'better', 'peak', 'total', 'checksum']);
     const distributions = targets.map((target, at) => {
-      const { logit, better, peak, total, checksum } = read(at);
-      const logprob = (value: number) => value - peak - Math.log(total);
-      target.result.logprob = logprob(logit);
-      target.result.rank = better + 1;
-      if (!Number.isFinite(checksum)) target.result.fault = 'model';
+      const logprob = (value: number) => value - (found.peak[at] as number) - Math.log(found.total[at] as number);
+      target.result.logprob = logprob(found.logit[at] as number);
+      target.result.rank = (found.better[at] as number) + 1;
+      if (!Number.isFinite(found.checksum[at])) target.result.fault = 'model';
       return { ...target, logprob };
     });
     this.#addAlternatives(raw, distributions);

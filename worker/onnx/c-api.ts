@@ -2,6 +2,7 @@
 import { createRequire } from 'node:module';
 import { dirname, join } from 'node:path';
 import koffi, { type LibraryHandle } from 'koffi';
+import { OutOfMemory } from './device.js';
 
 /** A pointer to one of onnxruntime's objects. It is valid on every thread of the process. */
 export type Handle = bigint;
@@ -18,22 +19,29 @@ const functions = {
   CreateCustomOpDomain: [26, `str, ${out}`],
   CustomOpDomain_Add: [27, 'void *, void *'],
   AddCustomOpDomain: [28, 'void *, void *'],
+  CreateRunOptions: [39, out],
   CreateTensorWithDataAsOrtValue: [49, `void *, void *, size_t, int64_t *, size_t, int, ${out}`],
   GetTensorMutableData: [51, `void *, ${out}`],
   CreateMemoryInfo: [68, `str, int, int, int, ${out}`],
+  AllocatorAlloc: [75, `void *, size_t, ${out}`],
+  AllocatorFree: [76, 'void *, void *'],
   KernelContext_GetInput: [90, `void *, size_t, ${out}`],
   KernelContext_GetOutput: [91, `void *, size_t, int64_t *, size_t, ${out}`],
   CreateEnvWithGlobalThreadPools: [119, `int, str, void *, ${out}`],
   DisablePerSessionThreads: [120, 'void *'],
   CreateThreadingOptions: [121, out],
   AddSessionConfigEntry: [130, 'void *, str, str'],
+  CreateAllocator: [131, `void *, void *, ${out}`],
   SetGlobalIntraOpNumThreads: [147, 'void *, int'],
   SetGlobalInterOpNumThreads: [148, 'void *, int'],
+  AddRunConfigEntry: [165, 'void *, str, str'],
   SessionOptionsAppendExecutionProvider_CUDA_V2: [204, 'void *, void *'],
   CreateCUDAProviderOptions: [205, out],
   UpdateCUDAProviderOptions: [206, 'void *, str *, str *, size_t'],
+  SessionOptionsAppendExecutionProvider: [216, 'void *, str, str *, str *, size_t'],
   KernelContext_ParallelFor: [274, 'void *, void *, size_t, size_t, void *'],
   GetTensorSizeInBytes: [318, `void *, ${out}`],
+  AllocatorGetStats: [319, `void *, ${out}`],
 } as const;
 
 const destructors = {
@@ -42,11 +50,17 @@ const destructors = {
   MemoryInfo: 94,
   Session: 95,
   Value: 96,
+  RunOptions: 97,
   SessionOptions: 100,
   CustomOpDomain: 101,
   ThreadingOptions: 122,
+  Allocator: 132,
   CUDAProviderOptions: 208,
+  KeyValuePairs: 300,
 } as const;
+
+/** How onnxruntime's arenas, CUDA and its libraries say so. */
+const lacksMemory = /Failed to allocate memory|out of memory|ALLOC(ATION)?_FAILED|bad_alloc/;
 
 type Native<Result> = (...parameters: unknown[]) => Result;
 
@@ -60,6 +74,8 @@ export interface CApi {
   release(kind: keyof typeof destructors, handle: Handle): void;
   /** A function's address, for native code to call. */
   address(name: keyof typeof functions): Handle;
+  /** Looks a key up in an OrtKeyValuePairs. */
+  lookUp(pairs: Handle, key: string): string | null;
   /** An error for a callback to return. */
   failure(message: string): Handle;
 }
@@ -88,7 +104,7 @@ export function loadCApi(library = bundledLibrary()): CApi {
       if (!status) return;
       const message = errorMessage(status).trim();
       api.release('Status', status);
-      throw new Error(message);
+      throw lacksMemory.test(message) ? new OutOfMemory(message) : new Error(message);
     },
     create(name, ...parameters) {
       const result: [Handle] = [0n];
@@ -97,6 +113,7 @@ export function loadCApi(library = bundledLibrary()): CApi {
     },
     release: (kind, handle) => void bound.get(kind)?.(handle),
     address: (name) => addressAt(table, functions[name][0]),
+    lookUp: entry(table, 297, 'str (void *, str)'),
     failure: (message) => createStatus(1, message),
   };
   return api;

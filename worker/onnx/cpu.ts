@@ -1,34 +1,40 @@
-import { freemem } from 'node:os';
-import type { Device, RangeCopy } from './device.js';
+import { freemem, totalmem } from 'node:os';
+import type { BlockCopy, Device, Memory } from './device.js';
 import { allocateHost, copyBytes, freeHost, type HostMemory } from './host-memory.js';
 
 export class Cpu implements Device {
   readonly name = 'cpu';
   readonly gpu = undefined;
-  readonly #allocations: HostMemory[] = [];
+  readonly #allocations = new Map<bigint, HostMemory>();
 
   precision() {
     return 'float32' as const;
   }
 
-  freeMemory(): number {
-    const containerLimit = process.constrainedMemory() || Number.POSITIVE_INFINITY;
-    return Math.min(freemem(), containerLimit - process.memoryUsage.rss());
+  memory(): Memory {
+    const total = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
+    const held = process.memoryUsage.rss();
+    return { total, free: Math.min(freemem(), total - held), held };
   }
 
   allocate(bytes: number): bigint {
     const memory = allocateHost(bytes);
-    this.#allocations.push(memory);
+    this.#allocations.set(memory.address, memory);
     return memory.address;
   }
 
-  copyWithin(buffers: bigint[], copies: RangeCopy[]): void {
-    for (const buffer of buffers) {
-      for (const { from, to, bytes } of copies) copyBytes(buffer + BigInt(to), buffer + BigInt(from), bytes);
+  free(address: bigint): void {
+    freeHost(this.#allocations.get(address) as HostMemory);
+    this.#allocations.delete(address);
+  }
+
+  copyWithin(buffers: bigint[], copies: BlockCopy[], bytes: number): void {
+    for (const at of buffers) {
+      for (const { from, to } of copies) copyBytes(at + BigInt(to * bytes), at + BigInt(from * bytes), bytes);
     }
   }
 
-  close(): void {
-    for (const memory of this.#allocations.splice(0)) freeHost(memory);
+  release(): void {
+    for (const address of this.#allocations.keys()) this.free(address);
   }
 }

@@ -1,6 +1,7 @@
 // Device memory through the CUDA runtime, which onnxruntime's CUDA provider needs in any case.
 import { loadLibrary } from './c-api.js';
-import type { Device, RangeCopy } from './device.js';
+import { type BlockCopy, type Device, type Memory, OutOfMemory } from './device.js';
+import type { Runtime } from './runtime.js';
 import type { FloatType } from './tensor.js';
 
 const parameters = {
@@ -15,7 +16,8 @@ const parameters = {
   cudaFree: 'void *',
 };
 const computeCapabilityMajor = 75;
-const [hostToDevice, deviceToDevice] = [1, 3];
+const [hostToDevice, deviceToHost, deviceToDevice] = [1, 2, 3];
+const noMemory = 2;
 
 /** Calls a function of the CUDA runtime, and throws its error. */
 export type CudaRuntime = (name: keyof typeof parameters, ...values: unknown[]) => void;
@@ -23,10 +25,14 @@ export type CudaRuntime = (name: keyof typeof parameters, ...values: unknown[]) 
 export function loadCudaRuntime(): CudaRuntime {
   const library = loadLibrary('libcudart.so.13');
   const errorString = library.func('str cudaGetErrorString(int)');
+  const clearError = library.func('int cudaGetLastError()');
   const bound = new Map(Object.entries(parameters).map(([name, list]) => [name, library.func(`int ${name}(${list})`)]));
   return (name, ...values) => {
     const error = bound.get(name)?.(...values);
-    if (error) throw new Error(`${name} failed: ${errorString(error)}`);
+    if (!error) return;
+    // Otherwise onnxruntime would take it for the error of its next kernel.
+    clearError();
+    throw new (error === noMemory ? OutOfMemory : Error)(`${name} failed: ${errorString(error)}`);
   };
 }
 
@@ -36,15 +42,21 @@ export function countCudaDevices(cuda: CudaRuntime): number {
   return count[0];
 }
 
-/** One GPU, for the thread that opens it. */
+/** For the CUDA context, cuBLAS, cuDNN and captured graphs, which do not say what they take. */
+const unseenBytes = 2 ** 30;
+
+/** One GPU, for the thread that opens it. No other thread calls CUDA. */
 export class Cuda implements Device {
   readonly name: string;
+  readonly replays = true;
   readonly #cuda: CudaRuntime;
-  readonly #allocations: bigint[] = [];
+  /** Each one's bytes. */
+  readonly #allocations = new Map<bigint, number>();
 
   constructor(
     cuda: CudaRuntime,
     readonly gpu: number,
+    private readonly runtime: Runtime,
   ) {
     this.name = `cuda:${gpu}`;
     this.#cuda = cuda;
@@ -58,35 +70,52 @@ export class Cuda implements Device {
     return stored === 'float16' || major[0] < 8 ? 'float16' : 'bfloat16';
   }
 
-  freeMemory(): number {
-    const free = [0];
-    this.#cuda('cudaMemGetInfo', free, [0]);
-    return Number(free[0]);
+  /** What is held is counted up, since a fall in what is free may be another process's doing. */
+  memory(): Memory {
+    const [free, total] = [[0], [0]];
+    this.#cuda('cudaMemGetInfo', free, total);
+    let held = unseenBytes + this.runtime.arenaBytes();
+    for (const bytes of this.#allocations.values()) held += bytes;
+    return { free: Number(free[0]), total: Number(total[0]), held };
   }
 
   allocate(bytes: number): bigint {
     const address: [bigint] = [0n];
     this.#cuda('cudaMalloc', address, bytes);
-    this.#allocations.push(address[0]);
+    this.#allocations.set(address[0], bytes);
     this.#cuda('cudaMemset', address[0], 0, bytes);
-    this.#cuda('cudaDeviceSynchronize');
+    this.#finish();
     return address[0];
+  }
+
+  free(address: bigint): void {
+    this.#cuda('cudaFree', address);
+    this.#allocations.delete(address);
   }
 
   upload(to: bigint, from: bigint | Uint8Array, bytes: number): void {
     this.#cuda('cudaMemcpy', to, from, bytes, hostToDevice);
-    this.#cuda('cudaDeviceSynchronize');
+    this.#finish();
   }
 
-  copyWithin(buffers: bigint[], copies: RangeCopy[]): void {
-    for (const { from, to, bytes } of copies) {
-      for (const at of buffers) this.#cuda('cudaMemcpy', at + BigInt(to), at + BigInt(from), bytes, deviceToDevice);
+  download(to: bigint, from: bigint, bytes: number): void {
+    this.#cuda('cudaMemcpy', to, from, bytes, deviceToHost);
+  }
+
+  copyWithin(buffers: bigint[], copies: BlockCopy[], bytes: number): void {
+    for (const { from, to } of copies) {
+      const [target, source] = [BigInt(to * bytes), BigInt(from * bytes)];
+      for (const at of buffers) this.#cuda('cudaMemcpy', at + target, at + source, bytes, deviceToDevice);
     }
-    // These calls return early, and onnxruntime's stream does not wait for the default one.
-    this.#cuda('cudaDeviceSynchronize');
+    this.#finish();
   }
 
-  close(): void {
-    for (const address of this.#allocations.splice(0)) this.#cuda('cudaFree', address);
+  release(): void {
+    for (const address of this.#allocations.keys()) this.free(address);
+  }
+
+  /** Writes to the device return early, and onnxruntime's streams do not wait for the default one. */
+  #finish(): void {
+    this.#cuda('cudaDeviceSynchronize');
   }
 }

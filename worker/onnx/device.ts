@@ -1,26 +1,44 @@
 import type { Gpu } from './runtime.js';
 import type { FloatType } from './tensor.js';
 
-/** A copy between two places of one buffer that do not overlap. All are in bytes. */
-export interface RangeCopy {
+/** A copy of one block of a buffer to another. */
+export interface BlockCopy {
   from: number;
   to: number;
-  bytes: number;
 }
+
+/** In bytes. */
+export interface Memory {
+  total: number;
+  free: number;
+  /** What this process has taken. */
+  held: number;
+}
+
+/** Some memory was not to be had. Nothing else is wrong, so less work may succeed. */
+export class OutOfMemory extends Error {}
 
 /** A device's memory, which belongs to no session. */
 export interface Device {
-  /** `cpu` or `cuda:0`. */
+  /** `cpu`, `webgpu` or `cuda:0`. */
   readonly name: string;
   readonly gpu: Gpu;
+  /** Decode steps come in a few fixed shapes, with their inputs at fixed addresses, so that they can be replayed. */
+  readonly replays?: boolean;
+  /** It cannot run the sampler, so the logits come to the host. */
+  readonly samplesOnHost?: boolean;
   /** The type to compute in, for weights that are stored as `stored`. */
   precision(stored: FloatType): FloatType;
-  freeMemory(): number;
-  /** Zeroed memory that lasts until `close`. */
+  /** Undefined if the device does not tell. */
+  memory(): Memory | undefined;
+  /** Zeroed memory that lasts until it is freed. Only on a device that `replays` may an offset be added to the result. */
   allocate(bytes: number): bigint;
-  /** Copies from the host's memory. A device that reads the host's memory as it is has no need to. */
+  free(address: bigint): void;
+  /** Copies from and to the host's memory. A device that reads the host's memory as it is has neither. */
   upload?(to: bigint, from: bigint | Uint8Array, bytes: number): void;
-  /** Makes each copy, in order, in each of the buffers. Returns once all are complete. */
-  copyWithin(buffers: bigint[], copies: RangeCopy[]): void;
-  close(): void;
+  download?(to: bigint, from: bigint, bytes: number): void;
+  /** Makes each copy, in order, in each of the buffers. No copy reads a block that an earlier one writes. */
+  copyWithin(buffers: bigint[], copies: BlockCopy[], blockBytes: number): void;
+  /** Frees all its memory. It can be used again afterwards. */
+  release(): void;
 }

@@ -3,6 +3,7 @@ import { Cpu } from './cpu.js';
 import { Cuda, countCudaDevices, loadCudaRuntime } from './cuda.js';
 import type { Device } from './device.js';
 import { Runtime } from './runtime.js';
+import { WebGpu } from './webgpu.js';
 
 /** How many GPUs this build of onnxruntime can use, and if none, why not. */
 export function findGpus(runtime: Runtime): { count: number; obstacle?: string } {
@@ -23,18 +24,28 @@ export function countGpus(ortLibrary?: string): number {
   return count;
 }
 
-/** Opens `auto`, `cpu`, `cuda` or `cuda:i`. Only `auto` falls back to the CPU. */
+/** Opens `auto`, `cpu`, `webgpu`, `cuda` or `cuda:i`. `auto` is CUDA, or else the CPU. */
 export function openDevice(runtime: Runtime, choice: string): { device: Device; reason: string } {
   const reason = `--device is ${choice}`;
   if (choice === 'cpu') return { device: new Cpu(), reason };
+  if (choice === 'webgpu') return { device: openWebGpu(runtime), reason };
   const match = /^(?:auto|cuda(?::(\d+))?)$/.exec(choice);
-  if (!match) throw new Error(`Unknown device "${choice}". Expected auto, cpu, cuda or cuda:N.`);
+  if (!match) throw new Error(`Unknown device "${choice}". Expected auto, cpu, webgpu, cuda or cuda:N.`);
 
   const gpu = Number(match[1] ?? 0);
   const { count, obstacle = `${count} CUDA devices were found` } = findGpus(runtime);
   if (gpu < count) {
-    return { device: new Cuda(loadCudaRuntime(), gpu), reason: choice === 'auto' ? obstacle : reason };
+    return { device: new Cuda(loadCudaRuntime(), gpu, runtime), reason: choice === 'auto' ? obstacle : reason };
   }
   if (choice === 'auto') return { device: new Cpu(), reason: `CUDA is not usable: ${obstacle}` };
   throw new Error(`Cannot use ${choice}: ${obstacle}. Run \`tokenwire doctor\` to see what is missing.`);
+}
+
+function openWebGpu(runtime: Runtime): Device {
+  try {
+    return new WebGpu(runtime);
+  } catch (error) {
+    const needs = 'It needs an adapter with float16 shaders, and on Linux a Vulkan driver and loader.';
+    throw new Error(`Cannot use webgpu. ${needs} onnxruntime says: ${(error as Error).message}`);
+  }
 }

@@ -1,5 +1,6 @@
 // Memory outside JavaScript's heap. Its addresses are valid on every thread of the process.
 import { loadLibrary } from './c-api.js';
+import { OutOfMemory } from './device.js';
 
 const libc = loadLibrary(process.platform === 'win32' ? 'msvcrt.dll' : null);
 /** koffi's own allocator stops at 2 GiB. */
@@ -22,7 +23,7 @@ export interface HostMemory {
 /** Zeroed memory, in which a page costs nothing until it is written. Huge pages make a pass over it faster. */
 export function allocateHost(bytes: number): HostMemory {
   const allocation: bigint | null = calloc(1, bytes + Number(pageBytes));
-  if (!allocation) throw new Error(`The host has no room for ${Math.ceil(bytes / 2 ** 20)} MiB more.`);
+  if (!allocation) throw new OutOfMemory(`The host has no room for ${Math.ceil(bytes / 2 ** 20)} MiB more.`);
   const address = allocation + pageBytes - (allocation % pageBytes);
   madvise?.(address, bytes, MADV_HUGEPAGE);
   return { address, allocation };

@@ -24,7 +24,7 @@ export function chooseOperators(
   const { operators: choice = 'auto', quantize } = options;
   if (device.gpu !== undefined) {
     if (quantize) throw new Error(`--quantize ${quantize} works only with --device cpu.`);
-    return { operators: new GpuOperators(device.precision(stored)) };
+    return { operators: new GpuOperators(device.precision(stored), device.gpu) };
   }
   const inTypescript = () => new CpuOperators('typescript', undefined, Boolean(quantize));
   if (choice === 'typescript') return { operators: inTypescript() };

@@ -1,14 +1,20 @@
 // A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
+import type { Gpu } from '../onnx/runtime.js';
 import type { FloatType } from '../onnx/tensor.js';
 import { type AttentionLayer, type LinearLayer, type ModelGraph, type Operators, updated } from './operators.js';
 
 export class GpuOperators implements Operators {
   readonly name = 'onnxruntime';
-  /** With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy. */
-  readonly blockSize = 256;
-  readonly prefillTokens = 2048;
+  readonly blockSize: number;
+  readonly prefillTokens: number;
 
-  constructor(readonly precision: FloatType) {}
+  constructor(
+    readonly precision: FloatType,
+    gpu: Gpu,
+  ) {
+    // With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy.
+    [this.blockSize, this.prefillTokens] = gpu === 'webgpu' ? [64, 256] : [256, 2048];
+  }
 
   embed(graph: ModelGraph, tokenIds: string, tensor: string): string {
     return graph.op('Gather', [graph.parameter([tensor], this.precision), tokenIds]);
@@ -34,9 +40,22 @@ export class GpuOperators implements Operators {
 
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
     const { caches, norms, rotation, window } = layer;
-    const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? [];
+    const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? ['', ''];
     const paging = [layer.bounds, layer.starts, layer.blockTable];
-    const inputs = [qkv, '', '', ...caches, ...paging, ...(rotation ?? ['', '']), '', '', ...gains];
+    const inputs = [
+      qkv,
+      '',
+      '',
+      ...caches,
+      ...paging,
+      ...(rotation ?? ['', '']),
+      '',
+      '',
+      ...gains,
+      '',
+      '',
+      layer.reach,
+    ];
     const output = graph.name();
     const outputs = [output, ...caches.map((cache) => graph.declareOutput(updated(cache), this.precision))];
     graph.node('com.microsoft.PagedAttention', inputs, outputs, {

@@ -60,6 +60,7 @@ export interface Paging {
   bounds: string;
   starts: string;
   blockTable: string;
+  reach: string;
 }
 
 export interface AttentionLayer extends Paging {

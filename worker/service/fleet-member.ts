@@ -51,6 +51,7 @@ export class FleetMember {
   async apply(state: v1.FleetState | null): Promise<void> {
     if (!state) throw new Refusal('ApplyState needs a state.');
     if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
+    if (state.asleep && !this.backend.prepareWake) throw new Refusal(`A ${this.backend.device} worker cannot sleep.`);
     if (compareFleetStates(state, this.wanted) > 0) this.wanted = state;
     await this.applying(async () => {
       if (compareFleetStates(state, this.state) <= 0) return;

@@ -114,6 +114,7 @@ function addCalls(server: Server, service: WorkerService, { backend, description
       generate: (call: GenerateCall) => service.generate(call),
       abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.table.abort(request) })),
       flushCache: unary(logger, () => backend.flushCache()),
+      prepareWake: unary(logger, async () => backend.prepareWake?.()),
       stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),
       applyState: unary(logger, async (request: v1.ApplyStateRequest) => {
         await service.applyState(request.state);

@@ -37,8 +37,8 @@ export class WorkerService {
     this.metrics = createMetrics({ status: () => this.status(), counters: () => backend.counters() });
     this.table = new SequenceTable(backend, options, { logger, metrics: this.metrics });
     this.fleet = new FleetMember(backend, options, () => {
-      const { epoch, weightVersion, pause } = this.fleet.state;
-      logger.info({ epoch, weightVersion, pause: v1.PauseMode[pause] }, 'fleet state applied');
+      const { epoch, weightVersion, pause, asleep } = this.fleet.state;
+      logger.info({ epoch, weightVersion, pause: v1.PauseMode[pause], asleep }, 'fleet state applied');
       this.announce();
       this.table.emit('change');
     });
@@ -62,6 +62,7 @@ export class WorkerService {
       heartbeatMs,
       outputAsPrompt: backend.outputAsPrompt,
       cache: backend.counters().cache,
+      canSleep: Boolean(backend.prepareWake),
     });
   }
 

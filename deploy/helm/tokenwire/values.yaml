@@ -58,8 +58,10 @@ worker:
   minReadySeconds: 60
   # How long sequences that no other worker can take may go on after SIGTERM.
   drainSeconds: 60
+  # Loading, an update and sleep each hold the checkpoint in host memory, beside 2 GiB. This fits 8B parameters. For
+  # updates during sleep, count the checkpoint twice.
   resources:
-    requests: { cpu: "2", memory: 8Gi }
+    requests: { cpu: "2", memory: 18Gi }
   runtimeClassName: ""
   podAnnotations: {}
   nodeSelector: {}

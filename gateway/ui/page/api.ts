@@ -15,6 +15,7 @@ export interface Fleet {
   workers: Worker[];
   /** The mode, while the fleet is paused. */
   pause: string | null;
+  asleep: boolean;
 }
 
 export interface Turn {

@@ -8,10 +8,10 @@ export function workerTable(workers: Worker[]): HTMLElement {
   return element('table', '', element('thead', '', head), element('tbody', '', ...workers.map(workerRow)));
 }
 
-export function workerSummary({ workers, pause }: Fleet): string {
+export function workerSummary({ workers, pause, asleep }: Fleet): string {
   const sum = (field: 'running' | 'queued') => workers.reduce((total, worker) => total + worker[field], 0);
   const facts = [count(workers.length, 'worker'), `${sum('running')} running`, `${sum('queued')} queued`];
-  return [...facts, ...(pause ? [`paused (${pause})`] : [])].join(' · ');
+  return [...facts, ...(pause ? [`paused (${pause})`] : []), ...(asleep ? ['asleep'] : [])].join(' · ');
 }
 
 function workerRow(worker: Worker): HTMLElement {

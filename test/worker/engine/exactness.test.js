@@ -30,9 +30,9 @@ const prompts = [1, 63, 64, 65, 128, 150].flatMap((shared, seed) => [
 function dirtyModel(folder, operators, edit) {
   const buffers = [];
   class WatchedCpu extends Cpu {
-    copyWithin(given, copies) {
+    copyWithin(given, ...rest) {
       buffers.splice(0, Infinity, ...given);
-      super.copyWithin(given, copies);
+      super.copyWithin(given, ...rest);
     }
   }
   const { config, decoder, runner } = realModel(runtime, folder, {
@@ -62,6 +62,7 @@ function dirtyModel(folder, operators, edit) {
     const run = (copies, tasks) => {
       runner.run(copies, []);
       for (const { to } of copies) cache.given.delete(to);
+      if (tasks.length === 0) return [];
       for (const block of cache.given) if (tasks.some((task) => task.blocks.includes(block))) spoil(block);
       cache.given.clear();
       return runner.run([], tasks);

@@ -4,6 +4,7 @@ import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { Queue } from '#worker/engine/queue.js';
+import { OutOfMemory } from '#worker/onnx/device.js';
 import { tokens } from '../../support/engine-client.js';
 import { cellAfter, inProcessEngine, SimulatedRunner } from '../../support/simulated-engine.js';
 
@@ -261,6 +262,50 @@ t.test('a device that asks for pure decode steps gets them, in turns with prefil
   ]);
   const lengths = client.runner.runs.map((tasks) => tasks.map(({ tokens }) => tokens.length).join('+'));
   t.same(lengths, ['16', '1', '16', '1', '16', '1+1', '1', '1', '1']);
+});
+
+t.test('steps that run out of memory get smaller, and only a token that never fits fails', async (t) => {
+  const client = inProcessEngine({ sequences: 8 });
+  const { run } = SimulatedRunner.prototype;
+  let room = 3;
+  client.runner.run = function (copies, tasks) {
+    const outcomes = run.call(this, copies, tasks);
+    const read = tasks.flatMap((task) => task.tokens);
+    if (read.length > room || read.includes(255)) throw new OutOfMemory('No room.');
+    return outcomes;
+  };
+  const promptIds = tokens(1, 21);
+  const doomed = client.submit({ promptIds: [...promptIds, 255, 1] });
+  const records = await Promise.all(client.submit({ promptIds, choices: 6 }).map(({ done }) => done));
+  t.match(await doomed.done, { error: { message: /too little memory/ } });
+  for (const { tokenIds, logprobs } of records) {
+    t.same(
+      logprobs,
+      Array.from({ length: 16 }, (_, at) => cellAfter([...promptIds, ...tokenIds.slice(0, at)], 0)),
+    );
+  }
+  t.match(client.warnings[0], /ran out of memory/);
+
+  room = Infinity;
+  await Promise.all(client.submit({ promptIds, choices: 6, maxTokens: 200 }).map(({ done }) => done));
+  t.ok(
+    client.runner.runs.some((tasks) => tasks.length === 6 && tasks[0].start > 100),
+    'they grow again',
+  );
+  client.scheduler.audit();
+});
+
+t.test('the blocks of a sequence that met NaN are zeroed before anything else runs', async (t) => {
+  const client = inProcessEngine({ blocks: 20 });
+  const calls = t.capture(client.runner, 'run', (_, tasks) =>
+    tasks.map(({ row }) => ({
+      token: row && { tokenId: 1, logprob: 0, fault: row.position === 12 ? 'model' : undefined },
+    })),
+  );
+  await client.generate({ promptIds: tokens(1, 12) });
+  calls();
+  await client.generate({ promptIds: [1], maxTokens: 1 });
+  t.same(calls()[0].args, [[0, 1].map((to) => ({ from: 20, to })), []]);
 });
 
 t.test('the audit finds a block that is held by nobody', async (t) => {

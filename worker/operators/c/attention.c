@@ -64,7 +64,8 @@ static void write_cache(void *context, size_t task) {
   }
 }
 
-// c += a × b, where a is [rows, depth] and b is [depth, width]. Meanwhile as much as b has is fetched from `ahead`.
+// c += a × b, where a is [rows, depth] and b is [depth, width]. Meanwhile memory is fetched from `ahead` on: as much as
+// b has, or by a full tile, which shares that with its fellows, a line for each step in depth.
 typedef struct {
   const float *a, *b, *ahead;
   float *c;
@@ -82,8 +83,9 @@ INLINE void multiply_tile(int rows, int vectors, size_t column, const Product *p
       sums[row][at] = product->overwrite ? splat(0) : load(c + row * width + at * LANES);
     }
   }
-  for (const float *end = a + product->depth; a < end; a++, b += width, ahead += width) {
+  for (const float *end = a + product->depth; a < end; a++, b += width, ahead += rows < TILE_ROWS ? width : 16) {
     floats parts[TILE_VECTORS];
+    if (rows == TILE_ROWS) __builtin_prefetch(ahead, 0, 2);
     UNROLL for (int at = 0; at < vectors; at++) {
       if (rows < TILE_ROWS && at * LANES % 16 == 0) __builtin_prefetch(ahead + at * LANES, 0, 2);
       parts[at] = load(b + at * LANES);
@@ -153,24 +155,33 @@ INLINE View view_of(const Attention *job, const Token *token, size_t block, size
   return (View){block_offset(job, token, block, kv_head), from, least(token->position + 1 - start, BLOCK)};
 }
 
-// Takes queries with the same view through its block. `next` is where the keys that come after these lie.
+// Where a tile's fetching starts, within a head's keys or values. Four full tiles fetch a quarter each.
+INLINE size_t share_of(size_t first, size_t count, size_t size) {
+  return count < TILE_ROWS ? 0 : first / TILE_ROWS % 4 * (BLOCK * size / 4);
+}
+
+// Takes queries with the same view through its block. `next` is where the keys that come after these lie. All read the
+// keys before any reads the values, as the first-level cache has no room for both.
 static void attend_block(const Attention *job, View view, size_t next, size_t rows, const float *queries,
                          Softmax *softmax, float *summed) {
-  size_t size = job->size;
+  size_t size = job->size, seen = view.to - view.from;
   const float *keys = job->keys + view.offset, *values = job->values + view.offset + view.from * size;
-  float scores[TILE_ROWS * BLOCK] __attribute__((aligned(64)));
+  float scores[rows * BLOCK] __attribute__((aligned(64)));
   for (size_t first = 0; first < rows; first += TILE_ROWS) {
     size_t count = least(rows - first, TILE_ROWS);
-    multiply(count, &(Product){queries + first * size, keys, values, scores, size, size, BLOCK, true});
-    for (size_t row = 0; row < count; row++) {
+    const float *ahead = values + share_of(first, count, size);
+    multiply(count, &(Product){queries + first * size, keys, ahead, scores + first * BLOCK, size, size, BLOCK, true});
+    for (size_t row = first; row < first + count; row++) {
       float *own = scores + row * BLOCK;
       for (size_t cell = 0; cell < view.from; cell++) own[cell] = -__builtin_inff();
       for (size_t cell = view.to; cell < BLOCK; cell++) own[cell] = -__builtin_inff();
-      weigh(own, &softmax[first + row], summed + (first + row) * size, size);
+      weigh(own, &softmax[row], summed + row * size, size);
     }
-    const float *weights = scores + view.from;
-    size_t seen = view.to - view.from;
-    multiply(count, &(Product){weights, values, job->keys + next, summed + first * size, BLOCK, seen, size, false});
+  }
+  for (size_t first = 0; first < rows; first += TILE_ROWS) {
+    size_t count = least(rows - first, TILE_ROWS);
+    const float *weights = scores + first * BLOCK + view.from, *ahead = job->keys + next + share_of(first, count, size);
+    multiply(count, &(Product){weights, values, ahead, summed + first * size, BLOCK, seen, size, false});
   }
 }
 
@@ -205,6 +216,8 @@ static void attend(void *context, size_t task) {
       }
       if (view.from >= view.to) continue;
       if (end == count) next = view_of(job, tokens, block + 1, kv_head);
+      // A thread's next task is most often the next team.
+      if (next.to == 0 && team + 1 < job->team_count) next = view_of(job, tokens + count, 0, kv_head);
       size_t row = start * group;
       attend_block(job, view, next.offset, (end - start) * group, queries + row * size, softmax + row,
                    summed + row * size);

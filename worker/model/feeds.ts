@@ -1,0 +1,39 @@
+// A step's spans as the inputs that model-graph.ts describes.
+import type { Tensors } from '../onnx/session.js';
+import { hostTensor } from '../onnx/tensor.js';
+
+/** Adjacent tokens of one sequence, from position `start` on. The blocks hold all before them, and have room for them. */
+export interface Span {
+  blocks: readonly number[];
+  start: number;
+  tokens: number[];
+}
+
+/**
+ * The two blocks that follow a cache's own. The blank one stays zero, and pads block tables. Rows that only fill a
+ * batch up write into the sink.
+ */
+export const spareBlocks = (blocks: number) => ({ blank: blocks, sink: blocks + 1 });
+
+export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => Math.max(most, blocks.length), 0);
+
+export function raggedFeeds(spans: Span[], wanted: number[], blank: number): Tensors {
+  const width = tableWidth(spans);
+  const table = new Int32Array(spans.length * width).fill(blank);
+  const bounds = new Int32Array(spans.length + 1);
+  let [longestSpan, longest] = [0, 0];
+  for (const [index, { blocks, start, tokens }] of spans.entries()) {
+    table.set(blocks, index * width);
+    bounds[index + 1] = (bounds[index] as number) + tokens.length;
+    longestSpan = Math.max(longestSpan, tokens.length);
+    longest = Math.max(longest, start + tokens.length);
+  }
+  return {
+    token_ids: hostTensor(Int32Array.from(spans.flatMap(({ tokens }) => tokens))),
+    bounds: hostTensor(bounds),
+    starts: hostTensor(Int32Array.from(spans, ({ start }) => start)),
+    block_table: hostTensor(table, [spans.length, width]),
+    reach: hostTensor(Int32Array.of(longestSpan, longest, longest)),
+    wanted: hostTensor(Int32Array.from(wanted)),
+  };
+}
