@@ -7,7 +7,9 @@ const listed = execFileSync('git', ['ls-files', '--cached', '--others', '--exclu
 const files = listed.toString().trim().split('\n');
 
 run('clang-format', '--dry-run', '--Werror', ...files);
-for (const flags of Object.values(builds)) {
-  const sources = files.filter((file) => file.endsWith('.c'));
-  run('clang-tidy', '--quiet', ...sources, '--', ...commonFlags, ...flags, '-I', 'worker/operators/c');
-}
+const tidy = (flags, ...args) =>
+  run('clang-tidy', '--quiet', ...args, '--', ...commonFlags, ...flags, '-I', 'worker/operators/c');
+const [widest, ...others] = Object.values(builds);
+tidy(widest, ...files.filter((file) => file.endsWith('.c')));
+// The other builds differ in vector.h, which any one file includes. The analyzer is too slow to repeat.
+for (const flags of others) tidy(flags, '--checks=-clang-analyzer-*', 'worker/operators/c/linear.c');

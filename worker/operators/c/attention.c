@@ -256,10 +256,10 @@ EXPORT Status attention(const Kernel *kernel, void *context) {
       .kv_heads = (size_t)settings[1],
       .size = (size_t)settings[2],
       .epsilon = settings[4],
-      .cos = input(kernel, context, 7).data,
-      .sin = input(kernel, context, 8).data,
-      .query_gain = input(kernel, context, 9).data,
-      .key_gain = input(kernel, context, 10).data,
+      .cos = optional(kernel, context, 7),
+      .sin = optional(kernel, context, 8),
+      .query_gain = optional(kernel, context, 9),
+      .key_gain = optional(kernel, context, 10),
   };
   size_t window = (size_t)settings[3], spans = starts.length, tokens = (size_t)bounds[spans];
   Status error = output(kernel, context, 0, tokens, job.heads * job.size, &job.y);

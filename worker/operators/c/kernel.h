@@ -16,7 +16,7 @@ typedef struct {
   size_t threads;
 } Kernel;
 
-// An optional input that is absent has no data. Every input that is counted has elements of four bytes.
+// Every input that is counted has elements of four bytes.
 typedef struct {
   void *data;
   size_t length;
@@ -26,11 +26,17 @@ static inline Input input(const Kernel *kernel, void *context, size_t index) {
   Input result = {0};
   void *value = NULL;
   kernel->input(context, index, &value);
-  if (!value) return result;
   kernel->data(value, &result.data);
   kernel->bytes(value, &result.length);
   result.length /= 4;
   return result;
+}
+
+// An input's data, or NULL if the node leaves it out.
+static inline void *optional(const Kernel *kernel, void *context, size_t index) {
+  void *value = NULL;
+  kernel->input(context, index, &value);
+  return value ? input(kernel, context, index).data : NULL;
 }
 
 // Allocates a matrix of floats. An operator's second output is its scratch memory, which no node reads.

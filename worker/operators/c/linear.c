@@ -1,12 +1,14 @@
 // The linear layer, with the norm before it and the bias, gate and residual after it.
 //
-// An output is one chain of multiply-adds over its inputs in their order. Tiles and threads decide only which chains
-// run side by side, so a row's result does not depend on the other rows.
+// An output is the sum of a few chains of multiply-adds, over its inputs in their order. Tiles and threads decide only
+// which chains run side by side, so a row's result does not depend on the other rows.
 #include "kernel.h"
 #include "matrix.h"
 
 // Two sums a row, and four registers left for the operands.
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
+// A chain's rounding error grows with its length. In int8 a chain is one chunk.
+#define CHAIN_CHUNKS 6
 // A band of rows stays in the second-level cache while the panels pass.
 #define BAND_ROWS 96
 
@@ -78,7 +80,7 @@ INLINE void multiply_rows(Type type, int rows, Tile *tile) {
   size_t stride = tile->stride;
   floats sums[TILE_ROWS][2];
   UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-  if (type == INT8) memcpy(tile->sums, sums, sizeof sums[0] * (size_t)rows);
+  UNROLL for (int row = 0; row < rows; row++) tile->sums[row][0] = tile->sums[row][1] = splat(0);
   for (size_t chunk = tile->chunks; chunk > 0; chunk--, x += (rows - 1) * STEPS) {
     for (int step = 0; step < STEPS; step++, x++, weights += step_bytes(type), ahead += stride) {
       __builtin_prefetch(ahead, 0, 2);
@@ -94,19 +96,18 @@ INLINE void multiply_rows(Type type, int rows, Tile *tile) {
         }
       }
     }
-    if (type != INT8) continue;
-    // Otherwise the compiler holds the scaled sums in registers too, and spills.
+    if (type != INT8 && (chunk - 1) % CHAIN_CHUNKS != 0) continue;
+    // Otherwise the compiler holds the totals in registers too, and spills.
     __asm__("" ::: "memory");
-    UNROLL for (int half = 0; half < 2; half++, weights += sizeof(floats)) {
+    UNROLL for (int half = 0; half < 2; half++, weights += type == INT8 ? sizeof(floats) : 0) {
       UNROLL for (int row = 0; row < rows; row++) {
-        floats sum = __builtin_convertvector((ints)sums[row][half], floats);
-        tile->sums[row][half] = multiply_add(sum, load(weights), tile->sums[row][half]);
+        floats sum = sums[row][half], *total = &tile->sums[row][half];
+        if (type == INT8) *total = multiply_add(__builtin_convertvector((ints)sum, floats), load(weights), *total);
+        else *total += sum;
         sums[row][half] = splat(0);
       }
     }
   }
-  if (type == INT8) return;
-  UNROLL for (int row = 0; row < rows; row++) tile->sums[row][0] = sums[row][0], tile->sums[row][1] = sums[row][1];
 }
 
 // The compiler makes a copy of the loop above for each type and number of rows.
@@ -184,9 +185,9 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
       .x = x.data,
       .matrix = input(kernel, context, 1).data,
       .epsilon = *(float *)input(kernel, context, 2).data,
-      .gain = input(kernel, context, 3).data,
-      .bias = input(kernel, context, 4).data,
-      .residual = input(kernel, context, 5).data,
+      .gain = optional(kernel, context, 3),
+      .bias = optional(kernel, context, 4),
+      .residual = optional(kernel, context, 5),
   };
   job.rows = x.length / job.matrix->inputs;
   job.tiles = pieces(job.rows, TILE_ROWS);
