@@ -1,7 +1,9 @@
 // Memory, traffic and host time on the real CUDA provider, over the stand-ins: `npm run bench:stand-ins -- [SHAPE]`.
+import { EventEmitter, once } from 'node:events';
 import { statSync } from 'node:fs';
 import { cpus } from 'node:os';
 import { MessageChannel } from 'node:worker_threads';
+import { packReport } from '#worker/engine/packed-report.js';
 import { Session } from '#worker/onnx/session.js';
 import { counts, cudaModel, skipCopiesOver } from '../gpu/stand-ins.js';
 import { tokens } from '../support/engine-client.js';
@@ -45,18 +47,18 @@ for (const name of ['run', 'replay']) {
 const { port1, port2 } = new MessageChannel();
 port2.close();
 const steps = [];
-const { promise, resolve } = withResolvers();
+const finished = new EventEmitter();
 const client = engine({
   report(report, counters) {
-    port1.postMessage({ kind: 'report', report, counters });
+    port1.postMessage({ kind: 'report', report: packReport(report), counters });
     if (report.updates.length === 256) steps.push({ time: performance.now(), inRuntime, ...counts() });
-    if (steps.length === 900) resolve();
+    if (steps.length === 900) finished.emit('done');
   },
 });
 // Sixteen groups, with every token streamed.
 for (let seed = 0; seed < 16; seed++)
   client.submit({ promptIds: tokens(seed, 1000), seed, choices: 16, maxTokens: 1000 });
-await promise;
+await once(finished, 'done');
 
 const perStep = (name) => median(steps.slice(301).map((step, at) => step[name] - steps[300 + at][name]));
 console.log(`A decode step at 256 rows takes ${perStep('time').toFixed(2)} ms on the host,`);
@@ -66,11 +68,3 @@ for (const name of ['graphLaunches', 'launches', 'waits', 'bytesToDevice', 'byte
 }
 console.log(`${cpus()[0].model}, Node ${process.versions.node}`);
 process.exit(0);
-
-function withResolvers() {
-  let resolve;
-  const promise = new Promise((given) => {
-    resolve = given;
-  });
-  return { promise, resolve };
-}

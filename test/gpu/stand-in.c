@@ -41,7 +41,8 @@ int stand_in_launch(void) {
 
 int stand_in_handle(void **handle) {
   count.devices |= 1 << device;
-  *handle = (void *)(++handles * PAGE);
+  static char unused[1 << 24];
+  *handle = unused + ++handles * 16 % sizeof unused;
   return SUCCESS;
 }
 

@@ -16,9 +16,10 @@ for (const [architecture, dtype, config] of [
     const [first, next] = [1, 2].map((seed) =>
       tinyCheckpoint({ architecture, dtype, config, seed, folder: join(root, `${architecture}-${seed}`) }),
     );
-    // Room for one context, at 256 bytes a token.
-    const flags = ['--model', first, '--device', 'webgpu', '--kv-memory', 512 * 256, '--weights-root', root];
-    const [server, ...judges] = await Promise.all([startServe(flags), localEngine(first), localEngine(next)]);
+    // Ten blocks, at 256 bytes a token.
+    const flags = ['--model', first, '--device', 'webgpu', '--kv-memory', 640 * 256, '--weights-root', root];
+    const server = await startServe(flags);
+    const judges = await Promise.all([localEngine(first), localEngine(next)]);
     t.teardown(() => Promise.all([server.stop(), ...judges.map(({ target }) => target.close())]));
     const client = httpClient(server.url);
     const load = async () => (await client.ok('/v1/loads')).loads[0];
@@ -46,7 +47,7 @@ for (const [architecture, dtype, config] of [
     await assertClose(longer, judges[0], 'a cached prefix');
 
     if (architecture === 'qwen3') {
-      await assertClose(await sample(tokens(2, 200), { n: 2, max_tokens: 190 }), judges[0], 'preemption');
+      await assertClose(await sample(tokens(2, 50), { n: 2, max_tokens: 280 }), judges[0], 'preemption');
       t.ok((await load()).num_preemptions > 0);
     }
 

@@ -30,6 +30,6 @@ export function realModel(runtime, folder, { operators = cpuOperators(), device 
   placed.replace(packWeights({ ...modelGraph(config, operators), library: operators.library }, weights));
   decoder.setWeights(placed.place());
   placed.fill();
-  const sampler = new Sampler(runtime, device, config.vocabSize, sequences);
+  const sampler = new Sampler(runtime, device.samplesOnHost ? new Cpu() : device, config.vocabSize, sequences);
   return { config, decoder, runner: new Runner(decoder, sampler) };
 }

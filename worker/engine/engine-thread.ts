@@ -16,6 +16,7 @@ import { Refusal } from '../refusal.js';
 import { BlockCache } from './block-cache.js';
 import { Engine } from './engine.js';
 import { type Call, type Commands, type Notice, pulseMs, type ThreadData } from './messages.js';
+import { packReport } from './packed-report.js';
 import { Scheduler } from './scheduler.js';
 import { StagedWeights } from './staged-weights.js';
 import { startModel } from './start-model.js';
@@ -45,7 +46,7 @@ const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
   runner: model,
   constraints,
-  report: (report, counters) => tell({ kind: 'report', report, counters }),
+  report: (report, counters) => tell({ kind: 'report', report: packReport(report), counters }),
   warn: (message) => tell({ kind: 'warning', message }),
 });
 let servingDigest = '';

@@ -196,7 +196,7 @@ export class Engine {
       return;
     }
     this.#scheduler.commit(step);
-    for (const [index, work] of step.work.entries()) this.#record(work, outcomes[index] as Outcome);
+    step.work.forEach((work, index) => void this.#record(work, outcomes[index] as Outcome));
   }
 
   #record({ sequence, scoring }: Work, { scores, token }: Outcome): void {

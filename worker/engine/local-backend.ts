@@ -16,6 +16,7 @@ import {
   pulseMs,
   type ThreadData,
 } from './messages.js';
+import { unpackReport } from './packed-report.js';
 
 export interface LocalBackendOptions extends EngineOptions {
   logger: Logger;
@@ -148,7 +149,7 @@ class LocalBackend implements Backend {
   #receive(notice: Notice): void {
     if (notice.kind === 'report') {
       this.#counters = notice.counters;
-      this.#listener?.report(notice.report);
+      this.#listener?.report(unpackReport(notice.report));
     } else if (notice.kind === 'warning') this.logger.warn(notice.message);
     else if (notice.kind === 'reply') {
       const { id, error } = notice;

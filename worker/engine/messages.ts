@@ -1,7 +1,8 @@
 // What the main thread and the engine thread say to each other.
-import type { BackendCounters, StepReport } from '../backend.js';
+import type { BackendCounters } from '../backend.js';
 import type { OperatorOptions } from '../operators/choose-operators.js';
 import type { EngineState } from './engine.js';
+import type { PackedReport } from './packed-report.js';
 import type { SizeOptions } from './plan.js';
 
 export interface EngineOptions extends SizeOptions, OperatorOptions {
@@ -60,6 +61,6 @@ export interface EngineFacts {
 
 export type Notice =
   | { kind: 'ready'; facts: EngineFacts; warning?: string }
-  | { kind: 'report'; report: StepReport; counters: BackendCounters }
+  | { kind: 'report'; report: PackedReport; counters: BackendCounters }
   | { kind: 'warning'; message: string }
   | { kind: 'reply'; id: number; error?: { message: string; refusal: boolean } };

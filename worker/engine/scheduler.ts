@@ -134,7 +134,8 @@ export class Scheduler {
       .map((sequence) => this.#work(sequence, sequence.length))
       .sort(byBlocks)
       .concat(prefill.work);
-    const sequences = [...new Set([...work.map(({ sequence }) => sequence), ...fresh])];
+    const busy = work.map(({ sequence }) => sequence);
+    const sequences = fresh.length > 0 ? [...new Set([...busy, ...fresh])] : busy;
     return sequences.length > 0 ? { copies: this.cache.takeCopies(), work, sequences } : undefined;
   }
 

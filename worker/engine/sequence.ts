@@ -68,13 +68,14 @@ export class Sequence {
   }
 
   get lastToken(): number {
-    return (this.outputIds.at(-1) ?? this.submission.promptIds.at(-1)) as number;
+    return (this.outputIds[this.outputIds.length - 1] ?? this.submission.promptIds.at(-1)) as number;
   }
 
   tokens(start: number, end: number): number[] {
     const { promptIds } = this.submission;
-    const [from, to] = [start, end].map((position) => Math.max(position - promptIds.length, 0));
-    return promptIds.slice(start, end).concat(this.outputIds.slice(from, to));
+    const { length } = promptIds;
+    const output = this.outputIds.slice(Math.max(start - length, 0), Math.max(end - length, 0));
+    return start >= length ? output : promptIds.slice(start, end).concat(output);
   }
 
   append(tokenId: number): void {
@@ -99,7 +100,8 @@ export class Sequence {
     if (sampling.repetitionPenalty !== 1 || sampling.presencePenalty || sampling.frequencyPenalty) {
       this.#counts ??= this.#count();
     }
-    const [position, outputLength] = [this.length, this.outputIds.length];
+    const position = this.length;
+    const outputLength = this.outputIds.length;
     return { sampling, seed: sampling.seed, choiceIndex, position, outputLength, restriction, counts: this.#counts };
   }
 

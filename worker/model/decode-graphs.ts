@@ -86,7 +86,7 @@ export class DecodeGraphs {
       staging[stride + row + 1] = row + 1;
       staging[2 * stride + row] = start;
       staging[3 * stride + row] = wanted[row] ?? row;
-      staging.set(blocks, table + row * width);
+      for (let at = 0; at < blocks.length; at++) staging[table + row * width + at] = blocks[at] as number;
     }
     return end;
   }

@@ -17,38 +17,47 @@ const wordsPerDraw = 16;
  * between them and later ones never meets the same noise twice.
  */
 const wholeSequenceBit = 2 ** 31;
-const rotations = Uint8Array.of(13, 15, 26, 6, 17, 29, 16, 24);
+const rotate = (word: number, bits: number) => (word << bits) | (word >>> (32 - bits));
 
-/** Threefry-2x32 with 20 rounds: encrypts the two words of `block` in place. */
-export function threefry(key0: number, key1: number, block: Uint32Array): void {
-  let [first, second, third] = [key0 | 0, key1 | 0, key0 ^ key1 ^ 0x1bd11bda];
-  let x = ((block[0] as number) + first) | 0;
-  let y = ((block[1] as number) + second) | 0;
-  for (let round = 0; round < 20; round++) {
-    const bits = rotations[round & 7] as number;
+/** Threefry-2x32 with 20 rounds: encrypts the two words at `at` in place. */
+export function threefry(key0: number, key1: number, words: Int32Array | Uint32Array, at = 0): void {
+  let first = key0 | 0;
+  let second = key1 | 0;
+  let third = key0 ^ key1 ^ 0x1bd11bda;
+  let x = ((words[at] as number) + first) | 0;
+  let y = ((words[at + 1] as number) + second) | 0;
+  // Four rounds at a time, with the key added after them.
+  for (let group = 1; group <= 5; group++) {
+    const odd = group & 1;
     x = (x + y) | 0;
-    y = ((y << bits) | (y >>> (32 - bits))) ^ x;
-    if ((round & 3) === 3) {
-      const used = first;
-      first = second;
-      second = third;
-      third = used;
-      x = (x + first) | 0;
-      y = (y + second + (round >> 2) + 1) | 0;
-    }
+    y = (odd ? rotate(y, 13) : rotate(y, 17)) ^ x;
+    x = (x + y) | 0;
+    y = (odd ? rotate(y, 15) : rotate(y, 29)) ^ x;
+    x = (x + y) | 0;
+    y = (odd ? rotate(y, 26) : rotate(y, 16)) ^ x;
+    x = (x + y) | 0;
+    y = (odd ? rotate(y, 6) : rotate(y, 24)) ^ x;
+    const used = first;
+    first = second;
+    second = third;
+    third = used;
+    x = (x + first) | 0;
+    y = (y + second + group) | 0;
   }
-  block[0] = x;
-  block[1] = y;
+  words[at] = x;
+  words[at + 1] = y;
 }
 
 /** The random words of each draw, as the graph's input `entropy`. */
 export function entropy(draws: DrawKey[]): Tensor {
   const words = new Int32Array(draws.length * wordsPerDraw);
-  for (const [row, { seed, choiceIndex, position }] of draws.entries()) {
-    const key = Uint32Array.of(choiceIndex, wholeSequenceBit + position);
+  const key = new Int32Array(2);
+  draws.forEach(({ seed, choiceIndex, position }, row) => {
+    key[0] = choiceIndex;
+    key[1] = wholeSequenceBit + position;
     threefry(seed.low, seed.high, key);
-    words.set(randomWords(key, wordsPerDraw), row * wordsPerDraw);
-  }
+    fillRandomly(words, row * wordsPerDraw, wordsPerDraw, key[0], key[1]);
+  });
   return hostTensor(words, [draws.length, wordsPerDraw]);
 }
 
@@ -58,7 +67,9 @@ export function entropy(draws: DrawKey[]): Tensor {
  * and a relation among more takes dozens of terms. float64 holds the sums exactly, so every device gets the same.
  */
 export function gumbel(graph: Graph, words: string, length: number, level: number): string {
-  const factors = Float64Array.from(randomWords([level, 0], wordsPerDraw * length), (word) => (word >>> 16) / 2 ** 32);
+  const random = new Int32Array(wordsPerDraw * length);
+  fillRandomly(random, 0, random.length, level, 0);
+  const factors = Float64Array.from(random, (word) => (word >>> 16) / 2 ** 32);
   const sums = graph.op('MatMul', [
     graph.cast(words, 'float64'),
     graph.constant(hostTensor(factors, [wordsPerDraw, length])),
@@ -69,11 +80,10 @@ export function gumbel(graph: Graph, words: string, length: number, level: numbe
   return negativeLog(graph.cast(negativeLog(uniform), 'float32'));
 }
 
-function randomWords([key0 = 0, key1 = 0]: Iterable<number>, length: number): Uint32Array {
-  const words = new Uint32Array(length);
+/** Fills words that are zero so far. */
+function fillRandomly(words: Int32Array, start: number, length: number, key0: number, key1: number): void {
   for (let at = 0; at < length; at += 2) {
-    words[at] = at;
-    threefry(key0, key1, words.subarray(at, at + 2));
+    words[start + at] = at;
+    threefry(key0, key1, words, start + at);
   }
-  return words;
 }

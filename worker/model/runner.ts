@@ -32,7 +32,7 @@ export class Runner {
   run(copies: BlockCopy[], tasks: Task[]): Outcome[] {
     this.decoder.copyBlocks(copies);
     if (tasks.length === 0) return [];
-    const rows = tasks.flatMap(({ row }) => row ?? []);
+    const rows = tasks.map(({ row }) => row).filter((row) => row !== undefined);
     const sampledAt: number[] = [];
     const scoredAt: number[] = [];
     const targets: Parameters<Sampler['score']>[1] = [];

@@ -104,7 +104,7 @@ export class Sampler {
     const forced = rows.map(({ sampling, outputLength }) => sampling.forcedTokenIds[outputLength]);
     const integers = (values: number[]) => int64s(values, [rows.length, 1]);
     const inputs = {
-      free: integers(forced.map((id) => Number(id === undefined))),
+      free: integers(forced.map((id) => (id === undefined ? 1 : 0))),
       forced: integers(forced.map((id) => id ?? 0)),
       raw,
       logits,

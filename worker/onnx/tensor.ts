@@ -34,10 +34,12 @@ export function hostTensor<Data extends HostArray>(data: Data, shape = [data.len
 }
 
 export function int64s(values: number[], shape = [values.length]): Tensor<BigInt64Array> {
-  return hostTensor(BigInt64Array.from(values, BigInt), shape);
+  const data = new BigInt64Array(values.length);
+  for (let at = 0; at < values.length; at++) if (values[at]) data[at] = BigInt(values[at] as number);
+  return hostTensor(data, shape);
 }
 
 /** One float for each row, shaped to broadcast along it. */
 export function column(values: number[]): Tensor<Float32Array> {
-  return hostTensor(Float32Array.from(values), [values.length, 1]);
+  return hostTensor(new Float32Array(values), [values.length, 1]);
 }
