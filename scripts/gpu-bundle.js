@@ -1,5 +1,5 @@
 // `npm run bundle:gpu -- FOLDER` packs all that a GPU machine without Node or a network needs to check and measure
-// CUDA. docs/cuda.md says how to run it.
+// CUDA. docs/gpu.md says how to run it.
 import { execFileSync } from 'node:child_process';
 import { chmodSync, cpSync, mkdirSync, mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
