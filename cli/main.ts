@@ -1,7 +1,7 @@
 #!/usr/bin/env node
 import { Command, type Option } from 'commander';
-import { version } from '../gateway/version.js';
-import { auditCommand } from './audit.js';
+import { version } from '../gateway/ground/version.js';
+import { auditCommand } from './audit/command.js';
 import { doctorFlags, runDoctor } from './doctor.js';
 import { flag, integer } from './flags.js';
 import { gatewayFlags, runGateway, workerAddressFlag } from './gateway.js';

@@ -1,5 +1,5 @@
 import type { Option } from 'commander';
-import { poolDefaults } from '../gateway/pool/options.js';
+import { poolDefaults } from '../gateway/resources/pool/options.js';
 import { flag, integer, positiveSeconds, seconds } from './flags.js';
 
 /** With `--worker`, their values are the pool's options. */

@@ -3,7 +3,7 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import type { Option } from 'commander';
-import { redisAddress } from '../gateway/store/redis-address.js';
+import { redisAddress } from '../gateway/resources/store/redis-address.js';
 import { flag, integer } from './flags.js';
 import { type GatewayCommandOptions, listen } from './gateway.js';
 import { createLogger } from './logging.js';

@@ -1,5 +1,5 @@
 import type { Option } from 'commander';
-import { STORE_DEFAULTS } from '../gateway/store/open-store.js';
+import { STORE_DEFAULTS } from '../gateway/resources/store/open-store.js';
 import { flag, integer, listFlag } from './flags.js';
 
 /** Their values are the StoreOptions. The URL has no parser here, because commander would print a bad one's password. */

@@ -91,9 +91,9 @@ async function startBackend(
     };
     const flags = Object.entries(given).flatMap(([name, value]) => (value ? name : []));
     if (flags.length > 0) logger.warn({ flags }, 'these flags have no effect with --engine; set them on the engine');
-    const { startAdapter } = await import('../worker/adapters/start-adapter.js');
+    const { startRemoteBackend } = await import('../worker/remote/start-remote-backend.js');
     const healthTimeoutMs = Math.round(options.stepTimeout * 1000);
-    return startAdapter({ ...options, engine, engineUrl, folder, eosTokenIds, healthTimeoutMs, logger });
+    return startRemoteBackend({ ...options, engine, engineUrl, folder, eosTokenIds, healthTimeoutMs, logger });
   }
   const { startLocalBackend } = await import('../worker/engine/local-backend.js');
   return startLocalBackend({ ...options, folder, logitsProcessors: options.logitsProcessor, logger });

@@ -1,34 +1,33 @@
-// Wires a gateway together. A request goes: dialect, prompt, pool, token record, dialect.
+// Wires the floors together. From the top: routes; conversations and fleet; generation; resources; ground.
+
 import type { AddressInfo } from 'node:net';
 import swagger from '@fastify/swagger';
 import { jsonSchemaTransform } from 'fastify-type-provider-zod';
 import type { Logger } from 'pino';
 import { collectDefaultMetrics, Registry } from 'prom-client';
-import { addChatRoutes } from './dialects/chat/routes.js';
-import { addCompletionRoutes } from './dialects/completions.js';
-import type { DialectContext } from './dialects/context.js';
-import { addResponseRoutes } from './dialects/responses/routes.js';
-import { addSglangRoutes } from './dialects/sglang/generate.js';
-import { addTokenizerRoutes } from './dialects/tokenizer-routes.js';
-import { addVllmRoutes } from './dialects/vllm-generate.js';
-import { ApiError } from './errors.js';
-import { addControlRoutes } from './fleet/control-routes.js';
+import { Conversations } from './conversations/conversations.js';
+import { Sessions } from './conversations/sessions/sessions.js';
 import { Fleet } from './fleet/fleet.js';
-import { addInformationRoutes } from './fleet/information-routes.js';
+import { type GatewayOptions, gatewayDefaults } from './gateway-options.js';
 import { GenerationMetrics } from './generation/metrics.js';
+import { ModelSource } from './generation/model-source.js';
 import { Pipeline } from './generation/pipeline.js';
-import { guardRoutes } from './http/access.js';
-import { Drain } from './http/drain.js';
-import { createServer } from './http/server.js';
-import { addStatusRoutes } from './http/status-routes.js';
-import { ModelSource } from './model/model-source.js';
-import { type GatewayOptions, gatewayDefaults } from './options.js';
-import { Pool } from './pool/pool.js';
-import { addSessionRoutes } from './sessions/routes.js';
-import { openStore } from './store/open-store.js';
-import { TextThreads } from './text-threads.js';
-import { uiRoutes } from './ui/routes.js';
-import { version } from './version.js';
+import { ApiError } from './ground/errors.js';
+import { version } from './ground/version.js';
+import { Pool } from './resources/pool/pool.js';
+import { openStore } from './resources/store/open-store.js';
+import { TextThreads } from './resources/text/threads.js';
+import { addControlRoutes } from './routes/control/control-routes.js';
+import type { DialectContext } from './routes/dialects/context.js';
+import * as dialects from './routes/dialects/dialects.js';
+import { guardRoutes } from './routes/http/access.js';
+import { Drain } from './routes/http/drain.js';
+import { createServer } from './routes/http/server.js';
+import { addFleetRoutes } from './routes/information/fleet-routes.js';
+import { addModelRoutes } from './routes/information/model-routes.js';
+import { addStatusRoutes } from './routes/information/status-routes.js';
+import { addPageRoutes } from './routes/page/routes.js';
+import { addSessionRoutes } from './routes/sessions/routes.js';
 
 export interface Gateway {
   port: number;
@@ -48,11 +47,11 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const fleet = new Fleet(options, { pool, store, logger, registry });
   const threads = new TextThreads();
   const models = new ModelSource(pool.model, options, threads);
-  const pipeline = new Pipeline(pool, new GenerationMetrics(registry));
+  const pipeline = new Pipeline(pool, new GenerationMetrics(registry), logger);
   const context: DialectContext = {
     model: () => models.get(),
     pipeline,
-    store,
+    conversations: new Conversations(pipeline, store, options),
     spellings: options.tokenIdFields,
     stallMs: options.readTimeout * 1000,
     incrementalGenerate: options.incrementalStreamingOutput,
@@ -63,17 +62,13 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const openapi = { openapi: '3.1.0', info: { title: 'Tokenwire', version } };
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });
   guardRoutes(server, options);
-  addChatRoutes(server, context);
-  addCompletionRoutes(server, context);
-  addResponseRoutes(server, context);
-  addSglangRoutes(server, context);
-  addVllmRoutes(server, context);
-  addTokenizerRoutes(server, context);
-  addSessionRoutes(server, store, threads);
+  for (const addDialect of Object.values(dialects)) addDialect(server, context);
+  addModelRoutes(server, context);
+  addSessionRoutes(server, new Sessions(store, threads));
   addControlRoutes(server, { fleet });
-  addInformationRoutes(server, { fleet, pool, model: context.model });
+  addFleetRoutes(server, { fleet, pool, model: context.model });
   addStatusRoutes(server, { draining: () => drain.begun, serving: () => pool.ready && models.loaded }, registry);
-  uiRoutes(server);
+  addPageRoutes(server);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });
 
   return {

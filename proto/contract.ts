@@ -54,6 +54,13 @@ export const channelOptions = {
   'grpc-node.max_session_memory': Number.MAX_SAFE_INTEGER,
 };
 
+/** A setting whose meaning would change if the output so far were read as prompt. */
+export function settingBoundToOutput({ grammar, sampling }: v1.Submission.$Properties): string | undefined {
+  if (grammar) return 'grammar';
+  if (sampling?.presencePenalty) return 'presence_penalty';
+  return sampling?.frequencyPenalty ? 'frequency_penalty' : undefined;
+}
+
 /** The state that a worker starts in. */
 export const initialFleetState = new v1.FleetState({ weightVersion: 'default' });
 

@@ -15,8 +15,9 @@ rmSync('dist', { recursive: true, force: true });
 cpSync('proto/generated', 'dist/proto/generated', { recursive: true });
 run('node_modules/typescript/bin/tsc');
 // The page at /ui runs in a browser, so it has its own compiler settings.
-run('node_modules/typescript/bin/tsc', '--project', 'gateway/ui/page');
-cpSync('gateway/ui/page', 'dist/gateway/ui/page', { recursive: true, filter: (path) => !/\.(ts|json)$/.test(path) });
+const page = 'gateway/routes/page/browser';
+run('node_modules/typescript/bin/tsc', '--project', page);
+cpSync(page, `dist/${page}`, { recursive: true, filter: (path) => !/\.(ts|json)$/.test(path) });
 // A worker compiles the CPU's operators for its own processor.
 cpSync('worker/operators/c', 'dist/worker/operators/c', { recursive: true });
 chmodSync('dist/cli/main.js', 0o755);

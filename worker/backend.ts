@@ -1,4 +1,4 @@
-import type { v1 } from '../proto/contract.js';
+import { initialFleetState, type v1 } from '../proto/contract.js';
 
 /** What a backend reports after a step, or whenever it has something to say between steps. */
 export interface StepReport {
@@ -34,8 +34,33 @@ export interface BackendListener {
   fail(error: Error): void;
 }
 
+/** What a backend is to do until it is told otherwise. */
+export interface Orders {
+  checkpointDigest: string;
+  weightVersion: string;
+  /** The device's memory is given back, and the cache is lost. */
+  asleep: boolean;
+  /** Whether queued sequences may start. */
+  admitting: boolean;
+  /** What becomes of running sequences. Frozen ones keep their keys and values, even under new weights. */
+  running: 'go on' | 'freeze' | 'requeue';
+}
+
+export const initialOrders: Orders = {
+  checkpointDigest: '',
+  weightVersion: initialFleetState.weightVersion,
+  asleep: false,
+  admitting: true,
+  running: 'go on',
+};
+
+/** How a sequence ends, if not by itself. */
+export type Ending = Pick<v1.SequenceUpdate.$Properties, 'finishReason' | 'error'>;
+
 /**
- * What runs sequences behind the gRPC service: our own engine, or an adapter to another one. It owns the only queue.
+ * What runs sequences behind the gRPC service: our own engine, or a remote one. It owns the only queue, and knows
+ * nothing of pauses, drains and aborts, which `Control` makes of these methods.
+ *
  * No method blocks the calling thread, and calls take effect in the order in which they were made.
  */
 export interface Backend {
@@ -47,15 +72,15 @@ export interface Backend {
   readonly modelPositions?: number;
   /** As in `WorkerStatus`. */
   readonly outputAsPrompt?: boolean;
+  /** Whether it obeys the order to freeze. */
+  readonly canFreeze?: boolean;
   listen(listener: BackendListener): void;
   /** The service has checked the submission against the vocabulary and the context, and made its attempts unique. */
   submit(submission: v1.Submission): void;
   /** Drops sequences without a further update. */
   cancel(attempts: number[]): void;
-  /** Ends sequences with an abort finish, after every token that they have sampled. */
-  abort(attempts: number[]): Promise<void>;
-  /** Ends every sequence that is not running, now and from now on, with ERROR_CODE_UNAVAILABLE. */
-  drain(): void;
+  /** Ends sequences after every token that they have sampled. With `queuedOnly`, those that are running stay. */
+  end(attempts: number[], ending: Ending, queuedOnly?: boolean): Promise<void>;
   flushCache(): Promise<void>;
   /**
    * Loads the safetensors files in `folder` beside the serving weights, in place of any that were staged, or rejects
@@ -64,15 +89,15 @@ export interface Backend {
    */
   stage?(digest: string, folder: string): Promise<void>;
   /**
-   * Takes the memory back that it gave up for sleep, but runs nothing until a state says so. Rejects with a `Refusal` if
+   * Takes the memory back that it gave up for sleep, but runs nothing until its orders say so. Rejects with a `Refusal` if
    * there is too little. A backend that cannot sleep leaves this out.
    */
   prepareWake?(): Promise<void>;
   /**
-   * Applies a newer state between two steps; its checkpoint is the serving one or has been staged. Resolves once no
-   * later token can come from the old state. It does not wait for PAUSE_MODE_WAIT's sequences to finish.
+   * Takes new orders between two steps; their checkpoint is the serving one or has been staged. Resolves once no
+   * later token can come from the old ones.
    */
-  apply(state: v1.FleetState): Promise<void>;
+  apply(orders: Orders): Promise<void>;
   /** How long the step in progress has run, in milliseconds. 0 between steps. */
   stepAge(): number;
   counters(): BackendCounters;

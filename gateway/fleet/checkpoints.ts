@@ -4,7 +4,7 @@
 import { createHash, randomUUID, subtle } from 'node:crypto';
 import { mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { ApiError } from '../errors.js';
+import { ApiError } from '../ground/errors.js';
 
 export const KEEP_CHECKPOINTS = 2;
 

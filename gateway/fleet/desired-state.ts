@@ -2,9 +2,9 @@ import { randomUUID } from 'node:crypto';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
-import { ApiError } from '../errors.js';
-import type { Roster } from '../pool/roster.js';
-import type { Store } from '../store/store.js';
+import { ApiError } from '../ground/errors.js';
+import type { Roster } from '../resources/pool/roster.js';
+import type { Store } from '../resources/store/store.js';
 
 const REGISTER = 'fleet';
 const SYNC_MS = 500;

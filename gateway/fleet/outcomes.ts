@@ -1,6 +1,6 @@
 import { status as grpc, type ServiceError } from '@grpc/grpc-js';
-import { ApiError, type ErrorKind } from '../errors.js';
-import type { Worker } from '../pool/roster.js';
+import { ApiError, type ErrorKind } from '../ground/errors.js';
+import type { Worker } from '../resources/pool/roster.js';
 
 /** What came of a call to a worker. A worker that was `lost` serves nobody, so it fails no control call. */
 export type Outcome = 'done' | 'lost' | ApiError;

@@ -1,8 +1,8 @@
 import type { Logger } from 'pino';
 import { compareFleetStates, initialFleetState, type v1, workerService } from '../../proto/contract.js';
-import { ApiError } from '../errors.js';
-import type { Connection } from '../pool/connection.js';
-import type { Roster, Worker } from '../pool/roster.js';
+import { ApiError } from '../ground/errors.js';
+import type { Connection } from '../resources/pool/connection.js';
+import type { Roster, Worker } from '../resources/pool/roster.js';
 import { gather, isFailure, isTimeout, type Outcome, outcomeOf } from './outcomes.js';
 
 const RETRY_MS = 2000;

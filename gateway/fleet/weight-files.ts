@@ -1,7 +1,7 @@
 // Decides which files a weight update may read.
 import { readdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve, sep } from 'node:path';
-import { ApiError } from '../errors.js';
+import { ApiError } from '../ground/errors.js';
 
 /** A worker needs the index to miss a shard, and the config to notice another model. */
 const COMPANIONS = ['model.safetensors.index.json', 'config.json'];

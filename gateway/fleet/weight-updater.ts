@@ -1,8 +1,8 @@
 import type { Logger } from 'pino';
 import { Counter, type Registry } from 'prom-client';
 import { type v1, workerService } from '../../proto/contract.js';
-import { ApiError } from '../errors.js';
-import type { Roster, Worker } from '../pool/roster.js';
+import { ApiError } from '../ground/errors.js';
+import type { Roster, Worker } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
 import { nextLabel, type StateChange } from './desired-state.js';
 import { gather, isFailure, isTimeout, outcomeOf } from './outcomes.js';

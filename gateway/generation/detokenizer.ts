@@ -1,4 +1,4 @@
-import type { Token } from '../model/vocabulary.js';
+import type { Token } from '../../tokenizer/vocabulary.js';
 
 /** Turns tokens into text one at a time, holding back the bytes of a character that is not yet complete. */
 export class Detokenizer {

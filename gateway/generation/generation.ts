@@ -1,21 +1,13 @@
 import type { v1 } from '../../proto/contract.js';
-import type { Model } from '../model/model.js';
-import type { Choice, Job, JobRunner } from '../pool/job.js';
+import type { Choice, Job, JobRunner } from '../resources/pool/job.js';
+import type { Caller } from './caller.js';
+import type { Model } from './model.js';
 import { type Prompt, PromptRecord } from './prompt-record.js';
 import { toSubmission } from './submission.js';
 import { TokenRecord } from './token-record.js';
 
 /** Where neither a stream nor a stop string looks at each token. A worker that dies costs as many to sample again. */
 const unwatchedTokensPerUpdate = 32;
-
-/** What the pool needs to know of the HTTP request. */
-export interface Routing {
-  stream: boolean;
-  affinity: string | undefined;
-  timeoutMs: number | undefined;
-  traceparent: string | undefined;
-  tracestate: string | undefined;
-}
 
 /**
  * A request's choices, from submission to their end. It always drains the pool into the records, however slowly they
@@ -43,7 +35,7 @@ export class Generation {
   constructor(
     readonly model: Model,
     prompts: Prompt[],
-    private readonly routing: Routing,
+    readonly caller: Caller,
   ) {
     this.accepted = new Promise((resolve) => {
       this.announceAccepted = resolve;
@@ -104,7 +96,7 @@ export class Generation {
 
   private createJob(input: PromptRecord): Job {
     const { prompt } = input;
-    const { stream, affinity, timeoutMs, traceparent, tracestate } = this.routing;
+    const { stream, affinity, timeoutMs, traceparent, tracestate } = this.caller;
     const eos = prompt.settings.ignore_eos ? [] : this.model.description.eosTokenIds;
     const stopTokens = new Set([...eos, ...prompt.settings.stop_token_ids]);
     const tokensPerUpdate = stream || prompt.settings.stop.length > 0 ? 1 : unwatchedTokensPerUpdate;

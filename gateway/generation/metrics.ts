@@ -1,6 +1,6 @@
-import type { FastifyBaseLogger } from 'fastify';
+import type { Logger } from 'pino';
 import { Counter, exponentialBuckets, Gauge, Histogram, type Registry } from 'prom-client';
-import { ApiError } from '../errors.js';
+import { ApiError } from '../ground/errors.js';
 import type { Generation } from './generation.js';
 import { countTokens } from './usage.js';
 
@@ -30,7 +30,7 @@ export class GenerationMetrics {
     });
   }
 
-  observe(generation: Generation, route: string, log: FastifyBaseLogger): void {
+  observe(generation: Generation, route: string, log: Logger): void {
     const submitted = performance.now();
     let first = 0;
     const awaitFirstToken = () => {

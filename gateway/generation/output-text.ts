@@ -1,4 +1,4 @@
-import type { Vocabulary } from '../model/vocabulary.js';
+import type { Vocabulary } from '../../tokenizer/vocabulary.js';
 import { countCodePoints } from './code-points.js';
 import { Detokenizer } from './detokenizer.js';
 import type { Prompt } from './prompt-record.js';

@@ -1,28 +1,17 @@
 // The one path from a dialect's request to running sequences.
-import type { FastifyReply } from 'fastify';
-import { z } from 'zod';
-import { ApiError, invalid } from '../errors.js';
-import { limits } from '../limits.js';
-import type { Model } from '../model/model.js';
-import type { JobRunner } from '../pool/job.js';
-import type { ModelDefaults } from '../sampling/defaults.js';
-import { nameField, type SamplingFields } from '../sampling/fields.js';
-import { fitContext, resolveSettings } from '../sampling/settings.js';
+
+import type { Logger } from 'pino';
+import { ApiError, invalid } from '../ground/errors.js';
+import { limits } from '../ground/limits.js';
+import type { JobRunner } from '../resources/pool/job.js';
+import type { Caller } from './caller.js';
 import { Generation } from './generation.js';
 import type { GenerationMetrics } from './metrics.js';
+import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
-
-/** The fields that say which model a request is for, what it is called, and where and how long it may run. */
-export const requestFields = {
-  model: z.string().optional(),
-  stream: z.boolean().optional(),
-  rid: nameField.optional(),
-  request_id: nameField.optional(),
-  prompt_cache_key: z.string().optional(),
-  timeout: z.number().positive().max(2_000_000).optional().describe('Seconds until the request fails with a 504'),
-};
-
-export type RequestFields = z.infer<z.ZodObject<typeof requestFields>>;
+import type { ModelDefaults } from './settings/defaults.js';
+import type { SamplingFields } from './settings/fields.js';
+import { fitContext, resolveSettings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
@@ -76,48 +65,25 @@ export function checkSharedSettings(fields: SamplingFields, prompts: number): vo
   }
 }
 
-/** The ID by which a request is logged and can be aborted. */
-export function requestIdOf({ request }: FastifyReply, fields: RequestFields): string {
-  return fields.rid || (request.headers['x-request-id'] ? request.id : fields.request_id) || request.id;
-}
-
-const traceparentFormat = /^(?!ff)[\da-f]{2}-(?!0{32})([\da-f]{32})-(?!0{16})[\da-f]{16}-[\da-f]{2}$/;
-
 export class Pipeline {
   private readonly running = new Set<Generation>();
 
   constructor(
     private readonly pool: JobRunner,
     private readonly metrics: GenerationMetrics,
+    private readonly logger: Logger,
   ) {}
 
-  /** Starts a generation that lasts no longer than its client's connection. */
-  start(
-    reply: FastifyReply,
-    model: Model,
-    prompts: Prompt[],
-    fields: Omit<RequestFields, 'rid'>,
-    runner = this.pool,
-  ): Generation {
+  /** Starts a generation that lasts no longer than its caller waits. */
+  start(caller: Caller, model: Model, prompts: Prompt[], runner = this.pool): Generation {
     checkSize(prompts);
-    const { request, raw } = reply;
-    const header = (name: string) => request.headers[name]?.toString();
-    const [traceparent, traceId] = header('traceparent')?.match(traceparentFormat) ?? [];
-    const { session } = request.params as { session?: string };
-    const generation = new Generation(model, prompts, {
-      stream: Boolean(fields.stream),
-      affinity: header('x-session-id') || header('x-smg-routing-key') || fields.prompt_cache_key || session,
-      timeoutMs: fields.timeout && fields.timeout * 1000,
-      traceparent,
-      tracestate: traceparent && header('tracestate')?.slice(0, 512),
-    });
-    const log = request.server.log.child({ requestId: prompts[0]?.requestId, traceId });
-    this.metrics.observe(generation, request.routeOptions.url ?? '', log);
+    const generation = new Generation(model, prompts, caller);
+    const log = this.logger.child({ requestId: prompts[0]?.requestId, traceId: caller.traceparent?.split('-')[1] });
+    this.metrics.observe(generation, caller.route, log);
     this.running.add(generation);
     generation.over.then(() => this.running.delete(generation));
-    // The request's own `close` fires as soon as its body is read. The response's tells a hang-up.
-    raw.once('close', () => generation.cancel());
-    if (request.socket.destroyed) generation.cancel();
+    caller.signal.addEventListener('abort', () => generation.cancel());
+    if (caller.signal.aborted) generation.cancel();
     generation.start(runner);
     return generation;
   }

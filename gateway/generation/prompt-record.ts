@@ -1,6 +1,6 @@
 import type { v1 } from '../../proto/contract.js';
-import type { Settings } from '../sampling/settings.js';
-import type { Grammar } from '../sampling/structured-output.js';
+import type { Settings } from './settings/settings.js';
+import type { Grammar } from './settings/structured-output.js';
 
 /** One prompt of a request, and all that was resolved for its choices. */
 export interface Prompt {

@@ -1,6 +1,6 @@
 import Long from 'long';
 import { v1 } from '../../proto/contract.js';
-import type { Job } from '../pool/job.js';
+import type { Job } from '../resources/pool/job.js';
 import type { Prompt } from './prompt-record.js';
 
 type Scalar = string | number | boolean;

@@ -1,5 +1,5 @@
 import { v1 } from '../../proto/contract.js';
-import type { Vocabulary } from '../model/vocabulary.js';
+import type { Vocabulary } from '../../tokenizer/vocabulary.js';
 import { OutputText } from './output-text.js';
 import { type Alternatives, finite, type Prompt, type PromptRecord } from './prompt-record.js';
 

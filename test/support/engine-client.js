@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import Long from 'long';
 import { v1 } from '#proto/contract.js';
 import { startLocalBackend } from '#worker/engine/local-backend.js';
+import { ordersFor } from '#worker/service/control.js';
 
 // Otherwise every engine and loader thread starts tap's loaders, which takes longer than loading the model.
 process.env.NODE_OPTIONS = '';
@@ -21,6 +22,11 @@ export function sampling({ seed = 0, ...fields } = {}) {
   const neutral = { maxTokens: 16, temperature: 1, topP: 1, repetitionPenalty: 1, logprobs: 0 };
   return new v1.Sampling({ ...neutral, seed: Long.fromValue(seed), ...fields });
 }
+
+/** What `Control` tells our engine for these fields of the fleet's state. */
+export const orders = (state) => ordersFor(new v1.FleetState(state), true);
+
+export const ABORTED = { finishReason: v1.FinishReason.FINISH_REASON_ABORT };
 
 export class EngineClient {
   /** The last report. */

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pino } from 'pino';
 import { Registry } from 'prom-client';
-import { Pool } from '#gateway/pool/pool.js';
+import { Pool } from '#gateway/resources/pool/pool.js';
 import { v1 } from '#proto/contract.js';
 import { startMockWorker } from './mock-worker.js';
 import { until } from './processes.js';

@@ -9,11 +9,14 @@ export function findProgram(name) {
     .find(existsSync);
 }
 
-/** tap options that skip a test, saying why, unless all the programs are there. CI allows no skip. */
+/** tap options that skip a test if there is a reason to. CI allows no skip. */
+export function needsAll(reason) {
+  if (reason && process.env.CI === 'true') throw new Error(`CI allows no skipped test, and ${reason}`);
+  return reason ? { skip: reason } : {};
+}
+
+/** tap options that skip a test unless all the programs are there. */
 export function needs(...names) {
   const missing = names.filter((name) => !findProgram(name));
-  if (missing.length === 0) return {};
-  const reason = `not on the PATH: ${missing.join(', ')}`;
-  if (process.env.CI === 'true') throw new Error(`CI allows no skipped test, and this is ${reason}`);
-  return { skip: reason };
+  return needsAll(missing.length > 0 && `the PATH lacks ${missing.join(', ')}`);
 }

@@ -45,7 +45,7 @@ export function scriptedBackend(overrides) {
     /** The process-wide attempts, in the order in which they were submitted. */
     attempts: [],
     ...Object.fromEntries(
-      ['cancel', 'abort', 'drain', 'flushCache', 'stage', 'apply', 'close'].map((name) => [name, noted(name)]),
+      ['cancel', 'end', 'flushCache', 'stage', 'apply', 'close'].map((name) => [name, noted(name)]),
     ),
     listen(listener) {
       this.listener = listener;

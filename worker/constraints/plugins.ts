@@ -6,7 +6,7 @@ import type { Constraint, Restriction } from './constraint.js';
 import type { Model, Plugin, Processor, Request, Scalar, Steering, Step } from './plugin.js';
 import thinkingBudget from './thinking-budget.js';
 import { allow, intersect } from './token-mask.js';
-import { readVocabulary } from './vocabulary.js';
+import { readTokenTable } from './token-table.js';
 
 const SHIPPED = new Map([['thinking-budget', thinkingBudget]]);
 
@@ -52,7 +52,7 @@ export async function loadPlugins(specifiers: string[], folder: string, vocabSiz
 }
 
 async function readModel(folder: string, vocabSize: number): Promise<Model> {
-  const { bytes, special } = await readVocabulary(folder, vocabSize);
+  const { bytes, special } = await readTokenTable(folder, vocabSize);
   return { folder, special, tokens: bytes.map((token) => Buffer.from(token).toString()) };
 }
 

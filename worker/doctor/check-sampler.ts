@@ -1,6 +1,8 @@
 // Takes fixed logits through every stage of the sampler, on a device and on the CPU.
+
 import { v1 } from '../../proto/contract.js';
-import { Sampler, type Scored } from '../model/sampler.js';
+import type { Scored } from '../model/sample-row.js';
+import { Sampler } from '../model/sampler.js';
 import { Cpu } from '../onnx/cpu.js';
 import type { Device } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';

@@ -1,6 +1,7 @@
 // Compares what a device has scored with what the CPU has.
+
 import { v1 } from '../../proto/contract.js';
-import type { SampleRow, Scored } from '../model/sampler.js';
+import type { SampleRow, Scored } from '../model/sample-row.js';
 
 export interface Gaps {
   mean: number;

@@ -1,7 +1,8 @@
 // Drives a model as the scheduler would, and keeps each score beside the reference's for the same position.
+
 import type { Model } from '../model/model.js';
 import type { Task } from '../model/runner.js';
-import type { Scored } from '../model/sampler.js';
+import type { Scored } from '../model/sample-row.js';
 import type { BlockCopy } from '../onnx/device.js';
 import { alternatives, type Pair, sampleRow } from './comparison.js';
 

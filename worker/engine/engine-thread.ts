@@ -76,21 +76,20 @@ function switchWeights(digest: string): void {
 const commands: Commands = {
   submit: (encoded) => engine.submit(v1.Submission.decode(encoded)),
   cancel: (attempts) => engine.cancel(attempts),
-  abort: (attempts) => engine.abort(attempts),
-  drain: () => engine.drain(),
+  end: (...parameters) => engine.end(...parameters),
   flushCache: () => engine.flushCache(),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
   prepareWake: wake,
-  apply(state) {
-    const newWeights = state.checkpointDigest !== servingDigest;
+  apply(orders) {
+    const newWeights = orders.checkpointDigest !== servingDigest;
     // What can fail comes first, and leaves the engine as it was.
-    if (newWeights && !staged.has(state.checkpointDigest)) {
-      throw new Refusal(`The checkpoint "${state.checkpointDigest}" is not staged.`);
+    if (newWeights && !staged.has(orders.checkpointDigest)) {
+      throw new Refusal(`The checkpoint "${orders.checkpointDigest}" is not staged.`);
     }
-    if (state.asleep) model.sleep();
+    if (orders.asleep) model.sleep();
     else wake();
-    if (newWeights) switchWeights(state.checkpointDigest);
-    engine.apply(state, newWeights);
+    if (newWeights) switchWeights(orders.checkpointDigest);
+    engine.apply(orders, newWeights);
   },
   async close() {
     port.off('message', obey);

@@ -1,10 +1,12 @@
 // The loop: schedule, run, record. Each step is its own turn of the event loop, so every call lands between two steps.
-import { initialFleetState, v1 } from '../../proto/contract.js';
-import type { BackendCounters, StepReport } from '../backend.js';
+
+import type { v1 } from '../../proto/contract.js';
+import type { BackendCounters, Ending, Orders, StepReport } from '../backend.js';
+import { initialOrders } from '../backend.js';
 import type { Constraints, Restriction } from '../constraints/constraint.js';
 import type { Outcome, Runner } from '../model/runner.js';
 import { OutOfMemory } from '../onnx/device.js';
-import { Refusal } from '../refusal.js';
+import { asRefusal, internal, Refusal } from '../refusal.js';
 import { Outbox } from './outbox.js';
 import type { Scheduler, Step, Work } from './scheduler.js';
 import { Sequence } from './sequence.js';
@@ -17,22 +19,15 @@ export interface EngineParts {
   warn(message: string): void;
 }
 
-/** What the engine obeys of the fleet's state. */
-export type EngineState = Pick<v1.FleetState, 'weightVersion' | 'pause' | 'asleep'>;
-
-const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_UNSPECIFIED } = v1.PauseMode;
-const { ERROR_CODE_INTERNAL, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
-
 /** How long a step waits for a constraint's answer before it runs without that sequence. */
 const patienceMs = 5;
 /** How long after the engine falls idle it audits the cache, which takes time in proportion to the cache. */
 const auditDelayMs = 1000;
 
 const faults = {
-  model: new Refusal('The model gave logits that are NaN or infinite.', '', ERROR_CODE_INTERNAL),
+  model: internal('The model gave logits that are NaN or infinite.'),
   settings: new Refusal('The masks, biases and penalties of this request leave no token to sample.'),
-  memory: new Refusal('The device has too little memory to compute even one token.', '', ERROR_CODE_INTERNAL),
-  draining: new Refusal('This worker is shutting down.', '', ERROR_CODE_UNAVAILABLE),
+  memory: internal('The device has too little memory to compute even one token.'),
 };
 
 export class Engine {
@@ -43,8 +38,7 @@ export class Engine {
   readonly #sequences = new Map<number, Sequence>();
   /** Those that are not yet accepted, since their constraints are being prepared. */
   readonly #preparing = new Set<Sequence>();
-  #state: EngineState = initialFleetState;
-  #draining = false;
+  #orders = initialOrders;
   #arrivals = 0;
   #awake = false;
   #reportedLoad = '';
@@ -58,7 +52,7 @@ export class Engine {
   submit(submission: v1.Submission): void {
     const sequences = submission.sequences.map((choice) => new Sequence(submission, choice, this.#arrivals++));
     for (const sequence of sequences) this.#sequences.set(sequence.attempt, sequence);
-    const prepared = this.#draining ? Promise.reject(faults.draining) : this.#parts.constraints.prepare(submission);
+    const prepared = this.#parts.constraints.prepare(submission);
     for (const sequence of sequences) {
       if (prepared) this.#preparing.add(sequence);
       else this.#accept(sequence);
@@ -81,45 +75,37 @@ export class Engine {
     for (const sequence of this.#find(attempts)) this.#drop(sequence);
   }
 
-  abort(attempts: number[]): void {
+  end(attempts: number[], ending: Ending, queuedOnly = false): void {
     for (const sequence of this.#find(attempts)) {
-      if (this.#preparing.has(sequence)) this.#outbox.accept(sequence);
-      this.#finish(sequence, v1.FinishReason.FINISH_REASON_ABORT);
+      if (queuedOnly && this.#scheduler.running.has(sequence)) continue;
+      if (this.#preparing.has(sequence) && !ending.error) this.#outbox.accept(sequence);
+      this.#outbox.cut(sequence, ending);
+      this.#drop(sequence);
     }
     this.#report();
-  }
-
-  drain(): void {
-    this.#draining = true;
-    for (const sequence of this.#sequences.values()) {
-      if (!this.#scheduler.running.has(sequence)) this.#fail(sequence, faults.draining);
-    }
   }
 
   flushCache(): void {
     this.#scheduler.flush();
   }
 
-  /** Enters a state. `newWeights` says that the runner's weights have just been replaced. Asleep, it has no cache. */
-  apply({ weightVersion, pause, asleep }: EngineState, newWeights: boolean): void {
-    const entered = pause === this.#state.pause ? undefined : pause;
-    if (entered === PAUSE_MODE_ABORT) this.abort([...this.#sequences.keys()]);
+  /** `newWeights` says that the runner's weights have just been replaced. */
+  apply(orders: Orders, newWeights: boolean): void {
     // A report has one label, so every token of the old weights must leave now.
     this.#outbox.release(this.#sequences.values());
     this.#report();
-    this.#state = { weightVersion, pause, asleep };
-    if (newWeights || asleep) {
-      // Old keys and values survive only under `keep`, and only for a sequence that has begun to sample from them.
-      this.#scheduler.flush((sequence) => pause !== PAUSE_MODE_KEEP || !sequence.sampled);
+    this.#orders = orders;
+    if (newWeights || orders.asleep) {
+      // Old keys and values survive only for a frozen sequence that has begun to sample from them.
+      this.#scheduler.flush((sequence) => orders.running !== 'freeze' || !sequence.sampled);
       // A prompt's scores all come from the weights of its first token.
       for (const sequence of this.#sequences.values()) sequence.scoredUntil = undefined;
     }
-    if (entered === PAUSE_MODE_RECOMPUTE || asleep) {
+    if (orders.running === 'requeue') {
       for (const sequence of this.#scheduler.running) {
         this.#scheduler.remove(sequence);
         this.#scheduler.enqueue(sequence);
       }
-      if (this.#draining) this.drain();
     }
     this.#report();
     this.#wake();
@@ -151,8 +137,8 @@ export class Engine {
   }
 
   #turn(): void {
-    if (this.#state.asleep || this.#state.pause === PAUSE_MODE_KEEP || this.#awaitsConstraint()) return;
-    const step = this.#scheduler.next(this.#state.pause === PAUSE_MODE_UNSPECIFIED);
+    if (this.#orders.running !== 'go on' || this.#awaitsConstraint()) return;
+    const step = this.#scheduler.next(this.#orders.admitting);
     if (!step) {
       if (this.#sequences.size === 0) this.#auditSoon();
       return;
@@ -241,9 +227,7 @@ export class Engine {
 
   #fail(sequence: Sequence, error: unknown): void {
     if (this.#sequences.get(sequence.attempt) !== sequence) return;
-    const message = error instanceof Error ? error.message : String(error);
-    const { code, param } = error instanceof Refusal ? error : { code: ERROR_CODE_INTERNAL, param: '' };
-    this.#outbox.fail(sequence, { code, message, param });
+    this.#outbox.cut(sequence, asRefusal(error).ending);
     this.#drop(sequence);
   }
 
@@ -264,7 +248,7 @@ export class Engine {
     const load = [running, queued, cache.usedTokens, cache.preemptions].join();
     if (this.#outbox.empty && load === this.#reportedLoad) return;
     this.#reportedLoad = load;
-    const report = { ...this.#outbox.take(), weightVersion: this.#state.weightVersion, running, queued };
+    const report = { ...this.#outbox.take(), weightVersion: this.#orders.weightVersion, running, queued };
     this.#parts.report(report, { ...this.#outbox.counters, cache });
   }
 }

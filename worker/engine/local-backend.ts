@@ -1,10 +1,11 @@
 // The main thread's side of the engine thread.
+
 import { once } from 'node:events';
 import { availableParallelism } from 'node:os';
 import { Worker } from 'node:worker_threads';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
-import type { Backend, BackendCounters, BackendListener } from '../backend.js';
+import type { Backend, BackendCounters, BackendListener, Ending, Orders } from '../backend.js';
 import { setLibraryEnvironment } from '../onnx/c-api.js';
 import { Refusal } from '../refusal.js';
 import {
@@ -47,6 +48,7 @@ class LocalBackend implements Backend {
   readonly device: string;
   readonly slots: number;
   readonly maxModelLen: number;
+  readonly canFreeze = true;
   readonly #thread: Worker;
   readonly #pulse: BigInt64Array;
   readonly #exited: Promise<void>;
@@ -95,12 +97,8 @@ class LocalBackend implements Backend {
     this.#tell('cancel', attempts);
   }
 
-  abort(attempts: number[]): Promise<void> {
-    return this.#ask('abort', attempts);
-  }
-
-  drain(): void {
-    this.#tell('drain');
+  end(attempts: number[], ending: Ending, queuedOnly?: boolean): Promise<void> {
+    return this.#ask('end', attempts, ending, queuedOnly);
   }
 
   flushCache(): Promise<void> {
@@ -115,8 +113,8 @@ class LocalBackend implements Backend {
     return this.#ask('prepareWake');
   }
 
-  apply({ checkpointDigest, weightVersion, pause, asleep }: v1.FleetState): Promise<void> {
-    return this.#ask('apply', { checkpointDigest, weightVersion, pause, asleep });
+  apply(orders: Orders): Promise<void> {
+    return this.#ask('apply', orders);
   }
 
   /** Counts anything that blocks the thread, such as a plug-in. A step shorter than two pulses reads as 0. */

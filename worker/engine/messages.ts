@@ -1,7 +1,6 @@
 // What the main thread and the engine thread say to each other.
-import type { BackendCounters } from '../backend.js';
+import type { BackendCounters, Ending, Orders } from '../backend.js';
 import type { OperatorOptions } from '../operators/choose-operators.js';
-import type { EngineState } from './engine.js';
 import type { PackedReport } from './packed-report.js';
 import type { SizeOptions } from './plan.js';
 
@@ -28,12 +27,11 @@ export interface ThreadData {
 export interface Commands {
   submit(encoded: Uint8Array): void;
   cancel(attempts: number[]): void;
-  abort(attempts: number[]): void;
-  drain(): void;
+  end(attempts: number[], ending: Ending, queuedOnly?: boolean): void;
   flushCache(): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
   prepareWake(): void;
-  apply(state: EngineState & { checkpointDigest: string }): void;
+  apply(orders: Orders): void;
   close(): Promise<void>;
 }
 

@@ -1,6 +1,6 @@
-import { v1 } from '../../proto/contract.js';
-import type { BackendCounters, StepReport } from '../backend.js';
-import type { Scored } from '../model/sampler.js';
+import type { v1 } from '../../proto/contract.js';
+import type { BackendCounters, Ending, StepReport } from '../backend.js';
+import type { Scored } from '../model/sample-row.js';
 import type { Sequence } from './sequence.js';
 
 type Update = v1.SequenceUpdate.$Properties & {
@@ -51,11 +51,12 @@ export class Outbox {
 
   finish(sequence: Sequence, reason: v1.FinishReason): void {
     this.#update(sequence).finishReason = reason;
-    if (!sequence.sampled && reason !== v1.FinishReason.FINISH_REASON_ABORT) this.#promptRead(sequence);
+    if (!sequence.sampled) this.#promptRead(sequence);
   }
 
-  fail(sequence: Sequence, error: v1.SequenceError.$Properties): void {
-    Object.assign(this.#update(sequence), { finishReason: v1.FinishReason.FINISH_REASON_ERROR, error });
+  /** For a sequence that has not reached an end of its own. */
+  cut(sequence: Sequence, ending: Ending): void {
+    Object.assign(this.#update(sequence), ending);
   }
 
   /** Puts the tokens that these sequences have gathered into the next report. */

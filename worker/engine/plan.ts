@@ -1,8 +1,9 @@
 // Turns the operator's flags, the checkpoint and the device into the sizes that the engine runs with.
+
 import { weightShapes } from '../checkpoint/weights.js';
 import { blockBytes, type ModelSpec } from '../model/decoder.js';
 import { spareBlocks } from '../model/feeds.js';
-import type { ModelSizes } from '../model/model.js';
+import type { ModelSizes } from '../model/largest-steps.js';
 import { maxScoredRows } from '../model/runner.js';
 import type { Device, Memory } from '../onnx/device.js';
 import { byteLength } from '../onnx/tensor.js';

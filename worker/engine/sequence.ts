@@ -1,6 +1,6 @@
 import { v1 } from '../../proto/contract.js';
 import type { Constraint, Restriction } from '../constraints/constraint.js';
-import type { SampleRow } from '../model/sampler.js';
+import type { SampleRow } from '../model/sample-row.js';
 import type { Table } from './block-cache.js';
 
 const { FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;

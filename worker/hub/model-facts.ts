@@ -1,6 +1,8 @@
 import type { v1 } from '../../proto/contract.js';
-import { readModelFile, readModelJson, TEXT_FILES } from './model-files.js';
-import { readTokenizerFile, type TokenizerFile } from './tokenizer-file.js';
+import type { ModelFiles } from '../../tokenizer/model-files.js';
+import { jsonFile } from '../../tokenizer/model-files.js';
+import { loadNative } from '../../tokenizer/native.js';
+import { readModelJson, readTextFiles } from './model-files.js';
 
 interface ModelConfig {
   model_type?: string;
@@ -17,21 +19,15 @@ export type ModelFacts = Pick<
   'vocabSize' | 'eosTokenIds' | 'modelType' | 'architectures' | 'files'
 >;
 
-/** Pass the tokenizer if it has been read already. */
-export async function readModelFacts(folder: string, tokenizer?: TokenizerFile): Promise<ModelFacts> {
+export async function readModelFacts(folder: string): Promise<ModelFacts> {
   const outer = await readModelJson<ModelConfig>(folder, 'config.json');
   const config = { ...outer.text_config, ...outer };
   const vocabSize = config.vocab_size;
   if (!vocabSize) throw new Error(`config.json in ${folder} has no vocab_size.`);
 
-  const files: Record<string, string> = {};
-  for (const name of TEXT_FILES) {
-    const text = await readModelFile(folder, name);
-    if (text !== undefined) files[name] = text;
-  }
-  const generation = await readModelJson<ModelConfig>(folder, 'generation_config.json');
-  const { pieces } = tokenizer ?? (await readTokenizerFile(folder));
-  const eosTokenIds = [await tokenizerEosId(folder, pieces), generation.eos_token_id, config.eos_token_id]
+  const files = await readTextFiles(folder);
+  const generation = jsonFile<ModelConfig>(files, 'generation_config.json');
+  const eosTokenIds = [tokenizerEosId(files), generation.eos_token_id, config.eos_token_id]
     .flat()
     .filter((id): id is number => typeof id === 'number' && id >= 0 && id < vocabSize);
   return {
@@ -43,10 +39,11 @@ export async function readModelFacts(folder: string, tokenizer?: TokenizerFile):
   };
 }
 
-async function tokenizerEosId(folder: string, pieces: string[]): Promise<number | undefined> {
+function tokenizerEosId(files: ModelFiles): number | null {
   type Tokens = { eos_token?: string | { content: string } | null };
+  const native = loadNative(files);
   const token =
-    (await readModelJson<Tokens>(folder, 'tokenizer_config.json')).eos_token ??
-    (await readModelJson<Tokens>(folder, 'special_tokens_map.json')).eos_token;
-  return token ? pieces.lastIndexOf(typeof token === 'string' ? token : token.content) : undefined;
+    jsonFile<Tokens>(files, 'tokenizer_config.json').eos_token ??
+    jsonFile<Tokens>(files, 'special_tokens_map.json').eos_token;
+  return token ? native.tokenToId(typeof token === 'string' ? token : token.content) : null;
 }

@@ -1,5 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import type { ModelFiles } from '../../tokenizer/model-files.js';
 
 /** What a gateway needs from a model to turn text into token IDs and back. Only tokenizer.json is required. */
 export const TEXT_FILES = [
@@ -21,6 +22,15 @@ export async function readModelFile(folder: string, name: string): Promise<strin
     if (REQUIRED_FILES.includes(name)) throw new Error(`The model folder ${folder} has no ${name}.`);
     return undefined;
   }
+}
+
+export async function readTextFiles(folder: string): Promise<ModelFiles> {
+  const files: ModelFiles = {};
+  for (const name of TEXT_FILES) {
+    const text = await readModelFile(folder, name);
+    if (text !== undefined) files[name] = text;
+  }
+  return files;
 }
 
 /** One of a model's JSON files. An optional file that is absent reads as an empty object. */

@@ -1,6 +1,7 @@
 // Turns what rows allow, favour and penalize into the inputs of the sampler's mask and edit stages.
+
 import { hostTensor, type Tensor } from '../onnx/tensor.js';
-import type { SampleRow } from './sampler.js';
+import type { SampleRow } from './sample-row.js';
 
 /** The intersection of each row's allowed IDs and constraint mask, or undefined if no row has either. */
 export function maskInputs(rows: SampleRow[], vocabSize: number): Record<string, Tensor> | undefined {

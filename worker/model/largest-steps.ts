@@ -1,8 +1,12 @@
 // Runs the steps that need the most memory, so that onnxruntime's arenas have their final size before the cache is sized.
-import type { Decoder, ModelSpec } from './decoder.js';
+import type { Decoder, DecoderSizes, ModelSpec } from './decoder.js';
 import type { Span } from './feeds.js';
-import type { ModelSizes } from './model.js';
 import type { Sampler } from './sampler.js';
+
+export interface ModelSizes extends DecoderSizes {
+  /** The most tokens that a step prefills. */
+  prefillTokens: number;
+}
 
 /** The results mean nothing: the cache has one block, which every position of every span shares. */
 export function runLargestSteps(decoder: Decoder, sampler: Sampler, spec: ModelSpec, sizes: ModelSizes): void {

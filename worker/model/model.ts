@@ -1,19 +1,16 @@
 // The model on its device: weights, decoder and sampler, from start-up through updates and sleep.
+
 import { Cpu } from '../onnx/cpu.js';
 import type { BlockCopy, Device } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';
-import { Decoder, type DecoderSizes, type ModelSpec } from './decoder.js';
+import { Decoder, type ModelSpec } from './decoder.js';
+import type { ModelSizes } from './largest-steps.js';
 import { runLargestSteps } from './largest-steps.js';
 import { modelGraph } from './model-graph.js';
 import type { PackedWeights, WeightLayout } from './packing.js';
 import { PlacedWeights } from './placed-weights.js';
 import { type Outcome, Runner, type Task } from './runner.js';
 import { Sampler } from './sampler.js';
-
-export interface ModelSizes extends DecoderSizes {
-  /** The most tokens that a step prefills. */
-  prefillTokens: number;
-}
 
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {

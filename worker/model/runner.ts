@@ -1,8 +1,10 @@
 // One step of the model: the decoder's logits, through the sampler.
+
 import type { BlockCopy } from '../onnx/device.js';
 import type { Decoder } from './decoder.js';
 import type { Span } from './feeds.js';
-import type { SampleRow, Sampler, Scored } from './sampler.js';
+import type { SampleRow, Scored } from './sample-row.js';
+import type { Sampler } from './sampler.js';
 
 /** A span, and what is wanted of its logits. */
 export interface Task extends Span {

@@ -1,6 +1,7 @@
 // The sampler's graphs as sessions, and the plumbing for their per-row inputs and outputs.
+import type { Gpu } from '../onnx/device.js';
 import type { Graph } from '../onnx/graph.js';
-import type { Gpu, Runtime } from '../onnx/runtime.js';
+import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { hostTensor, type Tensor } from '../onnx/tensor.js';
 import { cutoffGraph, drawGraph, editGraph, maskGraph, scoreGraph, topGraph } from './sampler-graphs.js';

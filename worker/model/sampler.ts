@@ -1,34 +1,15 @@
 // Runs the sampler's stages. What crosses between host and device is a few numbers a row.
+
 import { v1 } from '../../proto/contract.js';
-import type { Restriction } from '../constraints/constraint.js';
 import type { Device } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
 import { editInputs, maskInputs } from './adjustments.js';
 import { coldness, runLargestCutoffs, thresholds } from './filters.js';
-import { type DrawKey, entropy } from './noise.js';
+import { entropy } from './noise.js';
+import type { SampleRow, Scored } from './sample-row.js';
 import { createStages, rowList, runRows, type Stages } from './sampler-stages.js';
-
-/** All that decides one sequence's next token, apart from the logits. */
-export interface SampleRow extends DrawKey {
-  sampling: v1.Sampling;
-  /** How many tokens the output has so far. */
-  outputLength: number;
-  restriction?: Restriction;
-  /** With penalties: how often the output has each token. Those that only the prompt has count 0. */
-  counts?: ReadonlyMap<number, number>;
-}
-
-export interface Scored {
-  tokenId: number;
-  logprob: number;
-  /** 1 for the most likely token. Only given with raw logprobs. */
-  rank?: number;
-  top?: { tokenIds: number[]; logprobs: number[] };
-  /** If set, the numbers mean nothing: the model's logits were not finite, or no token was left to draw. */
-  fault?: 'model' | 'settings';
-}
 
 /** One row of a logits tensor as a distribution, and what was taken from it. */
 interface Distribution {

@@ -1,5 +1,7 @@
-import type { Gpu } from './runtime.js';
 import type { FloatType } from './tensor.js';
+
+/** What a session runs on: a CUDA device's number, WebGPU's adapter, or undefined for the CPU. */
+export type Gpu = number | 'webgpu' | undefined;
 
 /** A copy of one block of a buffer to another. */
 export interface BlockCopy {

@@ -1,6 +1,8 @@
 // Owns onnxruntime's handles: nothing outside this folder sees one.
+
 import { type CApi, type Handle, loadCApi } from './c-api.js';
 import { CustomDomain, type CustomOperator } from './custom-operators.js';
+import type { Gpu } from './device.js';
 import type { Graph } from './graph.js';
 import { Session } from './session.js';
 
@@ -9,9 +11,6 @@ export interface RuntimeOptions {
   /** The size of the process's one thread pool. The first runtime to open decides it. */
   threads: number;
 }
-
-/** What a session runs on: a CUDA device's number, WebGPU's adapter, or undefined for the CPU. */
-export type Gpu = number | 'webgpu' | undefined;
 
 export interface SessionSettings {
   operators?: CustomOperator[];

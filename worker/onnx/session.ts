@@ -1,5 +1,5 @@
 import type { CApi, Handle } from './c-api.js';
-import type { Gpu } from './runtime.js';
+import type { Gpu } from './device.js';
 import { byteLength, elementTypes, type Tensor } from './tensor.js';
 
 export type Tensors = Record<string, Tensor>;

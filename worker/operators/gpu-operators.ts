@@ -1,5 +1,5 @@
 // A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
-import type { Gpu } from '../onnx/runtime.js';
+import type { Gpu } from '../onnx/device.js';
 import type { FloatType } from '../onnx/tensor.js';
 import { type AttentionLayer, type LinearLayer, type ModelGraph, type Operators, updated } from './operators.js';
 

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
 import type { Backend } from '../backend.js';
 import { Refusal } from '../refusal.js';
+import type { Control } from './control.js';
 
 export interface WeightFolders {
   /** The weights that the worker started with. */
@@ -35,6 +36,7 @@ export class FleetMember {
 
   constructor(
     private readonly backend: Backend,
+    private readonly control: Control,
     private readonly folders: WeightFolders,
     private readonly onChange: () => void,
   ) {}
@@ -57,7 +59,7 @@ export class FleetMember {
       if (compareFleetStates(state, this.state) <= 0) return;
       const enter = async () => {
         await this.load(state.checkpointDigest);
-        await this.backend.apply(state);
+        await this.control.enter(state, this.state);
         this.state = state;
       };
       // No other checkpoint may be staged between the staging of this one and the switch to it.

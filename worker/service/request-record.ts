@@ -1,5 +1,5 @@
 import type { Logger } from 'pino';
-import { v1 } from '../../proto/contract.js';
+import { settingBoundToOutput, v1 } from '../../proto/contract.js';
 import type { SequenceMetrics } from './metrics.js';
 
 export interface SequenceObserver {
@@ -25,6 +25,9 @@ export class RequestRecord {
   private outputTokens = 0;
   private waiting: number;
   private live: number;
+  private readonly needsOutput: boolean;
+  /** Whether any of its sequences has left the queue to run. */
+  begun = false;
 
   constructor(
     submission: v1.Submission,
@@ -35,6 +38,12 @@ export class RequestRecord {
     this.promptTokens = promptIds.length;
     this.queuedTokens = sequences.reduce((sum, { outputIds }) => sum + outputIds.length, promptIds.length);
     this.waiting = this.live = sequences.length;
+    this.needsOutput = settingBoundToOutput(submission) !== undefined;
+  }
+
+  /** Whether an engine that reads output as prompt could no longer take it over. */
+  get boundToOutput(): boolean {
+    return this.begun && this.needsOutput;
   }
 
   sequence(resumedTokens: number): SequenceRecord {
@@ -63,13 +72,9 @@ export class SequenceRecord {
   private firstTokenAt = 0;
 
   constructor(
-    private readonly request: RequestRecord,
+    readonly request: RequestRecord,
     private readonly resumedTokens: number,
   ) {}
-
-  get requestId(): string {
-    return this.request.context.requestId;
-  }
 
   /** The output position of the next token. */
   get position(): number {
@@ -77,6 +82,7 @@ export class SequenceRecord {
   }
 
   start(): number {
+    this.request.begun = true;
     if (this.queued) this.request.observer.metrics.queueTime.observe(secondsSince(this.request.arrival));
     return this.dequeue();
   }

@@ -21,12 +21,6 @@ interface Entry {
 
 type Reply = Pick<StepReport, 'accepted' | 'started' | 'updates' | 'weightVersion'>;
 
-/** The last update of a sequence that has `start` output tokens. */
-export function errorUpdate(attempt: number, start: number, refusal: Refusal): v1.SequenceUpdate.$Properties {
-  const { code, message, param } = refusal;
-  return { attempt, start, finishReason: v1.FinishReason.FINISH_REASON_ERROR, error: { code, message, param } };
-}
-
 /**
  * Every gateway's sequences that have not ended. It bounds the backend's queue, and sends each report's parts to the
  * streams that they belong to. It emits `change` when the load may have fallen.
@@ -77,16 +71,18 @@ export class SequenceTable extends EventEmitter<{ change: [] }> {
     this.emit('change');
   }
 
-  async abort({ all, requestIds }: v1.AbortRequest): Promise<number> {
-    const named = new Set(requestIds);
-    const ids = [...this.entries].flatMap(([id, { record }]) => (all || named.has(record.requestId) ? id : []));
-    if (ids.length > 0) await this.backend.abort(ids);
-    return ids.length;
+  /** The process-wide attempts of the requests that match. */
+  attempts(matches: (request: RequestRecord) => boolean): number[] {
+    return [...this.entries].flatMap(([id, { record }]) => (matches(record.request) ? id : []));
   }
 
   /** Ends every sequence with an error, where its gateway last saw it. */
   evict(refusal: Refusal, weightVersion: string): void {
-    const updates = [...this.entries].map(([id, { record }]) => errorUpdate(id, record.position, refusal));
+    const updates = [...this.entries].map(([id, { record }]) => ({
+      attempt: id,
+      start: record.position,
+      ...refusal.ending,
+    }));
     if (updates.length > 0) this.backend.cancel([...this.entries.keys()]);
     this.deliver({ accepted: [], started: [], updates, weightVersion, running: 0, queued: 0 });
   }

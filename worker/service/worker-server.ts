@@ -112,7 +112,7 @@ function addCalls(server: Server, service: WorkerService, { backend, description
     {
       describe: unary(logger, async () => description),
       generate: (call: GenerateCall) => service.generate(call),
-      abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.table.abort(request) })),
+      abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.control.abort(request) })),
       flushCache: unary(logger, () => backend.flushCache()),
       prepareWake: unary(logger, async () => backend.prepareWake?.()),
       stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),

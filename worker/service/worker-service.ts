@@ -1,16 +1,16 @@
 import { randomUUID } from 'node:crypto';
-import { once } from 'node:events';
 import { status } from '@grpc/grpc-js';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
 import type { Backend } from '../backend.js';
-import { Refusal } from '../refusal.js';
+import { Refusal, unavailable } from '../refusal.js';
 import { checkSubmission } from './check-submission.js';
+import { Control } from './control.js';
 import { FleetMember, type WeightFolders } from './fleet-member.js';
 import { GatewayStream, type GenerateCall } from './gateway-stream.js';
 import { createMetrics } from './metrics.js';
 import { logContext } from './request-record.js';
-import { errorUpdate, type QueueLimits, SequenceTable } from './sequence-table.js';
+import { type QueueLimits, SequenceTable } from './sequence-table.js';
 
 export interface ServiceOptions extends QueueLimits, WeightFolders {
   backend: Backend;
@@ -21,12 +21,11 @@ export interface ServiceOptions extends QueueLimits, WeightFolders {
   logger: Logger;
 }
 
-const unavailable = (message: string) => new Refusal(message, '', v1.ErrorCode.ERROR_CODE_UNAVAILABLE);
-
 /** What the calls of tokenwire.v1.WorkerService do, over any backend. */
 export class WorkerService {
   readonly metrics: ReturnType<typeof createMetrics>;
   readonly table: SequenceTable;
+  readonly control: Control;
   readonly fleet: FleetMember;
   private readonly instance = randomUUID();
   private readonly streams = new Set<GatewayStream>();
@@ -36,7 +35,8 @@ export class WorkerService {
     const { backend, logger } = options;
     this.metrics = createMetrics({ status: () => this.status(), counters: () => backend.counters() });
     this.table = new SequenceTable(backend, options, { logger, metrics: this.metrics });
-    this.fleet = new FleetMember(backend, options, () => {
+    this.control = new Control(backend, this.table);
+    this.fleet = new FleetMember(backend, this.control, options, () => {
       const { epoch, weightVersion, pause, asleep } = this.fleet.state;
       logger.info({ epoch, weightVersion, pause: v1.PauseMode[pause], asleep }, 'fleet state applied');
       this.announce();
@@ -93,20 +93,17 @@ export class WorkerService {
   async applyState(state: v1.FleetState | null): Promise<void> {
     await this.fleet.apply(state);
     const waiting = v1.PauseMode.PAUSE_MODE_WAIT;
-    while (state?.pause === waiting && this.fleet.state.pause === waiting && this.table.running > 0) {
-      await once(this.table, 'change');
-    }
+    await this.control.settle(() => state?.pause === waiting && this.fleet.state.pause === waiting);
   }
 
   /** Hands back the queue, lets running sequences finish or move until the deadline, and then ends every stream. */
   async drain(timeoutMs: number): Promise<void> {
     this.draining = true;
     this.announce();
-    this.options.backend.drain();
     const evict = () =>
       this.table.evict(unavailable('The worker reached its drain deadline.'), this.fleet.state.weightVersion);
     const deadline = setTimeout(evict, timeoutMs);
-    while (this.table.size > 0) await once(this.table, 'change');
+    await this.control.drain();
     clearTimeout(deadline);
     for (const stream of this.streams) stream.end();
   }
@@ -130,7 +127,11 @@ export class WorkerService {
       const code = v1.ErrorCode[refusal.code].replace('ERROR_CODE_', '').toLowerCase();
       this.metrics.refused.inc({ code });
       this.options.logger.info({ ...logContext(submission), code, param: refusal.param }, 'request refused');
-      const updates = submission.sequences.map((each) => errorUpdate(each.attempt, each.outputIds.length, refusal));
+      const updates = submission.sequences.map(({ attempt, outputIds }) => ({
+        attempt,
+        start: outputIds.length,
+        ...refusal.ending,
+      }));
       stream.send({ updates, weightVersion });
     }
   }

@@ -4,7 +4,7 @@ import { status as grpc } from '@grpc/grpc-js';
 import { Registry } from 'prom-client';
 import t from 'tap';
 import { Fleet } from '#gateway/fleet/fleet.js';
-import { openStore } from '#gateway/store/open-store.js';
+import { openStore } from '#gateway/resources/store/open-store.js';
 import { v1 } from '#proto/contract.js';
 import { counted, counting, mockWorker, runJob, startPool } from '../../support/pool.js';
 import { until } from '../../support/processes.js';

@@ -1,6 +1,7 @@
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { Refusal } from '#worker/refusal.js';
+import { ABORTED } from '../../support/engine-client.js';
 import { inProcessEngine } from '../../support/simulated-engine.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_STOP } = v1.FinishReason;
@@ -60,7 +61,7 @@ t.test('a submission is accepted only once its constraints are ready', async (t)
   const client = engineWith(() => ({}));
   const [cancelled, aborted, kept] = client.submit({ ...constrained, choices: 3 });
   client.target.cancel([cancelled.attempt]);
-  client.target.abort([aborted.attempt]);
+  client.target.end([aborted.attempt], ABORTED);
   await kept.done;
   t.match([cancelled, aborted], [{ accepted: undefined }, { finishReason: FINISH_REASON_ABORT }]);
   t.equal(client.disposed, 3);

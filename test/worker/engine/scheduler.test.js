@@ -5,7 +5,7 @@ import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { Queue } from '#worker/engine/queue.js';
 import { OutOfMemory } from '#worker/onnx/device.js';
-import { tokens } from '../../support/engine-client.js';
+import { ABORTED, orders, tokens } from '../../support/engine-client.js';
 import { cellAfter, inProcessEngine, SimulatedRunner } from '../../support/simulated-engine.js';
 
 const { PAUSE_MODE_KEEP, PAUSE_MODE_WAIT } = v1.PauseMode;
@@ -63,7 +63,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     const records = [];
     const apply = (pause, update) => {
       if (update) runner.weights++;
-      engine.apply({ pause, weightVersion: String(runner.weights) }, update);
+      engine.apply(orders({ pause, weightVersion: String(runner.weights) }), update);
       if (!update || pause !== PAUSE_MODE_KEEP) return;
       for (const record of records) if (record.versions.length > 0) record.mixedFrom ??= record.versions.length;
     };
@@ -78,7 +78,7 @@ t.test('under any traffic and control, each token and score is that of its own t
       }
       const chosen = records[(cancel ?? abort) % records.length];
       if (chosen && cancel !== undefined) engine.cancel([Object.assign(chosen, { cancelled: true }).attempt]);
-      if (chosen && abort !== undefined) engine.abort([chosen.attempt]);
+      if (chosen && abort !== undefined) engine.end([chosen.attempt], ABORTED);
       if (flush) engine.flushCache();
       if (pause !== undefined) apply(pause, update);
       for (let count = 0; count < turns; count++) await turn();
@@ -122,7 +122,7 @@ t.test('gathered tokens go out first, when enough, on an abort and at the finish
   while (!whole.finishReason) {
     await turn();
     seen.add(whole.tokenIds.length);
-    if (client.runner.runs.length === 12) client.target.abort([aborted.attempt]);
+    if (client.runner.runs.length === 12) client.target.end([aborted.attempt], ABORTED);
   }
   seen.delete(0);
   t.same([...seen], [1, 9, 17, 20]);
@@ -241,8 +241,8 @@ t.test('a prompt that is preempted while it is scored has every position scored 
 });
 
 for (const [name, begin] of Object.entries({
-  'a pause that waits': (engine) => engine.apply({ pause: PAUSE_MODE_WAIT, weightVersion: '0' }, false),
-  'a drain': (engine) => engine.drain(),
+  'a pause that waits': (engine) => engine.apply(orders({ pause: PAUSE_MODE_WAIT }), false),
+  'a drain': (engine) => engine.end([1, 2], ABORTED, true),
 })) {
   t.test(`${name} lets preempted sequences finish too`, async (t) => {
     const client = inProcessEngine({ blocks: 6 });
@@ -315,15 +315,4 @@ t.test('the audit finds a block that is held by nobody', async (t) => {
   client.runner.runs.at(-1)[0].sequence.table.blocks.shift();
   client.target.cancel([record.attempt]);
   t.throws(() => client.scheduler.audit(), /block 0 has 0 holders, not 1/);
-});
-
-t.test('a drain hands back what is queued, and lets the rest finish', async (t) => {
-  const client = inProcessEngine({ sequences: 1 });
-  const [running, queued] = client.submit({ promptIds: [1], choices: 2 });
-  await client.until(() => running.started);
-  client.target.drain();
-  const error = { code: v1.ErrorCode.ERROR_CODE_UNAVAILABLE };
-  t.match(await queued.done, { error });
-  t.match(await client.generate({ promptIds: [1] }), { error });
-  t.equal((await running.done).tokenIds.length, 16);
 });

@@ -5,11 +5,11 @@ import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { StagedWeights } from '#worker/engine/staged-weights.js';
 import { Refusal } from '#worker/refusal.js';
-import { largestGap, localEngine, tokens } from '../../support/engine-client.js';
+import { largestGap, localEngine, orders, tokens } from '../../support/engine-client.js';
 import { until } from '../../support/processes.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
-const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;
+const { PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;
 const config = { max_position_embeddings: 4096 };
 const folders = { default: tinyCheckpoint({ config }), next: tinyCheckpoint({ config, seed: 2 }) };
 const [client, ...judges] = await Promise.all([
@@ -22,8 +22,7 @@ t.teardown(() => Promise.all([client, ...judges].map(({ target }) => target.clos
 
 const promptIds = tokens(1, 50);
 const digests = { default: '', next: 'b' };
-const state = (weightVersion, pause) =>
-  new v1.FleetState({ weightVersion, checkpointDigest: digests[weightVersion], pause });
+const state = (weightVersion, pause) => orders({ weightVersion, checkpointDigest: digests[weightVersion], pause });
 const stage = (version) => backend.stage(digests[version], folders[version]);
 
 /** How far a record's logprobs are from those that workers with one set of weights each give its tokens. */
@@ -96,16 +95,6 @@ t.test('a pause in mode wait lets running sequences go on, across an update too,
   backend.cancel([records[2].attempt]);
 });
 
-t.test('entering a pause in mode abort ends what there is, but not what comes later', async (t) => {
-  const records = await busy();
-  await backend.apply(state('default', PAUSE_MODE_ABORT));
-  for (const { finishReason } of records) t.equal(finishReason, v1.FinishReason.FINISH_REASON_ABORT);
-  const later = client.submit({ promptIds });
-  await backend.apply(state('next', PAUSE_MODE_ABORT));
-  await backend.apply(state('next'));
-  t.same((await later.done).versions, Array(16).fill('next'));
-});
-
 t.test('a bad checkpoint is refused by name, and the old weights go on serving', async (t) => {
   const folder = tinyCheckpoint({ config });
   const file = join(folder, 'model.safetensors');
@@ -115,7 +104,7 @@ t.test('a bad checkpoint is refused by name, and the old weights go on serving',
   const error = await backend.stage('bad', folder).catch((error) => error);
   t.type(error, Refusal);
   t.match(error.message, /lm_head.weight .* non-finite/);
-  await t.rejects(backend.apply(new v1.FleetState({ checkpointDigest: 'bad' })), /not staged/);
+  await t.rejects(backend.apply(orders({ checkpointDigest: 'bad' })), /not staged/);
   t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
 });
 
@@ -135,7 +124,7 @@ t.test('bare shards can be staged, and then destroyed', async (t) => {
   await backend.stage('shards', folder);
   for (const name of readdirSync(folder)) truncateSync(join(folder, name));
   rmSync(folder, { recursive: true });
-  await backend.apply(new v1.FleetState({ weightVersion: 'next', checkpointDigest: 'shards' }));
+  await backend.apply(orders({ weightVersion: 'next', checkpointDigest: 'shards' }));
   t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
 });
 
@@ -146,7 +135,7 @@ t.test('twenty updates leave no weights behind', async (t) => {
   const sizes = [];
   for (let update = 0; update < 20; update++) {
     await large.target.stage(`${update}`, folder);
-    await large.target.apply(new v1.FleetState({ checkpointDigest: `${update}` }));
+    await large.target.apply(orders({ checkpointDigest: `${update}` }));
     await large.generate({ promptIds, maxTokens: 1 });
     sizes.push(process.memoryUsage.rss());
   }

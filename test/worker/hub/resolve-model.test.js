@@ -85,7 +85,7 @@ t.test('a cached model follows its branch, is repaired, and starts without the n
   for (const revision of [undefined, 'refs/pr/1', hub.commit]) t.equal(await hub.resolve({}, { revision }), folder);
   rmSync(join(folder, 'model.safetensors'));
   await t.rejects(hub.resolve(), /Cannot get owner\/model from http:.*ECONNREFUSED/);
-  t.equal(await hub.resolve({}, { engine: 'vllm' }), folder, 'an adapter needs no weights');
+  t.equal(await hub.resolve({}, { engine: 'vllm' }), folder, 'a remote engine needs no weights');
 });
 
 t.test('shards are those of the index, and several downloads at once agree', async (t) => {

@@ -33,9 +33,9 @@ t.test('a state stages its checkpoint, is announced, and is applied once', async
     length: 4,
     ...[
       ['stage', 'aa', join(checkpointDir, 'aa')],
-      ['apply', state],
+      ['apply', { checkpointDigest: 'aa', weightVersion: 'one' }],
       ['stage', '', 'starting-weights'],
-      ['apply', { epoch: 2 }],
+      ['apply', { checkpointDigest: /^$/ }],
     ],
   });
   stream.submit({ epoch: 1 });
@@ -60,8 +60,10 @@ t.test('states in any order end at the newest, and never go back', async (t) => 
   const rank = ({ epoch, nonce }) => `${epoch}${nonce}`;
   const property = fc.asyncProperty(fc.array(state, { minLength: 1, maxLength: 6 }), async (states) => {
     const { backend, client, apply } = await start(t);
-    await Promise.all(states.map((each) => apply({ ...each, checkpointDigest: each.nonce.repeat(2) })));
-    const applied = backend.calls.filter(([name]) => name === 'apply').map(([, each]) => rank(each));
+    await Promise.all(
+      states.map((each) => apply({ ...each, checkpointDigest: each.nonce.repeat(2), weightVersion: rank(each) })),
+    );
+    const applied = backend.calls.filter(([name]) => name === 'apply').map(([, each]) => each.weightVersion);
     t.same(applied, [...new Set(applied)].sort());
     t.equal(rank((await client.getStatus()).status.state), states.map(rank).sort().at(-1));
   });

@@ -1,6 +1,7 @@
 import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
+import { ABORTED } from '../../support/engine-client.js';
 import { until } from '../../support/processes.js';
 import { submission } from '../../support/worker-client.js';
 import { scriptedBackend, serveBackend } from '../../support/worker-server.js';
@@ -183,7 +184,7 @@ t.test('Abort matches whole request IDs across gateways', async (t) => {
   t.equal((await client.abort({ requestIds: ['a1'] })).aborted, 2);
   t.equal((await client.abort({ all: true })).aborted, 3);
   await client.flushCache();
-  t.same(backend.calls, [['abort', [a, b]], ['abort', [a, b, c]], ['flushCache']]);
+  t.same(backend.calls, [['end', [a, b], ABORTED], ['end', [a, b, c], ABORTED], ['flushCache']]);
 });
 
 t.test('an abort that lands late, twice or after the end spares a new request with the same ID', async (t) => {

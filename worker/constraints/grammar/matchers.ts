@@ -1,5 +1,5 @@
 import { Refusal } from '../../refusal.js';
-import type { Vocabulary } from '../vocabulary.js';
+import type { TokenTable } from '../token-table.js';
 import { separateAlternatives } from './ebnf-text.js';
 import { type GrammarSource, translateGrammar } from './translate-grammar.js';
 import { type Compiler, type Disposable, loadXGrammar, type Matcher } from './xgrammar.js';
@@ -21,7 +21,7 @@ export class Matchers {
   private readonly grammars = new Map<number, Disposable>();
   private readonly matchers = new Map<number, Matcher>();
 
-  constructor(private readonly vocabulary: Vocabulary) {}
+  constructor(private readonly vocabulary: TokenTable) {}
 
   async compile(id: number, source: GrammarSource): Promise<void> {
     const ebnf = separateAlternatives(await this.parse(source));

@@ -2,12 +2,12 @@
 import { on } from 'node:events';
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { Refusal } from '../../refusal.js';
-import { readVocabulary } from '../vocabulary.js';
+import { readTokenTable } from '../token-table.js';
 import type { Answer } from './grammar-thread.js';
 import { Matchers } from './matchers.js';
 
 const port = parentPort as MessagePort;
-const matchers = new Matchers(await readVocabulary(workerData.folder, workerData.vocabSize));
+const matchers = new Matchers(await readTokenTable(workerData.folder, workerData.vocabSize));
 
 for await (const [[method, args]] of on(port, 'message')) {
   try {

@@ -1,0 +1,56 @@
+// `tokenwire audit`
+import { readFileSync, statSync } from 'node:fs';
+import { Command, InvalidArgumentError } from 'commander';
+import { flag, integer, switchFlag } from '../flags.js';
+import { type AuditSettings, audit } from './audit.js';
+import { GatewayClient, GatewayError } from './gateway-client.js';
+import { reportText } from './report-text.js';
+import { recordedTurns } from './trajectories.js';
+
+interface AuditOptions extends AuditSettings {
+  url: string;
+  apiKey?: string;
+  json?: boolean;
+}
+
+function tolerance(text: string): number {
+  if (text.trim() && Number.isFinite(Number(text)) && Number(text) >= 0) return Number(text);
+  throw new InvalidArgumentError('Expected a number of at least 0.');
+}
+
+/** Exits with 1 if a turn fails, and with 2 if the audit could not be done. */
+export const auditCommand = new Command('audit')
+  .description("score a session's turns again, and compare them with the record")
+  .argument('<session|file>', 'a session ID, or a file saved from /sessions/ID/trajectories')
+  .addOption(flag('--url <url>', "the gateway's address").default('http://127.0.0.1:8000'))
+  .addOption(flag('--api-key <key>', 'a key that the gateway accepts'))
+  .addOption(flag('--tolerance <gap>', 'the largest logprob gap that passes').argParser(tolerance).default(1e-3))
+  .addOption(flag('--concurrency <turns>', 'how many turns to score at once').argParser(integer(1, 1024)).default(16))
+  .addOption(switchFlag('--json', 'print the report as JSON'))
+  .exitOverride((exit) => process.exit(exit.exitCode === 0 ? 0 : 2))
+  .action(async (source: string, options: AuditOptions, command: Command) => {
+    try {
+      // The variable may hold a gateway's whole list of keys.
+      const gateway = new GatewayClient(options.url, options.apiKey?.split(',')[0]?.trim());
+      const report = await audit(recordedTurns(await readExport(source, gateway)), gateway, options);
+      console.log(options.json ? JSON.stringify(report, null, 2) : reportText(report));
+      process.exitCode = report.passed ? 0 : 1;
+    } catch (error) {
+      command.error(`error: ${(error as Error).message}`);
+    }
+  });
+
+async function readExport(source: string, gateway: GatewayClient): Promise<unknown> {
+  if (statSync(source, { throwIfNoEntry: false })?.isDirectory() === false) {
+    const text = new TextDecoder().decode(readFileSync(source));
+    try {
+      return JSON.parse(text);
+    } catch (error) {
+      throw new Error(`${source} is not JSON: ${(error as Error).message}`);
+    }
+  }
+  return gateway.exportSession(source).catch((error) => {
+    const unknown = error instanceof GatewayError && (error.status === 404 || error.status === 400);
+    throw unknown ? new Error(`${source} is neither a file nor a session of this gateway.`) : error;
+  });
+}

@@ -1,0 +1,45 @@
+import { type Delta, textOf } from '../../generation/cursor.js';
+import type { TokenRecord } from '../../generation/token-record.js';
+import { MessageParser, type ParserOptions, type Part } from './message-parser.js';
+
+/** One pass over an exchange's choices, which parses each one's text into an assistant's message. */
+export class MessageReader {
+  private readonly parsers: MessageParser[];
+
+  constructor(
+    exchangeId: string,
+    private readonly records: TokenRecord[],
+    options: ParserOptions,
+  ) {
+    this.parsers = records.map(
+      ({ index }) => new MessageParser(options, (call) => `call_${exchangeId.slice(0, 20)}_${index}_${call}`),
+    );
+  }
+
+  /** Each position of a record must be parsed once, and in order. */
+  parse(delta: Delta): Part[] {
+    return this.parserOf(delta.record).push(textOf(delta), delta.finish !== undefined);
+  }
+
+  /** What has been parsed so far. */
+  message(record: TokenRecord): MessageParser['message'] {
+    return this.parserOf(record).message;
+  }
+
+  isCallCut(record: TokenRecord): boolean {
+    return this.parserOf(record).callCut;
+  }
+
+  /** The tokens through the one that closes the reasoning, over all choices. */
+  get reasoningTokens(): number {
+    return this.records.reduce((total, record) => {
+      const { reasoningLength } = this.parserOf(record);
+      if (reasoningLength === 0) return total;
+      return total + (record.text.ends.findIndex((end) => end >= reasoningLength) + 1 || record.ids.length);
+    }, 0);
+  }
+
+  private parserOf(record: TokenRecord): MessageParser {
+    return this.parsers[record.index] as MessageParser;
+  }
+}

@@ -1,0 +1,118 @@
+// The one path from a dialect's messages to a stored answer: it opens a turn, runs it and stores it.
+import type { Caller } from '../generation/caller.js';
+import type { Model } from '../generation/model.js';
+import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
+import type { SamplingFields } from '../generation/settings/fields.js';
+import type { TokenRecord } from '../generation/token-record.js';
+import { ApiError } from '../ground/errors.js';
+import type { RawJson } from '../ground/json/stringify.js';
+import type { Store } from '../resources/store/store.js';
+import { type Conversation, type Message, withAnswer } from '../resources/text/conversation.js';
+import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
+import { Exchange } from './exchange.js';
+import { type OpenTurn, openTurn } from './sessions/open-turn.js';
+import { type RetryMarks, replayRunner } from './sessions/replay.js';
+import { sessionKey } from './sessions/session-format.js';
+import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
+
+/** A request with messages, once its dialect has been translated. */
+export interface ExchangeRequest {
+  /** The dialect's name, which is stored with the turn. */
+  dialect: string;
+  /** The ID for the exchange, which must not be guessable, and the one by which it is logged and aborted. */
+  id: string;
+  requestId: string;
+  conversation: Conversation;
+  fields: SamplingFields & { add_special_tokens?: boolean; input_ids?: number[] };
+  output: OutputRequest;
+  n: number;
+  logprobs: number | undefined;
+  session: { id: string; retry: RetryMarks } | undefined;
+  response?: ResponseRequest;
+}
+
+/** For a dialect whose reply is an object that later requests can fetch, or go on from. */
+export interface ResponseRequest {
+  /** Undefined stores it if that is possible. */
+  store: boolean | undefined;
+  previous: Place | undefined;
+  /** Those of the conversation's messages that a later request inherits. */
+  messages: Message[];
+  format(exchange: Exchange, stored: boolean): RawJson;
+}
+
+export class Conversations {
+  readonly responses: StoredResponses;
+
+  constructor(
+    private readonly pipeline: Pipeline,
+    private readonly store: Store,
+    private readonly parsers: ParserChoice,
+  ) {
+    this.responses = new StoredResponses(store);
+  }
+
+  async answer(caller: Caller, model: Model, request: ExchangeRequest): Promise<Exchange> {
+    const { conversation, fields, session, response } = request;
+    const key = session ? sessionKey(session.id) : (response?.previous?.key ?? newChainKey());
+    const turn = await this.open(key, model, request);
+    const promptIds = fields.input_ids
+      ? await model.encodePrompt(fields.input_ids, 'input_ids')
+      : (turn?.promptIds ?? (await model.encodeConversation(conversation, fields.add_special_tokens)));
+    const { parser, grammar, markers } = await planOutput(model, this.parsers, conversation, promptIds, request.output);
+    const replay = turn?.replay;
+    const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
+      requestId: request.requestId,
+      defaults: model.defaults,
+      n: request.n,
+      logprobs: request.logprobs ?? (turn && 0),
+      grammar,
+      markers,
+    });
+    const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
+    return new Exchange(replay?.id ?? request.id, generation, turn?.placement, parser, (exchange) =>
+      this.keep(key, request, turn, exchange),
+    );
+  }
+
+  /** A chain of responses is a session without a name. Its first turn is recorded only if it is to be stored. */
+  private async open(key: string, model: Model, request: ExchangeRequest): Promise<OpenTurn | undefined> {
+    const { conversation, fields, session, response } = request;
+    const empty = !session && !response?.previous;
+    if (empty && response?.store) await this.responses.probe();
+    if (empty && (!response || response.store === false)) return undefined;
+    if (fields.truncate_prompt_tokens !== undefined) return undefined;
+    return openTurn(this.store, model, {
+      key,
+      empty,
+      conversation,
+      retry: session?.retry,
+      namedParent: response?.previous?.turn,
+      addSpecialTokens: fields.add_special_tokens,
+    });
+  }
+
+  private async keep(key: string, request: ExchangeRequest, turn: OpenTurn | undefined, exchange: Exchange) {
+    const { dialect, conversation, session, response } = request;
+    const { records } = exchange.generation;
+    const messages = () => records.map((record) => exchange.whole.message(record));
+    const commit = () => turn?.commit({ id: exchange.id, route: dialect, records, messages: messages() });
+    if (session) await commit();
+    if (!response) return;
+    exchange.response = response.format(exchange, response.store !== false);
+    if (response.store === false) return;
+    try {
+      if (!session) await commit();
+      await this.responses.add(`resp_${exchange.id}`, exchange.response, {
+        key,
+        turn: exchange.session?.turns[0],
+        messages: withAnswer(response.messages, messages()[0] as Message, conversation.ending),
+        promptIds: (records[0] as TokenRecord).prompt.ids,
+      });
+    } catch (error) {
+      // Storing is the default, but a request that did not ask for it should not lose its sample to it.
+      if (response.store || !(error instanceof ApiError)) throw error;
+      exchange.response = response.format(exchange, false);
+    }
+  }
+}

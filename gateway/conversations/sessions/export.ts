@@ -1,0 +1,78 @@
+// Runs on a text thread: a session's exchanges, as stored and in order, go in, and the reply's JSON comes out.
+import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
+import { turnId } from './session-format.js';
+import { parseExchange } from './session-record.js';
+
+interface StoredSession {
+  id: string;
+  exchanges: string[];
+}
+
+function turnsOf({ exchanges }: StoredSession) {
+  return exchanges.map(parseExchange).flatMap((exchange) =>
+    exchange.turns.map(({ message, ...turn }, choice) => ({
+      id: turnId(exchange.id, choice),
+      ...exchange.placement,
+      created_at: exchange.createdAt,
+      route: exchange.route,
+      prompt_token_ids: exchange.promptIds,
+      token_ids: turn.tokenIds,
+      logprobs: turn.logprobs,
+      weight_versions: turn.versions,
+      finish_reason: turn.finish.reason,
+      sampling: new RawJson(exchange.sampling),
+      message: {
+        role: message.role,
+        content: message.content,
+        reasoning: message.reasoning,
+        tool_calls: message.toolCalls,
+      },
+    })),
+  );
+}
+
+type Turn = ReturnType<typeof turnsOf>[number];
+
+export function listTurns(session: StoredSession): string {
+  return stringifyJson({ id: session.id, turns: turnsOf(session) });
+}
+
+/** One trajectory for each leaf. A turn is trained on in the first one that passes through it. */
+export function listTrajectories(session: StoredSession): string {
+  const turns = turnsOf(session);
+  const byId = new Map<string | null, Turn>(turns.map((turn) => [turn.id, turn]));
+  const parents = new Set(turns.map((turn) => turn.parent));
+  const claimed = new Set<Turn>();
+  const trajectories = turns
+    .filter((turn) => !parents.has(turn.id))
+    .map((leaf) => {
+      const path: Turn[] = [];
+      for (let turn: Turn | undefined = leaf; turn; turn = byId.get(turn.parent)) path.unshift(turn);
+      const trajectory = flatten(path, claimed);
+      for (const turn of path) claimed.add(turn);
+      return trajectory;
+    });
+  return stringifyJson({ id: session.id, trajectories });
+}
+
+function flatten(path: Turn[], claimed: Set<Turn>) {
+  let length = 0;
+  const placed = path.map((turn) => {
+    const start = length + turn.prompt_token_ids.length;
+    length = start + turn.token_ids.length;
+    return { turn, start, end: length };
+  });
+  const perToken = (output: (turn: Turn) => number[]) =>
+    path.flatMap((turn) => turn.prompt_token_ids.map(() => 0).concat(output(turn)));
+  return {
+    token_ids: path.flatMap((turn) => turn.prompt_token_ids.concat(turn.token_ids)),
+    loss_mask: perToken((turn) => turn.token_ids.map(() => (claimed.has(turn) ? 0 : 1))),
+    logprobs: perToken((turn) => turn.logprobs),
+    weight_versions: placed.flatMap(({ turn, start }) =>
+      turn.weight_versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),
+    ),
+    turns: placed.map(({ turn: { id, finish_reason, match, ambiguous, sampling }, start, end }) => {
+      return { id, start, end, finish_reason, match, ambiguous, sampling };
+    }),
+  };
+}

@@ -1,0 +1,62 @@
+// A retry of a request whose turn is stored gets that turn again, not a second sample.
+import { v1 } from '../../../proto/contract.js';
+import type { Alternatives } from '../../generation/prompt-record.js';
+import { finishReasons } from '../../generation/token-record.js';
+import { invalid } from '../../ground/errors.js';
+import type { Choice, JobRunner } from '../../resources/pool/job.js';
+import type { Store } from '../../resources/store/store.js';
+import type { StoredExchange, StoredTurn } from './session-format.js';
+import { readWithPrompt } from './session-record.js';
+
+export interface RetryMarks {
+  /** A digest of the route and the body. */
+  body: string;
+  idempotencyKey: string | undefined;
+  /** The official SDKs count their retries in a header. */
+  retried: boolean;
+}
+
+/** It reads the store even for a first try, so that an outage is a 503 before anything is generated. */
+export async function findReplay(store: Store, key: string, { body, idempotencyKey, retried }: RetryMarks) {
+  const [sameBody = [], sameKey = []] = await store.read(key, [`body:${body}`, `key:${idempotencyKey}`]);
+  const [id] = idempotencyKey ? sameKey : retried && sameBody.length === 1 ? sameBody : [];
+  if (id === undefined) return undefined;
+  if (!sameBody.includes(id)) throw invalid('Idempotency-Key', 'was used before in this session, for another request');
+
+  const { exchange, promptIds } = await readWithPrompt(store, key, id);
+  return { replay: exchange, placement: exchange.placement, promptIds };
+}
+
+/** Stands in for the pool, so that the reply is built by the same code as the first time. */
+export function replayRunner(exchange: StoredExchange): JobRunner {
+  return {
+    run(job) {
+      queueMicrotask(() => {
+        job.accepted();
+        for (const choice of job.choices) play(exchange, exchange.turns[choice.choiceIndex] as StoredTurn, choice);
+      });
+      return () => {};
+    },
+  };
+}
+
+function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice: Choice): void {
+  const promptScores = scores && {
+    start: 1,
+    logprobs: scores.map((score) => score.logprob),
+    ranks: scores.map((score) => score.rank),
+    topLogprobs: scores.flatMap((score): Alternatives | [] => score.top ?? []),
+  };
+  for (const { version, start, end } of turn.versions) {
+    const update = new v1.SequenceUpdate({
+      start,
+      cachedTokens,
+      promptScores,
+      tokenIds: turn.tokenIds.slice(start, end),
+      logprobs: turn.logprobs.slice(start, end),
+      topLogprobs: turn.alternatives.slice(start, end),
+      finishReason: end === turn.tokenIds.length ? finishReasons[turn.finish.reason] : undefined,
+    });
+    choice.update(update, version);
+  }
+}

@@ -1,0 +1,84 @@
+// A session in the store, format 1. It is one record, with these lists of JSON items:
+//
+//   exchanges        every exchange's ID, in order
+//   exchange:ID      a StoredExchange: one request's new prompt tokens, and a turn for each of its choices
+//   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
+//   body:HASH        the IDs of the exchanges whose request had that body
+//   key:KEY          the ID of the exchange whose request had that Idempotency-Key
+
+import type { Alternatives, Score } from '../../generation/prompt-record.js';
+import type { Finish, VersionSpan } from '../../generation/token-record.js';
+import { ApiError } from '../../ground/errors.js';
+import type { Message } from '../../resources/text/conversation.js';
+
+export const sessionFormat = 1;
+
+/** Where a request was put in its session. */
+export interface Placement {
+  /** The turn that it continues. */
+  parent: string | null;
+  /**
+   * `new`: it has no assistant message. `continued`: its last one is the parent. `partial`: later ones than the parent
+   * are not known, and were tokenized. `unknown`: none of them is known, so it starts a new root.
+   */
+  match: 'new' | 'continued' | 'partial' | 'unknown';
+  /** Turns with other token IDs matched as well as the parent did. */
+  ambiguous: boolean;
+}
+
+export interface StoredTurn {
+  tokenIds: number[];
+  logprobs: number[];
+  alternatives: Alternatives[];
+  versions: VersionSpan[];
+  finish: Finish;
+  message: Message;
+}
+
+export interface StoredExchange {
+  format: typeof sessionFormat;
+  id: string;
+  createdAt: number;
+  route: string;
+  placement: Placement;
+  /** What the prompt has after the parent's last token. */
+  promptIds: number[];
+  cachedTokens: number;
+  scores?: Score[];
+  seed: string;
+  /** The resolved settings as JSON text, which keeps a 64-bit seed whole. */
+  sampling: string;
+  turns: StoredTurn[];
+}
+
+/** Enough of a turn to choose among those with one text. */
+export interface TurnHead {
+  id: string;
+  /** The nearest turn before it that ends an earlier message. */
+  parent: string | null;
+  /** The turns that began this same message, and were cut short. */
+  begunBy: string[];
+  /** Whether it was cut short in its content, and so can be continued token for token. */
+  cut: boolean;
+  callIds: string[];
+  /** A digest of the reasoning of each assistant message after the parent's, its own last. */
+  reasoning: string[];
+  /** A digest of all token IDs from the root through this turn. */
+  tokens: string;
+}
+
+export const sessionKey = (id: string) => `session:${id}`;
+
+export const turnId = (exchange: string, choice: number) => `turn_${exchange}_${choice}`;
+
+export function locateTurn(id: string): { exchange: string; choice: number } {
+  const [, exchange = '', choice] = id.split('_');
+  return { exchange, choice: Number(choice) };
+}
+
+/** Parses a stored item that states its format. */
+export function readFormat<Item extends { format: number }>(json: string, known: Item['format']): Item {
+  const item: Item = JSON.parse(json);
+  if (item.format === known) return item;
+  throw new ApiError('conflict', `This was stored in format ${item.format}, by a newer release than this gateway's`);
+}

@@ -1,0 +1,40 @@
+// Reads exchanges out of a session's record.
+import { ApiError } from '../../ground/errors.js';
+import type { Store } from '../../resources/store/store.js';
+import { locateTurn, readFormat, type StoredExchange, type StoredTurn, sessionFormat } from './session-format.js';
+
+export const parseExchange = (json: string) => readFormat<StoredExchange>(json, sessionFormat);
+
+/** The exchanges with these IDs, as stored. */
+export async function readExchanges(store: Store, key: string, ids: string[]): Promise<string[]> {
+  const lists = ids.map((id) => `exchange:${id}`);
+  return (await store.read(key, lists)).map(([json]) => {
+    if (json === undefined) throw new ApiError('conflict', 'The session was deleted or expired while it was read');
+    return json;
+  });
+}
+
+const tokensOf = ({ promptIds, turns }: StoredExchange, choice: number) =>
+  promptIds.concat((turns[choice] as StoredTurn).tokenIds);
+
+/** The token IDs of a line of turns, from its root. */
+export async function readPath(store: Store, key: string, turnIds: string[]): Promise<number[]> {
+  const places = turnIds.map(locateTurn);
+  const ids = places.map((place) => place.exchange);
+  const exchanges = (await readExchanges(store, key, ids)).map(parseExchange);
+  return places.flatMap(({ choice }, depth) => tokensOf(exchanges[depth] as StoredExchange, choice));
+}
+
+/** An exchange and its whole prompt, found by following its parents one read at a time. */
+export async function readWithPrompt(store: Store, key: string, id: string) {
+  const read = async (id: string) => parseExchange((await readExchanges(store, key, [id]))[0] as string);
+  const exchange = await read(id);
+  const runs = [exchange.promptIds];
+  for (let { parent } = exchange.placement; parent; ) {
+    const place = locateTurn(parent);
+    const ancestor = await read(place.exchange);
+    runs.push(tokensOf(ancestor, place.choice));
+    parent = ancestor.placement.parent;
+  }
+  return { exchange, promptIds: runs.reverse().flat() };
+}

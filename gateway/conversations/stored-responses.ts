@@ -1,0 +1,127 @@
+// Stored responses, format 1. Each is the record `response:ID`, whose list `response` has one StoredResponse.
+//
+// Its conversation lies in a shared record: its session's, or else one that holds a chain of responses and their turns
+// as a session would. So each response adds only what is new, and deleting one does not break those after it.
+//
+//   message:HASH   a message, under the hash of the conversation through it
+//   links          for each response, a [hash, hash before it] for every message that it added
+
+import { ApiError } from '../ground/errors.js';
+import { RawJson } from '../ground/json/stringify.js';
+import { randomId } from '../ground/random-id.js';
+import type { Store } from '../resources/store/store.js';
+import type { Message } from '../resources/text/conversation.js';
+import { digest } from './sessions/history.js';
+import { locateTurn, readFormat } from './sessions/session-format.js';
+import { readWithPrompt } from './sessions/session-record.js';
+
+const responseFormat = 1;
+const chainPrefix = 'chain:';
+
+/** Where a response's conversation is. */
+export interface Place {
+  /** The shared record's key. */
+  key: string;
+  /** Its turn in that record. A response to a truncated prompt has none. */
+  turn: string | undefined;
+}
+
+interface StoredResponse extends Place {
+  format: typeof responseFormat;
+  /** The hash of its last message. */
+  last: string;
+  /** The response's JSON text, cut wherever it lists the prompt's IDs, which the turns already hold. */
+  json: string[];
+}
+
+type Link = [hash: string, before: string];
+
+export const newChainKey = () => chainPrefix + randomId();
+
+function notFound(id: string, param: string | null): ApiError {
+  return new ApiError(
+    'notFound',
+    `There is no stored response "${id}"; it may have expired`,
+    param,
+    'response_not_found',
+  );
+}
+
+export class StoredResponses {
+  constructor(private readonly store: Store) {}
+
+  /** Fails if the store is down. */
+  async probe(): Promise<void> {
+    await this.store.read('response:', ['response']);
+  }
+
+  async get(id: string): Promise<RawJson> {
+    const { key, turn, json } = await this.read(id);
+    const prompt =
+      turn && json.length > 1 && (await readWithPrompt(this.store, key, locateTurn(turn).exchange)).promptIds;
+    return new RawJson(json.join(JSON.stringify(prompt)));
+  }
+
+  async delete(id: string): Promise<void> {
+    const { key, links } = await this.read(id);
+    await this.store.delete(`response:${id}`);
+    if (links.length === 1 && key.startsWith(chainPrefix)) await this.store.delete(key);
+  }
+
+  /** The conversation through a response, without any instructions, which are not carried over. */
+  async history(id: string): Promise<Place & { messages: Message[] }> {
+    const { key, turn, last, links } = await this.read(id, 'previous_response_id');
+    const before = new Map(links.flat());
+    const path: string[] = [];
+    for (let hash: string | undefined = last; hash; hash = before.get(hash)) path.push(`message:${hash}`);
+    const messages = (await this.store.read(key, path.reverse())).map(([json]): Message => {
+      if (json === undefined) throw notFound(id, 'previous_response_id');
+      return JSON.parse(json);
+    });
+    return { key, turn, messages };
+  }
+
+  /** A response's output items. */
+  async output(id: string): Promise<unknown[]> {
+    return JSON.parse((await this.read(id, 'input')).json.join('[]')).output;
+  }
+
+  /** `messages` end with the response's own. Storing a response again changes nothing. */
+  async add(
+    id: string,
+    response: RawJson,
+    { messages, promptIds, ...place }: Place & { messages: Message[]; promptIds: number[] },
+  ): Promise<void> {
+    const known = new Map((await this.readLinks(place.key)).flat());
+    const items = new Map<string, string>();
+    const links: Link[] = [];
+    let last = '';
+    for (const message of messages) {
+      const { role, content, name, reasoning, toolCalls = [], toolCallId } = message;
+      const before = last;
+      last = digest([before, role, content, name, reasoning, toolCalls, toolCallId]);
+      if (known.has(last)) continue;
+      items.set(`message:${last}`, JSON.stringify(message));
+      links.push([last, before]);
+    }
+    await this.store.append(place.key, items.set('links', JSON.stringify(links)));
+    const json = place.turn ? response.text.split(JSON.stringify(promptIds)) : [response.text];
+    const stored: StoredResponse = { format: responseFormat, ...place, last, json };
+    await this.store.append(`response:${id}`, new Map([['response', JSON.stringify(stored)]]), { unless: 'response' });
+  }
+
+  /** A response is gone once its shared record is, as when its session has been deleted. */
+  private async read(id: string, param: string | null = null) {
+    const [[json] = []] = await this.store.read(`response:${id}`, ['response']);
+    if (json === undefined) throw notFound(id, param);
+    const stored = readFormat<StoredResponse>(json, responseFormat);
+    const links = await this.readLinks(stored.key);
+    if (!links.flat().some(([hash]) => hash === stored.last)) throw notFound(id, param);
+    return { ...stored, links };
+  }
+
+  private async readLinks(key: string): Promise<Link[][]> {
+    const [items = []] = await this.store.read(key, ['links']);
+    return items.map((item) => JSON.parse(item));
+  }
+}

@@ -1,0 +1,34 @@
+import type { ParserChoice } from './conversations/assistant/output-plan.js';
+import type { WeightOptions } from './fleet/weight-updater.js';
+import type { ModelOptions } from './generation/model.js';
+import { type PoolOptions, poolDefaults } from './resources/pool/options.js';
+import type { StoreOptions } from './resources/store/open-store.js';
+import { type Spelling, spellings } from './routes/formats/token-fields.js';
+import type { AccessOptions } from './routes/http/access.js';
+import type { ServerOptions } from './routes/http/server.js';
+
+interface OwnOptions extends ServerOptions, ModelOptions, ParserChoice {
+  host: string;
+  port: number;
+  tokenIdFields: readonly Spelling[];
+  readTimeout: number;
+  incrementalStreamingOutput: boolean;
+  workerWait: number;
+}
+
+/** Durations are in seconds. cli/gateway.ts says what each setting does. */
+export const gatewayDefaults: OwnOptions = {
+  host: '127.0.0.1',
+  port: 8000,
+  servedModelName: [],
+  generationConfig: 'auto',
+  toolCallParser: 'auto',
+  reasoningParser: 'think',
+  tokenIdFields: spellings,
+  readTimeout: 300,
+  keepAliveTimeout: 650,
+  incrementalStreamingOutput: false,
+  workerWait: poolDefaults.workerWait,
+};
+
+export type GatewayOptions = Partial<OwnOptions> & PoolOptions & WeightOptions & StoreOptions & AccessOptions;

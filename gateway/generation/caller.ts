@@ -1,0 +1,14 @@
+/** Who asks for a generation: all that the floors below the routes know of an HTTP request, besides its fields. */
+export interface Caller {
+  /** The route's pattern, for logs and metrics. */
+  route: string;
+  /** Aborts if the client hangs up before it has its whole reply. */
+  signal: AbortSignal;
+  stream: boolean;
+  /** The client's hint that requests with the same value share a prefix. */
+  affinity: string | undefined;
+  timeoutMs: number | undefined;
+  /** W3C trace context. */
+  traceparent: string | undefined;
+  tracestate: string | undefined;
+}

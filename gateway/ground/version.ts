@@ -1,0 +1,6 @@
+import { readFileSync } from 'node:fs';
+
+/** This release's version. */
+export const version: string = JSON.parse(
+  readFileSync(new URL('../../../package.json', import.meta.url), 'utf8'),
+).version;

@@ -1,0 +1,215 @@
+import { EventEmitter } from 'node:events';
+import type { Logger } from 'pino';
+import { compareFleetStates, initialFleetState, type v1 } from '../../../proto/contract.js';
+import { readChannelCredentials } from './channel.js';
+import { Connection } from './connection.js';
+import { Discovery, type Endpoint, type Resolver } from './discovery.js';
+import type { PoolSettings } from './options.js';
+
+const RECONNECT_MS = { first: 50, longest: 1000 };
+
+/** Only a `serving` worker gets new sequences. One that is `draining` is shutting down or is no longer listed. */
+export const conditions = ['serving', 'behind', 'draining', 'down'] as const;
+export type Condition = (typeof conditions)[number];
+
+/** An address that the gateway keeps connected. */
+export interface Member extends Endpoint {
+  listed: boolean;
+  connection?: Connection;
+  /** From the present connection's description. */
+  startingWeights?: string;
+  maxModelLen?: number;
+  /** Whether the present connection has had the newest state, and has not failed to apply one since. */
+  caughtUp: boolean;
+  /** Why the last connection ended, for as long as the worker is down. */
+  problem?: string;
+  reconnectMs: number;
+  timer?: NodeJS.Timeout;
+}
+
+/** A member that is connected. */
+export interface Worker {
+  address: string;
+  connection: Connection;
+  status: v1.WorkerStatus;
+  maxModelLen: number;
+  condition: Condition;
+}
+
+/**
+ * Who the workers are, and the newest fleet state that anyone has told this gateway of.
+ * Emits `change` when a worker's condition may have changed, and `state` with the old state when there is a newer one.
+ * Emits `outdated` when the workers have all had another model for `workerWait`, which only a new gateway can serve.
+ * Emits `replaced` when workers with other starting weights have taken the place of all earlier ones.
+ */
+export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: []; replaced: [] }> {
+  readonly members = new Map<string, Member>();
+  /** From the first worker to answer, with the shortest context of those connected. All must have its fingerprint. */
+  readonly model: Promise<v1.DescribeResponse>;
+  described: v1.DescribeResponse | undefined;
+  state = initialFleetState;
+  private readonly discovery: Discovery;
+  /** Since when only workers with another fingerprint have been heard of. */
+  private refusingSince: number | undefined;
+  /** The weights that serve until the first update. */
+  private startingWeights: string | undefined;
+  private resolveModel!: (model: v1.DescribeResponse) => void;
+
+  constructor(
+    private readonly settings: PoolSettings,
+    private readonly logger: Logger,
+    resolver: Resolver,
+  ) {
+    super();
+    // Bad TLS flags stop start-up here, where later they would only fail a connection.
+    readChannelCredentials(settings);
+    this.model = new Promise((resolve) => {
+      this.resolveModel = resolve;
+    });
+    const intervalMs = settings.dnsInterval * 1000;
+    this.discovery = new Discovery(intervalMs, resolver, logger, (endpoints) => this.list(endpoints));
+    this.follow(settings.worker);
+  }
+
+  follow(workers: string[]): void {
+    this.discovery.follow(workers);
+  }
+
+  conditionOf({ connection, listed }: Member): Condition {
+    const status = connection?.status;
+    if (!status) return 'down';
+    if (status.draining || !listed) return 'draining';
+    return this.isBehind(status) ? 'behind' : 'serving';
+  }
+
+  isBehind({ state }: v1.WorkerStatus): boolean {
+    return compareFleetStates(state ?? initialFleetState, this.state) < 0;
+  }
+
+  workers(): Worker[] {
+    return [...this.members.values()].flatMap((member) => {
+      const { address, connection, maxModelLen = 0 } = member;
+      if (!connection?.status) return [];
+      return { address, connection, status: connection.status, maxModelLen, condition: this.conditionOf(member) };
+    });
+  }
+
+  /** A worker that has served, and is a moment behind during a switch, is about to serve again. */
+  get ready(): boolean {
+    return [...this.members.values()].some((member) => member.caughtUp && this.conditionOf(member) !== 'draining');
+  }
+
+  /** The worker could not apply a state, so it is no longer about to serve. */
+  fellBehind(connection: Connection): void {
+    const member = [...this.members.values()].find((each) => each.connection === connection);
+    if (member) member.caughtUp = this.conditionOf(member) === 'serving';
+  }
+
+  /** Takes the state if it is newer than the one known. */
+  adopt(state: v1.FleetState): void {
+    const previous = this.state;
+    if (compareFleetStates(state, previous) <= 0) return;
+    this.state = state;
+    this.emit('state', previous);
+  }
+
+  close(): void {
+    this.discovery.close();
+    for (const member of this.members.values()) this.remove(member);
+  }
+
+  private list(endpoints: Endpoint[]): void {
+    const addresses = new Set(endpoints.map(({ address }) => address));
+    for (const member of this.members.values()) member.listed = addresses.has(member.address);
+    for (const endpoint of endpoints) {
+      if (this.members.has(endpoint.address)) continue;
+      const member = { ...endpoint, listed: true, caughtUp: false, reconnectMs: RECONNECT_MS.first };
+      this.members.set(member.address, member);
+      this.connect(member);
+    }
+    this.changed();
+  }
+
+  /** A worker that is no longer listed stays connected until its sequences have finished or moved. */
+  private changed(): void {
+    for (const member of this.members.values()) {
+      if (!member.listed && (!member.connection || member.connection.idle)) this.remove(member);
+    }
+    const contexts = [...this.members.values()].flatMap((each) => (each.connection?.status && each.maxModelLen) || []);
+    if (this.described && contexts.length > 0) this.described.maxModelLen = Math.min(...contexts);
+    this.emit('change');
+  }
+
+  private remove(member: Member): void {
+    this.members.delete(member.address);
+    clearTimeout(member.timer);
+    member.connection?.end('crash', 'removed');
+  }
+
+  private connect(member: Member): void {
+    try {
+      member.connection = new Connection(member, this.settings, {
+        check: (model) => {
+          this.check(model);
+          member.startingWeights = model.startingWeights;
+          member.maxModelLen = model.maxModelLen;
+        },
+        status: () => this.heard(member),
+        ended: (problem) => this.reconnect(member, problem),
+      });
+      member.problem ??= 'connecting';
+    } catch (error) {
+      this.reconnect(member, String(error));
+    }
+  }
+
+  private check(model: v1.DescribeResponse): void {
+    this.described ??= model;
+    this.resolveModel(model);
+    if (model.fingerprint === this.described.fingerprint) return;
+    this.refusingSince ??= performance.now();
+    const waited = performance.now() - this.refusingSince > this.settings.workerWait * 1000;
+    if (waited && this.workers().length === 0) this.emit('outdated');
+    throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
+  }
+
+  /** Two sets of starting weights would serve under one label, so the later one has to wait until the other is gone. */
+  private admitWeights(member: Member): boolean {
+    const [own, pools] = [member.startingWeights, this.startingWeights];
+    if (!own || own === pools || this.state.checkpointDigest) return true;
+    if (pools) {
+      const members = [...this.members.values()];
+      if (members.some((other) => other.connection?.status && other.startingWeights === pools)) return false;
+      this.logger.warn({ worker: member.address }, 'the pool now has other starting weights');
+      this.emit('replaced');
+    }
+    this.startingWeights = own;
+    return true;
+  }
+
+  private heard(member: Member): void {
+    // The state comes first, since it may name a checkpoint that makes the starting weights irrelevant.
+    this.adopt(member.connection?.status?.state ?? initialFleetState);
+    if (!this.admitWeights(member)) {
+      member.connection?.end('crash', "it started with other weights than the pool's workers");
+      return;
+    }
+    if (member.problem) this.logger.info({ worker: member.address }, 'worker joined');
+    member.problem = undefined;
+    this.refusingSince = undefined;
+    member.reconnectMs = RECONNECT_MS.first;
+    member.caughtUp ||= this.conditionOf(member) === 'serving';
+    this.changed();
+  }
+
+  private reconnect(member: Member, reason: string): void {
+    if (this.members.get(member.address) !== member) return;
+    // gRPC puts the time into some messages, which would make each look new.
+    const problem = reason.replace(/ \(\d{4}-\S+Z\)/, '');
+    if (problem !== member.problem) this.logger.warn({ worker: member.address, problem }, 'worker unavailable');
+    Object.assign(member, { problem, connection: undefined, caughtUp: false });
+    member.timer = setTimeout(() => this.connect(member), member.reconnectMs);
+    member.reconnectMs = Math.min(2 * member.reconnectMs, RECONNECT_MS.longest);
+    this.changed();
+  }
+}

@@ -1,0 +1,116 @@
+import { randomUUID } from 'node:crypto';
+import { Template } from '@huggingface/jinja';
+import { ApiError, invalid } from '../../ground/errors.js';
+import { stringifyJson } from '../../ground/json/stringify.js';
+import { type Conversation, type Message, parsedArguments } from './conversation.js';
+import { pythonStrip } from './python-strip.js';
+import { render } from './render.js';
+import type { TextThreads } from './threads.js';
+
+/** Up to this many characters of variables render in a millisecond or two, and cost less here than on a thread. */
+const largestInline = 2048;
+
+/** Jinja sources by name. transformers uses `tool_use`, where there is one, for a conversation with tools. */
+export interface TemplateSources {
+  default?: string;
+  tool_use?: string;
+}
+
+/** Renders a conversation as transformers' `apply_chat_template` does. */
+export class ChatTemplate {
+  private readonly onThread;
+
+  /** `specialTokens` are the variables such as `bos_token`. */
+  constructor(
+    private readonly sources: TemplateSources,
+    private readonly specialTokens: Record<string, string>,
+    threads: TextThreads,
+  ) {
+    this.onThread = threads.tasksOf<{ render: typeof render }>(new URL('./render.js', import.meta.url));
+  }
+
+  /** Throws if `source` is no template. */
+  static check(source: string): void {
+    new Template(source);
+  }
+
+  source(withTools: boolean): string {
+    return (withTools ? this.sources.tool_use : undefined) ?? this.sources.default ?? '';
+  }
+
+  async render(conversation: Conversation): Promise<string> {
+    const last = conversation.messages.at(-1);
+    if (conversation.ending !== 'continue' || !last) return this.run(conversation);
+
+    // The space shows whether the template trims a message's end, in which case the prompt's end is trimmed too.
+    const marker = randomUUID();
+    const messages = conversation.messages.with(-1, { ...last, content: `${last.content}${marker} ` });
+    const [before, after] = splitAt(await this.run({ ...conversation, messages }), marker);
+    return after.startsWith(' ') ? before : pythonStrip(before, 'rstrip');
+  }
+
+  /**
+   * What the template puts after the content of the assistant message at `index`: the close of that turn, and the
+   * later messages. A stub stands in for that message, since templates rewrite a turn once another follows it.
+   */
+  async renderAfter(conversation: Conversation, index: number): Promise<string> {
+    const marker = randomUUID();
+    const messages = conversation.messages.map((message, position) => {
+      if (position > index || message.role !== 'assistant') return message;
+      // Earlier turns are there only for the conversation's shape, and may hold a call that was cut short.
+      return { role: 'assistant', content: position === index ? marker : message.content };
+    });
+    return splitAt(await this.render({ ...conversation, messages }), marker)[1];
+  }
+
+  private async run({ messages, tools, variables, reasoningEffort, ending }: Conversation): Promise<string> {
+    const source = this.source(tools.length > 0);
+    if (!source) throw invalid('messages', 'this model has no chat template; start the gateway with --chat-template');
+    if (tools.length > 0 && !/\{[{%][^}]*\btools\b/.test(source)) {
+      throw invalid('tools', "this model's chat template ignores tools; --chat-template can name one that shows them");
+    }
+    const knowsDeveloper = /["']developer["']/.test(source);
+    const defaults = {
+      ...this.specialTokens,
+      tools: null,
+      documents: null,
+      reasoning_effort: reasoningEffort,
+      enable_thinking: reasoningEffort && reasoningEffort !== 'none',
+    };
+    const prompt = {
+      messages: messages.map((message) => templateMessage(message, knowsDeveloper)),
+      tools: tools.length > 0 ? tools.map((tool) => tool.definition) : undefined,
+      add_generation_prompt: ending === 'generate',
+    };
+    const input = { source, variables: [defaults, variables ?? {}, prompt].map(stringifyJson) };
+    const size = input.variables.reduce((total, json) => total + json.length, 0);
+    try {
+      return size > largestInline ? await this.onThread('render', input) : render(input);
+    } catch (error) {
+      throw new ApiError('invalid', `The chat template refused the messages: ${(error as Error).message}`, 'messages');
+    }
+  }
+}
+
+function splitAt(text: string, marker: string): [string, string] {
+  const position = text.lastIndexOf(marker);
+  if (position < 0) throw invalid('messages', 'the chat template drops the message that the prompt should go on from');
+  return [text.slice(0, position), text.slice(position + marker.length)];
+}
+
+function templateMessage(message: Message, knowsDeveloper: boolean) {
+  const calls = message.toolCalls?.map((call) => ({
+    id: call.id || undefined,
+    type: 'function',
+    function: { name: call.name, arguments: parsedArguments(call) },
+  }));
+  return {
+    role: message.role === 'developer' && !knowsDeveloper ? 'system' : message.role,
+    content: message.content,
+    name: message.name,
+    reasoning_content: message.reasoning,
+    reasoning: message.reasoning,
+    tool_calls: calls?.length ? calls : undefined,
+    tool_call_id: message.toolCallId,
+  };
+}

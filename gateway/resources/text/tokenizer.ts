@@ -1,0 +1,80 @@
+import { LRUCache } from 'lru-cache';
+import { Piscina } from 'piscina';
+import type { ModelFiles } from '../../../tokenizer/model-files.js';
+import type { NativeTokenizer } from '../../../tokenizer/native.js';
+import { encodeNative, loadNative } from '../../../tokenizer/native.js';
+import { Vocabulary } from '../../../tokenizer/vocabulary.js';
+import { invalid } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
+
+/**
+ * The library encodes in the background, but hands over the IDs and frees them on the calling thread, at about 0.6 µs a
+ * token. So a text of more characters than this is encoded from a thread with a tokenizer of its own.
+ */
+const largestInline = 65_536;
+
+/** tokenizer.json, run by Hugging Face's own library off the event loop. */
+export class Tokenizer {
+  readonly vocabulary: Vocabulary;
+  private readonly native: NativeTokenizer;
+  private readonly thread: Piscina<[string, boolean], Uint32Array>;
+  /** A group of samples repeats its prompt, usually while the first is still being tokenized. */
+  private readonly recent = new LRUCache<string, Promise<number[]>>({
+    maxSize: 2 * limits.promptCharacters,
+    sizeCalculation: (_ids, key) => key.length + 1024,
+  });
+
+  constructor(files: ModelFiles, vocabSize: number) {
+    this.native = loadNative(files);
+    this.thread = new Piscina({
+      filename: new URL('./encoder-thread.js', import.meta.url).href,
+      workerData: files,
+      minThreads: 0,
+      maxThreads: 1,
+      // This leaves half of Node's four background threads to short texts.
+      concurrentTasksPerWorker: 2,
+      idleTimeout: 600_000,
+      // A thread that blocks between tasks would not run the finalizers that free its encodings.
+      atomics: 'disabled',
+    });
+    this.vocabulary = new Vocabulary(files, this.native, vocabSize);
+  }
+
+  /** The result is shared between callers, which must not change it. */
+  encode(text: string, addSpecialTokens: boolean, param = 'prompt'): Promise<number[]> {
+    if (text.length > limits.promptCharacters) {
+      throw invalid(
+        param,
+        `${text.length} characters exceed any context length; the limit is ${limits.promptCharacters}`,
+      );
+    }
+    const key = `${Number(addSpecialTokens)}${text}`;
+    let ids = this.recent.get(key);
+    if (!ids) {
+      ids =
+        text.length > largestInline
+          ? this.thread.run([text, addSpecialTokens]).then((block) => Array.from(block))
+          : encodeNative(this.native, text, addSpecialTokens);
+      this.recent.set(key, ids);
+    }
+    return ids;
+  }
+
+  /** Decodes a whole text from its start. */
+  decode(ids: number[], skipSpecialTokens: boolean): Promise<string> {
+    return this.native.decode(ids, skipSpecialTokens);
+  }
+
+  /** The token as tokenizer.json spells it. */
+  piece(id: number): string {
+    return this.native.idToToken(id) ?? '';
+  }
+
+  /** Every token ID that a request holds, in any field, passes through here. */
+  check(ids: number[], param: string): number[] {
+    const { size } = this.vocabulary;
+    const wrong = ids.find((id) => !Number.isInteger(id) || id < 0 || id >= size);
+    if (wrong !== undefined) throw invalid(param, `${wrong} is not a token ID; this model's run from 0 to ${size - 1}`);
+    return ids;
+  }
+}

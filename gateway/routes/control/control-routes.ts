@@ -1,0 +1,199 @@
+// The control calls in SGLang's and vLLM's spellings. Those that start with /areal_ are AReaL's for its patched vLLM.
+import type { FastifyReply, FastifyRequest } from 'fastify';
+import { z } from 'zod';
+import { v1 } from '../../../proto/contract.js';
+import type { Fleet } from '../../fleet/fleet.js';
+import { ApiError, invalid } from '../../ground/errors.js';
+import type { HttpServer } from '../http/server.js';
+import { addSleepRoutes } from './sleep-routes.js';
+
+const config = { access: 'admin' } as const;
+
+const pauseModes = {
+  abort: v1.PauseMode.PAUSE_MODE_ABORT,
+  wait: v1.PauseMode.PAUSE_MODE_WAIT,
+  keep: v1.PauseMode.PAUSE_MODE_KEEP,
+  in_place: v1.PauseMode.PAUSE_MODE_KEEP,
+  recompute: v1.PauseMode.PAUSE_MODE_RECOMPUTE,
+  retract: v1.PauseMode.PAUSE_MODE_RECOMPUTE,
+};
+const mode = z.enum(Object.keys(pauseModes) as (keyof typeof pauseModes)[]).optional();
+const folder = z.string().min(1).max(4096);
+/** A trainer's step number may come as a number. */
+const label = z.union([z.string().min(1).max(256), z.int()]);
+const message = z.string();
+
+/** A reply shows its request's ID behind a prefix, and a client may quote either. */
+const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
+
+const FROM_DISK = 'Save the weights as safetensors and call /update_weights_from_disk.';
+const refusals: [problem: string, paths: string[]][] = [
+  [
+    `Weights cannot be sent over NCCL, CUDA IPC or as deltas. ${FROM_DISK}`,
+    [
+      '/init_weights_update_group',
+      '/destroy_weights_update_group',
+      '/update_weights_from_distributed',
+      '/update_weights_from_tensor',
+      '/update_weights_from_ipc',
+      '/pull_weights',
+      '/init_weight_transfer_engine',
+      '/init_broadcaster',
+      '/start_weight_update',
+      '/finish_weight_update',
+      '/fetch_weights',
+      '/collective_rpc',
+    ],
+  ],
+  [
+    `LoRA adapters are not supported: merge the adapter first. ${FROM_DISK}`,
+    ['/load_lora_adapter', '/unload_lora_adapter', '/v1/load_lora_adapter', '/v1/unload_lora_adapter'],
+  ],
+];
+
+/** SGLang's clients read `success` and `message` of a failed update, so those go beside the usual error. */
+function errorHandler(error: Error, _request: FastifyRequest, reply: FastifyReply): void {
+  if (!(error instanceof ApiError)) throw error;
+  reply.code(error.status).send({ success: false, message: error.message, ...error.body });
+}
+
+export function addControlRoutes(server: HttpServer, { fleet }: { fleet: Fleet }): void {
+  addWeightRoutes(server, fleet);
+  addPauseRoutes(server, fleet);
+  addSleepRoutes(server, fleet);
+  addRequestRoutes(server, fleet);
+  for (const [problem, paths] of refusals) {
+    for (const path of paths) {
+      server.post(path, { config, schema: { hide: true } }, async () => {
+        throw new ApiError('unsupported', problem);
+      });
+    }
+  }
+}
+
+function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
+  const settings = { weight_version: label.optional(), abort_all_requests: z.boolean().optional() };
+  const updated = z.object({
+    success: z.literal(true),
+    status: z.literal('ok'),
+    message,
+    weight_version: z.string(),
+    num_paused_requests: z.int(),
+  });
+  const update = async (folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
+    const { weight_version, abort_all_requests: abort } = body;
+    const version = await fleet.updateWeights({ folder, label: weight_version?.toString(), abort });
+    const message = `Every serving worker has version ${version}.`;
+    return { success: true, status: 'ok', message, weight_version: version, num_paused_requests: 0 } as const;
+  };
+  const summary = 'Switch the whole pool to the weights in a folder';
+
+  for (const path of ['/update_weights_from_disk', '/areal_update_weights']) {
+    const body = z.object({ model_path: folder, ...settings });
+    server.post(path, { config, errorHandler, schema: { summary, body, response: { 200: updated } } }, ({ body }) =>
+      update(body.model_path, body),
+    );
+  }
+
+  const body = z.object({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
+  server.post(
+    '/update_weights',
+    { config, errorHandler, schema: { summary, body, response: { 200: updated } } },
+    async ({ body }) => {
+      if (body.update_info !== undefined) {
+        throw new ApiError('unsupported', `update_info: weights cannot be sent over NCCL. ${FROM_DISK}`, 'update_info');
+      }
+      if (!body.weight_dir) throw invalid('weight_dir', 'name the folder that holds the weights');
+      return update(body.weight_dir, body);
+    },
+  );
+
+  server.post(
+    '/update_weight_version',
+    {
+      config,
+      errorHandler,
+      schema: {
+        summary: 'Give the serving weights a new label',
+        body: z.object({ new_version: label, abort_all_requests: z.boolean().default(true) }),
+        response: { 200: z.object({ success: z.literal(true), message, new_version: z.string() }) },
+      },
+    },
+    async ({ body }) => {
+      const version = String(body.new_version);
+      await fleet.relabel(version, body.abort_all_requests);
+      return { success: true, message: `The weights are now version ${version}.`, new_version: version } as const;
+    },
+  );
+}
+
+function addPauseRoutes(server: HttpServer, fleet: Fleet): void {
+  const response = { 200: z.object({ status: z.string(), message }) };
+
+  // Either route reads the mode from either place, because falling back to `abort` would cut every request short.
+  const querystring = z.object({ mode, clear_cache: z.stringbool().optional() });
+  const schema = { summary: 'Pause the whole pool', querystring, body: z.object({ mode }), response };
+  for (const path of ['/pause', '/pause_generation', '/areal_pause_generation']) {
+    const vllm = path === '/pause';
+    server.post(path, { config, schema }, async ({ query, body }) => {
+      await fleet.setPause(pauseModes[query.mode ?? body.mode ?? 'abort']);
+      if (query.clear_cache ?? vllm) await fleet.flushCache();
+      return { status: vllm ? 'paused' : 'ok', message: 'Generation is paused.' };
+    });
+  }
+
+  for (const path of ['/resume', '/continue_generation', '/areal_continue_generation']) {
+    server.post(path, { config, schema: { summary: 'End a pause', response } }, async () => {
+      await fleet.setPause(v1.PauseMode.PAUSE_MODE_UNSPECIFIED);
+      return { status: path === '/resume' ? 'resumed' : 'ok', message: 'Generation goes on.' };
+    });
+  }
+}
+
+function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
+  server.post(
+    '/abort_request',
+    {
+      config,
+      schema: {
+        summary: 'End one request, or all, with the tokens so far',
+        body: z.object({ rid: z.string().optional(), abort_all: z.boolean().optional() }),
+      },
+    },
+    async ({ body }, reply) => {
+      if (body.abort_all) await fleet.abort('all');
+      else if (body.rid) await fleet.abort(spellingsOf(body.rid));
+      return reply.send();
+    },
+  );
+
+  server.post(
+    '/abort_requests',
+    {
+      config,
+      schema: {
+        summary: 'End the named requests, or all if none is named, with the tokens so far',
+        body: z.object({ request_ids: z.array(z.string()).default([]) }),
+        response: { 200: z.object({ status: z.literal('aborted'), aborted: z.int() }) },
+      },
+    },
+    async ({ body: { request_ids } }) => {
+      const aborted = await fleet.abort(request_ids.length > 0 ? request_ids.flatMap(spellingsOf) : 'all');
+      return { status: 'aborted', aborted } as const;
+    },
+  );
+
+  const summary = 'Forget every cached prefix';
+  server.route({
+    method: ['GET', 'POST'],
+    url: '/flush_cache',
+    config,
+    schema: { summary },
+    handler: () => fleet.flushCache().then(() => 'Cache flushed.\n'),
+  });
+  server.post(
+    '/reset_prefix_cache',
+    { config, schema: { summary, response: { 200: z.object({ success: z.boolean() }) } } },
+    () => fleet.flushCache().then(() => ({ success: true })),
+  );
+}

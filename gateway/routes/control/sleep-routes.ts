@@ -1,0 +1,43 @@
+// Sleep and wake in vLLM's and SGLang's spellings, for a trainer that shares the workers' devices.
+import { z } from 'zod';
+import type { Fleet } from '../../fleet/fleet.js';
+import type { HttpServer } from '../http/server.js';
+
+const config = { access: 'admin' } as const;
+const response = { 200: z.object({ status: z.literal('ok'), message: z.string() }) };
+
+const tag = z.enum(['weights', 'kv_cache', 'cuda_graph', 'scheduling']);
+const tags = z.preprocess((given) => (typeof given === 'string' ? [given] : given), z.array(tag)).nullish();
+const body = z.object({ tags });
+
+/**
+ * Trainers wake the weights, update them while they still hold their own memory, and only then wake the cache. Ours can
+ * be updated asleep, so the whole pool follows the cache. vLLM's lightest sleep is ended by `scheduling`.
+ */
+function concernsCache(given: z.infer<typeof tags>): boolean {
+  return !given?.length || given.includes('kv_cache') || given.includes('scheduling');
+}
+
+const done = (message: string) => ({ status: 'ok', message }) as const;
+const unchanged = done('Nothing has changed: the pool sleeps and wakes as a whole, with the tag kv_cache.');
+
+export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
+  for (const path of ['/sleep', '/release_memory_occupation']) {
+    const querystring = z.object({ mode: z.enum(['abort', 'wait', 'keep']).optional() });
+    const schema = { summary: "Give the workers' device memory back", querystring, body, response };
+    server.post(path, { config, schema }, async ({ query, body }) => {
+      if (!concernsCache(body.tags)) return unchanged;
+      await fleet.sleep(query.mode === 'abort');
+      return done('The pool is asleep.');
+    });
+  }
+
+  for (const path of ['/wake_up', '/resume_memory_occupation']) {
+    const schema = { summary: 'End a sleep', querystring: z.object({ tags }), body, response };
+    server.post(path, { config, schema }, async ({ query, body }) => {
+      if (!concernsCache(query.tags ?? body.tags)) return unchanged;
+      await fleet.wake();
+      return done('The pool is awake.');
+    });
+  }
+}

@@ -1,0 +1,32 @@
+import { chatReply } from '../../formats/reply-schemas.js';
+import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
+import { deliver } from '../../http/delivery.js';
+import type { HttpServer } from '../../http/server.js';
+import { sessionOf, withSessionUrl } from '../../sessions/session-url.js';
+import type { DialectContext } from '../context.js';
+import { chatRequest, toConversation, toOutputRequest, wantedLogprobs } from './request.js';
+import { ChatView } from './view.js';
+
+export function addChatRoutes(server: HttpServer, context: DialectContext): void {
+  const schema = { summary: "Write a conversation's next message", body: chatRequest, response: { 200: chatReply } };
+  for (const url of withSessionUrl('/v1/chat/completions')) {
+    server.post(url, { schema }, async (request, reply) => {
+      const { body, document } = request;
+      const model = await context.model();
+      const name = model.resolveName(body.model);
+      const exchange = await context.conversations.answer(callerOf(reply, body), model, {
+        dialect: 'chat',
+        id: secretIdOf(request),
+        requestId: requestIdOf(request, body),
+        conversation: toConversation(body, document),
+        session: sessionOf(request, body),
+        fields: body,
+        output: toOutputRequest(body, document),
+        n: body.n ?? 1,
+        logprobs: wantedLogprobs(body),
+      });
+      const view = new ChatView(exchange, body, { model: name, spellings: context.spellings });
+      return deliver(reply, exchange, view, context.stallMs);
+    });
+  }
+}

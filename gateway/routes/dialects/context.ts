@@ -1,0 +1,17 @@
+import type { Conversations } from '../../conversations/conversations.js';
+import type { Model } from '../../generation/model.js';
+import type { Pipeline } from '../../generation/pipeline.js';
+import type { Spelling } from '../formats/token-fields.js';
+
+/** What the dialects' routes are given. Prompts go to the `pipeline`, and messages to `conversations`. */
+export interface DialectContext {
+  /** Waits, for a bounded time, until a worker has described it. */
+  model(): Promise<Model>;
+  pipeline: Pipeline;
+  conversations: Conversations;
+  spellings: readonly Spelling[];
+  /** How long a client may leave its reply unread. */
+  stallMs: number;
+  /** Whether /generate streams deltas. By default each chunk holds all so far, as SGLang's does. */
+  incrementalGenerate: boolean;
+}

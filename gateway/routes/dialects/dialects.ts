@@ -1,0 +1,6 @@
+// Every dialect. Each export adds one folder's routes to the server.
+export { addChatRoutes } from './chat/routes.js';
+export { addCompletionRoutes } from './completions/routes.js';
+export { addResponseRoutes } from './responses/routes.js';
+export { addSglangRoutes } from './sglang/routes.js';
+export { addVllmRoutes } from './vllm/routes.js';

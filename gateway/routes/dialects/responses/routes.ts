@@ -1,0 +1,90 @@
+import type { FastifyReply, FastifyRequest } from 'fastify';
+import { z } from 'zod';
+import { invalid } from '../../../ground/errors.js';
+import { templateOptions } from '../../formats/message-fields.js';
+import { responseReply } from '../../formats/reply-schemas.js';
+import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
+import { deliver } from '../../http/delivery.js';
+import type { HttpServer } from '../../http/server.js';
+import { sessionOf, withSessionUrl } from '../../sessions/session-url.js';
+import type { DialectContext } from '../context.js';
+import { resolveItems, toMessages } from './items.js';
+import {
+  echoedFields,
+  type ResponseRequest,
+  responseRequest,
+  toOutputRequest,
+  toTools,
+  wantedLogprobs,
+} from './request.js';
+import { ResponseView } from './view.js';
+
+export function addResponseRoutes(server: HttpServer, context: DialectContext): void {
+  const stored = context.conversations.responses;
+  const response = { 200: responseReply };
+  for (const url of withSessionUrl('/v1/responses')) {
+    const params = z.object(url.includes(':') ? { session: z.string() } : {}).extend({ id: z.string() });
+    server.post(url, { schema: { summary: 'Create a response', body: responseRequest, response } }, (request, reply) =>
+      createResponse(context, request, reply),
+    );
+    server.get(`${url}/:id`, { schema: { summary: 'Get a stored response', params, response } }, ({ params: { id } }) =>
+      stored.get(id),
+    );
+    server.delete(
+      `${url}/:id`,
+      { schema: { summary: 'Delete a stored response', params } },
+      async ({ params: { id } }) => {
+        await stored.delete(id);
+        return { id, object: 'response', deleted: true };
+      },
+    );
+  }
+}
+
+async function createResponse(
+  context: DialectContext,
+  request: FastifyRequest<{ Body: ResponseRequest }>,
+  reply: FastifyReply,
+): Promise<unknown> {
+  const { body, document } = request;
+  const { conversations } = context;
+  const model = await context.model();
+  const name = model.resolveName(body.model);
+  const session = sessionOf(request, body);
+  const history = body.previous_response_id
+    ? await conversations.responses.history(body.previous_response_id)
+    : undefined;
+
+  const added =
+    typeof body.input === 'string'
+      ? [{ role: 'user', content: body.input }]
+      : toMessages(await resolveItems(body.input, conversations.responses));
+  const instructions = body.instructions ? [{ role: 'system', content: body.instructions }] : [];
+  const messages = [...(history?.messages ?? []), ...added];
+  const conversation = {
+    messages: [...instructions, ...messages],
+    tools: toTools(body, document),
+    ...templateOptions(body, document),
+  };
+  if (conversation.messages.length === 0) throw invalid('input', 'has no message');
+
+  const options = { model: name, echoed: echoedFields(body, conversation.tools) };
+  const exchange = await conversations.answer(callerOf(reply, body), model, {
+    dialect: 'responses',
+    id: secretIdOf(request),
+    requestId: requestIdOf(request, body),
+    conversation,
+    session,
+    fields: body,
+    output: toOutputRequest(body, document),
+    n: 1,
+    logprobs: wantedLogprobs(body),
+    response: {
+      store: body.store,
+      previous: history,
+      messages,
+      format: (finished, store) => new ResponseView(finished, { ...body, store, stream: false }, options).fold(),
+    },
+  });
+  return deliver(reply, exchange, new ResponseView(exchange, body, options), context.stallMs);
+}

@@ -1,0 +1,136 @@
+// SGLang's token-level route.
+
+import { z } from 'zod';
+import { type Delta, textOf, wholeDelta } from '../../../generation/cursor.js';
+import { checkSharedSettings, resolvePrompts } from '../../../generation/pipeline.js';
+import {
+  choicesField,
+  countField,
+  isTokenIds,
+  nameField,
+  samplingFields,
+  seedField,
+  tokenIdsField,
+  topLogprobsField,
+} from '../../../generation/settings/fields.js';
+import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
+import type { TokenRecord } from '../../../generation/token-record.js';
+import { ApiError, invalid } from '../../../ground/errors.js';
+import { limits } from '../../../ground/limits.js';
+import { unsupported } from '../../../ground/validation.js';
+import { metaInfo } from '../../formats/meta-info.js';
+import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
+import { deliver, wholeChoices } from '../../http/delivery.js';
+import { frame } from '../../http/event-stream.js';
+import type { HttpServer } from '../../http/server.js';
+import type { DialectContext } from '../context.js';
+
+/** One value for the whole batch, or one for each prompt. */
+const perPrompt = <Item extends z.ZodType>(item: Item) =>
+  z.union([item, z.array(item).min(1).max(limits.prompts)]).optional();
+
+const samplingParams = z.object({
+  max_new_tokens: countField.optional(),
+  min_new_tokens: countField.optional(),
+  sampling_seed: seedField.optional(),
+  n: choicesField.optional(),
+  ...samplingFields,
+  prompt_logprobs: z.never('use return_logprob and logprob_start_len on this route').optional(),
+  ...structuredOutputFields,
+});
+
+const generateRequest = z.object({
+  ...requestFields,
+  text: perPrompt(z.string()),
+  input_ids: perPrompt(tokenIdsField),
+  sampling_params: perPrompt(samplingParams),
+  rid: perPrompt(nameField),
+  return_logprob: perPrompt(z.boolean()),
+  logprob_start_len: perPrompt(z.int().min(-1)),
+  top_logprobs_num: perPrompt(topLogprobsField),
+  return_text_in_logprobs: z.boolean().optional(),
+  return_prompt_token_ids: z.boolean().optional(),
+  priority: samplingFields.priority,
+  cache_salt: samplingFields.cache_salt,
+  extra_key: samplingFields.cache_salt,
+  audio_data: unsupported(),
+  custom_logit_processor: unsupported(),
+  image_data: unsupported(),
+  input_embeds: unsupported(),
+  lora_path: unsupported(),
+  return_hidden_states: unsupported(),
+  return_routed_experts: unsupported(),
+  return_sampling_mask: unsupported(),
+  token_ids_logprob: unsupported(),
+  video_data: unsupported(),
+});
+
+const defaultBudget = 128;
+
+export function addSglangRoutes(server: HttpServer, context: DialectContext): void {
+  const schema = { summary: "SGLang's token-level generation", body: generateRequest };
+  server.post('/generate', { schema }, async ({ body, document }, reply) => {
+    const model = await context.model();
+    const param = body.input_ids ? 'input_ids' : 'text';
+    const input = body[param];
+    if (input === undefined || (body.input_ids && body.text !== undefined)) {
+      throw new ApiError('invalid', 'Send exactly one of text and input_ids');
+    }
+    const single = typeof input === 'string' || isTokenIds(input);
+    const given = single ? [input] : input;
+    const pick = <Value>(name: string, value: Value | Value[], index: number): Value => {
+      if (!Array.isArray(value)) return value;
+      if (value.length !== given.length) throw invalid(name, `has ${value.length} items for ${given.length} prompts`);
+      return value[index] as Value;
+    };
+
+    if (!Array.isArray(body.sampling_params)) checkSharedSettings(body.sampling_params ?? {}, given.length);
+    const batch = await Promise.all(given.map((prompt) => model.encodePrompt(prompt, param)));
+    const prompts = batch.flatMap((ids, index) => {
+      const params = pick('sampling_params', body.sampling_params, index) ?? {};
+      const path = Array.isArray(body.sampling_params) ? ['sampling_params', index] : ['sampling_params'];
+      const logprobs = pick('return_logprob', body.return_logprob, index)
+        ? (pick('top_logprobs_num', body.top_logprobs_num, index) ?? 0)
+        : undefined;
+      const scoresAfter = pick('logprob_start_len', body.logprob_start_len, index) ?? -1;
+      const fields = {
+        priority: body.priority,
+        cache_salt: body.cache_salt ?? body.extra_key,
+        ...params,
+        max_tokens: params.max_new_tokens ?? params.max_tokens,
+        min_tokens: params.min_new_tokens ?? params.min_tokens,
+        seed: params.sampling_seed ?? params.seed,
+      };
+      // Here alone null differs from absent: SGLang reads it as "to the context's end".
+      const unbounded = document.at([...path, 'max_new_tokens']) === null;
+      return resolvePrompts(model, [ids], fields, {
+        requestId: requestIdOf(reply.request, { ...body, rid: pick('rid', body.rid, index) }),
+        defaults: unbounded ? {} : { max_tokens: defaultBudget },
+        n: params.n,
+        // Prompts that share a seed are still different samples.
+        firstChoice: Array.isArray(body.sampling_params) ? 0 : index * (params.n ?? 1),
+        logprobs,
+        scoring: logprobs !== undefined && scoresAfter >= 0 ? { from: scoresAfter + 1, top: logprobs } : undefined,
+        grammar: requestedGrammar(params, document, path),
+      });
+    });
+
+    const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
+    const many = !single || generation.records.length > 1;
+    const result = (delta: Delta, index?: number) => ({
+      text: textOf(delta),
+      output_ids: delta.record.ids.slice(delta.start, delta.end),
+      prompt_token_ids: body.return_prompt_token_ids && delta.start === 0 ? delta.record.prompt.ids : undefined,
+      meta_info: metaInfo(delta, body.return_text_in_logprobs ? model.tokenizer.vocabulary : undefined),
+      index,
+    });
+    const view = {
+      whole: () => (many ? wholeChoices(generation, result) : result(wholeDelta(generation.records[0] as TokenRecord))),
+      frames: (delta: Delta) =>
+        frame(
+          result(context.incrementalGenerate ? delta : { ...delta, start: 0 }, many ? delta.record.index : undefined),
+        ),
+    };
+    return deliver(reply, { generation }, view, context.stallMs);
+  });
+}

@@ -1,0 +1,106 @@
+// vLLM's token-level route.
+
+import { z } from 'zod';
+import type { Delta } from '../../../generation/cursor.js';
+import { resolvePrompts } from '../../../generation/pipeline.js';
+import type { PromptRecord } from '../../../generation/prompt-record.js';
+import { choicesField, samplingFields, tokenIdsField, topLogprobsField } from '../../../generation/settings/fields.js';
+import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
+import { LazyList } from '../../../ground/json/stringify.js';
+import { unsupported } from '../../../ground/validation.js';
+import { streamOptionsField, usageOf } from '../../formats/envelope.js';
+import { LogprobsFormat, pairsOf } from '../../formats/logprobs.js';
+import { stopFields } from '../../formats/token-fields.js';
+import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
+import { deliver, wholeChoices } from '../../http/delivery.js';
+import { frame } from '../../http/event-stream.js';
+import type { HttpServer } from '../../http/server.js';
+import type { DialectContext } from '../context.js';
+
+const generateRequest = z.object({
+  token_ids: tokenIdsField,
+  sampling_params: z
+    .object({
+      n: choicesField.optional(),
+      logprobs: topLogprobsField.optional(),
+      return_token_ids: z.boolean().optional(),
+      ...samplingFields,
+      ...structuredOutputFields,
+    })
+    .default({}),
+  stream_options: streamOptionsField,
+  return_token_ids: z.boolean().optional(),
+  priority: samplingFields.priority,
+  cache_salt: samplingFields.cache_salt,
+  features: unsupported(),
+  kv_transfer_params: unsupported(),
+  ...requestFields,
+});
+
+export function addVllmRoutes(server: HttpServer, context: DialectContext): void {
+  const schema = { summary: "vLLM's token-level generation", body: generateRequest };
+  server.post('/inference/v1/generate', { schema }, async ({ body, document }, reply) => {
+    const model = await context.model();
+    const params = { priority: body.priority, cache_salt: body.cache_salt, ...body.sampling_params };
+    const head = {
+      request_id: requestIdOf(reply.request, body),
+      model: model.resolveName(body.model),
+      created: Math.floor(Date.now() / 1000),
+    };
+    const prompts = resolvePrompts(model, [await model.encodePrompt(body.token_ids, 'token_ids')], params, {
+      requestId: head.request_id,
+      defaults: {},
+      n: params.n,
+      logprobs: params.logprobs,
+      grammar: requestedGrammar(params, document, ['sampling_params']),
+    });
+
+    const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
+    const input = generation.inputs[0] as PromptRecord;
+    const choice = (delta: Delta) => ({
+      index: delta.record.index,
+      token_ids: delta.record.ids.slice(delta.start, delta.end),
+      logprobs: params.logprobs === undefined ? null : { content: entries(delta) },
+      finish_reason: delta.finish?.reason ?? null,
+      stop_reason: stopFields(delta, generation)?.stop_reason,
+      weight_versions: delta.finish && delta.record.versions,
+    });
+    const aboutPrompt = () => ({
+      prompt_token_ids: body.return_token_ids || params.return_token_ids ? input.prompt.ids : undefined,
+      prompt_logprobs: new LogprobsFormat(model.tokenizer.vocabulary).prompt(input, params.prompt_logprobs),
+    });
+    let chunks = 0;
+    const view = {
+      whole: () => ({
+        ...head,
+        choices: wholeChoices(generation, choice),
+        usage: usageOf(generation),
+        ...aboutPrompt(),
+      }),
+      frames: (delta: Delta) => {
+        const usage = body.stream_options?.continuous_usage_stats ? usageOf(generation) : undefined;
+        return frame({ ...head, choices: [choice(delta)], usage, ...(chunks++ === 0 && aboutPrompt()) });
+      },
+      close: () =>
+        body.stream_options?.include_usage ? frame({ ...head, choices: [], usage: usageOf(generation) }) : '',
+    };
+    return deliver(reply, { generation }, view, context.stallMs);
+  });
+}
+
+/** Clients of older vLLM read `token`, and those of newer vLLM `token_id`. */
+function entries({ record, start, end }: Delta) {
+  const entry = (id: number, logprob: number, rank: number | null) => ({
+    token: `token_id:${id}`,
+    token_id: id,
+    logprob,
+    rank,
+  });
+  return new LazyList(record.ids.slice(start, end), (id, offset) => {
+    const top = pairsOf(record.alternatives[start + offset]).map(([other, logprob], place) =>
+      entry(other, logprob, place + 1),
+    );
+    const rank = top.find((alternative) => alternative.token_id === id)?.rank ?? null;
+    return { ...entry(id, record.logprobs[start + offset] as number, rank), top_logprobs: top };
+  });
+}

@@ -1,0 +1,48 @@
+// The parts of a conversation that every route with messages spells alike.
+import { z } from 'zod';
+import { invalid } from '../../ground/errors.js';
+import type { JsonDocument } from '../../ground/json/document.js';
+import { unsupported } from '../../ground/validation.js';
+import type { Conversation } from '../../resources/text/conversation.js';
+
+export const functionType = z.literal('function', 'only function tools are supported');
+
+/** The template's options, as every route that takes messages spells them. */
+export const templateFields = {
+  chat_template_kwargs: z.record(z.string(), z.unknown()).optional(),
+  add_generation_prompt: z.boolean().optional(),
+  continue_final_message: z.boolean().optional(),
+  add_special_tokens: z.boolean().optional(),
+  reasoning_effort: z.string().optional(),
+  reasoning: z.object({ effort: z.string().nullish() }).optional(),
+  chat_template: unsupported(),
+  documents: unsupported(),
+};
+
+export function templateOptions(
+  fields: z.infer<z.ZodObject<typeof templateFields>>,
+  document: JsonDocument,
+): Omit<Conversation, 'messages' | 'tools'> {
+  if (fields.continue_final_message && fields.add_generation_prompt) {
+    throw invalid('continue_final_message', 'cannot be combined with add_generation_prompt');
+  }
+  return {
+    variables: fields.chat_template_kwargs && document.source(['chat_template_kwargs']),
+    reasoningEffort: fields.reasoning_effort ?? fields.reasoning?.effort ?? undefined,
+    ending: fields.continue_final_message ? 'continue' : fields.add_generation_prompt === false ? 'none' : 'generate',
+  };
+}
+
+const textPart = z.object({
+  type: z.enum(['text', 'input_text', 'output_text', 'refusal'], {
+    error: (issue) => `${String(issue.input)} content is not supported, only text`,
+  }),
+  text: z.string().optional(),
+  refusal: z.string().nullish(),
+});
+
+export const contentField = z.union([z.string(), z.array(textPart)], 'expected a string or a list of text parts');
+
+export function joinContent(content: z.infer<typeof contentField> | null | undefined): string {
+  return Array.isArray(content) ? content.map((part) => part.text ?? part.refusal ?? '').join('\n') : (content ?? '');
+}

@@ -1,0 +1,43 @@
+import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
+import type { Delta } from '../../generation/cursor.js';
+import type { Alternatives } from '../../generation/prompt-record.js';
+import { pairsOf } from './logprobs.js';
+
+/** SGLang's `meta_info`. Its lists cover the delta, and its counts all so far. With a vocabulary, tuples hold text. */
+export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Vocabulary) {
+  const { prompt, input } = record;
+  const tuple = (id: number, logprob: number | null) => [logprob, id, vocabulary?.token(id).text ?? null];
+  const tuples = (top: Alternatives | undefined) => pairsOf(top).map((pair) => tuple(...pair));
+  const info = {
+    id: prompt.requestId,
+    finish_reason: finish
+      ? {
+          stop: { type: 'stop', matched: finish.matched },
+          length: { type: 'length', length: end },
+          abort: { type: 'abort', message: 'Aborted' },
+        }[finish.reason]
+      : null,
+    prompt_tokens: prompt.ids.length,
+    completion_tokens: end,
+    cached_tokens: input.cachedTokens,
+    weight_version: record.weightVersion,
+    weight_versions: record.versions,
+  };
+  if (prompt.logprobs === undefined) return info;
+
+  // The list starts with the token before the first scored one, which has no logprob.
+  const scores = start === 0 ? input.scores : undefined;
+  const scoredIds = scores && prompt.scoring ? prompt.ids.slice(prompt.scoring.from - 1) : [];
+  return {
+    ...info,
+    input_token_logprobs: scoredIds.map((id, index) => tuple(id, scores?.[index - 1]?.logprob ?? null)),
+    output_token_logprobs: record.ids
+      .slice(start, end)
+      .map((id, index) => tuple(id, record.logprobs[start + index] as number)),
+    output_token_logprobs_length: end,
+    ...(prompt.logprobs > 0 && {
+      input_top_logprobs: scoredIds.map((_, index) => (index > 0 ? tuples(scores?.[index - 1]?.top) : null)),
+      output_top_logprobs: record.alternatives.slice(start, end).map(tuples),
+    }),
+  };
+}

@@ -1,0 +1,110 @@
+import type { IncomingMessage, Server, ServerResponse } from 'node:http';
+import fastify, { type FastifyBaseLogger, type FastifyError, type FastifyInstance, type FastifyReply } from 'fastify';
+import type { ZodTypeProvider } from 'fastify-type-provider-zod';
+import type { z } from 'zod';
+import { ApiError } from '../../ground/errors.js';
+import { JsonDocument } from '../../ground/json/document.js';
+import { stringifyJson } from '../../ground/json/stringify.js';
+import { limits } from '../../ground/limits.js';
+import { randomId } from '../../ground/random-id.js';
+import { ignoredFields, validate } from '../../ground/validation.js';
+
+/** The fastify instance that routes are added to. A route's zod schemas validate it, type it and document it. */
+export type HttpServer = FastifyInstance<Server, IncomingMessage, ServerResponse, FastifyBaseLogger, ZodTypeProvider>;
+
+declare module 'fastify' {
+  interface FastifyContextConfig {
+    /** Which key a route needs: none, an API key (the default), or the admin key. */
+    access?: 'open' | 'api' | 'admin';
+  }
+  interface FastifyRequest {
+    /** The body as the client wrote it. */
+    document: JsonDocument;
+  }
+}
+
+export interface ServerOptions {
+  /** In seconds. It must exceed the load balancer's, or that one sends requests into closing sockets. */
+  keepAliveTimeout: number;
+}
+
+const utf8 = new TextDecoder('utf-8', { fatal: true });
+
+export function createServer(options: ServerOptions, logger: FastifyBaseLogger): HttpServer {
+  const server = fastify({
+    loggerInstance: logger,
+    logController: new fastify.LogController({ disableRequestLogging: true, requestIdLogLabel: 'requestId' }),
+    genReqId: (request) => String(request.headers['x-request-id'] || randomId()).slice(0, limits.nameCharacters),
+    bodyLimit: limits.bodyBytes,
+    keepAliveTimeout: options.keepAliveTimeout * 1000,
+    return503OnClosing: false,
+    routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 4096 },
+    frameworkErrors: (error, _request, reply) => sendError(reply, error),
+  }).withTypeProvider<ZodTypeProvider>();
+
+  // Every body is JSON, whatever its content type says: `curl -d` calls it a form.
+  server.removeAllContentTypeParsers();
+  server.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
+  server.decorateRequest('document');
+  server.addHook('onRequest', async (request, reply) => {
+    reply.header('x-request-id', request.id);
+  });
+  server.addHook('preValidation', async (request) => {
+    if (!request.routeOptions.schema?.body) return;
+    request.document = new JsonDocument(decodeBody(request.body) || '{}', 'The request body');
+    request.body = request.document.value;
+  });
+  server.setValidatorCompiler<z.ZodType>(({ schema }) => (input) => {
+    try {
+      return { value: validate(schema, input) };
+    } catch (error) {
+      return { error: error as Error };
+    }
+  });
+  server.addHook('preHandler', async (request, reply) => {
+    const ignored = ignoredFields(request.document?.value, request.body);
+    if (ignored.length > 0) reply.header('x-ignored-fields', headerList(ignored));
+  });
+
+  server.setSerializerCompiler(() => stringifyJson);
+  server.setReplySerializer(stringifyJson);
+  server.setErrorHandler((error, _request, reply) => sendError(reply, error));
+  server.setNotFoundHandler((request) => {
+    throw new ApiError('notFound', `There is no route ${request.method} ${request.url.split('?')[0]}`);
+  });
+  return server;
+}
+
+/** What the client is told of an error. One that was not meant for it is logged instead. */
+export function toApiError(error: unknown, log: FastifyBaseLogger): ApiError {
+  if (error instanceof ApiError) return error;
+  const { statusCode = 500, message } = error as FastifyError;
+  if (statusCode === 413) return new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
+  if (statusCode < 500) return new ApiError('invalid', message);
+  log.error({ err: error }, 'request failed');
+  return new ApiError('internal', 'Internal server error');
+}
+
+function sendError(reply: FastifyReply, cause: unknown): void {
+  const error = toApiError(cause, reply.log);
+  if (error.kind === 'overloaded' || error.kind === 'unavailable') reply.header('retry-after', '1');
+  // Fastify writes its own `code` onto an error that a validator returns.
+  const code = error.code === 'FST_ERR_VALIDATION' ? null : error.code;
+  reply.code(error.status).send({ error: { ...error.body.error, code } });
+}
+
+function decodeBody(body: unknown): string {
+  try {
+    return utf8.decode(body as Buffer | undefined);
+  } catch {
+    throw new ApiError('invalid', 'The request body is not UTF-8');
+  }
+}
+
+/** Names are the client's own text, so they are escaped and bounded. */
+function headerList(names: string[]): string {
+  return names
+    .slice(0, 32)
+    .map((name) => encodeURIComponent(name.slice(0, 64).toWellFormed()).slice(0, 96))
+    .join(', ');
+}

@@ -1,0 +1,166 @@
+// What trainers ask an engine, or SGLang's router, about itself. To them the whole pool is one engine at our address.
+import { hostname, networkInterfaces } from 'node:os';
+import type { FastifyRequest } from 'fastify';
+import { z } from 'zod';
+import { v1 } from '../../../proto/contract.js';
+import type { Fleet, Survey } from '../../fleet/fleet.js';
+import type { Model } from '../../generation/model.js';
+import { invalid } from '../../ground/errors.js';
+import type { Pool } from '../../resources/pool/pool.js';
+import type { Worker } from '../../resources/pool/roster.js';
+import type { HttpServer } from '../http/server.js';
+
+export interface InformationDeps {
+  fleet: Fleet;
+  pool: Pool;
+  model(): Promise<Model>;
+}
+
+const total = (workers: Worker[], field: 'running' | 'queued' | 'slots') =>
+  workers.reduce((sum, { status }) => sum + status[field], 0);
+
+/** Under SGLang's names, where it has them. Workers that cannot see their engine's cache add nothing. */
+function cacheLoad(statuses: (v1.WorkerStatus | undefined)[]) {
+  const sum = (field: 'usedTokens' | 'capacityTokens' | 'preemptions') =>
+    statuses.reduce((count, status) => count + (status?.cache?.[field] ?? 0), 0);
+  return {
+    num_used_tokens: sum('usedTokens'),
+    max_total_num_tokens: sum('capacityTokens'),
+    token_usage: sum('usedTokens') / (sum('capacityTokens') || 1),
+    num_preemptions: sum('preemptions'),
+  };
+}
+
+const identity = ({ description, names }: Model, { weightVersion }: v1.FleetState) => ({
+  model_path: description.model,
+  tokenizer_path: description.model,
+  served_model_name: names[0],
+  weight_version: weightVersion,
+});
+
+const pauseName = ({ pause }: v1.FleetState) =>
+  pause ? (v1.PauseMode[pause] ?? 'unknown').replace('PAUSE_MODE_', '').toLowerCase() : null;
+
+/** This gateway as the caller reaches it. It is only ever told to that same caller, so its headers can be believed. */
+function ownUrl({ headers, protocol, host }: FastifyRequest): string {
+  const forwarded = (name: string) => headers[`x-forwarded-${name}`]?.toString().split(',')[0];
+  return `${forwarded('proto') ?? protocol}://${forwarded('host') ?? host}`;
+}
+
+function isOwnUrl(text: string, request: FastifyRequest): boolean {
+  const url = URL.parse(text.includes('://') ? text : `http://${text}`);
+  if (!url) return false;
+  if (url.host === URL.parse(ownUrl(request))?.host) return true;
+  const addresses = Object.values(networkInterfaces()).flatMap((list = []) => list.map(({ address }) => address));
+  const isLocal = ['localhost', hostname().toLowerCase(), ...addresses].includes(url.hostname.replace(/^\[|\]$/g, ''));
+  return isLocal && Number(url.port || 80) === request.socket.localPort;
+}
+
+export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: InformationDeps): void {
+  /** Waits for the first worker, since until then the gateway may not know the fleet's state. */
+  const report = (paths: string[], summary: string, answer: (survey: Survey, model: Model) => object) => {
+    const handler = async () => {
+      const loaded = await model();
+      return answer(await fleet.survey(), loaded);
+    };
+    for (const path of paths) server.get(path, { schema: { summary } }, handler);
+  };
+
+  report(['/is_paused'], 'Whether the pool is paused', ({ state }) => ({ is_paused: Boolean(state.pause) }));
+
+  report(['/is_sleeping'], 'Whether the pool is asleep', ({ state }) => ({ is_sleeping: state.asleep }));
+
+  report(['/get_weight_version'], 'The label of the serving weights', ({ state }) => ({
+    weight_version: state.weightVersion,
+  }));
+
+  report(['/get_world_size'], 'The number of workers', ({ workers }) => ({ world_size: workers.length }));
+
+  report(['/model_info', '/get_model_info'], 'The model and its weight version', ({ state }, model) => ({
+    ...identity(model, state),
+    model_type: model.description.modelType,
+    architectures: model.description.architectures,
+    is_generation: true,
+    load_format: 'safetensors',
+    preferred_sampling_params: null,
+    has_image_understanding: false,
+    has_audio_understanding: false,
+  }));
+
+  report(
+    ['/server_info', '/get_server_info'],
+    "The pool as SGLang's launch arguments",
+    ({ state, workers }, model) => ({
+      ...identity(model, state),
+      context_length: model.description.maxModelLen,
+      max_running_requests: total(workers, 'slots'),
+      tp_size: 1,
+      pp_size: 1,
+      ep_size: 1,
+      dp_size: workers.length,
+      disaggregation_mode: 'null',
+      enable_memory_saver: false,
+    }),
+  );
+
+  report(['/v1/loads'], "The whole pool's sequences and KV cache", ({ workers }) => ({
+    loads: [
+      {
+        dp_rank: 0,
+        num_running_reqs: total(workers, 'running'),
+        num_waiting_reqs: total(workers, 'queued') + pool.heldSequences,
+        max_running_requests: total(workers, 'slots'),
+        ...cacheLoad(workers.map(({ status }) => status)),
+      },
+    ],
+  }));
+
+  server.get('/workers', { schema: { summary: "Each worker's condition, load and version" } }, async (request) => {
+    const { state, workers } = await fleet.survey();
+    const modelName = workers.length > 0 ? (await model()).names[0] : null;
+    const listed = [...pool.roster.members.values()].map((member) => {
+      const status = workers.find(({ address }) => address === member.address)?.status;
+      const condition = pool.roster.conditionOf(member);
+      const { running = 0, queued = 0, slots = 0 } = status ?? {};
+      return {
+        id: status?.instance ?? member.address,
+        // Trainers send their abort call to this URL.
+        url: ownUrl(request),
+        address: member.address,
+        model_id: modelName,
+        worker_type: 'regular',
+        is_healthy: condition === 'serving',
+        condition,
+        problem: member.problem ?? null,
+        device: status?.device ?? null,
+        weight_version: status?.state?.weightVersion ?? null,
+        slots,
+        running,
+        queued,
+        load: running + queued,
+        ...cacheLoad([status]),
+      };
+    });
+    const stats = { prefill_count: 0, decode_count: 0, regular_count: listed.length };
+    return {
+      workers: listed,
+      total: listed.length,
+      stats,
+      weight_version: state.weightVersion,
+      pause: pauseName(state),
+      asleep: state.asleep,
+    };
+  });
+
+  const summary = "Accept a trainer's registration of this gateway as its own worker";
+  server.post('/workers', { schema: { summary, body: z.object({ url: z.string() }) } }, async (request, reply) => {
+    const { url } = request.body;
+    if (!isOwnUrl(url, request)) {
+      throw invalid(
+        'url',
+        `only this gateway's own address, ${ownUrl(request)}, is accepted. Workers join by --worker`,
+      );
+    }
+    return reply.code(202).send({ status: 'accepted', worker_id: 'tokenwire', url, location: '/workers' });
+  });
+}

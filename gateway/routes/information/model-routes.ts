@@ -1,0 +1,105 @@
+// The routes that describe the model, and turn text into IDs and back. Replies have both vLLM's and SGLang's fields.
+
+import { z } from 'zod';
+import { textPerToken } from '../../generation/detokenizer.js';
+import type { Model } from '../../generation/model.js';
+import { isTokenIds, tokenIdsField } from '../../generation/settings/fields.js';
+import { ApiError } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
+import { conversationRequest, toConversation } from '../dialects/chat/request.js';
+import type { HttpServer } from '../http/server.js';
+import { withSessionUrl } from '../sessions/session-url.js';
+
+const common = { model: z.string().optional(), return_token_strs: z.boolean().optional() };
+
+const tokenizeRequest = conversationRequest.partial().extend({
+  prompt: z.union([z.string(), z.array(z.string()).max(limits.prompts)], 'expected text or a list of texts').optional(),
+  ...common,
+});
+
+const detokenizeRequest = z.object({
+  tokens: z.union([tokenIdsField, z.array(tokenIdsField).max(limits.prompts)], 'expected token IDs or lists of them'),
+  skip_special_tokens: z.boolean().optional(),
+  ...common,
+});
+
+export function addModelRoutes(server: HttpServer, context: { model(): Promise<Model> }): void {
+  const created = Math.floor(Date.now() / 1000);
+  const card = async (requested: string) => {
+    const model = await context.model();
+    const { model: root, maxModelLen } = model.description;
+    return {
+      id: model.resolveName(requested),
+      object: 'model',
+      created,
+      owned_by: 'tokenwire',
+      root,
+      max_model_len: maxModelLen,
+    };
+  };
+  for (const url of withSessionUrl('/v1/models')) {
+    server.get(url, { schema: { summary: 'List the names of the model' } }, async () => {
+      return { object: 'list', data: await Promise.all((await context.model()).names.map(card)) };
+    });
+  }
+  server.get<{ Params: { '*': string } }>('/v1/models/*', { schema: { summary: 'Describe the model' } }, ({ params }) =>
+    card(params['*']),
+  );
+
+  server.get(
+    '/tokenizer_info',
+    { schema: { summary: "The tokenizer's configuration and chat template" } },
+    async () => {
+      const { tokenizerConfig, template } = await context.model();
+      return {
+        tokenizer_class: 'PreTrainedTokenizerFast',
+        ...tokenizerConfig,
+        chat_template: template.source(false) || null,
+      };
+    },
+  );
+
+  for (const prefix of ['', '/v1']) {
+    const tokenize = { summary: 'Tokenize a prompt or messages', body: tokenizeRequest };
+    server.post(`${prefix}/tokenize`, { schema: tokenize }, async ({ body, document }) => {
+      const model = await context.model();
+      model.resolveName(body.model);
+      const { prompt, messages, add_special_tokens: addSpecial } = body;
+      if ((prompt === undefined) === (messages === undefined))
+        throw new ApiError('invalid', 'Send exactly one of prompt and messages');
+      const lists = messages
+        ? [await model.encodeConversation(toConversation({ ...body, messages }, document), addSpecial)]
+        : await Promise.all([prompt ?? []].flat().map((text) => model.encodePrompt(text, 'prompt', addSpecial)));
+      const shaped = <Item>(items: Item[]) => (Array.isArray(prompt) ? items : items[0]);
+      return {
+        tokens: shaped(lists),
+        count: shaped(lists.map((ids) => ids.length)),
+        max_model_len: model.description.maxModelLen,
+        token_strs: body.return_token_strs
+          ? shaped(lists.map((ids) => ids.map((id) => model.tokenizer.piece(id))))
+          : null,
+      };
+    });
+
+    const detokenize = { summary: 'Turn token IDs into text', body: detokenizeRequest };
+    server.post(`${prefix}/detokenize`, { schema: detokenize }, async ({ body }) => {
+      const model = await context.model();
+      model.resolveName(body.model);
+      const { tokenizer } = model;
+      const lists = (isTokenIds(body.tokens) ? [body.tokens] : body.tokens).map((ids) =>
+        tokenizer.check(ids, 'tokens'),
+      );
+      const shaped = <Item>(items: Item[]) => (isTokenIds(body.tokens) ? items[0] : items);
+      const decode = async (usuallySkips: boolean) =>
+        shaped(await Promise.all(lists.map((ids) => tokenizer.decode(ids, body.skip_special_tokens ?? usuallySkips))));
+      return {
+        // By default vLLM keeps special tokens and SGLang skips them.
+        prompt: await decode(false),
+        text: await decode(true),
+        token_strs: body.return_token_strs
+          ? shaped(lists.map((ids) => textPerToken(ids.map((id) => tokenizer.vocabulary.token(id)))))
+          : undefined,
+      };
+    });
+  }
+}

@@ -1,0 +1,25 @@
+import type { Registry } from 'prom-client';
+import { ApiError } from '../../ground/errors.js';
+import type { HttpServer } from '../http/server.js';
+
+export interface GatewayStatus {
+  draining(): boolean;
+  /** Whether a request would be served. */
+  serving(): boolean;
+}
+
+export function addStatusRoutes(server: HttpServer, status: GatewayStatus, registry: Registry): void {
+  const open = (summary: string) => ({ schema: { summary }, config: { access: 'open' as const } });
+  const answer = (needsWorker: boolean) => async () => {
+    if (status.draining()) throw new ApiError('unavailable', 'The gateway is shutting down');
+    if (needsWorker && !status.serving()) throw new ApiError('unavailable', 'No worker is available');
+    return { status: 'ok' };
+  };
+  for (const url of ['/health', '/health_generate'])
+    server.get(url, open('200 once a request would be served'), answer(true));
+  server.get('/ready', open('200 unless the gateway is shutting down; a request may wait for a worker'), answer(false));
+  server.get('/metrics', open('Prometheus metrics'), async (_request, reply) =>
+    reply.type(registry.contentType).send(await registry.metrics()),
+  );
+  server.get('/openapi.json', open('This document'), async () => server.swagger());
+}

@@ -1,0 +1,41 @@
+import { readdirSync, readFileSync } from 'node:fs';
+import { extname } from 'node:path';
+import type { HttpServer } from '../http/server.js';
+
+const PAGE_FOLDER = new URL('browser/', import.meta.url);
+
+const CONTENT_TYPES: Record<string, string> = {
+  '.html': 'text/html; charset=utf-8',
+  '.css': 'text/css; charset=utf-8',
+  '.js': 'text/javascript; charset=utf-8',
+  '.svg': 'image/svg+xml',
+};
+
+/** Requiring Trusted Types, with no policy allowed, makes the browser refuse to parse any string as markup. */
+const POLICY = [
+  "default-src 'none'",
+  ...['script', 'style', 'img', 'connect'].map((kind) => `${kind}-src 'self'`),
+  "base-uri 'none'",
+  "form-action 'none'",
+  "frame-ancestors 'none'",
+  "require-trusted-types-for 'script'",
+  "trusted-types 'none'",
+].join('; ');
+
+/** Serves the page at /ui. Its files hold no data and need no key; it sends the user's key with each call it makes. */
+export function addPageRoutes(server: HttpServer): void {
+  const options = { config: { access: 'open' }, schema: { hide: true } } as const;
+  for (const name of readdirSync(PAGE_FOLDER)) {
+    const body = readFileSync(new URL(name, PAGE_FOLDER));
+    const headers = {
+      'content-type': CONTENT_TYPES[extname(name)],
+      'content-security-policy': POLICY,
+      'x-content-type-options': 'nosniff',
+      'cache-control': 'no-cache',
+    };
+    server.get(name === 'index.html' ? '/ui' : `/ui/${name}`, options, (request, reply) =>
+      // The page's addresses are relative to /ui, so that it also works under a proxy's path prefix.
+      /^\/ui\/(\?|$)/.test(request.url) ? reply.redirect('../ui') : reply.headers(headers).send(body),
+    );
+  }
+}

@@ -1,0 +1,29 @@
+import type { FastifyRequest } from 'fastify';
+import { digest } from '../../conversations/sessions/history.js';
+import type { RetryMarks } from '../../conversations/sessions/replay.js';
+import { invalid } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
+
+/** A route's two addresses: the plain one, and the one under a session's base URL. */
+export const withSessionUrl = (url: string) => [url, `/sessions/:session${url}`];
+
+/** The session that a request's URL names. It builds the prompt, so fields that would replace or cut one are refused. */
+export function sessionOf(request: FastifyRequest, fields: { input_ids?: unknown; truncate_prompt_tokens?: unknown }) {
+  const { session } = request.params as { session?: string };
+  if (session === undefined) return undefined;
+  if (!session || session.length > limits.nameCharacters) {
+    throw invalid('session', `an ID has 1 to ${limits.nameCharacters} characters`);
+  }
+  for (const name of ['input_ids', 'truncate_prompt_tokens'] as const) {
+    if (fields[name] !== undefined) throw invalid(name, 'cannot be used in a session');
+  }
+  return { id: session, retry: retryMarks(request) };
+}
+
+function retryMarks({ headers, document, routeOptions }: FastifyRequest): RetryMarks {
+  return {
+    body: digest([routeOptions.url, document.text]),
+    idempotencyKey: headers['idempotency-key'] ? digest(headers['idempotency-key']) : undefined,
+    retried: Number(headers['x-stainless-retry-count']) > 0,
+  };
+}

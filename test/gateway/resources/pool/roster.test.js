@@ -1,0 +1,143 @@
+import { readFileSync } from 'node:fs';
+import { ServerCredentials } from '@grpc/grpc-js';
+import t from 'tap';
+import { selfSignedCertificate } from '../../../support/certificate.js';
+import { counted, mockWorker, runJob, startPool } from '../../../support/pool.js';
+import { startGateway, startWorker, until } from '../../../support/processes.js';
+import { needs } from '../../../support/programs.js';
+import { tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
+
+const loopback = { address: '127.0.0.1', family: 4 };
+const problemOf = (pool, { address }) => pool.roster.members.get(address).problem;
+
+t.test('a worker with another fingerprint is refused, each time that it connects', async (t) => {
+  const [first, second] = [await mockWorker(t), await mockWorker(t)];
+  const { pool } = await startPool(t, [first, second]);
+  second.close();
+  const impostor = await mockWorker(t, { port: second.port, describe: { fingerprint: 'other', model: 'gpt2' } });
+  impostor.report({ state: { epoch: 9 } });
+  await until(() => /fingerprint \(gpt2\)/.test(problemOf(pool, impostor)));
+  for (let id = 0; id < 10; id++) await runJob(pool, { promptIds: [id], maxTokens: 1 }).done;
+  t.same([impostor.submissions.length, first.submissions.length, pool.roster.state.epoch], [0, 10, 0]);
+
+  impostor.close();
+  await mockWorker(t, { port: second.port });
+  await until(() => pool.roster.workers().length === 2);
+});
+
+t.test('workers with other starting weights stay out until they are the only ones', async (t) => {
+  const start = async (seed) => {
+    const worker = await startWorker(['--model', tinyCheckpoint({ seed }), '--threads', 1, '--max-num-seqs', 1]);
+    t.teardown(() => worker.stop());
+    return worker;
+  };
+  const [first, twin, other] = await Promise.all([1, 1, 2].map(start));
+  const { pool } = await startPool(t, [first, twin]);
+  const connected = () => pool.roster.workers().map(({ address }) => address);
+  pool.setWorkers([first, twin, other].map(({ address }) => address));
+  await until(() => /other weights/.test(problemOf(pool, other)));
+  t.same(connected(), [first.address, twin.address]);
+  await Promise.all([first.stop(), twin.stop()]);
+  await until(() => connected().includes(other.address));
+  t.ok(pool.ready);
+});
+
+t.test('a sequence does not go on under other starting weights, but one without tokens does', async (t) => {
+  const script = ({ submission, send }) => submission.requestId === 'begun' && send({ tokenIds: [0] });
+  const old = await mockWorker(t, { describe: { startingWeights: 'a' }, script });
+  const { pool } = await startPool(t, [old]);
+  const [begun, fresh] = [runJob(pool, { requestId: 'begun' }), runJob(pool)];
+  await until(() => begun.outputs[0].length > 0 && fresh.acceptances);
+  old.close();
+  pool.setWorkers([(await mockWorker(t, { describe: { startingWeights: 'b' } })).address]);
+  t.match((await begun.done).error, { status: 503, message: /other weights/ });
+  t.same([begun.outputs, (await fresh.done).outputs], [[[0]], [counted(4)]]);
+});
+
+t.test('starting weights do not matter after an update, even one that only the newcomer knows of', async (t) => {
+  const [first, second] = await Promise.all(
+    ['a', 'b'].map((startingWeights) => mockWorker(t, { describe: { startingWeights } })),
+  );
+  second.report({ state: { epoch: 1, checkpointDigest: 'cc', weightVersion: '1' } });
+  const { pool } = await startPool(t, [first]);
+  pool.setWorkers([first.address, second.address]);
+  await until(() => pool.roster.workers().length === 2);
+  t.match(pool.roster.workers(), [{ condition: 'behind' }, { condition: 'serving' }]);
+});
+
+t.test('a gateway whose workers have all changed their model exits, to be started again', async (t) => {
+  const old = await mockWorker(t);
+  const gateway = await startGateway(['--worker', old.address, '--worker-wait', 0.1]);
+  t.teardown(() => gateway.stop());
+  await until(async () => (await fetch(`${gateway.url}/health`)).ok);
+  old.close();
+  await mockWorker(t, { port: old.port, describe: { fingerprint: 'other' } });
+  t.equal(await gateway.exited, 1);
+  t.match(gateway.output(), /now serve another model/);
+});
+
+t.test('workers come and go with a DNS name, but not with a DNS outage', async (t) => {
+  const worker = await mockWorker(t);
+  const asked = [];
+  let answer = 'ENOTFOUND';
+  const resolver = async (name) => {
+    asked.push(name);
+    if (typeof answer === 'string') throw Object.assign(new Error(answer), { code: answer });
+    return answer;
+  };
+  const answerWith = (next) => {
+    answer = next;
+    asked.length = 0;
+    return until(() => asked.length > 1);
+  };
+  const { pool } = await startPool(t, [], { worker: [`dns:workers:${worker.port}`], dnsInterval: 0.01, resolver });
+  const early = runJob(pool);
+  await answerWith([loopback, { address: '::1', family: 6 }]);
+  t.same((await early.done).outputs, [counted(4)]);
+  t.same([asked[0], [...pool.roster.members.keys()]], ['workers', [worker.address]]);
+
+  await answerWith('EAI_AGAIN');
+  t.ok(pool.ready);
+
+  const late = runJob(pool, { maxTokens: 200 });
+  await until(() => late.acceptances);
+  await answerWith('ENOTFOUND');
+  t.notOk(pool.ready);
+  t.same((await late.done).outputs, [counted(200)], 'what runs on a removed worker may finish');
+  await until(() => pool.roster.members.size === 0);
+});
+
+t.test("the system's resolver is the default", async (t) => {
+  const worker = await mockWorker(t);
+  const { pool } = await startPool(t, [worker], { worker: [`dns:localhost:${worker.port}`] });
+  t.same([...pool.roster.members.keys()], [worker.address]);
+});
+
+t.test('bad options stop start-up', async (t) => {
+  for (const worker of ['host', 'http://host:1', 'host:0', 'host:70000', 'dns:host']) {
+    await t.rejects(startPool(t, [], { worker: [worker] }), /expected HOST:PORT or dns:NAME:PORT/);
+  }
+  await t.rejects(startPool(t, [], { workerTlsCert: 'cert.pem' }), /go together/);
+  await t.rejects(startPool(t, [], { workerTlsCa: 'missing.pem' }), /missing.pem/);
+});
+
+t.test('TLS checks both ends', needs('openssl'), async (t) => {
+  const [server, client] = ['DNS:workers', 'DNS:gateway'].map(selfSignedCertificate);
+  const pair = { cert_chain: readFileSync(server.cert), private_key: readFileSync(server.key) };
+  const worker = await mockWorker(t, {
+    credentials: ServerCredentials.createSsl(readFileSync(client.cert), [pair], true),
+  });
+  const tls = { workerTlsCa: server.cert, workerTlsCert: client.cert, workerTlsKey: client.key };
+  const named = { ...tls, workerTlsName: 'workers' };
+
+  for (const options of [named, { ...tls, worker: [`dns:workers:${worker.port}`], resolver: async () => [loopback] }]) {
+    const { pool } = await startPool(t, [worker], options);
+    t.same((await runJob(pool).done).outputs, [counted(4)]);
+  }
+  const wrong = [{ workerTlsName: 'other' }, { workerTlsCa: client.cert }, { workerTlsCert: '', workerTlsKey: '' }];
+  for (const options of wrong) {
+    const { pool } = await startPool(t, [], { ...named, ...options, worker: [worker.address] });
+    await until(() => problemOf(pool, worker) !== 'connecting');
+    t.notOk(pool.ready, problemOf(pool, worker));
+  }
+});

@@ -1,0 +1,139 @@
+import assert from 'node:assert/strict';
+import { randomUUID } from 'node:crypto';
+import fc from 'fast-check';
+import { pino } from 'pino';
+import t from 'tap';
+import { openStore } from '#gateway/resources/store/open-store.js';
+import { until } from '../../../support/processes.js';
+import { needsRedis, startRedis } from '../../../support/redis.js';
+
+const KIB = 1 / 1024;
+const items = (object) => new Map(Object.entries(object));
+
+async function contract(t, baseOptions) {
+  const open = (options) => {
+    const store = openStore({ ...baseOptions, redisPrefix: randomUUID(), ...options }, pino({ level: 'silent' }));
+    t.teardown(() => store.close());
+    return store;
+  };
+
+  await t.test('lists keep their order, and go with their record', async (t) => {
+    const store = open();
+    t.equal(await store.append('a', items({ turns: '1', index: '' })), true);
+    await store.append('a', items({ turns: 'ñ🦊\0' }));
+    await store.append('b', items({ turns: '3' }));
+    const before = await store.read('a', ['index', 'none', 'turns']);
+    await store.append('a', items({ turns: 'later' }));
+    t.strictSame(before, [[''], [], ['1', 'ñ🦊\0']]);
+    t.strictSame([await store.delete('a'), await store.delete('a')], [true, false]);
+    t.strictSame(await store.read('a', ['turns', 'index']), [[], []]);
+    t.strictSame(await store.read('b', ['turns']), [['3']]);
+    t.strictSame(await store.read('b', []), []);
+  });
+
+  await t.test('of racing conditional writes, one wins', async (t) => {
+    const store = open();
+    const race = async (write) => (await Promise.all(['x', 'y', 'z'].map(write))).filter(Boolean).length;
+    t.equal(await race((item) => store.append('a', items({ claim: item, log: item }), { unless: 'claim' })), 1);
+    t.equal((await store.read('a', ['log']))[0].length, 1);
+    t.equal(await race((value) => store.swapRegister('r', undefined, value)), 1);
+  });
+
+  await t.test('an unset register is not an empty one', async (t) => {
+    const store = open();
+    t.equal(await store.getRegister('r'), undefined);
+    t.equal(await store.swapRegister('r', '', 'x'), false);
+    t.equal(await store.swapRegister('r', undefined, ''), true);
+    t.equal(await store.swapRegister('r', undefined, 'x'), false);
+    t.equal(await store.swapRegister('r', '', 'x'), true);
+    t.equal(await store.getRegister('r'), 'x');
+  });
+
+  await t.test('any sequence of calls, with awkward names, matches a plain model', async (t) => {
+    const store = open();
+    const name = fc.constantFrom('', 'a', 'a0', 'a"', '"a"0', 'total', '__proto__', '*', '\r\n', '\ud800', '\ud801');
+    const maybe = fc.option(name, { nil: undefined, freq: 2 });
+    const call = fc.record({ key: name, list: name, item: fc.string(), requires: maybe, unless: maybe });
+    const property = fc.asyncProperty(fc.array(call, { minLength: 30, maxLength: 60 }), async (calls) => {
+      const log = [];
+      const expected = (key, list) => log.filter((c) => c.key === key && c.list === list).map((c) => c.item);
+      for (const { key, list, item, requires, unless } of calls) {
+        const allowed = (requires === undefined || expected(key, requires).length > 0) && !expected(key, unless).length;
+        assert.equal(await store.append(key, new Map([[list, item]]), { requires, unless }), allowed);
+        if (allowed) log.push({ key, list, item });
+      }
+      for (const { key, list } of calls) assert.deepEqual(await store.read(key, [list]), [expected(key, list)]);
+      for (const key of new Set(calls.map((c) => c.key))) {
+        assert.equal(
+          await store.delete(key),
+          log.some((c) => c.key === key),
+        );
+      }
+    });
+    await t.resolves(fc.assert(property, { seed: 1, numRuns: 20 }));
+  });
+
+  await t.test('a call may name many lists', async (t) => {
+    const store = open();
+    const names = Array.from({ length: 10_000 }, (_, index) => `${index}`);
+    await store.append('a', new Map(names.map((name) => [name, name])));
+    t.equal((await store.read('a', names)).join(), names.join());
+  });
+
+  await t.test('an append past the record limit is refused whole', async (t) => {
+    const store = open({ storeRecordMib: 10 * KIB });
+    await store.append('a', items({ big: 'x'.repeat(6000) }));
+    await t.rejects(store.append('a', items({ small: '1', big: 'é'.repeat(3000) })), { status: 413 });
+    await t.rejects(store.append('b', items({ big: 'x'.repeat(11_000) })), { status: 413, message: /10240 bytes/ });
+    t.same(
+      (await store.read('a', ['small', 'big'])).map((list) => list.length),
+      [0, 1],
+    );
+    t.equal(await store.delete('b'), false);
+  });
+
+  await t.test('the records written longest ago are evicted whole, and registers never', async (t) => {
+    const store = open({ storeTotalMib: 10 * KIB });
+    const write = (key, bytes) => store.append(key, items({ one: 'x'.repeat(bytes), two: '' }));
+    const kept = async () => {
+      const lists = await Promise.all([...'abcde'].map((key) => store.read(key, ['one', 'two'])));
+      return lists.map(([one, two]) => `${one.length}${two.length}`).join(' ');
+    };
+    await store.swapRegister('r', undefined, 'kept');
+    for (const key of 'abc') await write(key, 3000);
+    await write('a', 1);
+    await store.read('b', ['one']);
+    await write('d', 3000);
+    t.equal(await kept(), '22 00 11 11 00');
+    await store.delete('d');
+    await write('e', 3000);
+    t.equal(await kept(), '22 00 11 00 11', 'deleting frees room');
+    await write('c', 6000);
+    t.equal(await kept(), '00 00 22 00 00', 'the record that grows stays');
+    t.equal(await store.getRegister('r'), 'kept');
+  });
+
+  await t.test('a record expires after its last append, and then starts anew', async (t) => {
+    const store = open({ storeTtl: 1, storeRecordMib: 100 * KIB });
+    await store.swapRegister('r', undefined, 'kept');
+    await store.append('busy', items({ first: '1' }));
+    await store.append('idle', items({ list: 'x'.repeat(60_000) }));
+    const expired = async () => {
+      await store.append('busy', items({ later: '' }));
+      return (await store.read('idle', ['list']))[0].length === 0;
+    };
+    await until(expired);
+    t.same(await store.read('busy', ['first']), [['1']]);
+    t.equal(await store.append('idle', items({ list: '' }), { requires: 'list' }), false);
+    t.equal(await store.append('idle', items({ list: 'x'.repeat(60_000) })), true);
+    t.equal(await store.getRegister('r'), 'kept');
+  });
+}
+
+t.test('memory', (t) => contract(t, {}));
+
+t.test('Redis', needsRedis, async (t) => {
+  const redis = await startRedis();
+  t.teardown(redis.stop);
+  await contract(t, { redis: redis.url, redisTimeout: 30 });
+});

@@ -1,0 +1,201 @@
+import { once } from 'node:events';
+import { connect, createServer } from 'node:net';
+import { Redis } from 'ioredis';
+import { pino } from 'pino';
+import t from 'tap';
+import { openStore } from '#gateway/resources/store/open-store.js';
+import { selfSignedCertificate } from '../../../support/certificate.js';
+import { until } from '../../../support/processes.js';
+import { needs } from '../../../support/programs.js';
+import { needsRedis, startRedis } from '../../../support/redis.js';
+
+const unavailable = { status: 503, code: 'store_unavailable' };
+const add = (store, item) => store.append('key', new Map([['list', item]]));
+const list = async (store) => (await store.read('key', ['list']))[0];
+
+/** A store with a `log()` of all that it has logged. */
+function open(t, options) {
+  let log = '';
+  const logger = pino(
+    {},
+    {
+      write: (line) => {
+        log += line;
+      },
+    },
+  );
+  const store = openStore({ redisTimeout: 30, ...options }, logger);
+  t.teardown(() => store.close());
+  return Object.assign(store, { log: () => log });
+}
+
+async function start(t, options) {
+  const redis = await startRedis(options);
+  t.teardown(redis.stop);
+  return redis;
+}
+
+function client(t, url) {
+  const redis = new Redis(url).on('error', () => {});
+  t.teardown(() => redis.disconnect());
+  return redis;
+}
+
+t.test('bad flags are named without repeating the password', async (t) => {
+  for (const redis of [
+    'redis://:se/cret@h',
+    'redis://u:1#secret@h',
+    'redis://:secret%@h',
+    'http://:secret@h',
+    'redis://',
+  ]) {
+    t.throws(() => open(t, { redis }), { message: /^--redis must look like(?!.*cret)/ }, redis);
+  }
+  t.throws(() => open(t, { redis: 'redis://127.0.0.1', redisCa: 'ca.pem' }), /needs a rediss/);
+  t.throws(() => open(t, { redisSentinel: ['127.0.0.1'] }), /needs --redis/);
+});
+
+t.test('gateways share a prefix, and pools with their own share nothing', needsRedis, async (t) => {
+  const { url, port } = await start(t);
+  const [one, two] = [open(t, { redis: url }), open(t, { redis: ` 127.0.0.1:${port}\n` })];
+  await add(one, 'a');
+  await one.swapRegister('fleet', undefined, '1');
+  t.same([await list(two), await two.getRegister('fleet')], [['a'], '1']);
+  for (const other of [open(t, { redis: url, redisPrefix: 'other' }), open(t, { redis: `${url}/1` })]) {
+    t.same([await list(other), await other.getRegister('fleet')], [[], undefined]);
+  }
+  const keys = ['deadlines', 'record:"key"', 'register:"fleet"', 'sizes'].map((name) => `tokenwire:v1:${name}`);
+  t.same((await client(t, url).keys('*')).sort(), keys);
+});
+
+t.test('expired records leave nothing behind', needsRedis, async (t) => {
+  const { url } = await start(t);
+  const [store, redis] = [open(t, { redis: url, storeTtl: 0.01 }), client(t, url)];
+  await add(store, 'a');
+  await until(async () => (await list(store)).length === 0);
+  await store.append('next', new Map([['list', 'b']]));
+  await store.delete('next');
+  t.same(await redis.keys('*'), ['tokenwire:v1:sizes']);
+  t.same(await redis.hgetall('tokenwire:v1:sizes'), { total: '0' });
+});
+
+t.test('with Redis down, at start-up or later, calls fail and then recover', needsRedis, async (t) => {
+  const redis = await start(t);
+  await redis.stop();
+  const store = open(t, { redis: redis.url });
+  for (const round of ['at start-up', 'later']) {
+    const calls = [
+      add(store, 'lost'),
+      list(store),
+      store.delete('key'),
+      store.getRegister('r'),
+      store.swapRegister('r', undefined, ''),
+    ];
+    await Promise.all(calls.map((call) => t.rejects(call, unavailable, round)));
+    await redis.restart();
+    t.same(await until(() => list(store)), [], 'a refused call is not sent afterwards');
+    t.equal(await add(store, 'a'), true);
+    await redis.stop();
+  }
+  t.match(store.log(), /ECONNREFUSED.*redis unavailable.*\n.*redis connected/);
+});
+
+t.test('with Redis frozen, at start-up or later, calls fail and then recover', needsRedis, async (t) => {
+  const redis = await start(t);
+  redis.freeze();
+  const store = open(t, { redis: redis.url, redisTimeout: 0.3 });
+  for (const round of ['at start-up', 'later']) {
+    await t.rejects(list(store), unavailable, round);
+    await t.rejects(add(store, 'lost'), unavailable, round);
+    redis.thaw();
+    t.same(await until(() => list(store)), []);
+    redis.freeze();
+  }
+});
+
+t.test('a command whose reply is lost is not sent again', needsRedis, async (t) => {
+  const redis = await start(t);
+  let loseReply = false;
+  const proxy = createServer((near) => {
+    const far = connect(redis.port, '127.0.0.1');
+    near.pipe(far);
+    far.on('data', (reply) => (loseReply ? near.destroy() : near.write(reply)));
+    for (const socket of [near, far]) socket.on('error', () => {});
+  });
+  await once(proxy.listen(0, '127.0.0.1').unref(), 'listening');
+  const store = open(t, { redis: `redis://127.0.0.1:${proxy.address().port}` });
+  await add(store, 'a');
+  loseReply = true;
+  await t.rejects(add(store, 'b'), unavailable);
+  loseReply = false;
+  t.same(await until(() => list(store)), ['a', 'b']);
+});
+
+t.test('a Redis that refuses a write is a 503 whose log holds no text', needsRedis, async (t) => {
+  const { url } = await start(t, { config: ['maxmemory 1'] });
+  const store = open(t, { redis: url });
+  await t.rejects(add(store, 'private words'), unavailable);
+  t.match(store.log(), /OOM/);
+  t.notMatch(store.log(), /private words/);
+});
+
+t.test('passwords', needsRedis, async (t) => {
+  const password = 'se/cret@#%';
+  const { url, port } = await start(t, {
+    config: [`requirepass ${password}`, 'user app on >secret2 ~tokenwire:* +@all'],
+  });
+  const login = (credentials) => `redis://${credentials}@127.0.0.1:${port}`;
+  await add(open(t, { redis: login(`:${encodeURIComponent(password)}`) }), 'a');
+  await add(open(t, { redis: url, redisPassword: password }), 'b');
+  t.same(await list(open(t, { redis: login('app:secret2') })), ['a', 'b']);
+  for (const [redis, cause] of [
+    [login(':secret3'), /WRONGPASS/],
+    [url, /NOAUTH/],
+  ]) {
+    const store = open(t, { redis });
+    await t.rejects(list(store), unavailable);
+    t.match(store.log(), cause);
+    t.notMatch(store.log(), /secret/);
+  }
+});
+
+t.test('TLS, directly and through Sentinel', needs('redis-server', 'openssl'), async (t) => {
+  const tls = selfSignedCertificate('IP:127.0.0.1');
+  const { url, port } = await start(t, { tls });
+  await add(open(t, { redis: url, redisCa: tls.cert }), 'a');
+  const untrusting = open(t, { redis: url });
+  await t.rejects(list(untrusting), unavailable);
+  t.match(untrusting.log(), /self.signed/);
+
+  const config = ['tls-replication yes', `tls-ca-cert-file ${tls.cert}`, `sentinel monitor pool 127.0.0.1 ${port} 1`];
+  const sentinel = await start(t, { tls, sentinel: true, config });
+  const redisSentinel = [`127.0.0.1:${sentinel.port}`];
+  t.same(await list(open(t, { redis: 'rediss://pool', redisCa: tls.cert, redisSentinel })), ['a']);
+});
+
+t.test('Sentinel leads to the new master after a failover', needsRedis, async (t) => {
+  const shared = ['requirepass data', 'masterauth data', 'repl-diskless-sync-delay 0'];
+  const master = await start(t, { config: shared });
+  const replica = await start(t, { config: [...shared, `replicaof 127.0.0.1 ${master.port}`] });
+  const onReplica = open(t, { redis: replica.url, redisPassword: 'data' });
+  await add(open(t, { redis: master.url, redisPassword: 'data' }), 'a');
+  await until(async () => (await list(onReplica)).length === 1);
+
+  const config = [
+    'requirepass watch',
+    `sentinel monitor Pool 127.0.0.1 ${master.port} 1`,
+    'sentinel auth-pass Pool data',
+  ];
+  const [gone, sentinel] = [await start(t), await start(t, { sentinel: true, config })];
+  await gone.stop();
+  const redisSentinel = [gone, sentinel].map(({ port }) => `127.0.0.1:${port}`);
+  const store = open(t, { redis: 'redis://:data@Pool', redisSentinel, redisSentinelPassword: 'watch' });
+  t.same(await list(store), ['a']);
+
+  const operator = client(t, `redis://:watch@127.0.0.1:${sentinel.port}`);
+  await until(() => operator.call('sentinel', 'failover', 'Pool'));
+  await until(() => store.log().match(/redis connected/g).length > 1);
+  await master.stop();
+  await until(() => add(store, 'b'));
+  t.same(await list(onReplica), ['a', 'b']);
+});

@@ -1,0 +1,288 @@
+import Long from 'long';
+import { pino } from 'pino';
+import t from 'tap';
+import { v1 } from '#proto/contract.js';
+import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
+import { ENGINE_FORMATS, logprobOf, mockEngine } from '../../support/mock-engine.js';
+import { until } from '../../support/processes.js';
+import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+import { serveBackend } from '../../support/worker-server.js';
+
+const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
+const { ERROR_CODE_INTERNAL, ERROR_CODE_INVALID, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
+const EOS = 2;
+const RAW = v1.LogprobsMode.LOGPROBS_MODE_RAW;
+const folder = tinyCheckpoint();
+const regex = { kind: v1.GrammarKind.GRAMMAR_KIND_REGEX, source: 'a+' };
+
+async function start(t, format, { mock, ...options } = {}) {
+  const engine = await mockEngine(t, format, folder, mock);
+  const backend = await startRemoteBackend({
+    engine: format.split(' ').at(-1),
+    engineUrl: `${engine.url}/v1/`,
+    folder,
+    eosTokenIds: [EOS],
+    healthTimeoutMs: 60_000,
+    logger: pino({ level: 'silent' }),
+    ...options,
+  });
+  const served = await serveBackend(t, backend);
+  return { ...served, engine, backend, stream: served.client.generate() };
+}
+
+for (const format of ENGINE_FORMATS) {
+  t.test(`${format}: the same tokens and logprobs however they are grouped`, async (t) => {
+    const { engine, stream } = await start(t, format);
+    for (const group of [1, 2, 5]) {
+      engine.group = group;
+      for (const [stopTokenIds, tokenIds, finishReason] of [
+        [[EOS], [13, 14, 15, 16], FINISH_REASON_LENGTH],
+        [[EOS, 16], [13, 14, 15, 16], FINISH_REASON_STOP],
+        [[15], [13, 14, 15], FINISH_REASON_STOP],
+      ]) {
+        const result = await stream.run({ sampling: { stopTokenIds, logprobs: 2 } });
+        t.same(
+          [result.tokenIds, result.logprobs, result.finishReason],
+          [tokenIds, tokenIds.map(logprobOf), finishReason],
+        );
+        t.same(
+          result.updates.flatMap(({ topLogprobs }) => topLogprobs.map((top) => top.tokenIds)),
+          tokenIds.map(() => [0, 1]),
+        );
+        t.same(
+          result.updates.flatMap(({ cachedTokens }) => cachedTokens ?? []),
+          [format.endsWith('sglang') ? 2 : 0],
+        );
+      }
+    }
+    const masked = await stream.run({ sampling: { logprobs: 5, maxTokens: 1 } });
+    t.same(masked.updates[0].topLogprobs[0].tokenIds, [0, 1, 13]);
+    t.match(await stream.run({ sampling: { maxTokens: 0 } }), {
+      tokenIds: { length: 0 },
+      finishReason: FINISH_REASON_LENGTH,
+    });
+  });
+}
+
+t.test("every setting is sent in the engine's own words", async (t) => {
+  const sampling = {
+    maxTokens: 9,
+    minTokens: 3,
+    temperature: 0.5,
+    minP: 0.25,
+    presencePenalty: 1,
+    stopTokenIds: [EOS],
+    logitBias: [{ tokenId: 7, bias: -2 }],
+  };
+  const common = {
+    temperature: 0.5,
+    top_p: 1,
+    top_k: -1,
+    min_p: 0.25,
+    presence_penalty: 1,
+    frequency_penalty: 0,
+    repetition_penalty: 1,
+    stop_token_ids: [EOS],
+    logit_bias: { 7: -2 },
+  };
+  const expected = {
+    vllm: {
+      path: '/inference/v1/generate',
+      token_ids: [10, 11, 12],
+      cache_salt: /^\w{64}$/,
+      sampling_params: {
+        ...common,
+        max_tokens: 9,
+        min_tokens: 3,
+        seed: Number,
+        ignore_eos: true,
+        structured_outputs: { regex: 'a+' },
+      },
+    },
+    sglang: {
+      path: '/generate',
+      input_ids: [10, 11, 12],
+      extra_key: /^\w{64}$/,
+      sampling_params: {
+        ...common,
+        max_new_tokens: 9,
+        min_new_tokens: 3,
+        sampling_seed: Number,
+        ignore_eos: false,
+        regex: 'a+',
+      },
+    },
+  };
+  for (const [format, body] of Object.entries(expected)) {
+    const { engine, stream } = await start(t, format);
+    await stream.run({ sampling, grammar: regex, cacheSalt: 'salt' });
+    t.match(engine.requests[0], body);
+  }
+});
+
+t.test('choices get seeds of their own, and a flush hides the cache', async (t) => {
+  const { engine, client, stream } = await start(t, 'vllm');
+  for (const [seed, choiceIndex] of [
+    [0, 0],
+    [0, 1],
+    [1, 0],
+    [0, 0],
+  ]) {
+    await stream.run({ sampling: { seed: Long.fromNumber(seed) }, sequence: { choiceIndex } });
+    await client.flushCache();
+  }
+  const seeds = engine.requests.map(({ sampling_params }) => sampling_params.seed);
+  t.same([new Set(seeds).size, seeds[3]], [3, seeds[0]]);
+  t.equal(new Set(engine.requests.map(({ cache_salt }) => cache_salt)).size, 4);
+});
+
+t.test('what an engine would do differently is refused by name', async (t) => {
+  const shared = [
+    ['forced_token_ids', { forcedTokenIds: [1] }],
+    ['min_tokens', { minTokens: 1, stopTokenIds: [] }],
+    ['grammar', { stopTokenIds: [] }, { grammar: regex }],
+    ['grammar', {}, { grammar: { ...regex, afterTokenIds: [5] } }],
+    ['temperature', { temperature: 1e-7 }],
+    ['logprobs_mode', { logprobs: 0, logprobsMode: RAW, temperature: 0.5 }],
+  ];
+  for (const [format, options, cases] of [
+    ['vllm', {}, [...shared, ['logit_bias', { logitBias: [{ tokenId: 1, bias: 101 }] }]]],
+    ['vllm', { mock: { probedLogprob: -3 } }, [['logprobs_mode', { logprobs: 0, topK: 5 }]]],
+    [
+      'sglang',
+      {},
+      [
+        ...shared,
+        ['allowed_token_ids', { allowedTokenIds: [1] }],
+        ['repetition_penalty', { repetitionPenalty: 1.1 }],
+        ['top_p', { topP: 0.9, topK: 5 }],
+        ['logprobs_mode', { logprobs: 0, topP: 0.9 }],
+        ['prompt_logprobs', {}, { sequence: { scoreFrom: 1 } }],
+      ],
+    ],
+  ]) {
+    const { engine, client, stream } = await start(t, format, options);
+    for (const [param, sampling, fields] of cases) {
+      const result = await stream.run({ sampling: { stopTokenIds: [EOS], ...sampling }, ...fields });
+      t.match(
+        result,
+        { accepted: undefined, error: { code: ERROR_CODE_INVALID, param, message: param } },
+        `${format} ${param}`,
+      );
+    }
+    t.same(engine.requests, []);
+    for (const logprobsMode of [0, RAW])
+      t.equal((await stream.run({ sampling: { logprobs: 0, logprobsMode } })).error, null);
+    await t.rejects(client.stageWeights({ checkpointDigest: 'aa' }), { code: 12 });
+  }
+});
+
+t.test("a sequence that cannot go on from its output fails, and that is not the request's fault", async (t) => {
+  const { engine, stream } = await start(t, 'vllm');
+  for (const [param, sampling, grammar] of [
+    ['grammar', {}, regex],
+    ['presence_penalty', { presencePenalty: 1 }],
+    ['frequency_penalty', { frequencyPenalty: 1 }],
+  ]) {
+    const fields = { sampling: { stopTokenIds: [EOS], ...sampling }, grammar, sequence: { outputIds: [13] } };
+    t.match((await stream.run(fields)).error, { code: ERROR_CODE_INTERNAL, message: param });
+  }
+  t.same(engine.requests, []);
+});
+
+t.test('vLLM scores a prompt, and a sequence goes on from its output', async (t) => {
+  const { engine, stream } = await start(t, 'vllm');
+  const sampling = { promptLogprobs: 1, minTokens: 3, stopTokenIds: [EOS] };
+  const { updates, tokenIds } = await stream.run({ sampling, sequence: { scoreFrom: 2, outputIds: [40, 41] } });
+  t.match(updates[0].promptScores, {
+    start: 2,
+    logprobs: [logprobOf(12)],
+    ranks: [12],
+    topLogprobs: [{ tokenIds: [0] }],
+  });
+  t.same([updates[1].start, tokenIds], [2, [42, 43]]);
+  t.match(engine.requests[0], { token_ids: [10, 11, 12, 40, 41], sampling_params: { max_tokens: 2, min_tokens: 1 } });
+});
+
+for (const format of ['vllm', 'sglang']) {
+  t.test(`${format}: cancel, abort, priority, pause and drain`, async (t) => {
+    const { engine, client, server, stream } = await start(t, format, { maxNumSeqs: 1 });
+    const submit = (attempt, fields) =>
+      stream.submit({ requestId: `r${attempt}`, sequences: [{ attempt }], ...fields });
+    const held = (attempt) => until(() => stream.attempt(attempt).tokenIds.length === 2);
+    let epoch = 0;
+    const pause = (mode) => client.applyState({ state: { epoch: ++epoch, pause: mode, weightVersion: `v${epoch}` } });
+    engine.holdAt = 2;
+    submit(1);
+    await held(1);
+    submit(2);
+    submit(3, { priority: -1 });
+    stream.call.write({ cancel: [1] });
+    await held(3);
+    await client.abort({ requestIds: ['r3'] });
+    t.match(await stream.finished(3), { tokenIds: { length: 2 }, finishReason: FINISH_REASON_ABORT });
+    await held(2);
+    await pause(PAUSE_MODE_ABORT);
+    t.equal((await stream.finished(2)).finishReason, FINISH_REASON_ABORT);
+    await until(() => engine.open === 0 && engine.aborts.length === (format === 'sglang' ? 3 : 0));
+
+    for (const [attempt, mode] of [
+      [4, PAUSE_MODE_KEEP],
+      [5, PAUSE_MODE_RECOMPUTE],
+    ]) {
+      submit(attempt);
+      await pause(0);
+      await held(attempt);
+      t.match((await pause(mode)).status, { running: 0, queued: 1 });
+      await until(() => engine.open === 0);
+      await pause(0);
+      t.same((await stream.finished(attempt)).tokenIds, [13, 14, 15, 16]);
+      t.equal(stream.messages.findLast(({ updates }) => updates.length > 0).weightVersion, `v${epoch}`);
+    }
+
+    submit(6);
+    submit(7);
+    await held(6);
+    const closed = server.close(60_000);
+    t.equal((await stream.finished(7)).error.code, ERROR_CODE_UNAVAILABLE);
+    engine.holdAt = Infinity;
+    t.equal((await stream.finished(6)).finishReason, FINISH_REASON_LENGTH);
+    await closed;
+  });
+}
+
+t.test("an engine's faults fail one sequence, and its loss fails the worker", async (t) => {
+  const { engine, server, stream } = await start(t, 'vllm');
+  const event = (data) => (_, response) => response.end(`data: ${JSON.stringify(data)}\n\n`);
+  for (const [answer, code, message] of [
+    [
+      (_, response) => response.writeHead(400).end('{"error": {"message": "too hot"}}'),
+      ERROR_CODE_INVALID,
+      '400: too hot',
+    ],
+    [event({ error: { code: 500, message: 'out of memory' } }), ERROR_CODE_INTERNAL, 'out of memory'],
+    [event({ choices: [{ token_ids: [5] }] }), ERROR_CODE_INTERNAL, 'without its logprobs'],
+    [event({ choices: [{ token_ids: [], finish_reason: 'stop' }] }), ERROR_CODE_INTERNAL, 'no stop token'],
+    [event({ choices: [] }), ERROR_CODE_UNAVAILABLE, 'broke off'],
+    [(_, response) => response.destroy(), ERROR_CODE_UNAVAILABLE, 'cannot be reached'],
+  ]) {
+    engine.answer = answer;
+    t.match((await stream.run({ sampling: { logprobs: 0 } })).error, { code, message });
+  }
+  engine.answer = undefined;
+  t.equal((await stream.run()).finishReason, FINISH_REASON_LENGTH);
+  engine.stop();
+  stream.submit();
+  t.match(await server.failure, { message: 'health check' });
+});
+
+t.test("start-up takes the engine's context, and stops at another tokenizer or at logits", async (t) => {
+  t.equal((await start(t, 'vllm')).backend.maxModelLen, 200);
+  t.equal((await start(t, 'sglang', { maxModelLen: 50 })).backend.maxModelLen, 50);
+  await t.rejects(
+    start(t, 'vllm', { folder: tinyCheckpoint({ tokenizer: { style: 'sentencepiece' } }) }),
+    /--model must name/,
+  );
+  await t.rejects(start(t, 'vllm', { mock: { probedLogprob: 7 } }), /returns logits/);
+});

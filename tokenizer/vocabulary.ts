@@ -1,0 +1,88 @@
+import { isUtf8 } from 'node:buffer';
+import { z } from 'zod';
+import type { ModelFiles } from './model-files.js';
+import { jsonFile } from './model-files.js';
+import type { NativeTokenizer } from './native.js';
+
+const decoderStep = z.object({
+  type: z.string(),
+  pattern: z.object({ String: z.string() }).optional(),
+  content: z.string().optional(),
+  replacement: z.string().optional(),
+});
+
+const tokenizerFile = z.object({
+  added_tokens: z.array(z.object({ id: z.number(), special: z.boolean() })).default([]),
+  decoder: decoderStep.extend({ decoders: z.array(decoderStep).optional() }),
+});
+
+/** Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards, in order. */
+const byteOfCharacter = new Map<string, number>();
+for (let byte = 0, spare = 0x100; byte < 256; byte++) {
+  const printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte !== 0xad);
+  byteOfCharacter.set(String.fromCharCode(printable ? byte : spare++), byte);
+}
+
+function fromByteLevel(piece: string): Buffer {
+  const bytes = Array.from(piece, (character) => byteOfCharacter.get(character));
+  return bytes.includes(undefined) ? Buffer.from(piece) : Buffer.from(bytes as number[]);
+}
+
+export interface Token {
+  bytes: Buffer;
+  /** The bytes as text, with U+FFFD for a part of a character. */
+  text: string;
+  /** Whether the bytes are whole characters. */
+  whole: boolean;
+  special: boolean;
+}
+
+/**
+ * What each token stands for in the middle of a text, by the decoder in tokenizer.json. The native decoder is no use
+ * for one token: it loses a part of a character, and may strip a leading space.
+ */
+export class Vocabulary {
+  private readonly tokens: Token[];
+  readonly special: ReadonlySet<number>;
+  private readonly steps: z.infer<typeof decoderStep>[];
+
+  /** `size` is the model's. A token that the model has and the tokenizer lacks is empty. */
+  constructor(
+    files: ModelFiles,
+    private readonly native: NativeTokenizer,
+    readonly size: number,
+  ) {
+    const { added_tokens, decoder } = tokenizerFile.parse(jsonFile(files, 'tokenizer.json'));
+    this.tokens = new Array(size);
+    this.special = new Set(added_tokens.filter((token) => token.special).map((token) => token.id));
+    this.steps = decoder.decoders ?? [decoder];
+    const known = ['ByteLevel', 'ByteFallback', 'Replace', 'Metaspace', 'Fuse', 'Strip'];
+    const unknown = this.steps.find((step) => !known.includes(step.type));
+    if (unknown) throw new Error(`tokenizer.json uses the decoder ${unknown.type}, which is not supported`);
+  }
+
+  token(id: number): Token {
+    let token = this.tokens[id];
+    if (!token) {
+      const bytes = this.bytesOf(this.native.idToToken(id) ?? '');
+      token = { bytes, text: bytes.toString(), whole: isUtf8(bytes), special: this.special.has(id) };
+      this.tokens[id] = token;
+    }
+    return token;
+  }
+
+  /** The text of a run of tokens, special ones included. */
+  text(ids: readonly number[]): string {
+    return Buffer.concat(ids.map((id) => this.token(id).bytes)).toString();
+  }
+
+  private bytesOf(piece: string): Buffer {
+    for (const { type, pattern, content = '', replacement } of this.steps) {
+      if (type === 'ByteLevel') return fromByteLevel(piece);
+      if (type === 'ByteFallback' && /^<0x[0-9A-F]{2}>$/.test(piece)) return Buffer.from(piece.slice(3, 5), 'hex');
+      if (type === 'Replace' && pattern) piece = piece.replaceAll(pattern.String, content);
+      if (type === 'Metaspace' && replacement) piece = piece.replaceAll(replacement, ' ');
+    }
+    return Buffer.from(piece);
+  }
+}

@@ -1,0 +1,97 @@
+import { createParser } from 'eventsource-parser';
+import { Agent, request } from 'undici';
+import { v1 } from '../../proto/contract.js';
+import { Refusal, unavailable } from '../refusal.js';
+
+const { ERROR_CODE_INTERNAL, ERROR_CODE_INVALID, ERROR_CODE_OVERLOADED, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
+
+/** An engine's complaint, with the code that its HTTP status stands for. */
+export function engineError(status: number, message: string): Refusal {
+  const codes: Record<number, v1.ErrorCode> = {
+    400: ERROR_CODE_INVALID,
+    422: ERROR_CODE_INVALID,
+    429: ERROR_CODE_OVERLOADED,
+    502: ERROR_CODE_UNAVAILABLE,
+    503: ERROR_CODE_OVERLOADED,
+  };
+  return new Refusal(
+    `The engine answered ${status}: ${message.slice(0, 500)}`,
+    '',
+    codes[status] ?? ERROR_CODE_INTERNAL,
+  );
+}
+
+function lost(reason: string): Refusal {
+  return unavailable(`The engine cannot be reached: ${reason}`);
+}
+
+function broken(error: NodeJS.ErrnoException): never {
+  throw error instanceof Refusal ? error : lost(error.message || String(error.code));
+}
+
+/** What goes with a request besides its body. */
+export interface CallOptions {
+  signal?: AbortSignal;
+  headers?: Record<string, string>;
+}
+
+/** HTTP to an engine. Every failure is a `Refusal`. A request has no time limit, since it may queue in the engine. */
+export class EngineClient {
+  private readonly agent = new Agent({ headersTimeout: 0, bodyTimeout: 0 });
+
+  constructor(private readonly url: string) {}
+
+  /** Gets the path, or posts to it if there is a body. */
+  async text(path: string, body?: object, options?: CallOptions): Promise<string> {
+    return (await this.send(path, body, options)).text().catch(broken);
+  }
+
+  async json<Answer>(path: string, body?: object, options?: CallOptions): Promise<Answer> {
+    return JSON.parse(await this.text(path, body, options));
+  }
+
+  /** The events of a streamed answer. Leaving the loop early hangs up, which both engines take as a cancel. */
+  async *events<Event>(path: string, body: object, options: CallOptions): AsyncGenerator<Event> {
+    const stream = await this.send(path, body, options);
+    const events: string[] = [];
+    const parser = createParser({ onEvent: ({ data }) => data === '[DONE]' || events.push(data) });
+    const decoder = new TextDecoder();
+    try {
+      for await (const bytes of stream) {
+        parser.feed(decoder.decode(bytes, { stream: true }));
+        for (const data of events.splice(0)) {
+          const event = JSON.parse(data);
+          if (event.error) throw engineError(event.error.code ?? 400, event.error.message);
+          yield event;
+        }
+      }
+    } catch (error) {
+      broken(error as Error);
+    }
+  }
+
+  close(): Promise<void> {
+    return this.agent.destroy();
+  }
+
+  private async send(path: string, body?: object, { signal, headers }: CallOptions = {}) {
+    const post = body && {
+      method: 'POST',
+      body: JSON.stringify(body),
+      headers: { ...headers, 'content-type': 'application/json' },
+    };
+    const reply = await request(this.url + path, { dispatcher: this.agent, signal, ...post }).catch(broken);
+    if (reply.statusCode === 200) return reply.body;
+    const text = await reply.body.text().catch(broken);
+    throw engineError(reply.statusCode, messageIn(text) || path);
+  }
+}
+
+function messageIn(text: string): string {
+  try {
+    const body = JSON.parse(text);
+    return body.error?.message ?? body.message ?? text;
+  } catch {
+    return text;
+  }
+}

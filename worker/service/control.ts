@@ -1,0 +1,60 @@
+// Pause, drain and abort, for every kind of backend.
+import { once } from 'node:events';
+import { v1 } from '../../proto/contract.js';
+import type { Backend, Orders } from '../backend.js';
+import { unavailable } from '../refusal.js';
+import type { SequenceTable } from './sequence-table.js';
+
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
+
+/** A backend that cannot freeze a sequence requeues it. */
+export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined): Orders {
+  const { checkpointDigest, weightVersion, pause, asleep } = state;
+  let running: Orders['running'] = 'go on';
+  if (pause === PAUSE_MODE_KEEP) running = canFreeze ? 'freeze' : 'requeue';
+  if (pause === PAUSE_MODE_RECOMPUTE || asleep) running = 'requeue';
+  return { checkpointDigest, weightVersion, asleep, admitting: !pause && !asleep, running };
+}
+
+export class Control {
+  constructor(
+    private readonly backend: Backend,
+    private readonly table: SequenceTable,
+  ) {}
+
+  /** Ends sequences with the tokens so far, and returns how many. */
+  async abort({ all, requestIds }: Pick<v1.AbortRequest, 'all' | 'requestIds'>): Promise<number> {
+    const named = new Set(requestIds);
+    const attempts = this.table.attempts((request) => all || named.has(request.context.requestId));
+    if (attempts.length > 0) await this.backend.end(attempts, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
+    return attempts.length;
+  }
+
+  /** Resolves once no later token can come from the previous state. */
+  async enter(state: v1.FleetState, previous: v1.FleetState): Promise<void> {
+    const aborts = state.pause === PAUSE_MODE_ABORT && previous.pause !== PAUSE_MODE_ABORT;
+    // Both calls are made at once, so that no sequence comes between them.
+    await Promise.all([
+      aborts && this.abort({ all: true, requestIds: [] }),
+      this.backend.apply(ordersFor(state, this.backend.canFreeze)),
+    ]);
+  }
+
+  /** Resolves once no sequence is running, or `waiting` is false. */
+  async settle(waiting: () => boolean): Promise<void> {
+    while (waiting() && this.table.running > 0) await once(this.table, 'change');
+  }
+
+  /** Hands back whatever is queued, now or later, until no sequence is left. */
+  async drain(): Promise<void> {
+    const { table, backend } = this;
+    const ending = unavailable('The worker is draining.').ending;
+    // A request's choices move together, so they stay if one that has begun could not go on elsewhere.
+    const movable = () => table.attempts((request) => !(backend.outputAsPrompt && request.boundToOutput));
+    while (table.size > 0) {
+      // Its report is a change like any other. A backend that is stuck or has failed is dealt with elsewhere.
+      if (table.size > table.running) backend.end(movable(), ending, true).catch(() => {});
+      if (table.size > 0) await once(table, 'change');
+    }
+  }
+}
