@@ -1,6 +1,7 @@
 // `tokenwire gateway`.
+
 import { once } from 'node:events';
-import { existsSync, readFileSync } from 'node:fs';
+import { existsSync } from 'node:fs';
 import { InvalidArgumentError, type Option } from 'commander';
 import type { Logger } from 'pino';
 import type { Gateway } from '../gateway/gateway.js';
@@ -13,6 +14,7 @@ import { fleetFlags } from './fleet-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
 import { storeFlags } from './store-flags.js';
+import { readText } from './text-file.js';
 
 export interface GatewayCommandOptions extends GatewayOptions, LogOptions {
   drainDelay: number;
@@ -23,7 +25,7 @@ export interface GatewayCommandOptions extends GatewayOptions, LogOptions {
 function chatTemplate(text: string): string {
   const inline = !existsSync(text) && /\{[{%]/.test(text);
   try {
-    const source = (inline ? text : new TextDecoder().decode(readFileSync(text))).replace(/\r\n?/g, '\n');
+    const source = (inline ? text : readText(text)).replace(/\r\n?/g, '\n');
     ChatTemplate.check(source);
     return source;
   } catch (error) {

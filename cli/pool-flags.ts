@@ -1,6 +1,7 @@
 import type { Option } from 'commander';
 import { poolDefaults } from '../gateway/resources/pool/options.js';
 import { flag, integer, positiveSeconds, seconds } from './flags.js';
+import { pemFile } from './text-file.js';
 
 /** With `--worker`, their values are the pool's options. */
 export const poolFlags: Option[] = [
@@ -25,8 +26,8 @@ export const poolFlags: Option[] = [
   flag('--dns-interval <seconds>', 'how often a dns: worker name is looked up')
     .argParser(seconds)
     .default(poolDefaults.dnsInterval),
-  flag('--worker-tls-ca <file>', 'reach workers over TLS, and trust this certificate authority'),
-  flag('--worker-tls-cert <file>', 'the client certificate to show to workers'),
-  flag('--worker-tls-key <file>', "the client certificate's private key"),
+  flag('--worker-tls-ca <file>', 'reach workers over TLS, and trust this certificate authority').argParser(pemFile),
+  flag('--worker-tls-cert <file>', 'the client certificate to show to workers').argParser(pemFile),
+  flag('--worker-tls-key <file>', "the client certificate's private key").argParser(pemFile),
   flag('--worker-tls-name <name>', "the name in the workers' certificates, if it is not their host or dns: name"),
 ];

@@ -1,12 +1,13 @@
 import type { Option } from 'commander';
 import { STORE_DEFAULTS } from '../gateway/resources/store/open-store.js';
 import { flag, integer, listFlag } from './flags.js';
+import { pemFile } from './text-file.js';
 
 /** Their values are the StoreOptions. The URL has no parser here, because commander would print a bad one's password. */
 export const storeFlags: Option[] = [
   flag('--redis <url>', 'the Redis that gateways share, as redis[s]://[USER:PASSWORD@]HOST[:PORT][/DATABASE]'),
   flag('--redis-password <password>', 'the password, in place of one in the URL'),
-  flag('--redis-ca <file>', 'the PEM certificates to trust for a rediss:// URL'),
+  flag('--redis-ca <file>', 'the PEM certificates to trust for a rediss:// URL').argParser(pemFile),
   listFlag('--redis-sentinel', 'host:port', "Sentinels to ask for the master that the URL's host names"),
   flag('--redis-sentinel-password <password>', "the Sentinels' own password"),
   flag('--redis-prefix <prefix>', 'what starts every key; give each pool that shares a Redis its own').default(

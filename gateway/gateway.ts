@@ -57,7 +57,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
     incrementalGenerate: options.incrementalStreamingOutput,
   };
 
-  const server = createServer(options, logger);
+  const server = await createServer(options, logger);
   const drain = new Drain(server);
   const openapi = { openapi: '3.1.0', info: { title: 'Tokenwire', version } };
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });
@@ -67,7 +67,11 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   addSessionRoutes(server, new Sessions(store, threads));
   addControlRoutes(server, { fleet });
   addFleetRoutes(server, { fleet, pool, model: context.model });
-  addStatusRoutes(server, { draining: () => drain.begun, serving: () => pool.ready && models.loaded }, registry);
+  addStatusRoutes(
+    server,
+    { draining: () => drain.begun, informed: () => pool.roster.informed, serving: () => pool.ready && models.loaded },
+    registry,
+  );
   addPageRoutes(server);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });
 

@@ -1,11 +1,19 @@
+import JSON5 from 'json5';
+
 /** The text of a model's files by name, as a worker reads them and sends them to its gateways. */
 export type ModelFiles = Record<string, string>;
 
-/** A file that is absent reads as an empty object. */
-export function jsonFile<Shape = Record<string, unknown>>(files: ModelFiles, name: string): Shape {
+/** Python writes Infinity and NaN into JSON, which JSON5 reads. `name` is what an error calls the text. */
+export function parsePythonJson<Shape>(text: string, name: string): Shape {
   try {
-    return JSON.parse(files[name] ?? '{}');
+    // JSON5 would print a warning for these two, which JSON allows in a string.
+    return JSON5.parse(text.replaceAll('\u2028', '\\u2028').replaceAll('\u2029', '\\u2029'));
   } catch (error) {
     throw new Error(`${name} is truncated or is not JSON: ${(error as Error).message}`);
   }
+}
+
+/** One of the small files. One that is absent reads as an empty object. */
+export function jsonFile<Shape = Record<string, unknown>>(files: ModelFiles, name: string): Shape {
+  return parsePythonJson(files[name] ?? '{}', name);
 }

@@ -1,8 +1,6 @@
 import { isUtf8 } from 'node:buffer';
 import { z } from 'zod';
-import type { ModelFiles } from './model-files.js';
-import { jsonFile } from './model-files.js';
-import type { NativeTokenizer } from './native.js';
+import type { LoadedTokenizer, NativeTokenizer } from './native.js';
 
 const decoderStep = z.object({
   type: z.string(),
@@ -11,10 +9,7 @@ const decoderStep = z.object({
   replacement: z.string().optional(),
 });
 
-const tokenizerFile = z.object({
-  added_tokens: z.array(z.object({ id: z.number(), special: z.boolean() })).default([]),
-  decoder: decoderStep.extend({ decoders: z.array(decoderStep).optional() }),
-});
+const decoderSchema = decoderStep.extend({ decoders: z.array(decoderStep).optional() });
 
 /** Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards, in order. */
 const byteOfCharacter = new Map<string, number>();
@@ -44,17 +39,19 @@ export interface Token {
 export class Vocabulary {
   private readonly tokens: Token[];
   readonly special: ReadonlySet<number>;
+  private readonly native: NativeTokenizer;
   private readonly steps: z.infer<typeof decoderStep>[];
 
   /** `size` is the model's. A token that the model has and the tokenizer lacks is empty. */
   constructor(
-    files: ModelFiles,
-    private readonly native: NativeTokenizer,
+    tokenizer: LoadedTokenizer,
     readonly size: number,
   ) {
-    const { added_tokens, decoder } = tokenizerFile.parse(jsonFile(files, 'tokenizer.json'));
+    const decoder = decoderSchema.safeParse(tokenizer.decoder).data;
+    if (!decoder) throw new Error('tokenizer.json has no decoder, or one that is not supported');
     this.tokens = new Array(size);
-    this.special = new Set(added_tokens.filter((token) => token.special).map((token) => token.id));
+    this.native = tokenizer.native;
+    this.special = tokenizer.special;
     this.steps = decoder.decoders ?? [decoder];
     const known = ['ByteLevel', 'ByteFallback', 'Replace', 'Metaspace', 'Fuse', 'Strip'];
     const unknown = this.steps.find((step) => !known.includes(step.type));

@@ -1,7 +1,9 @@
 // `tokenwire audit`
-import { readFileSync, statSync } from 'node:fs';
+
+import { statSync } from 'node:fs';
 import { Command, InvalidArgumentError } from 'commander';
 import { flag, integer, switchFlag } from '../flags.js';
+import { readText } from '../text-file.js';
 import { type AuditSettings, audit } from './audit.js';
 import { GatewayClient, GatewayError } from './gateway-client.js';
 import { reportText } from './report-text.js';
@@ -42,7 +44,7 @@ export const auditCommand = new Command('audit')
 
 async function readExport(source: string, gateway: GatewayClient): Promise<unknown> {
   if (statSync(source, { throwIfNoEntry: false })?.isDirectory() === false) {
-    const text = new TextDecoder().decode(readFileSync(source));
+    const text = readText(source);
     try {
       return JSON.parse(text);
     } catch (error) {

@@ -1,5 +1,7 @@
 // The one path from a dialect's messages to a stored answer: it opens a turn, runs it and stores it.
+
 import type { Caller } from '../generation/caller.js';
+import { whenAborted } from '../generation/caller.js';
 import type { Model } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
 import type { SamplingFields } from '../generation/settings/fields.js';
@@ -11,7 +13,7 @@ import { type Conversation, type Message, withAnswer } from '../resources/text/c
 import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
-import { type RetryMarks, replayRunner } from './sessions/replay.js';
+import { markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
 import { sessionKey } from './sessions/session-format.js';
 import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
 
@@ -97,7 +99,12 @@ export class Conversations {
     const { records } = exchange.generation;
     const messages = () => records.map((record) => exchange.whole.message(record));
     const commit = () => turn?.commit({ id: exchange.id, route: dialect, records, messages: messages() });
-    if (session) await commit();
+    if (session) {
+      await commit();
+      whenAborted(exchange.generation.caller.signal, () =>
+        markUndelivered(this.store, key, session.retry, exchange.id),
+      );
+    }
     if (!response) return;
     exchange.response = response.format(exchange, response.store !== false);
     if (response.store === false) return;

@@ -56,12 +56,14 @@ export class DesiredState {
   private timer: NodeJS.Timeout | undefined;
   private closed = false;
   private lastProblem: string | undefined;
+  private readonly storeRead: () => void;
 
   constructor(
     private readonly store: Store,
     private readonly roster: Roster,
     private readonly logger: Logger,
   ) {
+    this.storeRead = roster.awaitStore();
     void this.sync();
   }
 
@@ -69,6 +71,7 @@ export class DesiredState {
   async pull(): Promise<string | undefined> {
     const text = await this.store.getRegister(REGISTER);
     if (text !== undefined) this.roster.adopt(parse(text));
+    this.storeRead();
     return text;
   }
 

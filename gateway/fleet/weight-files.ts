@@ -27,6 +27,12 @@ export async function findWeightFiles(folder: string, roots: string[]): Promise<
   const names = await readdir(real).catch((error: NodeJS.ErrnoException) => {
     throw refuse(`${folder} is not a folder that the gateway can read (${error.code}).`);
   });
+  const adapter = names.find((name) => /^adapter_(model|config)\./.test(name));
+  if (adapter) {
+    const advice =
+      'Adapters belong to /v1/load_lora_adapter, which is not supported, so merge it into the weights or remove it.';
+    throw refuse(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
+  }
   if (!names.some(isShard)) throw refuse(`${folder} has no .safetensors file.`);
 
   // The files of a snapshot in the Hub's cache are links into its repository's blobs.

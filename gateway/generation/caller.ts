@@ -12,3 +12,9 @@ export interface Caller {
   traceparent: string | undefined;
   tracestate: string | undefined;
 }
+
+/** Calls `listener` at once if the signal has aborted already. */
+export function whenAborted(signal: AbortSignal, listener: () => void): void {
+  if (signal.aborted) listener();
+  else signal.addEventListener('abort', listener);
+}

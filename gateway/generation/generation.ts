@@ -44,7 +44,11 @@ export class Generation {
       this.announceEnd = resolve;
     });
     this.inputs = prompts.map((prompt) => new PromptRecord(prompt));
-    this.jobs = this.inputs.map((input) => this.createJob(input));
+    const demand = {
+      sequences: prompts.reduce((sum, { n }) => sum + n, 0),
+      tokens: prompts.reduce((sum, { ids }) => sum + ids.length, 0),
+    };
+    this.jobs = this.inputs.map((input) => ({ ...this.createJob(input), demand }));
     this.unaccepted = prompts.length;
   }
 

@@ -33,13 +33,15 @@ export class OutputText {
     for (let position = this.released.length; position < ids.length; position++) {
       const id = ids[position] as number;
       const token = this.vocabulary.token(id);
-      const skipped =
-        (this.stopTokens.has(id) && !settings.include_stop_str_in_output) ||
-        (token.special && settings.skip_special_tokens && !markers.includes(token.text));
-      const text = skipped ? '' : this.detokenizer.push(token);
+      const armed = position >= settings.min_tokens;
+      const trimmed = this.stopTokens.has(id) && !settings.include_stop_str_in_output;
+      const skipped = token.special && settings.skip_special_tokens && !markers.includes(token.text);
+      const text = trimmed || skipped ? '' : this.detokenizer.push(token);
       this.length += countCodePoints(text);
       this.ends.push(this.length);
-      this.released.push(this.stopStrings.push(text, position >= settings.min_tokens));
+      // A skipped token counts for a stop string that spells it out.
+      const hidden = skipped && !this.stopTokens.has(id) && this.stopStrings.mentions(token.text);
+      this.released.push(this.stopStrings.push(hidden ? token.text : text, armed, hidden));
     }
     return this;
   }

@@ -5,6 +5,7 @@ import { ApiError, invalid } from '../ground/errors.js';
 import { limits } from '../ground/limits.js';
 import type { JobRunner } from '../resources/pool/job.js';
 import type { Caller } from './caller.js';
+import { whenAborted } from './caller.js';
 import { Generation } from './generation.js';
 import type { GenerationMetrics } from './metrics.js';
 import type { Model } from './model.js';
@@ -82,8 +83,7 @@ export class Pipeline {
     this.metrics.observe(generation, caller.route, log);
     this.running.add(generation);
     generation.over.then(() => this.running.delete(generation));
-    caller.signal.addEventListener('abort', () => generation.cancel());
-    if (caller.signal.aborted) generation.cancel();
+    whenAborted(caller.signal, () => generation.cancel());
     generation.start(runner);
     return generation;
   }

@@ -2,16 +2,27 @@
 export class StopStrings {
   matched: string | undefined;
   private held = '';
+  /** The parts of what is held that count for a match, but are no part of the text. */
+  private hidden: [start: number, end: number][] = [];
 
   constructor(
     private readonly stops: readonly string[],
     private readonly keepMatch: boolean,
   ) {}
 
-  /** Returns the text that is now certain. A stop string that completes while not `armed` is ordinary text. */
-  push(piece: string, armed: boolean): string {
+  /** Whether this text is a stop string, or a part of one. */
+  mentions(text: string): boolean {
+    return this.stops.some((stop) => stop.includes(text));
+  }
+
+  /**
+   * Returns the text that is now certain. A stop string that completes while not `armed` is ordinary text. A `hidden`
+   * piece is given out only as part of a match.
+   */
+  push(piece: string, armed: boolean, hidden = false): string {
     if (this.stops.length === 0) return piece;
     const text = this.held + piece;
+    if (hidden) this.hidden.push([this.held.length, text.length]);
     let end = Number.POSITIVE_INFINITY;
     for (const stop of armed ? this.stops : []) {
       const start = text.indexOf(stop, this.held.length - stop.length + 1);
@@ -21,17 +32,29 @@ export class StopStrings {
     }
     if (this.matched !== undefined) {
       this.held = '';
-      return text.slice(0, this.keepMatch ? end : end - this.matched.length);
+      return this.release(text, end - this.matched.length) + (this.keepMatch ? this.matched : '');
     }
     const certain = Math.min(...this.stops.map((stop) => startOfPartial(text, stop)));
     this.held = text.slice(certain);
-    return text.slice(0, certain);
+    return this.release(text, certain);
   }
 
   flush(): string {
     const rest = this.held;
     this.held = '';
-    return rest;
+    return this.release(rest, rest.length);
+  }
+
+  private release(text: string, length: number): string {
+    if (this.hidden.length === 0) return text.slice(0, length);
+    const shown = this.hidden.reduceRight(
+      (rest, [start, end]) => rest.slice(0, start) + rest.slice(end),
+      text.slice(0, length),
+    );
+    this.hidden = this.hidden.flatMap(([start, end]) =>
+      end > length ? [[Math.max(start - length, 0), end - length]] : [],
+    );
+    return shown;
   }
 }
 

@@ -5,6 +5,7 @@ const kinds = {
   notFound: [404, 'not_found_error'],
   conflict: [409, 'conflict_error'],
   tooLarge: [413, 'invalid_request_error'],
+  unsupportedMedia: [415, 'invalid_request_error'],
   overloaded: [429, 'rate_limit_error'],
   internal: [500, 'server_error'],
   unsupported: [501, 'not_implemented_error'],

@@ -48,10 +48,12 @@ function withoutNulls(input: unknown): unknown {
 }
 
 /** For a union, the complaint of the alternative that the input came closest to. */
-function mostSpecific(issue: z.core.$ZodIssue): { path: PropertyKey[]; message: string } {
+function mostSpecific(issue: z.core.$ZodIssue): Pick<z.core.$ZodIssue, 'path' | 'message' | 'code'> {
   if (issue.code !== 'invalid_union') return issue;
+  // An alternative of the right type is closer than one of another.
+  const closeness = ({ path, code }: ReturnType<typeof mostSpecific>) => 2 * path.length + Number(/^too_/.test(code));
   const closest = issue.errors
     .flatMap((alternative) => alternative.slice(0, 1).map(mostSpecific))
-    .sort((a, b) => b.path.length - a.path.length)[0];
-  return closest?.path.length ? { path: [...issue.path, ...closest.path], message: closest.message } : issue;
+    .sort((a, b) => closeness(b) - closeness(a))[0];
+  return closest && closeness(closest) > 0 ? { ...closest, path: [...issue.path, ...closest.path] } : issue;
 }

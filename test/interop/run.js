@@ -3,7 +3,7 @@
 import { execFileSync } from 'node:child_process';
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
-import { environmentFolder, TRL_FOLDER } from './python.js';
+import { environmentFolder } from './python.js';
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: 'inherit' });
 
@@ -17,19 +17,15 @@ for (const name of ['main', 'verifiers']) {
   run(uv, 'venv', '--quiet', '--allow-existing', '--python', '>=3.11,<3.14', folder);
   run(uv, 'pip', 'sync', '--quiet', '--python', folder, `test/interop/environments/${name}.txt`);
 }
-// Only its chat templates are used.
-run(
-  uv,
-  'pip',
-  'install',
-  '--quiet',
-  '--python',
-  environmentFolder('main'),
-  '--no-deps',
-  '--target',
-  TRL_FOLDER,
-  'trl==1.20.0',
-);
+/** Packages that a test may put before the main environment's. */
+const overlays = {
+  trl: ['trl==1.20.0'],
+  transformers4: ['transformers==4.57.6', 'huggingface-hub==0.36.2', 'tokenizers==0.22.2'],
+};
+for (const [name, packages] of Object.entries(overlays)) {
+  const target = ['--python', environmentFolder('main'), '--no-deps', '--target', environmentFolder(name)];
+  run(uv, 'pip', 'install', '--quiet', ...target, ...packages);
+}
 
 if (process.argv.includes('--install-only')) process.exit(0);
 

@@ -16,7 +16,6 @@ export interface Features {
 
 export interface Architecture {
   modelType: string;
-  className: string;
   /** transformers' values for the keys that config.json leaves out. A null there does not count as left out. */
   defaults: Record<string, unknown>;
   /** Reads this family's own keys of config.json. */

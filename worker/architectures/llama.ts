@@ -3,7 +3,6 @@ import { type Architecture, flag, supported } from './architecture.js';
 
 export const llama: Architecture = {
   modelType: 'llama',
-  className: 'LlamaForCausalLM',
   defaults: { max_position_embeddings: 2048 },
   features: () =>
     z

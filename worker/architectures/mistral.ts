@@ -4,7 +4,6 @@ import { type Architecture, slidingKeys, windowsOf } from './architecture.js';
 /** Every layer slides, unless the window is null. With `layer_types`, transformers loads it as Ministral, which mixes. */
 export const mistral: Architecture = {
   modelType: 'mistral',
-  className: 'MistralForCausalLM',
   defaults: { max_position_embeddings: 131_072, num_key_value_heads: 8, sliding_window: 4096 },
   features: (layers) =>
     z.object(slidingKeys(layers)).transform((given) => ({

@@ -13,7 +13,6 @@ export const qwenWindows = (layers: number) =>
 
 export const qwen2: Architecture = {
   modelType: 'qwen2',
-  className: 'Qwen2ForCausalLM',
   defaults: { max_position_embeddings: 32_768, sliding_window: 4096 },
   features: (layers) =>
     qwenWindows(layers).transform(({ windows }) => ({

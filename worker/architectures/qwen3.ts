@@ -4,7 +4,6 @@ import { qwen2, qwenWindows } from './qwen2.js';
 
 export const qwen3: Architecture = {
   modelType: 'qwen3',
-  className: 'Qwen3ForCausalLM',
   defaults: { ...qwen2.defaults, head_dim: 128 },
   features: (layers) =>
     z.intersection(z.object({ attention_bias: flag }), qwenWindows(layers)).transform((given) => ({

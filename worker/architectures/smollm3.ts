@@ -4,7 +4,6 @@ import { type Architecture, count, flag, slidingKeys, windowsOf } from './archit
 /** Some layers have no rotation. With `use_sliding_window`, those slide. */
 export const smollm3: Architecture = {
   modelType: 'smollm3',
-  className: 'SmolLM3ForCausalLM',
   defaults: { max_position_embeddings: 32_768, num_key_value_heads: 4, rope_theta: 2e6, tie_word_embeddings: true },
   features: (layers) =>
     z

@@ -1,10 +1,12 @@
 // Reads config.json as transformers 4 and 5 write it. A setting that would change the numbers is honoured or refused.
-import { existsSync, readFileSync } from 'node:fs';
+
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { type Architecture, count, type Features, flag, supported } from '../architectures/architecture.js';
 import { architectures } from '../architectures/architectures.js';
+import { readModelJson } from '../hub/model-files.js';
 import { Refusal } from '../refusal.js';
 import { type Llama3Rope, llama3Rope, ropeParameters, type YarnRope, yarnRope } from './rope-config.js';
 
@@ -26,7 +28,14 @@ export interface ModelConfig extends Features {
 
 const family = z.object({
   model_type: supported(...architectures.map(({ modelType }) => modelType)),
-  architectures: z.array(supported(...architectures.map(({ className }) => className))).nullish(),
+  // The class may be a trainer's wrapper, of any name. Only one with another kind of head is another model.
+  architectures: z
+    .array(
+      z.string().refine((name) => !/Classification|QuestionAnswering/.test(name), {
+        error: ({ input }) => `${input} is no causal language model`,
+      }),
+    )
+    .nullish(),
 });
 
 const settings = z.object({
@@ -46,6 +55,8 @@ const settings = z.object({
   rope_scaling: ropeParameters.optional(),
   rope_parameters: ropeParameters.optional(),
   partial_rotary_factor: supported(1).optional(),
+  is_causal: z.literal(true, 'only causal attention is supported').optional(),
+  transformers_weights: z.never('name the weights model.safetensors instead').optional(),
   quantization_config: z.never('quantized checkpoints are not supported').optional(),
 });
 
@@ -58,12 +69,11 @@ export function readModelConfig(folder: string): ModelConfig {
     throw new Refusal(`${file}: ${faults.join('; ')}`);
   };
 
-  const written = readJson(file);
+  const written = readModelJson<object>(folder, 'config.json');
   const { model_type: type } = parse(family, written);
   const { defaults, features } = architectures.find(({ modelType }) => modelType === type) as Architecture;
   // Once the defaults are in, Python's null means absent.
-  const filled = JSON.stringify({ ...defaults, ...(written as object) });
-  const json: unknown = JSON.parse(filled, (_, value) => value ?? undefined);
+  const json = withoutNulls({ ...defaults, ...written });
   const given = parse(settings, json);
   const heads = given.num_attention_heads;
   const kvHeads = given.num_key_value_heads ?? heads;
@@ -122,10 +132,9 @@ export function checkSameModel(folder: string, running: ModelConfig): void {
   if (differences.length > 0) throw new Refusal(`${file} describes another model: ${differences.join('; ')}.`);
 }
 
-export function readJson(file: string): unknown {
-  try {
-    return JSON.parse(new TextDecoder().decode(readFileSync(file)));
-  } catch (error) {
-    throw new Refusal(`Cannot read ${file}: ${(error as Error).message}`);
-  }
+function withoutNulls(value: unknown): unknown {
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;
+  return Object.fromEntries(
+    Object.entries(value).flatMap(([key, item]) => (item === null ? [] : [[key, withoutNulls(item)]])),
+  );
 }

@@ -1,9 +1,10 @@
 // Finds the tensors in a folder of safetensors files: an 8-byte length, a JSON header of that length, then the data.
+
 import { closeSync, existsSync, openSync, readdirSync, readSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
+import { ADAPTER_CONFIG, readModelJson } from '../hub/model-files.js';
 import { Refusal } from '../refusal.js';
-import { readJson } from './config.js';
 
 export interface StoredTensor {
   file: string;
@@ -23,10 +24,20 @@ const index = z.object({ weight_map: z.record(z.string(), z.string()) });
 const largestHeader = 100_000_000;
 const comparedBytes = 2 ** 22;
 
+/** Modules that torch.compile, DDP, FSDP, activation checkpointing, TRL's value head and PEFT put around a model. */
+const wrappers =
+  /(?<=^|\.)(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|pretrained_model|base_model\.model)\./g;
+
+/** The name that the tensor has in a causal language model of transformers. */
+function plainName(saved: string): string {
+  return saved.replace(wrappers, '').replace(/^(?=(embed_tokens|layers|norm)\.)/, 'model.');
+}
+
 export function listTensors(folder: string): Map<string, StoredTensor> {
   const tensors = new Map<string, StoredTensor>();
   for (const file of listFiles(folder)) {
-    for (const [name, tensor] of readHeader(join(folder, file))) {
+    for (const [saved, tensor] of readHeader(join(folder, file))) {
+      const name = plainName(saved);
       const other = tensors.get(name);
       if (other) throw new Refusal(`${name} is in both ${other.file} and ${tensor.file}.`);
       tensors.set(name, tensor);
@@ -69,10 +80,12 @@ export function readPart({ file, offset, bytes }: StoredTensor, start: number, l
 function listFiles(folder: string): string[] {
   if (!existsSync(folder)) throw new Refusal(`${folder} does not exist.`);
   const present = readdirSync(folder);
+  if (present.includes(ADAPTER_CONFIG))
+    throw new Refusal(`${folder} has an adapter (${ADAPTER_CONFIG}). Merge it into the weights, or remove it.`);
   if (present.includes('model.safetensors')) return ['model.safetensors'];
   if (present.includes('model.safetensors.index.json')) {
     const file = join(folder, 'model.safetensors.index.json');
-    const { data } = index.safeParse(readJson(file));
+    const { data } = index.safeParse(readModelJson(folder, 'model.safetensors.index.json'));
     if (!data) throw new Refusal(`${file} has no valid weight_map.`);
     return [...new Set(Object.values(data.weight_map))];
   }

@@ -62,7 +62,8 @@ export function openWeights(folder: string, config: ModelConfig): Weights {
     weights.set(name, checked(name, shape, tensor));
   }
   for (const [name, { file }] of stored) {
-    if (weights.has(name) || name.endsWith('.rotary_emb.inv_freq')) continue;
+    // Another head, such as a critic's, changes no logit. Anything more inside the model would.
+    if (weights.has(name) || name.includes('.rotary_emb.') || !/^(model|lm_head)\./.test(name)) continue;
     throw new Refusal(`${file} has the tensor ${name}, which is no part of this model.`);
   }
   return weights;

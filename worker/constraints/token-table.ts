@@ -1,4 +1,4 @@
-import { loadNative } from '../../tokenizer/native.js';
+import { loadTokenizer } from '../../tokenizer/native.js';
 import { Vocabulary } from '../../tokenizer/vocabulary.js';
 import { readModelFacts } from '../hub/model-facts.js';
 
@@ -13,7 +13,7 @@ export interface TokenTable {
 
 export async function readTokenTable(folder: string, size: number): Promise<TokenTable> {
   const { files, eosTokenIds } = await readModelFacts(folder);
-  const vocabulary = new Vocabulary(files, loadNative(files), size);
+  const vocabulary = new Vocabulary(loadTokenizer(files), size);
   return {
     size,
     bytes: Array.from({ length: size }, (_, id) => vocabulary.token(id).bytes),

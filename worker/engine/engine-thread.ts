@@ -40,7 +40,6 @@ if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
 
 const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
 const { model, sizes } = await startModel(runtime, device, spec, options);
-const load = (folder: string) => loadWeights({ folder, config, layout: model.layout });
 const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
@@ -50,6 +49,17 @@ const engine = new Engine({
   warn: (message) => tell({ kind: 'warning', message }),
 });
 let servingDigest = '';
+
+async function load(folder: string): Promise<PackedWeights> {
+  const packed = await loadWeights({ folder, config, layout: model.layout, update: true });
+  try {
+    model.tryWeights(packed);
+    return packed;
+  } catch (error) {
+    freeHost(packed.memory);
+    throw error;
+  }
+}
 
 function wake(): void {
   try {

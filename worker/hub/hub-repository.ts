@@ -44,14 +44,18 @@ export class HubRepository {
       (await this.get(`api/models/${this.id}/${path}`, `revision "${revision}"`, this.listing, signal)).json();
     const { sha } = revisionSchema.parse(await json(`revision/${encodeURIComponent(revision)}`));
     const files = treeSchema
-      .parse(await json(`tree/${sha}`))
+      .parse(await json(`tree/${sha}?recursive=true`))
       .filter((entry) => entry.type === 'file')
       .map((entry) => ({ name: entry.path, size: entry.size, hash: entry.lfs?.oid ?? entry.oid }));
     return { commit: sha, files };
   }
 
   open(commit: string, name: string): Promise<Readable> {
-    return this.get(`${this.id}/resolve/${commit}/${encodeURIComponent(name)}`, `file ${name}`, this.downloading);
+    return this.get(
+      `${this.id}/resolve/${commit}/${name.split('/').map(encodeURIComponent).join('/')}`,
+      `file ${name}`,
+      this.downloading,
+    );
   }
 
   close(): Promise<void> {

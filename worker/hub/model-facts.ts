@@ -1,7 +1,7 @@
 import type { v1 } from '../../proto/contract.js';
 import type { ModelFiles } from '../../tokenizer/model-files.js';
 import { jsonFile } from '../../tokenizer/model-files.js';
-import { loadNative } from '../../tokenizer/native.js';
+import { loadTokenizer } from '../../tokenizer/native.js';
 import { readModelJson, readTextFiles } from './model-files.js';
 
 interface ModelConfig {
@@ -20,12 +20,12 @@ export type ModelFacts = Pick<
 >;
 
 export async function readModelFacts(folder: string): Promise<ModelFacts> {
-  const outer = await readModelJson<ModelConfig>(folder, 'config.json');
+  const outer = readModelJson<ModelConfig>(folder, 'config.json');
   const config = { ...outer.text_config, ...outer };
   const vocabSize = config.vocab_size;
   if (!vocabSize) throw new Error(`config.json in ${folder} has no vocab_size.`);
 
-  const files = await readTextFiles(folder);
+  const files = readTextFiles(folder);
   const generation = jsonFile<ModelConfig>(files, 'generation_config.json');
   const eosTokenIds = [tokenizerEosId(files), generation.eos_token_id, config.eos_token_id]
     .flat()
@@ -40,10 +40,6 @@ export async function readModelFacts(folder: string): Promise<ModelFacts> {
 }
 
 function tokenizerEosId(files: ModelFiles): number | null {
-  type Tokens = { eos_token?: string | { content: string } | null };
-  const native = loadNative(files);
-  const token =
-    jsonFile<Tokens>(files, 'tokenizer_config.json').eos_token ??
-    jsonFile<Tokens>(files, 'special_tokens_map.json').eos_token;
-  return token ? native.tokenToId(typeof token === 'string' ? token : token.content) : null;
+  const { native, named } = loadTokenizer(files);
+  return named.eos_token ? native.tokenToId(named.eos_token) : null;
 }

@@ -1,6 +1,7 @@
-import { readFile } from 'node:fs/promises';
+import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import type { ModelFiles } from '../../tokenizer/model-files.js';
+import { jsonFile, type ModelFiles, parsePythonJson } from '../../tokenizer/model-files.js';
+import { Refusal } from '../refusal.js';
 
 /** What a gateway needs from a model to turn text into token IDs and back. Only tokenizer.json is required. */
 export const TEXT_FILES = [
@@ -9,36 +10,45 @@ export const TEXT_FILES = [
   'special_tokens_map.json',
   'chat_template.jinja',
   'generation_config.json',
+  'added_tokens.json',
+  'additional_chat_templates/default.jinja',
+  'additional_chat_templates/tool_use.jinja',
 ];
 
 export const REQUIRED_FILES = ['config.json', 'tokenizer.json'];
 
+/** With this file, transformers puts a PEFT adapter on the weights. */
+export const ADAPTER_CONFIG = 'adapter_config.json';
+
 /** The text of one of a model's files, without a byte order mark. Undefined if an optional file is absent. */
-export async function readModelFile(folder: string, name: string): Promise<string | undefined> {
+function readModelFile(folder: string, name: string): string | undefined {
   try {
-    return new TextDecoder().decode(await readFile(join(folder, name)));
+    return new TextDecoder('utf-8', { fatal: true }).decode(readFileSync(join(folder, name)));
   } catch (error) {
-    if ((error as NodeJS.ErrnoException).code !== 'ENOENT') throw error;
-    if (REQUIRED_FILES.includes(name)) throw new Error(`The model folder ${folder} has no ${name}.`);
+    const { code, message } = error as NodeJS.ErrnoException;
+    if (code !== 'ENOENT') throw new Refusal(`Cannot read ${join(folder, name)} as UTF-8 text: ${message}`);
+    if (REQUIRED_FILES.includes(name)) throw new Refusal(`The model folder ${folder} has no ${name}.`);
     return undefined;
   }
 }
 
-export async function readTextFiles(folder: string): Promise<ModelFiles> {
+export function readTextFiles(folder: string): ModelFiles {
   const files: ModelFiles = {};
   for (const name of TEXT_FILES) {
-    const text = await readModelFile(folder, name);
+    // A file that has no effect must not change the fingerprint.
+    if (name === 'added_tokens.json' && jsonFile(files, 'tokenizer_config.json').added_tokens_decoder) continue;
+    const text = readModelFile(folder, name);
     if (text !== undefined) files[name] = text;
   }
   return files;
 }
 
 /** One of a model's JSON files. An optional file that is absent reads as an empty object. */
-export async function readModelJson<Shape>(folder: string, name: string): Promise<Shape> {
-  const text = await readModelFile(folder, name);
+export function readModelJson<Shape>(folder: string, name: string): Shape {
+  const text = readModelFile(folder, name);
   try {
-    return JSON.parse(text ?? '{}');
+    return parsePythonJson(text ?? '{}', join(folder, name));
   } catch (error) {
-    throw new Error(`${join(folder, name)} is truncated or is not JSON: ${(error as Error).message}`);
+    throw new Refusal((error as Error).message);
   }
 }

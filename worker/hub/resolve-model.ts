@@ -5,7 +5,7 @@ import type { Logger } from 'pino';
 import { HubCache } from './hub-cache.js';
 import { type HubFile, HubRepository } from './hub-repository.js';
 import { expandHome, readHubSettings } from './hub-settings.js';
-import { REQUIRED_FILES, readModelJson, TEXT_FILES } from './model-files.js';
+import { ADAPTER_CONFIG, REQUIRED_FILES, readModelJson, TEXT_FILES } from './model-files.js';
 
 export interface ResolveOptions {
   /** A branch, tag or commit. */
@@ -62,7 +62,7 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
 /** The names of the safetensors files, chosen as transformers chooses them. The index, if needed, is in `folder`. */
 async function weightFiles(folder: string, has: (name: string) => boolean): Promise<string[]> {
   if (has(WEIGHTS) || !has(INDEX)) return [WEIGHTS];
-  const index = await readModelJson<{ weight_map?: Record<string, string> }>(folder, INDEX);
+  const index = readModelJson<{ weight_map?: Record<string, string> }>(folder, INDEX);
   return [...new Set(Object.values(index.weight_map ?? {}))];
 }
 
@@ -95,7 +95,7 @@ async function download(
     }
   };
   // Optional files come first, so that a download that is interrupted never leaves a snapshot that looks whole.
-  await fetchAll([...TEXT_FILES, INDEX].filter((name) => has(name) && !REQUIRED_FILES.includes(name)));
+  await fetchAll([...TEXT_FILES, ADAPTER_CONFIG, INDEX].filter((name) => has(name) && !REQUIRED_FILES.includes(name)));
   await fetchAll(REQUIRED_FILES);
   if (!options.engine) await fetchAll(await weightFiles(cache.snapshot(commit), has));
 }

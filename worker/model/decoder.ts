@@ -86,6 +86,11 @@ export class Decoder {
     this.#hold();
   }
 
+  /** A block that belongs to no sequence, and that any step may write. */
+  get spareBlock(): number {
+    return spareBlocks(this.#blocks).sink;
+  }
+
   copyBlocks(copies: BlockCopy[]): void {
     if (copies.length === 0) return;
     const buffers = Object.values(this.#caches).map(({ data }) => data);

@@ -1,16 +1,19 @@
 // The body of `loadWeights`' thread.
+
 import { parentPort, workerData } from 'node:worker_threads';
 import { checkSameModel } from '../checkpoint/config.js';
+import { checkWritten } from '../checkpoint/damage.js';
 import { checkTied, openWeights } from '../checkpoint/weights.js';
 import { Refusal } from '../refusal.js';
 import type { LoadOrder, LoadResult } from './loader.js';
 import { packWeights } from './packing.js';
 
-const { folder, config, layout }: LoadOrder = workerData;
+const { folder, config, layout, update }: LoadOrder = workerData;
 try {
   checkSameModel(folder, config);
   const weights = openWeights(folder, config);
   checkTied(folder, config);
+  if (update) checkWritten(weights);
   parentPort?.postMessage(packWeights(layout, weights) satisfies LoadResult);
 } catch (error) {
   if (!(error instanceof Refusal)) throw error;

@@ -8,6 +8,8 @@ export interface LoadOrder {
   folder: string;
   config: ModelConfig;
   layout: WeightLayout;
+  /** The checkpoint is an update, which a trainer may have left half written. */
+  update?: boolean;
 }
 
 export type LoadResult = PackedWeights | { refusal: string };

@@ -11,6 +11,7 @@ import type { PackedWeights, WeightLayout } from './packing.js';
 import { PlacedWeights } from './placed-weights.js';
 import { type Outcome, Runner, type Task } from './runner.js';
 import { Sampler } from './sampler.js';
+import { trialRun } from './trial-run.js';
 
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {
@@ -38,6 +39,21 @@ export class Model {
     if (!this.#decoder) return;
     this.#decoder.setWeights(this.#weights.place());
     this.#weights.fill();
+  }
+
+  /** Throws a `Refusal` if these weights fail a trial run. A GPU has no room for a second set, and so makes none. */
+  tryWeights({ tensors }: PackedWeights): void {
+    if (this.device.upload) return;
+    const asleep = !this.#runner;
+    this.wake(() => 1);
+    const decoder = this.#decoder as Decoder;
+    try {
+      decoder.setWeights(tensors);
+      trialRun(this, decoder.spareBlock, this.spec.config.vocabSize);
+    } finally {
+      decoder.setWeights(this.#weights.place());
+      if (asleep) this.sleep();
+    }
   }
 
   /**

@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Logger } from 'pino';
-import { encodeNative, loadNative } from '../../tokenizer/native.js';
+import { encodeNative, loadTokenizer } from '../../tokenizer/native.js';
 import type { Backend } from '../backend.js';
 import { readTextFiles } from '../hub/model-files.js';
 import { EngineClient } from './engine-client.js';
@@ -51,7 +51,7 @@ async function checkTokenizer(client: EngineClient, { folder, logger }: RemoteOp
     .catch((error) => {
       logger.warn({ reason: error.message }, "cannot check that --model names the engine's model");
     });
-  const ours = await encodeNative(loadNative(await readTextFiles(folder)), prompt, false);
+  const ours = await encodeNative(loadTokenizer(readTextFiles(folder)).native, prompt, false);
   if (answer && !isDeepStrictEqual(answer.tokens, ours)) {
     throw new Error("The engine's tokenizer is not this model's. --model must name the model that the engine serves.");
   }

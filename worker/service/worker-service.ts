@@ -49,7 +49,7 @@ export class WorkerService {
   }
 
   status(): v1.WorkerStatus {
-    const { backend, heartbeatMs } = this.options;
+    const { backend, heartbeatMs, maxQueuedRequests, maxQueuedTokens } = this.options;
     const { running, size } = this.table;
     return new v1.WorkerStatus({
       instance: this.instance,
@@ -62,6 +62,8 @@ export class WorkerService {
       heartbeatMs,
       outputAsPrompt: backend.outputAsPrompt,
       cache: backend.counters().cache,
+      mostSequences: backend.slots + maxQueuedRequests,
+      mostQueuedTokens: maxQueuedTokens,
       canSleep: Boolean(backend.prepareWake),
     });
   }

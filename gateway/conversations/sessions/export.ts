@@ -66,7 +66,10 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
     path.flatMap((turn) => turn.prompt_token_ids.map(() => 0).concat(output(turn)));
   return {
     token_ids: path.flatMap((turn) => turn.prompt_token_ids.concat(turn.token_ids)),
-    loss_mask: perToken((turn) => turn.token_ids.map(() => (claimed.has(turn) ? 0 : 1))),
+    loss_mask: perToken((turn) => {
+      const forced = JSON.parse(turn.sampling.text).forced_token_ids?.length ?? 0;
+      return turn.token_ids.map((_, position) => (claimed.has(turn) || position < forced ? 0 : 1));
+    }),
     logprobs: perToken((turn) => turn.logprobs),
     weight_versions: placed.flatMap(({ turn, start }) =>
       turn.weight_versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),

@@ -18,13 +18,29 @@ export interface RetryMarks {
 
 /** It reads the store even for a first try, so that an outage is a 503 before anything is generated. */
 export async function findReplay(store: Store, key: string, { body, idempotencyKey, retried }: RetryMarks) {
-  const [sameBody = [], sameKey = []] = await store.read(key, [`body:${body}`, `key:${idempotencyKey}`]);
-  const [id] = idempotencyKey ? sameKey : retried && sameBody.length === 1 ? sameBody : [];
+  const lists = [`body:${body}`, `key:${idempotencyKey}`, `undelivered:${body}`];
+  const [sameBody = [], sameKey = [], undelivered = []] = await store.read(key, lists);
+  const id = idempotencyKey ? sameKey[0] : retried ? await claim(store, key, body, undelivered) : undefined;
   if (id === undefined) return undefined;
   if (!sameBody.includes(id)) throw invalid('Idempotency-Key', 'was used before in this session, for another request');
 
   const { exchange, promptIds } = await readWithPrompt(store, key, id);
   return { replay: exchange, placement: exchange.placement, promptIds };
+}
+
+/** A group sends one body many times, so each lost reply goes to one retry, and any other is a new sample. */
+async function claim(store: Store, key: string, body: string, undelivered: string[]): Promise<string | undefined> {
+  for (const [at, id] of undelivered.entries()) {
+    const list = `claimed:${body}:${at}`;
+    if (await store.append(key, new Map([[list, id]]), { requires: `exchange:${id}`, unless: list })) return id;
+  }
+  return undefined;
+}
+
+/** Notes that a stored exchange has not reached its client. If that fails, a retry is just a new sample. */
+export function markUndelivered(store: Store, key: string, { body, idempotencyKey }: RetryMarks, id: string): void {
+  if (idempotencyKey) return;
+  store.append(key, new Map([[`undelivered:${body}`, id]]), { requires: `exchange:${id}` }).catch(() => {});
 }
 
 /** Stands in for the pool, so that the reply is built by the same code as the first time. */

@@ -5,6 +5,8 @@
 //   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
 //   body:HASH        the IDs of the exchanges whose request had that body
 //   key:KEY          the ID of the exchange whose request had that Idempotency-Key
+//   undelivered:HASH the IDs of the exchanges with that body whose client hung up before it had the reply
+//   claimed:HASH:N   not empty once a retry has taken item N of that list
 
 import type { Alternatives, Score } from '../../generation/prompt-record.js';
 import type { Finish, VersionSpan } from '../../generation/token-record.js';

@@ -25,6 +25,8 @@ export interface Job {
   readonly choices: readonly Choice[];
   /** The client's hint that requests with the same value share a prefix. */
   readonly affinity: string | undefined;
+  /** What its whole request asks of the queues, with all of its other jobs. */
+  readonly demand?: { sequences: number; tokens: number };
   /** The client's own deadline. Like the operator's, it stands still while the fleet is paused. */
   readonly timeoutMs: number | undefined;
   /** Called once, before any update, when a worker has queued the job or it was aborted before one did. */

@@ -211,7 +211,7 @@ export class Pool implements JobRunner {
     const candidates = job.crashes.suspect ? this.forSuspect(job, willing) : willing;
     if (candidates.length === 0) {
       if (job.accepted || ![...job.refusals.values()].includes('overloaded')) return;
-      job.fail(new ApiError('overloaded', "Every worker's queue is full. Try again later."));
+      job.fail(this.fullError(job, serving));
     } else if (this.banned.has(job)) {
       job.fail(crashError());
     } else {
@@ -221,6 +221,21 @@ export class Pool implements JobRunner {
       this.held.delete(job);
       job.place(connection, this.roster.state);
     }
+  }
+
+  /** A request that the whole pool could not hold when idle is not worth a retry. */
+  private fullError({ demand }: PooledJob, serving: Worker[]): ApiError {
+    const total = (limit: 'mostSequences' | 'mostQueuedTokens') =>
+      serving.reduce((sum, { status }) => sum + (status[limit] || Infinity), 0);
+    const whole = demand && serving.length >= this.roster.members.size;
+    const flag =
+      whole &&
+      (demand.sequences > total('mostSequences') ? 'requests' : demand.tokens > total('mostQueuedTokens') && 'tokens');
+    if (!flag) return new ApiError('overloaded', "Every worker's queue is full. Try again later.");
+    return new ApiError(
+      'invalid',
+      `This request alone is more than the workers' queues hold (--max-queued-${flag}). Split it.`,
+    );
   }
 
   /** A suspect shares a worker with no other suspect, and leaves the last worker alone while others may come back. */

@@ -38,6 +38,7 @@ export class PooledJob {
   readonly submission: Job['submission'];
   readonly choices: Job['choices'];
   readonly affinity: Job['affinity'];
+  readonly demand: Job['demand'];
   private readonly unfinished: Set<Choice>;
   private attempts: number[] = [];
 
@@ -50,6 +51,7 @@ export class PooledJob {
     this.submission = job.submission;
     this.choices = job.choices;
     this.affinity = job.affinity;
+    this.demand = job.demand;
     this.unfinished = new Set(job.choices);
   }
 

@@ -48,6 +48,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   readonly model: Promise<v1.DescribeResponse>;
   described: v1.DescribeResponse | undefined;
   state = initialFleetState;
+  /** While it is set, the store may hold a state that nobody else remembers. */
+  private storeUnread = false;
   private readonly discovery: Discovery;
   /** Since when only workers with another fingerprint have been heard of. */
   private refusingSince: number | undefined;
@@ -79,7 +81,23 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     const status = connection?.status;
     if (!status) return 'down';
     if (status.draining || !listed) return 'draining';
-    return this.isBehind(status) ? 'behind' : 'serving';
+    return this.isBehind(status) || !this.informed ? 'behind' : 'serving';
+  }
+
+  /** Until the store or a worker has told of the state, new workers would serve their starting weights. */
+  get informed(): boolean {
+    return !this.storeUnread || this.state.epoch > 0;
+  }
+
+  /** Holds all workers back until the function that it returns is called. */
+  awaitStore(): () => void {
+    this.storeUnread = true;
+    return () => {
+      if (!this.storeUnread) return;
+      this.storeUnread = false;
+      for (const member of this.members.values()) member.caughtUp ||= this.conditionOf(member) === 'serving';
+      this.changed();
+    };
   }
 
   isBehind({ state }: v1.WorkerStatus): boolean {

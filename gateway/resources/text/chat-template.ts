@@ -1,14 +1,17 @@
 import { randomUUID } from 'node:crypto';
-import { Template } from '@huggingface/jinja';
+import { LRUCache } from 'lru-cache';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
-import { pythonStrip } from './python-strip.js';
-import { render } from './render.js';
+import { parse } from './jinja/parser.js';
+import { pythonStrip } from './jinja/python-strip.js';
+import { render } from './jinja/render.js';
 import type { TextThreads } from './threads.js';
 
 /** Up to this many characters of variables render in a millisecond or two, and cost less here than on a thread. */
 const largestInline = 2048;
+
+const readsTools = new LRUCache<string, boolean>({ max: 4, memoMethod: (source) => parse(source).reads.has('tools') });
 
 /** Jinja sources by name. transformers uses `tool_use`, where there is one, for a conversation with tools. */
 export interface TemplateSources {
@@ -26,12 +29,12 @@ export class ChatTemplate {
     private readonly specialTokens: Record<string, string>,
     threads: TextThreads,
   ) {
-    this.onThread = threads.tasksOf<{ render: typeof render }>(new URL('./render.js', import.meta.url));
+    this.onThread = threads.tasksOf<{ render: typeof render }>(new URL('./jinja/render.js', import.meta.url));
   }
 
   /** Throws if `source` is no template. */
   static check(source: string): void {
-    new Template(source);
+    parse(source);
   }
 
   source(withTools: boolean): string {
@@ -63,12 +66,21 @@ export class ChatTemplate {
     return splitAt(await this.render({ ...conversation, messages }), marker)[1];
   }
 
-  private async run({ messages, tools, variables, reasoningEffort, ending }: Conversation): Promise<string> {
+  /** Some templates take a call's arguments apart, and so cannot show those that are text. */
+  private run(conversation: Conversation): Promise<string> {
+    return this.runOnce(conversation, false).catch((error) => {
+      const calls = conversation.messages.flatMap(({ toolCalls = [] }) => toolCalls);
+      if (calls.some((call) => typeof parsedArguments(call) === 'string')) return this.runOnce(conversation, true);
+      throw error;
+    });
+  }
+
+  private async runOnce(
+    { messages, tools, variables, reasoningEffort, ending }: Conversation,
+    mend: boolean,
+  ): Promise<string> {
     const source = this.source(tools.length > 0);
     if (!source) throw invalid('messages', 'this model has no chat template; start the gateway with --chat-template');
-    if (tools.length > 0 && !/\{[{%][^}]*\btools\b/.test(source)) {
-      throw invalid('tools', "this model's chat template ignores tools; --chat-template can name one that shows them");
-    }
     const knowsDeveloper = /["']developer["']/.test(source);
     const defaults = {
       ...this.specialTokens,
@@ -78,15 +90,22 @@ export class ChatTemplate {
       enable_thinking: reasoningEffort && reasoningEffort !== 'none',
     };
     const prompt = {
-      messages: messages.map((message) => templateMessage(message, knowsDeveloper)),
+      messages: messages.map((message) => templateMessage(message, knowsDeveloper, mend)),
       tools: tools.length > 0 ? tools.map((tool) => tool.definition) : undefined,
       add_generation_prompt: ending === 'generate',
     };
     const input = { source, variables: [defaults, variables ?? {}, prompt].map(stringifyJson) };
     const size = input.variables.reduce((total, json) => total + json.length, 0);
     try {
+      if (tools.length > 0 && !readsTools.memo(source)) {
+        throw invalid(
+          'tools',
+          "this model's chat template ignores tools; --chat-template can name one that shows them",
+        );
+      }
       return size > largestInline ? await this.onThread('render', input) : render(input);
     } catch (error) {
+      if (error instanceof ApiError) throw error;
       throw new ApiError('invalid', `The chat template refused the messages: ${(error as Error).message}`, 'messages');
     }
   }
@@ -98,11 +117,11 @@ function splitAt(text: string, marker: string): [string, string] {
   return [text.slice(0, position), text.slice(position + marker.length)];
 }
 
-function templateMessage(message: Message, knowsDeveloper: boolean) {
+function templateMessage(message: Message, knowsDeveloper: boolean, mend: boolean) {
   const calls = message.toolCalls?.map((call) => ({
     id: call.id || undefined,
     type: 'function',
-    function: { name: call.name, arguments: parsedArguments(call) },
+    function: { name: call.name, arguments: parsedArguments(call, mend) },
   }));
   return {
     role: message.role === 'developer' && !knowsDeveloper ? 'system' : message.role,
@@ -110,6 +129,7 @@ function templateMessage(message: Message, knowsDeveloper: boolean) {
     name: message.name,
     reasoning_content: message.reasoning,
     reasoning: message.reasoning,
+    thinking: message.reasoning,
     tool_calls: calls?.length ? calls : undefined,
     tool_call_id: message.toolCallId,
   };

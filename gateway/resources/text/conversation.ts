@@ -1,6 +1,6 @@
-import { ApiError } from '../../ground/errors.js';
+import { parse } from 'jsonc-parser';
 import { isObject, JsonDocument } from '../../ground/json/document.js';
-import { RawJson } from '../../ground/json/stringify.js';
+import { RawJson, toRawJson } from '../../ground/json/stringify.js';
 
 export interface ToolCall {
   id: string;
@@ -38,13 +38,18 @@ export interface Conversation {
   ending: 'generate' | 'continue' | 'none';
 }
 
-/** A call's arguments as a template wants them: parsed. Clients send no text for a call without arguments. */
-export function parsedArguments(call: ToolCall): RawJson {
+/**
+ * A call's arguments as a template wants them: parsed. Clients send no text for a call without arguments. What is no
+ * JSON object, as when the call was cut off, stays text, or with `mend` becomes as much of an object as it holds.
+ */
+export function parsedArguments(call: ToolCall, mend = false): RawJson | string {
   const text = call.arguments.trim() || '{}';
-  if (!isObject(new JsonDocument(text, `The arguments text of the call to ${call.name}`).value)) {
-    throw new ApiError('invalid', `The arguments of the call to ${call.name} are not a JSON object`);
-  }
-  return new RawJson(text);
+  try {
+    if (isObject(new JsonDocument(text, 'The arguments').value)) return new RawJson(text);
+  } catch {}
+  if (!mend) return call.arguments;
+  const mended: unknown = parse(text);
+  return toRawJson(isObject(mended) ? mended : {});
 }
 
 /** The messages with the assistant's answer added, or joined to the last one if that was being continued. */

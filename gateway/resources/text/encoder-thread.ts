@@ -1,8 +1,9 @@
 // The entry point of the thread that encodes long texts.
-import { workerData } from 'piscina';
-import { encodeNative, loadNative } from '../../../tokenizer/native.js';
 
-const native = loadNative(workerData);
+import { workerData } from 'piscina';
+import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
+
+const { native } = loadTokenizer(workerData);
 
 /** A typed array crosses between threads as one block, where a list is rebuilt item by item. */
 export default async ([text, addSpecialTokens]: [string, boolean]) =>

@@ -1,5 +1,4 @@
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
-import { isObject } from '../../ground/json/document.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
 import type { Conversation } from './conversation.js';
 import type { TextThreads } from './threads.js';
@@ -16,8 +15,10 @@ export class ModelText {
     this.tokenizer = new Tokenizer(files, vocabSize);
     this.tokenizerConfig = jsonFile(files, 'tokenizer_config.json');
     this.template = new ChatTemplate(
-      templateSources(chatTemplate ?? files['chat_template.jinja'] ?? this.tokenizerConfig.chat_template),
-      { ...specialTokens(jsonFile(files, 'special_tokens_map.json')), ...specialTokens(this.tokenizerConfig) },
+      chatTemplate === undefined
+        ? templateSources(files, this.tokenizerConfig.chat_template)
+        : { default: chatTemplate },
+      this.tokenizer.namedTokens,
       threads,
     );
   }
@@ -34,17 +35,11 @@ export class ModelText {
   }
 }
 
-/** tokenizer_config.json holds one template, or a list of named ones. */
-function templateSources(configured: unknown): TemplateSources {
+/** Files outrank all that tokenizer_config.json has, which is one template or several with names. */
+function templateSources(files: ModelFiles, configured: unknown): TemplateSources {
+  const named = (name: string) => files[`additional_chat_templates/${name}.jinja`];
+  const saved = { default: named('default') ?? files['chat_template.jinja'], tool_use: named('tool_use') };
+  if (saved.default !== undefined || saved.tool_use !== undefined) return saved;
   if (Array.isArray(configured)) return Object.fromEntries(configured.map(({ name, template }) => [name, template]));
-  return typeof configured === 'string' ? { default: configured } : {};
-}
-
-function specialTokens(config: Record<string, unknown>): Record<string, string> {
-  return Object.fromEntries(
-    Object.entries(config).flatMap(([name, token]) => {
-      const text = isObject(token) ? token.content : token;
-      return name.endsWith('_token') && typeof text === 'string' ? [[name, text]] : [];
-    }),
-  );
+  return typeof configured === 'string' ? { default: configured } : { ...(configured as TemplateSources) };
 }

@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache';
 import { Piscina } from 'piscina';
 import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import type { NativeTokenizer } from '../../../tokenizer/native.js';
-import { encodeNative, loadNative } from '../../../tokenizer/native.js';
+import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
 import { Vocabulary } from '../../../tokenizer/vocabulary.js';
 import { invalid } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
@@ -16,6 +16,8 @@ const largestInline = 65_536;
 /** tokenizer.json, run by Hugging Face's own library off the event loop. */
 export class Tokenizer {
   readonly vocabulary: Vocabulary;
+  /** Such as `bos_token`. */
+  readonly namedTokens: Record<string, string>;
   private readonly native: NativeTokenizer;
   private readonly thread: Piscina<[string, boolean], Uint32Array>;
   /** A group of samples repeats its prompt, usually while the first is still being tokenized. */
@@ -25,7 +27,9 @@ export class Tokenizer {
   });
 
   constructor(files: ModelFiles, vocabSize: number) {
-    this.native = loadNative(files);
+    const loaded = loadTokenizer(files);
+    this.native = loaded.native;
+    this.namedTokens = loaded.named;
     this.thread = new Piscina({
       filename: new URL('./encoder-thread.js', import.meta.url).href,
       workerData: files,
@@ -37,7 +41,7 @@ export class Tokenizer {
       // A thread that blocks between tasks would not run the finalizers that free its encodings.
       atomics: 'disabled',
     });
-    this.vocabulary = new Vocabulary(files, this.native, vocabSize);
+    this.vocabulary = new Vocabulary(loaded, vocabSize);
   }
 
   /** The result is shared between callers, which must not change it. */

@@ -42,6 +42,7 @@ export class Envelope {
   private readonly head;
   /** The head is the same in every chunk, so it is serialized once. */
   private readonly chunkStart: string;
+  private finishes = 0;
 
   constructor(private readonly options: EnvelopeOptions) {
     const { id, object, model } = options;
@@ -54,8 +55,10 @@ export class Envelope {
     return { ...this.head, choices, usage: usage(), ...extra, metadata: tokens.metadata(), sglext: tokens.sglext() };
   }
 
-  chunk(choice: unknown, extra?: object): string {
-    const { streamOptions, usage } = this.options;
+  chunk(choice: { finish_reason: string | null }, extra?: object): string {
+    const { streamOptions, usage, tokens } = this.options;
+    const last = choice.finish_reason !== null && ++this.finishes === tokens.generation.records.length;
+    if (last && !tokens.sglextHasIds) extra = { ...extra, sglext: tokens.sglext() };
     const body = { choices: [choice], usage: streamOptions?.continuous_usage_stats ? usage() : undefined, ...extra };
     return `${this.chunkStart}${stringifyJson(body).slice(1)}\n\n`;
   }
@@ -63,7 +66,7 @@ export class Envelope {
   /** The chunks after every choice has finished. */
   closing(): string {
     const { tokens, streamOptions, usage } = this.options;
-    const sglext = tokens.sglext();
+    const sglext = tokens.sglextHasIds && tokens.sglext();
     const last = [sglext && { sglext }, streamOptions?.include_usage && { usage: usage() }];
     return last.map((fields) => (fields ? frame({ ...this.head, choices: [], ...fields }) : '')).join('');
   }

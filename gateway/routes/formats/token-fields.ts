@@ -30,7 +30,7 @@ export class TokenFields {
   private readonly serialized = new Map<PromptRecord, RawJson>();
 
   constructor(
-    private readonly generation: Generation,
+    readonly generation: Generation,
     private readonly flags: TokenFlags,
     kept: readonly Spelling[] = spellings,
   ) {
@@ -60,6 +60,11 @@ export class TokenFields {
   metadata() {
     const { weightVersion, versions } = this.generation.records[0] as TokenRecord;
     return { weight_version: weightVersion, weight_versions: this.flags.return_token_ids ? versions : undefined };
+  }
+
+  /** Whether `sglext` holds IDs. If not, a stream must do without a chunk that has no choice, which vLLM never sends. */
+  get sglextHasIds(): boolean {
+    return Boolean(this.inSglext || this.flags.return_input_ids_in_sglext || this.flags.return_output_ids_in_sglext);
   }
 
   sglext() {

@@ -1,4 +1,5 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
+import compress from '@fastify/compress';
 import fastify, { type FastifyBaseLogger, type FastifyError, type FastifyInstance, type FastifyReply } from 'fastify';
 import type { ZodTypeProvider } from 'fastify-type-provider-zod';
 import type { z } from 'zod';
@@ -30,7 +31,7 @@ export interface ServerOptions {
 
 const utf8 = new TextDecoder('utf-8', { fatal: true });
 
-export function createServer(options: ServerOptions, logger: FastifyBaseLogger): HttpServer {
+export async function createServer(options: ServerOptions, logger: FastifyBaseLogger): Promise<HttpServer> {
   const server = fastify({
     loggerInstance: logger,
     logController: new fastify.LogController({ disableRequestLogging: true, requestIdLogLabel: 'requestId' }),
@@ -42,6 +43,8 @@ export function createServer(options: ServerOptions, logger: FastifyBaseLogger):
     frameworkErrors: (error, _request, reply) => sendError(reply, error),
   }).withTypeProvider<ZodTypeProvider>();
 
+  // The limit on a body holds for what it is decompressed to. Replies are not compressed.
+  await server.register(compress, { globalCompression: false });
   // Every body is JSON, whatever its content type says: `curl -d` calls it a form.
   server.removeAllContentTypeParsers();
   server.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
@@ -80,6 +83,7 @@ export function toApiError(error: unknown, log: FastifyBaseLogger): ApiError {
   if (error instanceof ApiError) return error;
   const { statusCode = 500, message } = error as FastifyError;
   if (statusCode === 413) return new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
+  if (statusCode === 415) return new ApiError('unsupportedMedia', message);
   if (statusCode < 500) return new ApiError('invalid', message);
   log.error({ err: error }, 'request failed');
   return new ApiError('internal', 'Internal server error');

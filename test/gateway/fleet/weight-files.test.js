@@ -12,6 +12,8 @@ const tree = {
   'root/step/config.json': null,
   'root/step/optimizer.pt': null,
   'root/step/.model-3.safetensors': null,
+  'root/tuned/model.safetensors': null,
+  'root/tuned/adapter_model.safetensors': null,
   'root/pickled/pytorch_model.bin': null,
   'root/nested/model.safetensors/file': null,
   'root-2/model.safetensors': null,
@@ -57,4 +59,11 @@ t.test('says what is wrong with a folder', async (t) => {
     'root/nested': /not a file/,
   };
   for (const [folder, message] of Object.entries(problems)) await t.rejects(find(folder), { status: 400, message });
+});
+
+t.test('an adapter beside the weights is refused, with its route', async (t) => {
+  await t.rejects(findWeightFiles(at('root/tuned'), [at('root')]), {
+    kind: 'invalid',
+    message: /adapter_model.safetensors.*load_lora_adapter/,
+  });
 });

@@ -5,7 +5,7 @@ import { checkSameModel, readModelConfig } from '#worker/checkpoint/config.js';
 import { listTensors } from '#worker/checkpoint/safetensors.js';
 import { checkTied, headName, openWeights } from '#worker/checkpoint/weights.js';
 import { byteLength } from '#worker/onnx/tensor.js';
-import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+import { safetensorsHead, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const config = readModelConfig(tinyCheckpoint());
 
@@ -43,6 +43,7 @@ t.test('an unsupported architecture or setting is named', async (t) => {
     [{ partial_rotary_factor: 0.5 }, /partial_rotary_factor/],
     [{ use_sliding_window: true }, /use_sliding_window/],
     [{ quantization_config: { bits: 4 } }, /quantization_config/],
+    [{ is_causal: false }, /is_causal/],
     [{ head_dim: 24 }, /head_dim: 24/],
     [{ num_key_value_heads: 3 }, /num_key_value_heads/],
   ]) {
@@ -142,4 +143,37 @@ t.test('a tensor that does not fit the model is named', async (t) => {
     const inOddEnd = edited(odd, (bytes) => bytes.writeUInt16LE(infinity, bytes.length - 2));
     t.throws(() => readAll(inOddEnd, readModelConfig(inOddEnd)), /non-finite/);
   }
+});
+
+t.test("what changes no arithmetic loads: a trainer's class, its wrappers' names and another head", async (t) => {
+  t.same(readModelConfig(tinyCheckpoint({ config: { architectures: ['FSDPLlamaForCausalLM'] } })), config);
+  const renamed = (rename, extra) => {
+    const folder = tinyCheckpoint();
+    const [file, stored] = [join(folder, 'model.safetensors'), [...listTensors(folder)]];
+    const tensors = [
+      ...stored.map(([name, tensor]) => ({ ...tensor, name: rename(name) })),
+      { name: extra, shape: [1], bytes: 4 },
+    ];
+    writeFileSync(
+      file,
+      Buffer.concat([
+        safetensorsHead(tensors, 'F32'),
+        readFileSync(file).subarray(stored[0][1].offset),
+        Buffer.alloc(4),
+      ]),
+    );
+    return folder;
+  };
+  for (const rename of [
+    (name) => `_orig_mod.${name}`,
+    (name) => `module.pretrained_model.${name.replace('.mlp', '._checkpoint_wrapped_module.mlp')}`,
+    (name) => name.replace('model.', ''),
+  ]) {
+    t.same(readAll(renamed(rename, 'v_head.summary.weight')), readAll(tinyCheckpoint()));
+  }
+  for (const extra of ['lm_head.bias', 'model.layers.0.mlp.up_proj.lora_A.weight'])
+    t.throws(() => readAll(renamed(String, extra)), { message: extra });
+  const adapted = tinyCheckpoint();
+  writeFileSync(join(adapted, 'adapter_config.json'), '{}');
+  t.throws(() => readAll(adapted), /adapter_config.json/);
 });

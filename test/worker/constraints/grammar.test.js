@@ -61,7 +61,7 @@ t.test('a bad grammar is refused with its reason, and harms no other', async (t)
     [regex('{\\p{L}'), /not valid/],
     [grammar('EBNF', 'root ::= missing'), /Rule "missing" is not defined/],
     [grammar('STRUCTURAL_TAG', { format: { type: 'poem' } }), /not recognized: poem/],
-    [grammar('STRUCTURAL_TAG', { format: { type: 'json_schema', json_schema: { not: {} } } }), /"not"/],
+    [grammar('STRUCTURAL_TAG', { format: { type: 'json_schema', json_schema: { not: { const: 1 } } } }), /"not"/],
   ]) {
     await t.rejects(rig.prepare({ grammar: source }), { message, param: 'grammar', code: 1 });
   }

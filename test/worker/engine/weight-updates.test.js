@@ -3,9 +3,10 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
+import { listTensors } from '#worker/checkpoint/safetensors.js';
 import { StagedWeights } from '#worker/engine/staged-weights.js';
 import { Refusal } from '#worker/refusal.js';
-import { largestGap, localEngine, orders, tokens } from '../../support/engine-client.js';
+import { ABORTED, largestGap, localEngine, orders, tokens } from '../../support/engine-client.js';
 import { until } from '../../support/processes.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
@@ -45,7 +46,10 @@ async function busy() {
 
 async function stopAfterTokens(records, version) {
   await client.until(() => records.slice(0, 2).every(({ versions }) => versions.at(-3) === version));
-  await backend.abort(records.map(({ attempt }) => attempt));
+  await backend.end(
+    records.map(({ attempt }) => attempt),
+    ABORTED,
+  );
 }
 
 t.test('running sequences go on across updates, each token with the logprob of its label', async (t) => {
@@ -107,6 +111,39 @@ t.test('a bad checkpoint is refused by name, and the old weights go on serving',
   await t.rejects(backend.apply(orders({ checkpointDigest: 'bad' })), /not staged/);
   t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4);
 });
+
+t.test(
+  'a half-written or overflowing checkpoint is refused before it is staged, and a merely bad one is not',
+  async (t) => {
+    /** Fills the tensors that match, from a share of their length on. */
+    const filled = (pattern, value, from = 0) => {
+      const folder = tinyCheckpoint({ config, shards: 2 });
+      for (const [name, { file, offset, bytes }] of listTensors(folder)) {
+        const data = readFileSync(file);
+        if (pattern.test(name))
+          writeFileSync(
+            file,
+            data.fill(Buffer.from(Float32Array.of(value).buffer), offset + from * bytes, offset + bytes),
+          );
+      }
+      return folder;
+    };
+    const running = client.submit({ promptIds, maxTokens: 300 });
+    for (const [folder, message] of [
+      [filled(/layers.1|model.norm|lm_head/, 0), /ends in zeros/],
+      [filled(/layers.0.mlp.down_proj/, 0, 0.5), /down_proj.weight ends in zeros/],
+      [filled(/lm_head/, 3e38), /lm_head.weight .* overflow/],
+      [filled(/lm_head/, 0.5), /trial run.*same probability/],
+      [filled(/proj|norm/, 1e17), /trial run/],
+    ]) {
+      await t.rejects(backend.stage('damaged', folder), { message });
+    }
+    for (const [at, folder] of [filled(/down_proj|o_proj/, 0), filled(/norm/, 100), filled(/layers/, 0.01)].entries()) {
+      await t.resolves(backend.stage(`bad${at}`, folder));
+    }
+    t.ok((await gapToLabels(await running.done)) < 1e-4, 'a trial disturbs no sequence');
+  },
+);
 
 t.test("another model's checkpoint is refused, though its tensors would fit", async (t) => {
   await t.rejects(backend.stage('rope', tinyCheckpoint({ config: { rope_theta: 100 } })), /ropeTheta/);

@@ -45,7 +45,7 @@ async function mockHub(t, files = SINGLE) {
       return response.end(JSON.stringify(entries));
     }
     if (hub.gate && request.headers.authorization !== `Bearer ${hub.gate}`) return refuse(403, 'GatedRepo');
-    const name = rest.split('/')[1];
+    const name = rest.slice(rest.indexOf('/') + 1);
     hub.downloads.push(name);
     if (name.endsWith('.safetensors')) response.writeHead(302, { location: `${storage.url}/${name}` }).end();
     else response.end(hub.files[name]);

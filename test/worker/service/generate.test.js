@@ -190,7 +190,7 @@ t.test('Abort matches whole request IDs across gateways', async (t) => {
 t.test('an abort that lands late, twice or after the end spares a new request with the same ID', async (t) => {
   const { backend, client, stream, queue } = await start(t);
   const pending = [];
-  backend.abort = (attempts) => new Promise((resolve) => pending.push({ attempts, resolve }));
+  backend.end = (attempts) => new Promise((resolve) => pending.push({ attempts, resolve }));
   const abort = () => client.abort({ requestIds: ['job-a'] });
   const [old] = await queue({ requestId: 'job-a' });
   const late = [abort(), abort()];

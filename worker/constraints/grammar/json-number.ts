@@ -4,9 +4,9 @@ export type NumberBounds = Partial<
   Record<'minimum' | 'maximum' | 'exclusiveMinimum' | 'exclusiveMaximum', number | bigint>
 >;
 
-/** A bounded number has no exponent, and at most this many digits before and after its point. */
+/** Near a bound, a number has no exponent, and at most this many digits before and after its point. */
 const WHOLE_DIGITS = 20;
-const FRACTION_DIGITS = 9;
+const FRACTION_DIGITS = 20;
 
 /** EBNF for the JSON numbers within the bounds, or undefined if there is none. */
 export function jsonNumber(bounds: NumberBounds, integer: boolean): string | undefined {
@@ -32,7 +32,22 @@ export function jsonNumber(bounds: NumberBounds, integer: boolean): string | und
   if (least > most) return undefined;
   const negative = least < 0n ? magnitudes(most < 0n ? -most : 1n, -least, places) : [];
   const positive = most >= 0n ? magnitudes(least > 0n ? least : 0n, most, places) : [];
+  const lowest = Math.max(Number(minimum), Number(exclusiveMinimum));
+  const highest = Math.min(Number(maximum), Number(exclusiveMaximum));
+  negative.push(...farFromBounds(-highest, -lowest, integer));
+  positive.push(...farFromBounds(lowest, highest, integer));
   return [...negative.map((digits) => `"-" ${digits}`), ...positive].join(' | ');
+}
+
+/** Unsigned numbers that are very large or very small, where all such lie between the bounds. */
+function farFromBounds(low: number, high: number, integer: boolean): string[] {
+  const long =
+    high === Infinity && low < 10 ** WHOLE_DIGITS ? [`[1-9] ${repeated('[0-9]', WHOLE_DIGITS, Infinity)}`] : [];
+  if (integer) return long;
+  const mantissa = '[1-9] ("." [0-9]+)? [eE]';
+  const large = high === Infinity && low < 1 ? [`${mantissa} "+"? [0-9] [0-9]?`] : [];
+  const small = low <= 0 && high > 1 - Number.EPSILON ? [`${mantissa} "-" ("0"? [2-9] | [1-9] [0-9])`] : [];
+  return [...long, ...large, ...small];
 }
 
 /** The least count of 10^-places for which a rising condition holds, judged on the double that a validator reads. */

@@ -2,12 +2,11 @@ import { Refusal } from '../../refusal.js';
 import { literal, oneOf, repeated } from './character-set.js';
 import { stringifyExact } from './exact-json.js';
 import { jsonNumber } from './json-number.js';
-import { FORMATS, jsonSpellings, QUOTE, stringOfLength, stringOtherThan } from './json-string.js';
-import { type Translation, translateRegex } from './regex.js';
+import { stringOtherThan } from './json-string.js';
+import { listValues } from './listed-values.js';
 import { Rules } from './rules.js';
 import {
   areDisjoint,
-  hasType,
   KEYWORDS_OF,
   merge,
   readSchema,
@@ -15,8 +14,10 @@ import {
   type Schema,
   type TypeName,
 } from './schema-keywords.js';
+import { schemaString } from './string-schema.js';
 
 const ALL_TYPES: TypeName[] = ['object', 'array', 'string', 'number', 'boolean', 'null'];
+const MOST_SETS = 256;
 
 /**
  * EBNF whose every text is valid under the schema; what cannot be enforced is a `Refusal` that names the keyword.
@@ -44,17 +45,25 @@ class SchemaWriter {
     this.comma = `"," ${compact ? '" "?' : space()}`;
   }
 
-  /** The name of the rule for a schema. Equal schemas share one, which is also what ends a recursive `$ref`. */
   value(source: unknown): string {
-    const schema = readSchema(source, this.root);
-    return this.rules.define(stringifyExact(schema), () => this.alternatives(schema).join(' | '));
+    return this.rule(readSchema(source, this.root));
+  }
+
+  /** The name of the rule for a schema. Equal schemas share one, which is also what ends a recursive `$ref`. */
+  private rule(schema: Schema): string {
+    return this.rules.define(stringifyExact(schema), () => {
+      const alternatives = this.alternatives(schema);
+      if (alternatives.length === 0) throw new Refusal('a part of the schema allows no value');
+      return alternatives.join(' | ');
+    });
   }
 
   private alternatives(schema: Schema): string[] {
     if (schema.anyOf) return this.union(schema, 'anyOf');
     if (schema.oneOf) return this.union(schema, 'oneOf');
     const implied = ALL_TYPES.filter((type) => KEYWORDS_OF[type]?.some((keyword) => keyword in schema));
-    if (schema.enum) return this.constants(schema, schema.enum);
+    const listed = (schema.enum || schema.multipleOf) && listValues(schema, this.root);
+    if (listed) return listed.map(literal);
     const types = schema.type ? [schema.type].flat() : implied.length > 0 ? implied : ALL_TYPES;
     return types.map((type) => this.ofType(type, schema));
   }
@@ -62,22 +71,19 @@ class SchemaWriter {
   private union({ ...schema }: Schema, keyword: 'anyOf' | 'oneOf'): string[] {
     const sources = schema[keyword] ?? [];
     delete schema[keyword];
-    const branches = sources.map((source) => merge(schema, readSchema(source, this.root)));
+    // A tag with a default is not listed as required, but no branch can be chosen without it.
+    const tag = schema.discriminator?.propertyName;
+    const common = tag === undefined ? schema : merge(schema, { required: [tag] });
+    const branches = sources.map((source) => merge(common, readSchema(source, this.root)));
     const overlaps = (a: Schema, index: number) => branches.slice(index + 1).some((b) => !areDisjoint(a, b, this.root));
     if (keyword === 'oneOf' && branches.some(overlaps)) {
-      refuseKeyword('oneOf', 'needs branches that differ in type or in a required constant; anyOf does not');
+      refuseKeyword(
+        'oneOf',
+        'needs branches that differ in type or in a required constant',
+        'Use "anyOf", or require a tag',
+      );
     }
-    return branches.map((branch) => this.value(branch));
-  }
-
-  private constants(schema: Schema, listed: unknown[]): string[] {
-    const other = Object.values(KEYWORDS_OF)
-      .flat()
-      .find((keyword) => keyword !== 'format' && keyword in schema);
-    if (other) refuseKeyword(other, 'is not supported beside enum or const');
-    const values = listed.filter((value) => hasType(schema, value));
-    if (values.length === 0) throw new Refusal('a part of the schema allows no value');
-    return values.map((value) => literal(stringifyExact(value)));
+    return branches.filter(({ type }) => type?.length !== 0).map((branch) => this.rule(branch));
   }
 
   private ofType(type: TypeName, schema: Schema): string {
@@ -88,30 +94,21 @@ class SchemaWriter {
         return '"true" | "false"';
       case 'integer':
       case 'number':
+        if (schema.multipleOf && !(type === 'integer' && schema.multipleOf === 1)) {
+          refuseKeyword(
+            'multipleOf',
+            'needs integers, and bounds that leave at most 1,000',
+            'Add such bounds, or leave it out',
+          );
+        }
         return jsonNumber(schema, type === 'integer') ?? refuseKeyword('minimum', 'and "maximum" allow no value');
       case 'string':
-        return this.string(schema);
+        return schemaString(this.rules, schema);
       case 'array':
-        return this.array(schema);
+        return schema.uniqueItems && (schema.maxItems ?? 2) > 1 ? this.uniqueArray(schema) : this.array(schema);
       case 'object':
         return this.object(schema);
     }
-  }
-
-  private string({ pattern, format = '', minLength = 0, maxLength = Infinity }: Schema): string {
-    if (minLength > maxLength) refuseKeyword('minLength', 'exceeds "maxLength"');
-    if (pattern === undefined && !FORMATS.has(format)) return stringOfLength(this.rules, minLength, maxLength);
-    const keyword = pattern === undefined ? 'format' : 'pattern';
-    const regex = pattern ?? FORMATS.get(format) ?? refuseKeyword('format', `"${format}" is not supported`);
-    let translation: Translation;
-    try {
-      translation = translateRegex(regex, this.rules, jsonSpellings);
-    } catch (error) {
-      refuseKeyword(keyword, `cannot be enforced: ${(error as Error).message}`);
-    }
-    if (translation.shortest < minLength) refuseKeyword('minLength', `is not supported beside this "${keyword}"`);
-    if (translation.longest > maxLength) refuseKeyword('maxLength', `is not supported beside this "${keyword}"`);
-    return `${QUOTE} ${translation.ebnf} ${QUOTE}`;
   }
 
   private array({ prefixItems = [], items = true, minItems = 0, maxItems = Infinity }: Schema): string {
@@ -128,14 +125,46 @@ class SchemaWriter {
     return `"[" ${this.padding} ${body} ${this.padding} "]"${minItems === 0 ? ' | "[]"' : ''}`;
   }
 
+  /** There is a rule for each set of values that has been written. */
+  private uniqueArray({ prefixItems, items = true, minItems = 0, maxItems = Infinity }: Schema): string {
+    const refuse = () =>
+      refuseKeyword('uniqueItems', `needs items from a short list, with at most ${MOST_SETS} sets of them`);
+    const values = (!prefixItems && listValues(readSchema(items, this.root), this.root)) || refuse();
+    const most = Math.min(maxItems, values.length);
+    if (minItems > most) refuseKeyword('minItems', 'exceeds the number of items that are allowed');
+    let sets = 0;
+    const following = (written: number[]): string[] =>
+      written.length === most
+        ? []
+        : values.flatMap((value, at) =>
+            written.includes(at) ? [] : `${literal(value)} ${after([...written, at].sort())}`,
+          );
+    const after = (written: number[]): string =>
+      this.rules.define(JSON.stringify([values, minItems, most, written.length === most || written]), () => {
+        if (++sets > MOST_SETS) refuse();
+        const more = following(written);
+        const end = written.length >= minItems ? [`${this.padding} "]"`] : [];
+        return [...end, ...(more.length > 0 ? [`${this.comma} ${oneOf(more)}`] : [])].join(' | ');
+      });
+    return [
+      ...(most > 0 ? [`"[" ${this.padding} ${oneOf(following([]))}`] : []),
+      ...(minItems === 0 ? ['"[]"'] : []),
+    ].join(' | ');
+  }
+
   /** Properties come in the schema's order. Others may follow only if the schema asks for them or names none. */
   private object(schema: Schema): string {
-    const { properties = {}, required = [], additionalProperties } = schema;
-    const names = [...new Set([...Object.keys(properties), ...required])];
+    const { properties = {}, required = [], additionalProperties, propertyNames = true } = schema;
+    const keys = merge({ type: 'string' }, readSchema(propertyNames, this.root));
+    const listed = listValues(keys, this.root)?.map((text): string => JSON.parse(text));
+    const named = [...Object.keys(properties), ...required];
+    if (listed && required.some((name) => !listed.includes(name)))
+      refuseKeyword('propertyNames', 'lacks a required name');
+    const names = [...new Set([...named, ...(listed ?? [])])].filter((name) => !listed || listed.includes(name));
     const member = (key: string, value: unknown) => this.rules.name(`${key} ":" " "? ${this.value(value)}`);
     const others = additionalProperties ?? (Object.keys(properties).length === 0 && required.length === 0);
-    const otherKey = this.otherKey(schema, names);
-    const other = others === false ? undefined : member(otherKey(), others);
+    const otherKey = listed ? undefined : this.otherKey(keys, names);
+    const other = others === false || !otherKey ? undefined : member(otherKey(), others);
 
     // `first` matches the members from one name on, and `rest` the same after a member has been written.
     let rest = other ? this.rules.name(`(${this.comma} ${other})*`) : '';
@@ -143,21 +172,18 @@ class SchemaWriter {
     for (const name of names.toReversed()) {
       const value = Object.hasOwn(properties, name) ? properties[name] : (additionalProperties ?? true);
       const optional = !required.includes(name);
-      if (value === false && optional) continue;
-      const named = member(literal(JSON.stringify(name)), value);
-      first = this.rules.name(oneOf([`${named} ${rest}`, ...(optional && first ? [first] : [])]));
-      rest = this.rules.name(`(${this.comma} ${named})${optional ? '?' : ''} ${rest}`);
+      if (optional && readSchema(value, this.root).enum?.length === 0) continue;
+      const own = member(literal(JSON.stringify(name)), value);
+      first = this.rules.name(oneOf([`${own} ${rest}`, ...(optional && first ? [first] : [])]));
+      rest = this.rules.name(`(${this.comma} ${own})${optional ? '?' : ''} ${rest}`);
     }
     const filled = first ? [`"{" ${this.padding} ${first} ${this.padding} "}"`] : [];
     return [...filled, ...(required.length === 0 ? ['"{}"'] : [])].join(' | ');
   }
 
-  private otherKey({ propertyNames = true }: Schema, names: string[]): () => string {
-    const key = merge({ type: 'string' }, readSchema(propertyNames, this.root));
-    if (names.length === 0) return () => this.value(key);
-    const { type, enum: listed, ...limits } = key;
-    if (Object.keys(limits).length > 0 || listed)
-      refuseKeyword('propertyNames', 'is not supported beside named properties');
+  private otherKey(keys: Schema, names: string[]): () => string {
+    if (names.length === 0) return () => this.rule(keys);
+    if (Object.keys(keys).length > 1) refuseKeyword('propertyNames', 'is not supported beside named properties');
     return () => stringOtherThan(this.rules, names);
   }
 }

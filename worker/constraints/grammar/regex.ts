@@ -1,4 +1,4 @@
-import { type AST, RegExpParser } from '@eslint-community/regexpp';
+import { type AST, RegExpParser, visitRegExpAST } from '@eslint-community/regexpp';
 import { Refusal } from '../../refusal.js';
 import { CharacterRun } from './character-run.js';
 import { type CharacterSet, complement, oneOf, repeated, setOf, spellings } from './character-set.js';
@@ -28,10 +28,10 @@ const ESCAPES: Record<string, CharacterSet> = {
  * XGrammar's own translation mishandles every character beyond ASCII, in `.` too.
  */
 export function translateRegex(source: string, rules: Rules, spell = spellings): Translation {
-  return either(parse(source).alternatives, { rules, spell });
+  return either(parseRegex(source).alternatives, { rules, spell });
 }
 
-function parse(source: string): AST.Pattern {
+export function parseRegex(source: string): AST.Pattern {
   // Python's named groups and its needless escapes, such as `\-`, are errors in JavaScript's Unicode mode.
   const pattern = source.replace(/\\(.)|\(\?P</gsu, (match, escaped?: string) => {
     if (escaped === undefined) return '(?<';
@@ -48,6 +48,33 @@ function parse(source: string): AST.Pattern {
     throw new Refusal(`the regular expression is not valid (${(error as Error).message.split(': ').at(-1)})`);
   }
 }
+
+/** Whether a node has an anchor or a lookaround that `counts`. */
+export function hasAssertion(node: AST.Node, counts: (assertion: AST.Assertion) => boolean = () => true): boolean {
+  let found = false;
+  visitRegExpAST(node, {
+    onAssertionEnter(assertion) {
+      found ||= counts(assertion);
+    },
+  });
+  return found;
+}
+
+/** `open` if a match need not span the whole text. Otherwise `plain` if `translateRegex` knows all its assertions. */
+export function anchoring(source: string): 'open' | 'plain' | 'whole' {
+  const pattern = parseRegex(source);
+  const anchored = (options: AST.Alternative[], side: 0 | -1): boolean =>
+    options.every(({ elements }) => {
+      const edge = elements.at(side);
+      if (edge?.type === 'Group' || edge?.type === 'CapturingGroup') return anchored(edge.alternatives, side);
+      return edge?.raw === (side === 0 ? '^' : '$');
+    });
+  if (!anchored(pattern.alternatives, 0) || !anchored(pattern.alternatives, -1)) return 'open';
+  return hasAssertion(pattern, (assertion) => !alwaysHolds(assertion)) ? 'whole' : 'plain';
+}
+
+const alwaysHolds = (node: AST.Assertion) =>
+  (node.kind === 'start' && isAtEdge(node, 0)) || (node.kind === 'end' && isAtEdge(node, -1));
 
 function either(alternatives: AST.Alternative[], target: Target): Translation {
   const options = alternatives.map(({ elements }) => {
@@ -83,9 +110,7 @@ function translate(node: AST.Element, target: Target): Translation {
       };
     }
     case 'Assertion':
-      if (!(node.kind === 'start' && isAtEdge(node, 0)) && !(node.kind === 'end' && isAtEdge(node, -1))) {
-        throw unsupported(node);
-      }
+      if (!alwaysHolds(node)) throw unsupported(node);
       return { ebnf: '""', shortest: 0, longest: 0 };
     default: {
       const alternatives = target.spell(charactersOf(node));
@@ -103,7 +128,7 @@ function isAtEdge(node: AST.Element, side: 0 | -1): boolean {
 }
 
 /** The set behind a node that always matches one character, as `(.|\n)` does. Runs of those match much faster. */
-function asOneCharacter(node: AST.Element): CharacterSet | undefined {
+export function asOneCharacter(node: AST.Element): CharacterSet | undefined {
   if (node.type.startsWith('Character')) return charactersOf(node);
   if (node.type !== 'Group' && node.type !== 'CapturingGroup') return undefined;
   const sets = node.alternatives.map(({ elements: [only, more] }) =>
@@ -122,6 +147,6 @@ function charactersOf(node: AST.Node): CharacterSet {
   return negatedIf(node.negate, ESCAPES[node.kind] as CharacterSet);
 }
 
-function unsupported(node: AST.Node): Refusal {
+export function unsupported(node: AST.Node): Refusal {
   return new Refusal(`${node.raw} is not supported in a regular expression`);
 }

@@ -22,6 +22,7 @@ const keywords = z
     maximum: bound,
     exclusiveMinimum: bound,
     exclusiveMaximum: bound,
+    multipleOf: z.number().positive(),
     minLength: count,
     maxLength: count,
     pattern: z.string(),
@@ -31,58 +32,81 @@ const keywords = z
     additionalItems: z.unknown(),
     minItems: count,
     maxItems: count,
+    uniqueItems: z.boolean(),
     properties: z.custom<Record<string, unknown>>((value) => isObject(value)),
     required: z.array(z.string()),
     additionalProperties: z.unknown(),
     propertyNames: z.unknown(),
+    // These two are OpenAPI's.
+    nullable: z.unknown(),
+    discriminator: z.object({ propertyName: z.string() }).optional().catch(undefined),
   })
   .partial();
 
-export type Schema = z.infer<typeof keywords>;
+export type Schema = Omit<z.infer<typeof keywords>, 'pattern'> & { patterns?: string[] };
 export type TypeName = z.infer<typeof typeName>;
 
 /** Keywords that no grammar of a practical size enforces, each with the value, if any, at which it asks nothing. */
 const UNENFORCED: Record<string, unknown> = {
-  uniqueItems: false,
   minProperties: 0,
   unevaluatedItems: true,
   unevaluatedProperties: true,
   ...Object.fromEntries(
-    'not if contains multipleOf maxProperties patternProperties dependencies dependentRequired dependentSchemas $dynamicRef $recursiveRef'
+    'not if contains maxProperties patternProperties dependencies dependentRequired dependentSchemas $dynamicRef $recursiveRef'
       .split(' ')
       .map((keyword) => [keyword, undefined]),
   ),
 };
 
+const WAYS_ROUND: Record<string, string> = {
+  patternProperties: 'Give the pattern in "propertyNames", and the values in "additionalProperties"',
+  minProperties: 'Name the properties in "required", or leave it out',
+  unevaluatedProperties: 'Use "additionalProperties"',
+  unevaluatedItems: 'Use "items"',
+  if: 'Write the cases as an "anyOf"',
+};
+
 /** The keywords that constrain each type. */
 export const KEYWORDS_OF: Partial<Record<TypeName, (keyof Schema)[]>> = {
   object: ['properties', 'required', 'additionalProperties', 'propertyNames'],
-  array: ['items', 'prefixItems', 'minItems', 'maxItems'],
-  string: ['pattern', 'format', 'minLength', 'maxLength'],
-  number: ['minimum', 'maximum', 'exclusiveMinimum', 'exclusiveMaximum'],
+  array: ['items', 'prefixItems', 'minItems', 'maxItems', 'uniqueItems'],
+  string: ['patterns', 'format', 'minLength', 'maxLength'],
+  number: ['minimum', 'maximum', 'exclusiveMinimum', 'exclusiveMaximum', 'multipleOf'],
 };
 
 export function isObject(value: unknown): value is Record<string, unknown> {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 
-export function refuseKeyword(keyword: string, reason: string): never {
-  throw new Refusal(`the schema's "${keyword}" ${reason}`);
+export function refuseKeyword(
+  keyword: string,
+  reason: string,
+  wayRound = 'Leave it out, and check the output for it yourself',
+): never {
+  throw new Refusal(`the schema's "${keyword}" ${reason}. ${wayRound}`);
 }
 
 /** One level of a schema, with `$ref` and `allOf` merged in, `const` as `enum`, and tuples in the newer spelling. */
 export function readSchema(source: unknown, root: unknown): Schema {
   if (source === true) return {};
-  if (source === false) return { enum: [] };
+  if (source === false || isDeepStrictEqual(source, { not: {} })) return { enum: [] };
   if (!isObject(source)) throw new Refusal('a schema must be an object or a boolean');
   for (const [keyword, harmless] of Object.entries(UNENFORCED)) {
-    if (keyword in source && source[keyword] !== harmless) refuseKeyword(keyword, 'is not supported');
+    if (keyword in source && source[keyword] !== harmless)
+      refuseKeyword(keyword, 'is not supported', WAYS_ROUND[keyword]);
   }
   const parsed = keywords.safeParse(source);
-  if (!parsed.success) refuseKeyword(String(parsed.error.issues[0]?.path[0]), 'has a value that is not valid');
+  if (!parsed.success)
+    refuseKeyword(
+      String(parsed.error.issues[0]?.path[0]),
+      'has a value that is not valid',
+      'Write it as draft 2020-12 does',
+    );
 
-  const { $ref, allOf = [], const: constant, additionalItems, ...own } = parsed.data;
-  const schema = Array.isArray(own.items) ? { ...own, prefixItems: own.items, items: additionalItems } : own;
+  const { $ref, allOf = [], const: constant, additionalItems, pattern, nullable, ...own } = parsed.data;
+  const schema: Schema = Array.isArray(own.items) ? { ...own, prefixItems: own.items, items: additionalItems } : own;
+  if (pattern !== undefined) schema.patterns = [pattern];
+  if (nullable === true && own.type) schema.type = [...new Set<TypeName>([own.type, 'null' as const].flat())];
   const parts = [...allOf];
   if ($ref !== undefined) parts.push(resolve($ref, root));
   if (constant !== undefined) parts.push({ enum: [constant] });
@@ -90,11 +114,13 @@ export function readSchema(source: unknown, root: unknown): Schema {
 }
 
 function resolve(reference: string, root: unknown): unknown {
-  if (!/^#(\/|$)/.test(reference)) refuseKeyword('$ref', 'must point into the same schema, as "#/$defs/Name" does');
+  if (!/^#(\/|$)/.test(reference))
+    refuseKeyword('$ref', 'must point into the same schema', 'Write it as "#/$defs/Name"');
   let target = root;
   for (const part of reference.split('/').slice(1)) {
     const key = decodeURIComponent(part).replaceAll('~1', '/').replaceAll('~0', '~');
-    if (!Object.hasOwn(Object(target), key)) refuseKeyword('$ref', `points to nothing at ${reference}`);
+    if (!Object.hasOwn(Object(target), key))
+      refuseKeyword('$ref', `points to nothing at ${reference}`, 'Define it there');
     target = (target as Record<string, unknown>)[key];
   }
   return target;
@@ -102,7 +128,8 @@ function resolve(reference: string, root: unknown): unknown {
 
 /** A schema that asks what both ask. Refuses where that is more than putting their keywords together. */
 export function merge(a: Schema, b: Schema): Schema {
-  const clash = (keyword: string) => refuseKeyword(keyword, 'cannot be combined with another by allOf, anyOf or $ref');
+  const clash = (keyword: string) =>
+    refuseKeyword(keyword, 'cannot be combined with another by allOf, anyOf or $ref', 'Write the two schemas as one');
   // These two keywords apply to whatever their own schema's other keyword does not name.
   for (const [closed, other] of [
     [a, b],
@@ -118,9 +145,21 @@ export function merge(a: Schema, b: Schema): Schema {
     if (keyword === 'required') merged.required = [...new Set([...(a.required ?? []), ...(b.required ?? [])])];
     else if (keyword === 'properties') merged.properties = mergeProperties(a.properties, b.properties);
     else if (keyword === 'enum') merged.enum = a.enum?.filter((value) => includes(b.enum ?? [], value));
-    else clash(keyword);
+    else if (keyword === 'patterns') merged.patterns = [...new Set([...(a.patterns ?? []), ...(b.patterns ?? [])])];
+    else if (keyword === 'type') merged.type = sharedTypes(a, b);
+    else if (keyword === 'items' || keyword === 'propertyNames') merged[keyword] = { allOf: [a[keyword], b[keyword]] };
+    else if (/^(min|max|exclusive)/.test(keyword)) {
+      const [first, second] = [a[keyword], b[keyword]] as [number, number];
+      Object.assign(merged, { [keyword]: /min/i.test(keyword) === first > second ? first : second });
+    } else if (keyword !== 'discriminator') clash(keyword);
   }
   return merged;
+}
+
+function sharedTypes(a: Schema, b: Schema): TypeName[] {
+  const within = ({ type }: Schema, name: TypeName) =>
+    [type].flat().some((own) => own === name || (own === 'number' && name === 'integer'));
+  return typeName.options.filter((name) => within(a, name) && within(b, name));
 }
 
 function mergeProperties(a: Schema['properties'] = {}, b: Schema['properties'] = {}): Schema['properties'] {
@@ -142,6 +181,10 @@ export function hasType({ type }: Schema, value: unknown): boolean {
 
 /** Whether types, constants or a required property show that no value matches both, as `oneOf` demands. */
 export function areDisjoint(a: Schema, b: Schema, root: unknown): boolean {
+  const { anyOf, oneOf, ...rest } = a;
+  const branches = anyOf ?? oneOf;
+  if (branches) return branches.every((branch) => areDisjoint(merge(rest, readSchema(branch, root)), b, root));
+  if (b.anyOf || b.oneOf) return areDisjoint(b, a, root);
   if (a.enum) return !a.enum.some((value) => hasType(b, value) && (!b.enum || includes(b.enum, value)));
   if (b.enum) return areDisjoint(b, a, root);
   const shared = [null, true, 1, '', [], {}].filter((value) => hasType(a, value) && hasType(b, value));

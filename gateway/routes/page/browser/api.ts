@@ -30,7 +30,7 @@ export interface Turn {
   logprobs: number[];
   weight_versions: { version: string; start: number; end: number }[];
   finish_reason: string;
-  sampling: Record<string, unknown>;
+  sampling: Record<string, unknown> & { forced_token_ids?: number[] };
   /** Added by the page: the text of each prompt token, then of each sampled one. */
   texts: string[];
 }

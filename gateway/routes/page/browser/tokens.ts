@@ -34,9 +34,10 @@ export class TokenPainter {
       const probability = Math.exp(logprob);
       const version = turn.weight_versions.find((span) => index < span.end)?.version ?? '';
       const shade = SHADES.findIndex((least) => probability >= least);
-      add(id, `sampled shade-${shade} ${this.versionClass(version)}`, () => {
+      const forced = index < (turn.sampling.forced_token_ids?.length ?? 0);
+      add(id, `sampled ${forced ? 'forced' : ''} shade-${shade} ${this.versionClass(version)}`, () => {
         const percent = (probability * 100).toPrecision(3);
-        return `loss mask 1 · logprob ${logprob.toFixed(4)} (${percent}%) · version ${version}`;
+        return `loss mask ${forced ? '0 (forced)' : 1} · logprob ${logprob.toFixed(4)} (${percent}%) · version ${version}`;
       });
     });
     return block;
@@ -53,7 +54,7 @@ export class TokenPainter {
     const versions = this.versions.map((version) => sampled(this.versionClass(version), version));
     return [
       element('div', 'for-logprob', 'Probability', ...shades),
-      element('div', 'for-mask', sampled('', '1: sampled'), element('span', 'given', '0: prompt and template')),
+      element('div', 'for-mask', sampled('', '1: sampled'), element('span', 'given', '0: prompt, template and forced')),
       element('div', 'for-version', 'Version', ...versions),
     ];
   }

@@ -1,4 +1,6 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { MemoryStore } from '#gateway/resources/store/memory-store.js';
 import { CHAT, foldChunks, RESPONSES, user } from '../../../support/http-client.js';
 import { until } from '../../../support/processes.js';
 import { byteIds, EOS, logprobAt, saying, scriptedGateway } from '../../../support/scripted-gateway.js';
@@ -128,7 +130,7 @@ t.test('samples that share their text are told apart where they can be', async (
   t.hasStrict(deeper.session, { parent: older.session.turns[0], ambiguous: false }, "by an ancestor's call ID");
 });
 
-t.test('only a marked retry gets the stored turn again', async (t) => {
+t.test('an Idempotency-Key gets the stored turn again, and a sibling that is being retried does not', async (t) => {
   const { base, turn, turns } = session();
   const first = await turn([user('Hi')], sample('a'));
   const messages = [user('Hi'), first.message, user('Go')];
@@ -136,14 +138,41 @@ t.test('only a marked retry gets the stored turn again', async (t) => {
   const keyed = { headers: { 'idempotency-key': 'k' } };
   const retried = { headers: { 'x-stainless-retry-count': '1' } };
   const original = await turn(messages, sample('b'), fields, keyed);
-  for (const marks of [keyed, retried]) {
-    const again = await turn(messages, sample('other'), fields, marks);
-    for (const part of ['choices', 'sglext', 'session', 'prompt_logprobs']) t.strictSame(again[part], original[part]);
-  }
+  const again = await turn(messages, sample('other'), fields, keyed);
+  for (const part of ['choices', 'sglext', 'session', 'prompt_logprobs']) t.strictSame(again[part], original[part]);
   t.equal((await turns()).length, 2);
-  t.equal((await turn(messages, sample('c'), fields)).message.content, 'c', 'the same body alone is a new sample');
-  t.equal((await turn(messages, sample('d'), fields, retried)).message.content, 'd', 'two turns match');
+  t.equal((await turn(messages, sample('c'), fields, retried)).message.content, 'c', 'that reply was delivered');
+  t.equal((await turn(messages, sample('d'), fields)).message.content, 'd', 'the same body alone is a new sample');
   t.equal((await gateway.call(base + CHAT, { messages }, keyed)).body.error.param, 'Idempotency-Key');
+});
+
+t.test("a reply that never reached its client goes to one of the SDK's retries", async (t) => {
+  const { base, turns } = session();
+  const body = { messages: [user('Hi')] };
+  const [hangUp, { append }] = [new AbortController(), MemoryStore.prototype];
+  let noted;
+  // The client hangs up while its turn is being stored.
+  const calls = t.capture(MemoryStore.prototype, 'append', async function (key, items, conditions) {
+    if (items.has('exchanges') && !hangUp.signal.aborted) await sleep(200, hangUp.abort());
+    noted ||= [...items.keys()][0].startsWith('undelivered');
+    return append.call(this, key, items, conditions);
+  });
+  gateway.say(sample('lost'));
+  await t.rejects(gateway.send(base + CHAT, body, { signal: hangUp.signal }));
+  await until(() => noted);
+  calls.restore();
+  gateway.say(sample('new'));
+  const retry = async () =>
+    (await gateway.ok(base + CHAT, body, { headers: { 'x-stainless-retry-count': '1' } })).choices[0].message.content;
+  t.same((await Promise.all([retry(), retry()])).sort(), ['lost', 'new']);
+  t.equal((await turns()).length, 2);
+});
+
+t.test('forced tokens carry no loss', async (t) => {
+  const { base, turn } = session();
+  const { prompt_token_ids } = await turn([user('Hi')], sample('abc'), { forced_token_ids: byteIds('ab') });
+  const [{ loss_mask }] = (await gateway.ok(`${base}/trajectories`)).trajectories;
+  t.same(loss_mask, [...prompt_token_ids.map(() => 0), 0, 0, 1, 1]);
 });
 
 t.test('of two running requests with one key, one is stored and only that one finishes', async (t) => {

@@ -1,8 +1,10 @@
 import t from 'tap';
-import { render } from '#gateway/resources/text/render.js';
+import { render } from '#gateway/resources/text/jinja/render.js';
+import { readTextFiles } from '#worker/hub/model-files.js';
 import { CHAT, COMPLETIONS, RESPONSES, user } from '../../../support/http-client.js';
 import { scriptedGateway } from '../../../support/scripted-gateway.js';
 import { HERMES_TEMPLATE, LLAMA_TEMPLATE } from '../../../support/templates.js';
+import { tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 const ids = { return_token_ids: true };
 const gateway = await scriptedGateway(t, { chatTemplate: HERMES_TEMPLATE });
@@ -33,10 +35,6 @@ t.test('tools and arguments reach the template as they were written', async (t) 
   );
   t.equal(prompt.split('{"b": 1.0, "2": "é<", "1": null}').length, 4);
   t.match(prompt, '"arguments": {}}');
-  t.match(
-    (await gateway.call(CHAT, `{"messages":[${call('"{oops"')}]}`)).body.error.message,
-    /call to f is not valid JSON/,
-  );
 });
 
 t.test('a template that writes the BOS gets no second one', async (t) => {
@@ -110,4 +108,14 @@ t.test('a long conversation, which is rendered on a thread', async (t) => {
     await promptOf({ messages: [user(content)] }),
     `<|im_start|>user\n${content}<|im_end|>\n<|im_start|>assistant\n`,
   );
+});
+
+t.test("a folder's template for tools, and tokens that only tokenizer_config.json adds", async (t) => {
+  const files = readTextFiles(tinyCheckpoint({ configStyle: 5 }));
+  files['additional_chat_templates/tool_use.jinja'] = '<search>{{ tools[0].function.name }}';
+  files['tokenizer_config.json'] = '{"added_tokens_decoder": {"484": {"content": "<search>", "special": false}}}';
+  const saved = await scriptedGateway(t, { describe: { files } });
+  const body = { messages: [user('Hi')], tools: [{ function: { name: 'the' } }] };
+  t.strictSame((await saved.ok('/tokenize', body)).tokens, [484, ...(await saved.encode('the'))]);
+  t.match(await promptOf({ messages: body.messages }, saved), /^<\|im_start\|>user/);
 });

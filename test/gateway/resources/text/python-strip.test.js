@@ -1,5 +1,5 @@
 import t from 'tap';
-import { render } from '#gateway/resources/text/render.js';
+import { render } from '#gateway/resources/text/jinja/render.js';
 
 const print = (expression, v) => render({ source: `{{ ${expression} }}`, variables: [JSON.stringify({ v })] });
 

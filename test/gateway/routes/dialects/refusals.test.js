@@ -1,3 +1,4 @@
+import { gzipSync } from 'node:zlib';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { CHAT, COMPLETIONS, RESPONSES, ROUTES, user } from '../../../support/http-client.js';
@@ -186,4 +187,35 @@ t.test('settings that a batch would copy too often', async (t) => {
   const batch = Array(4000).fill('x');
   await refused(t, COMPLETIONS, { prompt: batch, allowed_token_ids }, null, /limit is 2097152/);
   await refused(t, '/generate', { text: batch, sampling_params: { allowed_token_ids } }, null, /limit is 2097152/);
+});
+
+t.test('a list or a text past its limit names the limit, whatever else the field could be', async (t) => {
+  await refused(t, COMPLETIONS, { prompt: 'x', stop: Array(129).fill('a') }, 'stop', /128/);
+  await refused(t, COMPLETIONS, { prompt: 'x', stop: 'a'.repeat(1025) }, 'stop', /1024/);
+  await refused(t, COMPLETIONS, { prompt: Array(4097).fill('x') }, 'prompt', /4096/);
+  await refused(t, '/generate', { text: Array(4097).fill('x') }, 'text', /4096/);
+  await refused(t, '/detokenize', { tokens: Array(4097).fill([1]) }, 'tokens', /4096/);
+});
+
+t.test('a compressed body is decoded, up to the limit on what it becomes', async (t) => {
+  const status = async (text, encoding = 'gzip') =>
+    (await gateway.call(COMPLETIONS, gzipSync(text), { headers: { 'content-encoding': encoding } })).status;
+  t.equal(await status('{"prompt": "x"}'), 200);
+  t.equal(await status(`{"prompt": "x"${' '.repeat(2 ** 26)}}`), 413);
+  t.equal(await status('{"prompt": "x"}', 'lzma'), 415);
+  t.equal(await status('{"prompt": "x"}', 'br'), 400);
+});
+
+t.test('a batch that the idle pool could not hold is a 400, and one that it could a 429', async (t) => {
+  refusal = { code: v1.ErrorCode.ERROR_CODE_OVERLOADED };
+  gateway.worker.report({ mostSequences: 4, mostQueuedTokens: 10 });
+  await gateway.ok('/workers');
+  for (const [body, status, text] of [
+    [{ prompt: [[1], [2], [3]], n: 2 }, 400, /--max-queued-requests/],
+    [{ prompt: Array(2).fill(Array(6).fill(1)) }, 400, /--max-queued-tokens/],
+    [{ prompt: [[1], [2]], n: 2 }, 429, /later/],
+  ]) {
+    t.match(await gateway.call(COMPLETIONS, body), { status, text });
+  }
+  refusal = undefined;
 });

@@ -129,6 +129,25 @@ t.test('--token-id-fields keeps some spellings', async (t) => {
   t.strictSame(await keys(['sglext']), [[], [], sglext]);
 });
 
+t.test("with only vLLM's spelling, every chunk has a choice, and the last has the weight versions", async (t) => {
+  const vllm = await scriptedGateway(t, { tokenIdFields: ['vllm'] });
+  for (const [path, input] of [
+    [CHAT, { messages }],
+    [`/sessions/s${CHAT}`, { messages }],
+    [COMPLETIONS, { prompt: 'x' }],
+  ]) {
+    const chunks = await vllm.stream(path, { ...input, ...ids, n: 2 });
+    t.ok(
+      chunks.every(({ choices }) => choices.length === 1),
+      path,
+    );
+    t.same(
+      chunks.flatMap(({ sglext }) => sglext?.weight_versions ?? []),
+      Array(2).fill([{ version: 'default', start: 0, end: 1 }]),
+    );
+  }
+});
+
 t.test('version spans are contiguous, and end with the record', async (t) => {
   gateway.say(byteIds('abcdef'), { versionAt: (position) => String(position >> 1) });
   const { metadata } = await gateway.ok(COMPLETIONS, { prompt: 'x', stop: 'c', ...ids });

@@ -75,7 +75,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     const facts = `ID ${token_ids.at(-1)} · position ${token_ids.length - 1} · loss mask 1 · logprob ${logprobs.at(-1).toFixed(4)}`;
     t.match(await page.locator('#token-detail').textContent(), facts);
     const trained = trajectories.flatMap((trajectory) => trajectory.loss_mask).filter(Boolean).length;
-    t.equal(await page.locator('.token.sampled').count(), trained);
+    t.equal(await page.locator('.token.sampled:not(.forced)').count(), trained);
 
     const colours = async (shading, selector = '.token.sampled') => {
       await page.getByLabel(shading, { exact: true }).check();
@@ -87,7 +87,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     const [unlikely, ...others] = await colours('Logprob');
     t.same([unlikely], await colours('Logprob', '.for-logprob span:last-child'), 'forced tokens are under 1%');
     t.ok(others.length > 0, 'nearly greedy ones are not');
-    t.equal((await colours('Loss mask')).length, 1);
+    t.same(await colours('Loss mask', '.forced'), await colours('Loss mask', '.token.given'));
     t.equal((await colours('Loss mask', '.token')).length, 2);
     t.same(await colours('Weight version'), await colours('Weight version', '.for-version span'));
     t.equal((await colours('Weight version')).length, 2);
