@@ -2,7 +2,7 @@
 // With --install-only it stops in between, and needs no npm package.
 import { execFileSync } from 'node:child_process';
 import { existsSync, readdirSync } from 'node:fs';
-import { join } from 'node:path';
+import { basename, join } from 'node:path';
 import { environmentFolder } from './python.js';
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: 'inherit' });
@@ -11,7 +11,8 @@ const uv = join(environmentFolder('uv'), 'bin/uv');
 if (!existsSync(uv))
   run('python3', '-m', 'pip', 'install', '--quiet', '--target', environmentFolder('uv'), 'uv==0.13.15');
 
-for (const name of ['main', 'verifiers']) {
+const pinned = readdirSync('test/interop/environments').filter((file) => file.endsWith('.txt'));
+for (const name of pinned.map((file) => basename(file, '.txt'))) {
   console.log(`Preparing the Python environment "${name}"`);
   const folder = environmentFolder(name);
   run(uv, 'venv', '--quiet', '--allow-existing', '--python', '>=3.11,<3.14', folder);

@@ -6,6 +6,7 @@ import type { Fleet } from '../../fleet/fleet.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { addSleepRoutes } from './sleep-routes.js';
+import { addTransportRoutes, FROM_DISK } from './transport-routes.js';
 
 const config = { access: 'admin' } as const;
 
@@ -26,31 +27,6 @@ const message = z.string();
 /** A reply shows its request's ID behind a prefix, and a client may quote either. */
 const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
 
-const FROM_DISK = 'Save the weights as safetensors and call /update_weights_from_disk.';
-const refusals: [problem: string, paths: string[]][] = [
-  [
-    `Weights cannot be sent over NCCL, CUDA IPC or as deltas. ${FROM_DISK}`,
-    [
-      '/init_weights_update_group',
-      '/destroy_weights_update_group',
-      '/update_weights_from_distributed',
-      '/update_weights_from_tensor',
-      '/update_weights_from_ipc',
-      '/pull_weights',
-      '/init_weight_transfer_engine',
-      '/init_broadcaster',
-      '/start_weight_update',
-      '/finish_weight_update',
-      '/fetch_weights',
-      '/collective_rpc',
-    ],
-  ],
-  [
-    `LoRA adapters are not supported: merge the adapter first. ${FROM_DISK}`,
-    ['/load_lora_adapter', '/unload_lora_adapter', '/v1/load_lora_adapter', '/v1/unload_lora_adapter'],
-  ],
-];
-
 /** SGLang's clients read `success` and `message` of a failed update, so those go beside the usual error. */
 function errorHandler(error: Error, _request: FastifyRequest, reply: FastifyReply): void {
   if (!(error instanceof ApiError)) throw error;
@@ -62,12 +38,16 @@ export function addControlRoutes(server: HttpServer, { fleet }: { fleet: Fleet }
   addPauseRoutes(server, fleet);
   addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
-  for (const [problem, paths] of refusals) {
-    for (const path of paths) {
-      server.post(path, { config, schema: { hide: true } }, async () => {
-        throw new ApiError('unsupported', problem);
-      });
-    }
+  addTransportRoutes(server);
+  for (const path of [
+    '/load_lora_adapter',
+    '/unload_lora_adapter',
+    '/v1/load_lora_adapter',
+    '/v1/unload_lora_adapter',
+  ]) {
+    server.post(path, { config, schema: { hide: true } }, async () => {
+      throw new ApiError('unsupported', `LoRA adapters are not supported: merge the adapter first. ${FROM_DISK}`);
+    });
   }
 }
 
