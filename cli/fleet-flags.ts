@@ -1,4 +1,5 @@
-import type { Option } from 'commander';
+import { InvalidArgumentError, type Option } from 'commander';
+import { parse } from 'jsonc-parser';
 import { KEEP_CHECKPOINTS } from '../gateway/fleet/checkpoints.js';
 import { flag, integer, listFlag } from './flags.js';
 
@@ -8,9 +9,20 @@ export const checkpointDirFlag = flag(
   'where updated weights are kept, shared by all gateways and workers',
 );
 
+/** NAME=PATH, or vLLM's JSON form. */
+function adapterModule(text: string, previous: { name: string; folder: string }[]) {
+  const [, ...parts] = /^(.*?)=(.*)$/s.exec(text) ?? [];
+  const { name, path } = text.startsWith('{') ? Object(parse(text)) : { name: parts[0], path: parts[1] };
+  if (![name, path].every((part) => part && typeof part === 'string'))
+    throw new InvalidArgumentError('Expected NAME=PATH.');
+  if (name === 'default') throw new InvalidArgumentError('"default" names the base model.');
+  return [...previous, { name, folder: path }];
+}
+
 /** Their values are the fleet's options. */
 export const fleetFlags: Option[] = [
   listFlag('--weights-root', 'folder', 'allow weight updates from folders under this one'),
+  flag('--lora-modules <name=path...>', 'adapters to load at start-up').argParser(adapterModule).default([], 'none'),
   checkpointDirFlag,
   flag('--keep-checkpoints <count>', 'how many checkpoints stay there').argParser(integer(1)).default(KEEP_CHECKPOINTS),
 ];

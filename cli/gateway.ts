@@ -8,8 +8,9 @@ import type { Gateway } from '../gateway/gateway.js';
 import { type GatewayOptions, gatewayDefaults } from '../gateway/gateway-options.js';
 import { ChatTemplate } from '../gateway/resources/text/chat-template.js';
 import { spellings } from '../gateway/routes/formats/token-fields.js';
+import { MOST_ALTERNATIVES } from '../proto/contract.js';
 import { accessFlags } from './access-flags.js';
-import { flag, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
+import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { fleetFlags } from './fleet-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
@@ -50,6 +51,9 @@ export const gatewayFlags: Option[] = [
   flag('--generation-config <source>', "whether sampling defaults come from the model's generation_config.json")
     .choices(['auto', 'none'])
     .default(gatewayDefaults.generationConfig),
+  flag('--max-logprobs <count>', 'the most alternatives that may come with a logprob; -1 is the highest')
+    .argParser((text) => (text === '-1' ? MOST_ALTERNATIVES : integer(0, MOST_ALTERNATIVES)(text)))
+    .default(gatewayDefaults.maxLogprobs),
   flag('--tool-call-parser <format>', 'how the model writes tool calls; auto asks the chat template')
     .choices(['auto', 'hermes', 'llama3_json', 'none'])
     .default(gatewayDefaults.toolCallParser),

@@ -22,7 +22,7 @@ export const serveFlags: Option[] = [
 
 /** Without Redis the fleet's state ends with this process, so its checkpoints may too. */
 function temporaryCheckpointDir(options: ServeOptions): string | undefined {
-  if (!options.weightsRoot?.length || redisAddress(options)) return undefined;
+  if (!(options.weightsRoot?.length || options.loraModules?.length) || redisAddress(options)) return undefined;
   const folder = mkdtempSync(join(tmpdir(), 'tokenwire-checkpoints-'));
   process.on('exit', () => rmSync(folder, { recursive: true, force: true }));
   return folder;
@@ -30,6 +30,7 @@ function temporaryCheckpointDir(options: ServeOptions): string | undefined {
 
 export async function runServe(options: ServeOptions): Promise<void> {
   options.checkpointDir ||= temporaryCheckpointDir(options);
+  options.enableLora ||= Boolean(options.loraModules?.length);
   const logger = createLogger('gateway', options);
   const supervisor = new Supervisor(logger);
   // Listening comes first, so that a taken port is reported before a model is downloaded.

@@ -79,6 +79,7 @@ async function startBackend(
   logger: Logger,
 ): Promise<Backend> {
   const { engine, engineUrl } = options;
+  const adapterLimits = options.enableLora ? { count: options.maxLoras, rank: options.maxLoraRank } : undefined;
   if (engine && engineUrl) {
     const { device, threads, kvMemory, gpuMemoryUtilization, enforceEager, ortLibrary } = options;
     const given = {
@@ -93,8 +94,17 @@ async function startBackend(
     if (flags.length > 0) logger.warn({ flags }, 'these flags have no effect with --engine; set them on the engine');
     const { startRemoteBackend } = await import('../worker/remote/start-remote-backend.js');
     const healthTimeoutMs = Math.round(options.stepTimeout * 1000);
-    return startRemoteBackend({ ...options, engine, engineUrl, folder, eosTokenIds, healthTimeoutMs, logger });
+    return startRemoteBackend({
+      ...options,
+      engine,
+      engineUrl,
+      folder,
+      eosTokenIds,
+      adapterLimits,
+      healthTimeoutMs,
+      logger,
+    });
   }
   const { startLocalBackend } = await import('../worker/engine/local-backend.js');
-  return startLocalBackend({ ...options, folder, logitsProcessors: options.logitsProcessor, logger });
+  return startLocalBackend({ ...options, folder, adapterLimits, logitsProcessors: options.logitsProcessor, logger });
 }

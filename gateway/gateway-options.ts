@@ -22,6 +22,7 @@ export const gatewayDefaults: OwnOptions = {
   port: 8000,
   servedModelName: [],
   generationConfig: 'auto',
+  maxLogprobs: 128,
   toolCallParser: 'auto',
   reasoningParser: 'think',
   tokenIdFields: spellings,

@@ -46,7 +46,8 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const pool = new Pool(options, { logger, registry });
   const fleet = new Fleet(options, { pool, store, logger, registry });
   const threads = new TextThreads();
-  const models = new ModelSource(pool.model, options, threads);
+  const described = pool.model.then((description) => fleet.adapters.preload().then(() => description));
+  const models = new ModelSource(described, options, threads, () => pool.roster.state.adapters.map(({ name }) => name));
   const pipeline = new Pipeline(pool, new GenerationMetrics(registry), logger);
   const context: DialectContext = {
     model: () => models.get(),
@@ -65,7 +66,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   for (const addDialect of Object.values(dialects)) addDialect(server, context);
   addModelRoutes(server, context);
   addSessionRoutes(server, new Sessions(store, threads));
-  addControlRoutes(server, { fleet });
+  addControlRoutes(server, { fleet, model: context.model });
   addFleetRoutes(server, { fleet, pool, model: context.model });
   addStatusRoutes(
     server,

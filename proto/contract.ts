@@ -40,6 +40,7 @@ export const workerService = {
   abort: method('Abort', v1.AbortRequest, v1.AbortResponse),
   flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
+  stageAdapter: method('StageAdapter', v1.StageAdapterRequest, v1.StageAdapterResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
   prepareWake: method('PrepareWake', v1.PrepareWakeRequest, v1.PrepareWakeResponse),
   getStatus: method('GetStatus', v1.GetStatusRequest, v1.GetStatusResponse),
@@ -60,6 +61,12 @@ export function settingBoundToOutput({ grammar, sampling }: v1.Submission.$Prope
   if (sampling?.presencePenalty) return 'presence_penalty';
   return sampling?.frequencyPenalty ? 'frequency_penalty' : undefined;
 }
+
+/** The folder of kept adapters, under `--checkpoint-dir`. */
+export const ADAPTER_FOLDER = 'adapters';
+
+/** The most alternatives, and the most given tokens, that may come with one token. */
+export const MOST_ALTERNATIVES = 1024;
 
 /** The state that a worker starts in. */
 export const initialFleetState = new v1.FleetState({ weightVersion: 'default' });

@@ -7,6 +7,7 @@ export interface StepReport {
   started: number[];
   updates: v1.SequenceUpdate.$Properties[];
   weightVersion: string;
+  adapters?: Adapter[];
   running: number;
   queued: number;
 }
@@ -34,10 +35,17 @@ export interface BackendListener {
   fail(error: Error): void;
 }
 
+export type Adapter = Pick<v1.Adapter, 'name' | 'digest' | 'version'>;
+
+export const adapterNamed = (adapters: Adapter[] | undefined, name: string) =>
+  adapters?.find((each) => each.name === name);
+
 /** What a backend is to do until it is told otherwise. */
 export interface Orders {
   checkpointDigest: string;
   weightVersion: string;
+  /** Every sequence's adapter is among these. */
+  adapters: Adapter[];
   /** The device's memory is given back, and the cache is lost. */
   asleep: boolean;
   /** Whether queued sequences may start. */
@@ -49,6 +57,7 @@ export interface Orders {
 export const initialOrders: Orders = {
   checkpointDigest: '',
   weightVersion: initialFleetState.weightVersion,
+  adapters: [],
   asleep: false,
   admitting: true,
   running: 'go on',
@@ -74,6 +83,8 @@ export interface Backend {
   readonly outputAsPrompt?: boolean;
   /** Whether it obeys the order to freeze. */
   readonly canFreeze?: boolean;
+  /** Absent unless it takes adapters. */
+  readonly adapterLimits?: { count: number; rank: number };
   listen(listener: BackendListener): void;
   /** The service has checked the submission against the vocabulary and the context, and made its attempts unique. */
   submit(submission: v1.Submission): void;
@@ -88,13 +99,15 @@ export interface Backend {
    * weights leaves this out.
    */
   stage?(digest: string, folder: string): Promise<void>;
+  /** The same for a PEFT folder. As many adapters stay staged as may be loaded. */
+  stageAdapter(digest: string, folder: string): Promise<void>;
   /**
    * Takes the memory back that it gave up for sleep, but runs nothing until its orders say so. Rejects with a `Refusal` if
    * there is too little. A backend that cannot sleep leaves this out.
    */
   prepareWake?(): Promise<void>;
   /**
-   * Takes new orders between two steps; their checkpoint is the serving one or has been staged. Resolves once no
+   * Takes new orders between two steps; their checkpoint and adapters are serving or have been staged. Resolves once no
    * later token can come from the old ones.
    */
   apply(orders: Orders): Promise<void>;

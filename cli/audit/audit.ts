@@ -63,7 +63,9 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
 
   try {
     unchecked.drift = await findDrift(turn, gateway);
-    if (!turn.versions.includes(served)) return { ...unchecked, reason: 'its weights are gone' };
+    const { lora_path: adapter } = turn.sampling;
+    if (!turn.versions.includes(adapter ? await gateway.servedVersion(adapter) : served))
+      return { ...unchecked, reason: 'its weights are gone' };
     const scores = await gateway.score(turn);
     if (scores.length !== turn.output.length) return refused(`its settings end it after ${scores.length} tokens`);
 
@@ -85,6 +87,7 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
     } satisfies TurnAudit;
   } catch (error) {
     if (error instanceof GatewayError && error.status === 400) return refused(error.message);
+    if (error instanceof GatewayError && error.status === 404) return { ...unchecked, reason: 'its adapter is gone' };
     throw error;
   }
 }

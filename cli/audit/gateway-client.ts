@@ -38,9 +38,11 @@ export class GatewayClient {
     return this.call(`/sessions/${encodeURIComponent(id)}/trajectories`, z.unknown());
   }
 
-  async servedVersion(): Promise<string> {
-    const reply = z.object({ metadata: z.object({ weight_version: z.string() }) });
-    return (await this.call('/v1/completions', reply, { prompt: [0], max_tokens: 1 })).metadata.weight_version;
+  /** Of the base model, or of an adapter. */
+  async servedVersion(adapter?: unknown): Promise<string> {
+    const reply = z.object({ metadata: z.object({ weight_versions: versionSpans }) });
+    const body = { prompt: [0], max_tokens: 1, return_token_ids: true, lora_path: adapter };
+    return versionAt((await this.call('/v1/completions', reply, body)).metadata.weight_versions, 0) as string;
   }
 
   /** Has the model decode the turn's own tokens under the turn's settings, and returns how it scores each. */

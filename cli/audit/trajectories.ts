@@ -3,7 +3,15 @@ import { z } from 'zod';
 const position = z.int().nonnegative();
 
 /** Half-open spans of positions, each with the version of the weights that sampled it. */
-export const versionSpans = z.array(z.object({ version: z.string(), start: position, end: position }));
+export const versionSpans = z.array(
+  z.object({
+    version: z.string(),
+    adapter: z.string().optional(),
+    base_version: z.string().optional(),
+    start: position,
+    end: position,
+  }),
+);
 
 const trajectory = z
   .object({
@@ -59,6 +67,8 @@ export function recordedTurns(exported: unknown): RecordedTurn[] {
   return [...turns.values()];
 }
 
+/** An adapter's is written NAME:VERSION@BASE. */
 export function versionAt(spans: z.infer<typeof versionSpans>, at: number): string | undefined {
-  return spans.find(({ start, end }) => start <= at && at < end)?.version;
+  const span = spans.find(({ start, end }) => start <= at && at < end);
+  return span?.adapter ? `${span.adapter}:${span.version}@${span.base_version}` : span?.version;
 }

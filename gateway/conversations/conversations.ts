@@ -24,6 +24,8 @@ export interface ExchangeRequest {
   /** The ID for the exchange, which must not be guessable, and the one by which it is logged and aborted. */
   id: string;
   requestId: string;
+  /** The request's `model`, which may name an adapter. */
+  model: string | undefined;
   conversation: Conversation;
   fields: SamplingFields & { add_special_tokens?: boolean; input_ids?: number[] };
   output: OutputRequest;
@@ -65,6 +67,7 @@ export class Conversations {
     const replay = turn?.replay;
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
       requestId: request.requestId,
+      name: request.model,
       defaults: model.defaults,
       n: request.n,
       logprobs: request.logprobs ?? (turn && 0),

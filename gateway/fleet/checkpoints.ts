@@ -15,6 +15,7 @@ const CHUNK_BYTES = 8 << 20;
 const SCRATCH_PREFIX = '.tokenwire-';
 /** After this long, a scratch folder belongs to a gateway that died. */
 const SCRATCH_MS = 3_600_000;
+const COMMIT_MS = 60_000;
 
 export interface Checkpoint {
   digest: string;
@@ -84,13 +85,26 @@ export class Checkpoints {
   }
 
   /** Thins out what is older than the serving checkpoint. A newer one may be about to be committed elsewhere. */
-  async prune(serving: string): Promise<void> {
+  prune(serving: string): Promise<void> {
+    return this.sweep((kept) => {
+      const servedAt = kept.find(({ digest }) => digest === serving)?.claimedAt ?? 0;
+      return kept.filter(({ claimedAt }) => claimedAt < servedAt).slice(this.count - 1);
+    });
+  }
+
+  /** Removes all but these, and those that were claimed so lately that they may be about to be committed. */
+  pruneUnused(used: string[]): Promise<void> {
+    return this.sweep((kept) =>
+      kept.filter(({ digest, claimedAt }) => !used.includes(digest) && Date.now() - claimedAt > COMMIT_MS),
+    );
+  }
+
+  /** `choose` gets the newest first. */
+  private async sweep(choose: (kept: (Checkpoint & { claimedAt: number })[]) => Checkpoint[]): Promise<void> {
     const names = await readdir(this.folder);
     const found = await Promise.all(names.filter((name) => /^[0-9a-f]{64}$/.test(name)).map((name) => this.read(name)));
     const kept = found.flatMap((checkpoint) => checkpoint ?? []).sort((a, b) => b.claimedAt - a.claimedAt);
-    const servedAt = kept.find(({ digest }) => digest === serving)?.claimedAt ?? 0;
-    const older = kept.filter(({ claimedAt }) => claimedAt < servedAt);
-    for (const checkpoint of older.slice(this.count - 1)) await this.remove(checkpoint);
+    for (const checkpoint of choose(kept)) await this.remove(checkpoint);
 
     for (const name of names.filter((name) => name.startsWith(SCRATCH_PREFIX))) {
       const age = Date.now() - Number.parseInt(name.slice(SCRATCH_PREFIX.length), 10);

@@ -9,6 +9,14 @@ import type { Store } from '../resources/store/store.js';
 const REGISTER = 'fleet';
 const SYNC_MS = 500;
 
+const adapters = z
+  .array(
+    z
+      .object({ name: z.string(), digest: z.string(), version: z.string(), highestLabel: z.string().regex(/^\d*$/) })
+      .transform((each) => new v1.Adapter(each)),
+  )
+  .optional();
+
 const stored = z.object({
   format: z.literal(1),
   epoch: z.uint32(),
@@ -18,11 +26,29 @@ const stored = z.object({
   pause: z.int(),
   highestLabel: z.string().regex(/^\d*$/),
   asleep: z.boolean().optional(),
+  adapters,
+  unloadedAdapters: adapters,
 });
 
-export type StateChange = Partial<Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause' | 'asleep'>>;
+export type StateChange = Partial<
+  Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause' | 'asleep' | 'adapters' | 'unloadedAdapters'>
+>;
 
-const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause, highestLabel, asleep }: v1.FleetState) => ({
+const plain = (list: v1.Adapter[]) =>
+  list.length > 0
+    ? list.map(({ name, digest, version, highestLabel }) => ({ name, digest, version, highestLabel }))
+    : undefined;
+
+const fields = ({
+  epoch,
+  nonce,
+  checkpointDigest,
+  weightVersion,
+  pause,
+  highestLabel,
+  asleep,
+  ...rest
+}: v1.FleetState) => ({
   epoch,
   nonce,
   checkpointDigest,
@@ -30,13 +56,15 @@ const fields = ({ epoch, nonce, checkpointDigest, weightVersion, pause, highestL
   pause,
   highestLabel,
   ...(asleep && { asleep }),
+  adapters: plain(rest.adapters ?? []),
+  unloadedAdapters: plain(rest.unloadedAdapters ?? []),
 });
 const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
 
 /** An integer that has never been a label. */
-export const nextLabel = ({ highestLabel }: v1.FleetState) => String(BigInt(highestLabel) + 1n);
+export const nextLabel = ({ highestLabel }: { highestLabel: string }) => String(BigInt(highestLabel) + 1n);
 
-function highestOf(highestLabel: string, label: string): string {
+export function highestOf(highestLabel: string, label: string): string {
   return /^\d+$/.test(label) && BigInt(label) > BigInt(highestLabel) ? label : highestLabel;
 }
 
@@ -85,7 +113,7 @@ export class DesiredState {
       const { state } = this.roster;
       const change = decide(state);
       const wanted = { ...fields(state), ...change };
-      const newWeights = wanted.checkpointDigest !== state.checkpointDigest;
+      const newWeights = wanted.checkpointDigest !== state.checkpointDigest || Boolean(change.adapters);
       const same = !newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause;
       // Sleep is committed even when asleep, since a worker may hold memory for a wake that never came.
       if (same && !change.asleep && Boolean(wanted.asleep) === state.asleep) return state;

@@ -7,10 +7,11 @@ import type { Channel } from '../resources/pool/channel.js';
 import type { Pool } from '../resources/pool/pool.js';
 import type { Worker } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
+import { Adapters } from './adapters.js';
 import { DesiredState, type StateChange } from './desired-state.js';
 import { outcomeOf } from './outcomes.js';
 import { Propagation } from './propagation.js';
-import { type WeightOptions, type WeightUpdate, WeightUpdater } from './weight-updater.js';
+import { type UpdaterDeps, type WeightOptions, type WeightUpdate, WeightUpdater } from './weight-updater.js';
 
 /** How long a report waits for a worker before it goes by the last heartbeat. */
 const SURVEY_MS = 1000;
@@ -22,6 +23,7 @@ export interface Survey {
 
 /** The control calls. Each acts on the whole pool through any one gateway, and is safe to repeat. */
 export class Fleet {
+  readonly adapters: Adapters;
   private readonly pool: Pool;
   private readonly desired: DesiredState;
   private readonly propagation: Propagation;
@@ -30,14 +32,16 @@ export class Fleet {
   constructor(options: WeightOptions, deps: { pool: Pool; store: Store; logger: Logger; registry: Registry }) {
     const { pool, store, logger, registry } = deps;
     this.pool = pool;
-    this.updater = new WeightUpdater(options, {
+    const updating: UpdaterDeps = {
       roster: pool.roster,
       logger,
       registry,
       refresh: () => Promise.all([this.survey(), this.desired.pull()]),
       abortAll: () => this.abort('all'),
       change: (decide) => this.change(decide),
-    });
+    };
+    this.updater = new WeightUpdater(options, updating);
+    this.adapters = new Adapters(options, updating);
     this.desired = new DesiredState(store, pool.roster, logger);
     this.propagation = new Propagation(pool.roster, logger);
     new Gauge({

@@ -1,4 +1,4 @@
-// Decides which files a weight update may read.
+// Decides which files a weight update or an adapter's load may read.
 import { readdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve, sep } from 'node:path';
 import { ApiError } from '../ground/errors.js';
@@ -10,8 +10,30 @@ const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsW
 const isWithin = (root: string, path: string) => join(path, sep).startsWith(join(root, sep));
 const refuse = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
 
-/** The real path of each file of the checkpoint in `folder`, by name and in order. Links may not lead out of `roots`. */
-export async function findWeightFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+const ADAPTER_FILES = ['adapter_config.json', 'adapter_model.safetensors'];
+
+export function findWeightFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+  return findFiles(folder, roots, (names) => {
+    const adapter = names.find((name) => /^adapter_(model|config)\./.test(name));
+    if (adapter) {
+      const advice = 'Load it with /v1/load_lora_adapter, merge it into the weights, or remove it.';
+      throw refuse(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
+    }
+    if (!names.some(isShard)) throw refuse(`${folder} has no .safetensors file.`);
+    return names.filter((name) => isShard(name) || COMPANIONS.includes(name));
+  });
+}
+
+export function findAdapterFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+  return findFiles(folder, roots, (names) => {
+    const missing = ADAPTER_FILES.find((name) => !names.includes(name));
+    if (missing) throw refuse(`${folder} has no ${missing}. Save the adapter with PEFT, as safetensors.`);
+    return ADAPTER_FILES;
+  });
+}
+
+/** The real path of each chosen file in `folder`, by name and in order. Links may not lead out of `roots`. */
+async function findFiles(folder: string, roots: string[], choose: (names: string[]) => string[]) {
   // A root may be created, or a link to it changed, after the gateway has started.
   const realRoots = await Promise.all(roots.map((root) => realpath(root).catch(() => resolve(root))));
   const allowed = (path: string) => realRoots.some((root) => isWithin(root, path));
@@ -27,18 +49,11 @@ export async function findWeightFiles(folder: string, roots: string[]): Promise<
   const names = await readdir(real).catch((error: NodeJS.ErrnoException) => {
     throw refuse(`${folder} is not a folder that the gateway can read (${error.code}).`);
   });
-  const adapter = names.find((name) => /^adapter_(model|config)\./.test(name));
-  if (adapter) {
-    const advice =
-      'Adapters belong to /v1/load_lora_adapter, which is not supported, so merge it into the weights or remove it.';
-    throw refuse(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
-  }
-  if (!names.some(isShard)) throw refuse(`${folder} has no .safetensors file.`);
 
   // The files of a snapshot in the Hub's cache are links into its repository's blobs.
   const blobs = basename(dirname(real)) === 'snapshots' ? join(real, '../../blobs') : undefined;
   const files = new Map<string, string>();
-  for (const name of names.filter((name) => isShard(name) || COMPANIONS.includes(name)).sort()) {
+  for (const name of choose(names).toSorted()) {
     const path = await realpath(join(real, name)).catch(() => {
       throw refuse(`${join(folder, name)} is a broken link, or has just been deleted.`);
     });

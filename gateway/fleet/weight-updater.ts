@@ -2,16 +2,17 @@ import type { Logger } from 'pino';
 import { Counter, type Registry } from 'prom-client';
 import { type v1, workerService } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
-import type { Roster, Worker } from '../resources/pool/roster.js';
+import type { Roster } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
 import { nextLabel, type StateChange } from './desired-state.js';
-import { gather, isFailure, isTimeout, outcomeOf } from './outcomes.js';
+import { stageEverywhere } from './staging.js';
 import { findWeightFiles } from './weight-files.js';
 
 export interface WeightOptions {
   weightsRoot?: string[];
   checkpointDir?: string;
   keepCheckpoints?: number;
+  loraModules?: { name: string; folder: string }[];
 }
 
 export interface WeightUpdate {
@@ -93,7 +94,9 @@ export class WeightUpdater {
     };
 
     try {
-      await this.stage(digest);
+      await stageEverywhere(roster, (channel) =>
+        channel.call(workerService.stageWeights, { checkpointDigest: digest }),
+      );
       // An update that has already lost must not abort the winner's requests.
       decide(roster.state);
     } catch (error) {
@@ -106,19 +109,5 @@ export class WeightUpdater {
     logger.info({ weightVersion, digest, ms: Math.round(performance.now() - started) }, 'weights updated');
     await checkpoints.prune(digest).catch((err) => logger.warn({ err }, 'old checkpoints were not pruned'));
     return weightVersion;
-  }
-
-  /** Any serving worker can refuse the checkpoint. One that is behind or gives no answer may be stuck, and has no veto. */
-  private async stage(checkpointDigest: string): Promise<void> {
-    const workers = this.deps.roster.workers().filter(({ condition }) => condition !== 'draining');
-    const isServing = ({ condition }: Worker) => condition === 'serving';
-    const load = (worker: Worker) =>
-      outcomeOf(worker, worker.connection.channel.call(workerService.stageWeights, { checkpointDigest }));
-    const outcomes = await gather(workers, load, isServing);
-    const staged = [...outcomes.values()].includes('done');
-    for (const [worker, outcome] of outcomes) {
-      if (isFailure(outcome) && (!staged || (isServing(worker) && !isTimeout(outcome)))) throw outcome;
-    }
-    if (!staged) throw new ApiError('unavailable', 'No worker was available to check the weights. Try again.');
   }
 }

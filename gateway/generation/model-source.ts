@@ -12,9 +12,10 @@ export class ModelSource {
     description: Promise<v1.DescribeResponse>,
     private readonly options: ModelOptions & { workerWait: number },
     threads: TextThreads,
+    adapters: () => string[],
   ) {
     this.model = description.then((described) => {
-      const model = new Model(described, options, threads);
+      const model = new Model(described, options, threads, adapters);
       this.loaded = true;
       return model;
     });

@@ -1,6 +1,6 @@
 import type { v1 } from '../../proto/contract.js';
 import { jsonFile } from '../../tokenizer/model-files.js';
-import { ApiError } from '../ground/errors.js';
+import { ApiError, invalid } from '../ground/errors.js';
 import { ModelText } from '../resources/text/model-text.js';
 import type { TextThreads } from '../resources/text/threads.js';
 import { type ModelDefaults, readModelDefaults } from './settings/defaults.js';
@@ -10,21 +10,26 @@ export interface ModelOptions {
   /** Jinja source that replaces the model's own. */
   chatTemplate?: string;
   generationConfig: 'auto' | 'none';
+  maxLogprobs: number;
 }
 
 /** The pool's model as a worker describes it, with the names and defaults that it is served under. */
 export class Model extends ModelText {
   readonly names: [string, ...string[]];
   readonly defaults: ModelDefaults;
+  readonly maxLogprobs: number;
 
   constructor(
     readonly description: v1.DescribeResponse,
     options: ModelOptions,
     threads: TextThreads,
+    /** The names of the fleet's adapters, as they are now. */
+    readonly adapters: () => string[],
   ) {
     const { files, vocabSize } = description;
     super(files, vocabSize, options.chatTemplate, threads);
     const [name = description.model, ...aliases] = options.servedModelName;
+    this.maxLogprobs = options.maxLogprobs;
     this.names = [name, ...aliases];
     this.defaults = readModelDefaults(
       options.generationConfig === 'auto' ? jsonFile(files, 'generation_config.json') : {},
@@ -34,8 +39,22 @@ export class Model extends ModelText {
   /** The name that a reply gives, for the one that its request gave. */
   resolveName(requested: string | undefined): string {
     if (!requested || requested === 'default') return this.names[0];
-    if (this.names.includes(requested)) return requested;
-    const message = `The model "${requested}" does not exist. This server has: ${this.names.join(', ')}`;
-    throw new ApiError('notFound', message, 'model', 'model_not_found');
+    const names = [...this.names, ...this.adapters()];
+    if (names.includes(requested)) return requested;
+    throw missing('model', requested, names);
   }
+
+  /** The adapter that a request chooses by either field, or undefined for the base model. */
+  resolveAdapter(model: string | undefined, loraPath: string | undefined): string | undefined {
+    const chosen = model && model !== 'default' && !this.names.includes(model) ? this.resolveName(model) : undefined;
+    if (!loraPath) return chosen;
+    if (!this.adapters().includes(loraPath)) throw missing('lora_path', loraPath, this.adapters());
+    if (chosen && chosen !== loraPath) throw invalid('lora_path', `names another adapter than model, "${chosen}"`);
+    return loraPath;
+  }
+}
+
+function missing(param: string, requested: string, names: string[]): ApiError {
+  const message = `The model "${requested}" does not exist. This server has: ${names.join(', ') || 'no adapter'}`;
+  return new ApiError('notFound', message, param, 'model_not_found');
 }

@@ -12,11 +12,15 @@ import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
-import { fitContext, resolveSettings } from './settings/settings.js';
+import { fitContext, reshapes, resolveSettings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
-  extends Partial<Pick<Prompt, 'n' | 'firstChoice' | 'logprobs' | 'scoring' | 'grammar' | 'markers'>> {
+  extends Partial<Pick<Prompt, 'n' | 'firstChoice' | 'logprobs' | 'scoring' | 'grammar' | 'markers' | 'given'>> {
+  /** The request's `model`, which may name an adapter. */
+  name: string | undefined;
+  /** Asks for raw logprobs as well as those of `logprobs_mode`. */
+  alsoRaw?: boolean;
   requestId: string;
   defaults: ModelDefaults;
 }
@@ -28,8 +32,16 @@ export function resolvePrompts(
   fields: SamplingFields,
   options: PromptOptions,
 ): Prompt[] {
-  const { requestId, defaults, n = 1, firstChoice = 0, logprobs, grammar, markers = [] } = options;
-  const settings = resolveSettings(model, fields, defaults);
+  const { requestId, defaults, n = 1, firstChoice = 0, grammar, markers = [] } = options;
+  const settings = resolveSettings(model, fields, defaults, options.name);
+  const listed = Boolean(fields.logprob_token_ids?.length);
+  const given = model.tokenizer.check((listed ? fields.logprob_token_ids : options.given) ?? [], 'logprob_token_ids');
+  const logprobs = listed ? 0 : options.logprobs;
+  const counts = { logprobs, prompt_logprobs: fields.prompt_logprobs, logprob_token_ids: given.length };
+  for (const [param, count = 0] of Object.entries(counts)) {
+    if (count > model.maxLogprobs)
+      throw invalid(param, `${count} exceeds the limit of ${model.maxLogprobs} (--max-logprobs)`);
+  }
   model.tokenizer.check(grammar?.afterTokenIds ?? [], 'structured_outputs.after_token_ids');
   const scored = fields.prompt_logprobs === undefined ? undefined : { from: 1, top: fields.prompt_logprobs };
   return batch.map((untruncated, index) => {
@@ -42,6 +54,9 @@ export function resolvePrompts(
       firstChoice: firstChoice + index * n,
       n,
       logprobs,
+      given,
+      listsGiven: listed,
+      alsoRaw: Boolean(options.alsoRaw) && reshapes({ ...settings, ...lengths }, grammar),
       scoring: options.scoring ?? scored,
       grammar,
       markers,
@@ -58,6 +73,7 @@ export function checkSharedSettings(fields: SamplingFields, prompts: number): vo
     fields.allowed_token_ids,
     fields.stop_token_ids,
     fields.forced_token_ids,
+    fields.logprob_token_ids,
   ];
   const total = prompts * lists.reduce((sum, list) => sum + (list?.length ?? 0), 0);
   if (total > limits.settingTokens) {

@@ -1,4 +1,5 @@
 import type { v1 } from '../../proto/contract.js';
+import { ApiError } from '../ground/errors.js';
 import type { Settings } from './settings/settings.js';
 import type { Grammar } from './settings/structured-output.js';
 
@@ -12,6 +13,11 @@ export interface Prompt {
   n: number;
   /** How many alternatives come with each output token's logprob, if logprobs are wanted. */
   logprobs: number | undefined;
+  /** Tokens whose logprobs come with every logprob and score, and whether they are listed as its alternatives. */
+  given: number[];
+  listsGiven: boolean;
+  /** Raw logprobs are wanted too, and differ from the others. */
+  alsoRaw: boolean;
   /** Scores are wanted from this position on, each with this many alternatives. */
   scoring: { from: number; top: number } | undefined;
   grammar: Grammar | undefined;
@@ -24,6 +30,7 @@ export interface Prompt {
 export interface Alternatives {
   tokenIds: number[];
   logprobs: number[];
+  givenLogprobs?: number[];
 }
 
 export interface Score {
@@ -36,6 +43,14 @@ export interface Score {
 export function finite(logprob: number): number {
   if (Number.isNaN(logprob)) throw new Error('A worker sent NaN as a logprob');
   return Number.isFinite(logprob) ? logprob : -9999;
+}
+
+/** What a worker sent beside one logprob. */
+export function alternativesOf({ given }: Prompt, top: Alternatives | undefined): Alternatives | undefined {
+  if (given.length === 0) return top;
+  if (top?.givenLogprobs?.length === given.length)
+    return { tokenIds: top.tokenIds, logprobs: top.logprobs, givenLogprobs: top.givenLogprobs.map(finite) };
+  throw new ApiError('invalid', 'This worker cannot score given tokens. Upgrade it.', 'logprob_token_ids');
 }
 
 /** What the model made of a prompt. Its first choice supplies it. */
@@ -66,7 +81,11 @@ export class PromptRecord {
       const { start, logprobs, ranks, topLogprobs } = promptScores;
       this.received.length = Math.min(this.received.length, start - this.prompt.scoring.from);
       logprobs.forEach((logprob, index) => {
-        this.received.push({ logprob: finite(logprob), rank: ranks[index] as number, top: topLogprobs[index] });
+        this.received.push({
+          logprob: finite(logprob),
+          rank: ranks[index] as number,
+          top: alternativesOf(this.prompt, topLogprobs[index]),
+        });
       });
     }
     this.settled = tokenIds.length > 0 || Boolean(finishReason);

@@ -13,6 +13,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
     promptIds: prompt.ids,
     priority: prompt.priority,
     cacheSalt: prompt.cacheSalt,
+    adapter: settings.lora_path,
     grammar: prompt.grammar,
     logitsProcessors: settings.logits_processors,
     arguments: Object.fromEntries(
@@ -36,6 +37,8 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       logprobs: prompt.logprobs,
       logprobsMode:
         settings.logprobs_mode === 'raw' ? v1.LogprobsMode.LOGPROBS_MODE_RAW : v1.LogprobsMode.LOGPROBS_MODE_PROCESSED,
+      givenTokenIds: prompt.given,
+      rawLogprobs: prompt.alsoRaw || undefined,
       promptLogprobs: prompt.scoring?.top,
     },
   };

@@ -1,7 +1,7 @@
 import { v1 } from '../../proto/contract.js';
 import type { Vocabulary } from '../../tokenizer/vocabulary.js';
 import { OutputText } from './output-text.js';
-import { type Alternatives, finite, type Prompt, type PromptRecord } from './prompt-record.js';
+import { type Alternatives, alternativesOf, finite, type Prompt, type PromptRecord } from './prompt-record.js';
 
 export interface Finish {
   reason: 'stop' | 'length' | 'abort';
@@ -14,6 +14,9 @@ export interface VersionSpan {
   version: string;
   start: number;
   end: number;
+  /** With an adapter, `version` is its label, and this is that of the weights under it. */
+  adapter?: string;
+  base_version?: string;
 }
 
 export const finishReasons = {
@@ -29,6 +32,8 @@ export const finishReasons = {
 export class TokenRecord {
   readonly ids: number[] = [];
   readonly logprobs: number[] = [];
+  /** With `alsoRaw`. Shorter than the others if a worker did not send them. */
+  readonly rawLogprobs: number[] = [];
   readonly alternatives: Alternatives[] = [];
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
@@ -38,6 +43,8 @@ export class TokenRecord {
   // Copied out of the prompt, because every token reads them.
   private readonly budget: number;
   private readonly wantedLogprobs: number | undefined;
+  private readonly wantsAlternatives: boolean;
+  private readonly adapter: string | undefined;
   private readonly hasStopStrings: boolean;
 
   /** `index` is its place among the request's choices. */
@@ -51,6 +58,8 @@ export class TokenRecord {
     this.output = new OutputText(this.prompt, stopTokens, vocabulary);
     this.budget = this.prompt.settings.max_tokens;
     this.wantedLogprobs = this.prompt.logprobs;
+    this.wantsAlternatives = Boolean(this.prompt.logprobs) || this.prompt.given.length > 0;
+    this.adapter = this.prompt.settings.lora_path;
     this.hasStopStrings = this.prompt.settings.stop.length > 0;
   }
 
@@ -66,18 +75,22 @@ export class TokenRecord {
 
   /** Takes tokens until the record finishes, and drops the rest. */
   append(update: v1.SequenceUpdate, weightVersion: string): void {
-    const { tokenIds, logprobs, topLogprobs, finishReason } = update;
+    const { tokenIds, logprobs, rawLogprobs, topLogprobs, finishReason, adapterVersion } = update;
+    const { prompt } = this;
+    if (this.adapter && !adapterVersion && tokenIds.length > 0) throw new Error('A worker ignored the adapter');
     if (this.wantedLogprobs !== undefined && logprobs.length !== tokenIds.length) {
       throw new Error(`A worker sent ${tokenIds.length} tokens with ${logprobs.length} logprobs`);
     }
     for (let offset = 0; offset < tokenIds.length && !this.finish; offset++) {
       if (this.wantedLogprobs !== undefined) this.logprobs.push(finite(logprobs[offset] as number));
-      if (this.wantedLogprobs) this.alternatives.push(topLogprobs[offset] ?? { tokenIds: [], logprobs: [] });
-      this.stamp(weightVersion).end++;
+      if (offset < rawLogprobs.length) this.rawLogprobs.push(finite(rawLogprobs[offset] as number));
+      if (this.wantsAlternatives)
+        this.alternatives.push(alternativesOf(prompt, topLogprobs[offset]) ?? { tokenIds: [], logprobs: [] });
+      this.stamp(weightVersion, adapterVersion).end++;
       this.push(tokenIds[offset] as number);
     }
     if (this.finish || !finishReason) return;
-    if (this.ids.length === 0) this.stamp(weightVersion);
+    if (this.ids.length === 0) this.stamp(weightVersion, adapterVersion);
     const { stop, length } = finishReasons;
     this.finish = {
       reason: finishReason === stop ? 'stop' : finishReason === length ? 'length' : 'abort',
@@ -85,9 +98,16 @@ export class TokenRecord {
     };
   }
 
-  private stamp(version: string): VersionSpan {
-    if (this.span?.version !== version) {
-      this.span = { version, start: this.ids.length, end: this.ids.length };
+  private stamp(weightVersion: string, adapterVersion: string): VersionSpan {
+    const { adapter } = this;
+    const [version, base] = adapter ? [adapterVersion, weightVersion] : [weightVersion, undefined];
+    if (this.span?.version !== version || this.span.base_version !== base) {
+      this.span = {
+        version,
+        start: this.ids.length,
+        end: this.ids.length,
+        ...(adapter && { adapter, base_version: base }),
+      };
       this.versions.push(this.span);
     }
     return this.span;

@@ -14,7 +14,6 @@ export const limits = {
   settingTokens: 2 ** 21,
   stopStrings: 128,
   stopCharacters: 1024,
-  topLogprobs: 20,
   tools: 512,
   nameCharacters: 256,
 } as const;

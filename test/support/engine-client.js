@@ -55,7 +55,9 @@ export class EngineClient {
       ({ attempt }, index) => new v1.Sequence({ attempt, choiceIndex: choiceIndex ?? index, outputIds, scoreFrom }),
     );
     const submission = { promptIds, priority, cacheSalt, grammar, sequences, sampling: sampling(fields) };
-    this.target.submit(new v1.Submission({ ...submission, tokensPerUpdate: fields.tokensPerUpdate }));
+    this.target.submit(
+      new v1.Submission({ ...submission, tokensPerUpdate: fields.tokensPerUpdate, adapter: fields.adapter }),
+    );
     return choices ? records : records[0];
   }
 

@@ -51,7 +51,7 @@ export function temporaryFolder() {
  * Writes a checkpoint and returns its folder. The weights depend only on the seed, the shapes and the dtype.
  * `config` overrides config.json, and the shapes follow it. `tokenizer` holds tinyTokenizer's options.
  * `configStyle` is the major version of transformers whose files to imitate. `chatTemplate: null` leaves the template out,
- * and `shards: 0` the weights.
+ * and `shards: 0` the weights. `edit` changes each tensor.
  */
 export function tinyCheckpoint({
   architecture = 'llama',
@@ -66,6 +66,7 @@ export function tinyCheckpoint({
   tokenizer: tokenizerOptions,
   chatTemplate = CHAT_TEMPLATE,
   generationConfig,
+  edit = (tensor) => tensor,
   folder = temporaryFolder(),
 } = {}) {
   const tokenizer = tinyTokenizer(tokenizerOptions);
@@ -104,7 +105,7 @@ export function tinyCheckpoint({
     ...(configStyle === 4 && chatTemplate && { chat_template: chatTemplate }),
   });
   if (configStyle === 5 && chatTemplate) writeFileSync(join(folder, 'chat_template.jinja'), chatTemplate);
-  if (shards > 0) writeShards(folder, randomTensors(config, seed), dtype, shards);
+  if (shards > 0) writeShards(folder, randomTensors(config, seed).map(edit), dtype, shards);
   return folder;
 }
 
@@ -155,7 +156,7 @@ function randomTensors(config, seed) {
 }
 
 /** Uniform noise with mean 0 and variance 1, from a linear congruential generator. */
-function unitNoise(seed) {
+export function unitNoise(seed) {
   let state = Math.imul(seed, 0x9e3779b9);
   return () => {
     state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
@@ -183,7 +184,7 @@ function writeShards(folder, tensors, dtype, shards) {
   writeJson(folder, 'model.safetensors.index.json', { metadata: {}, weight_map: weightMap });
 }
 
-function safetensors(tensors, dtype) {
+export function safetensors(tensors, dtype) {
   const data = tensors.map(({ values }) => Buffer.from(DTYPES[dtype].encode(values).buffer));
   const sized = tensors.map((tensor, at) => ({ ...tensor, bytes: data[at].length }));
   return Buffer.concat([safetensorsHead(sized, dtype), ...data]);

@@ -33,9 +33,11 @@ function plainName(saved: string): string {
   return saved.replace(wrappers, '').replace(/^(?=(embed_tokens|layers|norm)\.)/, 'model.');
 }
 
-export function listTensors(folder: string): Map<string, StoredTensor> {
+export const listTensors = (folder: string) => listTensorsIn(folder, listFiles(folder));
+
+export function listTensorsIn(folder: string, files: string[]): Map<string, StoredTensor> {
   const tensors = new Map<string, StoredTensor>();
-  for (const file of listFiles(folder)) {
+  for (const file of files) {
     for (const [saved, tensor] of readHeader(join(folder, file))) {
       const name = plainName(saved);
       const other = tensors.get(name);
@@ -81,7 +83,9 @@ function listFiles(folder: string): string[] {
   if (!existsSync(folder)) throw new Refusal(`${folder} does not exist.`);
   const present = readdirSync(folder);
   if (present.includes(ADAPTER_CONFIG))
-    throw new Refusal(`${folder} has an adapter (${ADAPTER_CONFIG}). Merge it into the weights, or remove it.`);
+    throw new Refusal(
+      `${folder} has an adapter (${ADAPTER_CONFIG}). Serve its base model, and name it in --lora-modules.`,
+    );
   if (present.includes('model.safetensors')) return ['model.safetensors'];
   if (present.includes('model.safetensors.index.json')) {
     const file = join(folder, 'model.safetensors.index.json');

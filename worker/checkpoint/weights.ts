@@ -59,7 +59,7 @@ export function openWeights(folder: string, config: ModelConfig): Weights {
   for (const [name, shape] of weightShapes(config)) {
     const tensor = stored.get(name);
     if (!tensor) throw new Refusal(`The checkpoint in ${folder} lacks the tensor ${name}.`);
-    weights.set(name, checked(name, shape, tensor));
+    weights.set(name, checkedWeight(name, shape, tensor));
   }
   for (const [name, { file }] of stored) {
     // Another head, such as a critic's, changes no logit. Anything more inside the model would.
@@ -78,7 +78,7 @@ export function checkTied(folder: string, config: ModelConfig): void {
   throw new Refusal(`${headName} in ${head.file} differs from ${embeddingName}, but this model ties the two.`);
 }
 
-function checked(name: string, shape: number[], { file, ...tensor }: StoredTensor): ModelWeight {
+export function checkedWeight(name: string, shape: number[], { file, ...tensor }: StoredTensor): ModelWeight {
   const refuse = (fault: string) => new Refusal(`${name} in ${file} ${fault}.`);
   const type = floatTypes[tensor.dtype];
   if (!type) throw refuse(`has dtype ${tensor.dtype}, but only ${Object.keys(floatTypes).join(', ')} are supported`);

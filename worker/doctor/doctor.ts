@@ -52,6 +52,8 @@ export function doctor(options: DoctorOptions, print: (line: string) => void): b
       // The CPU's operators treat every head size alike, and their reference is slow.
       const like = device.gpu === undefined ? { ...usualLikeness, heads: 16, headSize: 32 } : usualLikeness;
       const { results, tokensPerSecond } = selfCheck(runtime, device, operators, like, options);
+      const adapted = selfCheck(runtime, device, operators, like, { ...options, short: true, adapters: true });
+      results.push(...adapted.results.filter(({ name }) => name === 'adapters'));
       for (const { name, positions, mean, largest, limits, passed } of results) {
         const gaps = `mean ${mean.toExponential(1)} of ${limits.mean}, largest ${largest.toExponential(1)} of ${limits.largest}`;
         item(name, `${passed ? 'ok' : 'FAILED'} (${positions} positions; ${gaps})`);

@@ -1,4 +1,5 @@
 // A small model with random weights, to check a device on.
+import type { LowRank } from '../checkpoint/adapter.js';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { type ModelWeight, type Weights, weightShapes } from '../checkpoint/weights.js';
 import { narrow } from '../onnx/floats.js';
@@ -41,6 +42,18 @@ export function generatedWeights(config: ModelConfig, seed: number): Weights {
     return [name, { type: 'bfloat16', shape, read: (bytes, at) => bytes.set(stored.subarray(at, at + bytes.length)) }];
   });
   return new Map(entries);
+}
+
+/** An adapter on every projection, large enough to change the model's mind. */
+export function generatedAdapter(config: ModelConfig, seed: number, rank: number): Map<string, LowRank> {
+  const projections = [...weightShapes(config)].filter(([name]) => name.endsWith('_proj.weight'));
+  return new Map(
+    projections.map(([name, [outputs = 0, inputs = 0]], index) => {
+      const matrix = (side: number, rows: number, width: number) =>
+        uniform(1000 * seed + 2 * index + side, rows * width).map((value) => (2 * (value - 0.5)) / Math.sqrt(width));
+      return [name.replace('.weight', ''), { rank, a: matrix(0, rank, inputs), b: matrix(1, outputs, rank) }];
+    }),
+  );
 }
 
 export function generatedText({ vocabSize }: ModelConfig, seed: number, length: number): number[] {

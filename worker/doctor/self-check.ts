@@ -1,22 +1,32 @@
 // Runs a small generated model on a device, in every way that the engine does, and compares it with the CPU.
 import type { ModelConfig } from '../checkpoint/config.js';
+import { packAdapter } from '../model/adapter-packing.js';
 import type { ModelSpec } from '../model/decoder.js';
 import { Model } from '../model/model.js';
-import { packWeights } from '../model/packing.js';
+import { type PackedWeights, packWeights } from '../model/packing.js';
 import { Cpu } from '../onnx/cpu.js';
 import type { Device } from '../onnx/device.js';
+import { freeHost } from '../onnx/host-memory.js';
 import type { Runtime } from '../onnx/runtime.js';
 import { chooseOperators, type OperatorOptions } from '../operators/choose-operators.js';
 import type { Operators } from '../operators/operators.js';
 import { checkSampler } from './check-sampler.js';
 import { alternatives, type CheckResult, compare, limitsOf } from './comparison.js';
-import { generatedConfig, generatedText, generatedWeights, type Likeness } from './generated-model.js';
+import {
+  generatedAdapter,
+  generatedConfig,
+  generatedText,
+  generatedWeights,
+  type Likeness,
+} from './generated-model.js';
 import { type Reader, type Reading, type Text, Trial } from './trial.js';
 
 export interface CheckOptions extends Pick<OperatorOptions, 'operatorCache'> {
   enforceEager?: boolean;
   /** Leaves out long contexts, and the wake. */
   short?: boolean;
+  /** Checks the graph that takes adapters. */
+  adapters?: boolean;
 }
 
 export interface Findings {
@@ -26,10 +36,15 @@ export interface Findings {
 }
 
 const [blocks, sequences, shortLength] = [99, 16, 80];
+const adapterLimits = { count: 2, rank: 8 };
 
 /** The short check, on a model like the one that is to be served. */
 export function requireAgreement(runtime: Runtime, device: Device, spec: ModelSpec, options: CheckOptions): void {
-  const { results } = selfCheck(runtime, device, spec.operators, spec.config, { ...options, short: true });
+  const { results } = selfCheck(runtime, device, spec.operators, spec.config, {
+    ...options,
+    short: true,
+    adapters: Boolean(spec.adapters),
+  });
   const names = results.flatMap(({ name, passed }) => (passed ? [] : name)).join(', ');
   if (names) throw new Error(`${device.name} does not agree with the CPU on: ${names}. Run \`tokenwire doctor\`.`);
 }
@@ -40,16 +55,17 @@ export function selfCheck(
   device: Device,
   operators: Operators,
   like: Likeness,
-  { operatorCache, enforceEager, short }: CheckOptions,
+  { operatorCache, enforceEager, short, adapters }: CheckOptions,
 ): Findings {
   // Past 1,024 tokens, CUDA splits a decode's attention.
   const context = short ? operators.blockSize + shortLength : 1150;
   const config = generatedConfig(like, context);
   const sizes = { context, sequences, rows: context, prefillTokens: context, eager: enforceEager };
-  const subject = new Model(runtime, device, { config, operators }, sizes);
+  const shared = { config, adapters: adapters ? adapterLimits : undefined };
+  const subject = new Model(runtime, device, { ...shared, operators }, sizes);
   const cpu = new Cpu();
   const others = { operatorCache, operators: device.gpu === undefined ? 'typescript' : 'auto' };
-  const reference = new Model(runtime, cpu, { config, ...chooseOperators(cpu, 'bfloat16', others) }, sizes);
+  const reference = new Model(runtime, cpu, { ...shared, ...chooseOperators(cpu, 'bfloat16', others) }, sizes);
   const load = (seed: number) => {
     for (const model of [subject, reference]) {
       model.setWeights(packWeights(model.layout, generatedWeights(config, seed)));
@@ -57,6 +73,7 @@ export function selfCheck(
     }
   };
 
+  const loadedAdapters: PackedWeights[] = [];
   const trial = new Trial(subject, operators.blockSize, blocks);
   const results: CheckResult[] = [];
   const check = (name: string) => results.push(compare(name, trial.takePairs(), limitsOf[operators.precision]));
@@ -78,6 +95,18 @@ export function selfCheck(
     const again = scoreWhole(reference, config, 2, shortLength);
     tokensPerSecond = episode(trial, again);
     check('after an update');
+    if (adapters) {
+      for (const model of [subject, reference]) {
+        const order = { config, layout: model.layout, limits: adapterLimits };
+        loadedAdapters.push(...[3, 8].map((rank) => packAdapter(order, generatedAdapter(config, rank, rank))));
+        model.adapters.set(loadedAdapters.slice(-2));
+      }
+      mixAdapters(
+        trial,
+        [0, 1, 2].map((slot) => scoreWhole(reference, config, 3, shortLength, slot)),
+      );
+      check('adapters');
+    }
     if (!short) {
       subject.sleep();
       subject.wake(() => blocks);
@@ -87,17 +116,18 @@ export function selfCheck(
   } finally {
     subject.close();
     reference.close();
+    for (const { memory } of loadedAdapters) freeHost(memory);
   }
   if (!device.samplesOnHost) results.push(checkSampler(runtime, device, like.vocabSize));
   return { results, tokensPerSecond };
 }
 
 /** The reference reads a text in one piece, and so shares no cache handling with the subject. */
-function scoreWhole(reference: Model, config: ModelConfig, seed: number, length: number): Text {
+function scoreWhole(reference: Model, config: ModelConfig, seed: number, length: number, slot = 0): Text {
   const tokens = generatedText(config, seed, length);
-  const span = { blocks: [...Array(blocks).keys()], start: 0, tokens: tokens.slice(0, -1) };
+  const span = { slot, blocks: [...Array(blocks).keys()], start: 0, tokens: tokens.slice(0, -1) };
   const [outcome] = reference.run([], [{ ...span, scoring: { start: 1, targets: tokens.slice(1), alternatives } }]);
-  return { tokens, scores: outcome?.scores ?? [] };
+  return { tokens, slot, scores: outcome?.scores ?? [] };
 }
 
 const open = (text: Text): Reader => ({ text, blocks: [], length: 0 });
@@ -131,6 +161,13 @@ function decode(trial: Trial, readers: Reader[], steps: number, mixed: boolean):
     readers.push(readers.shift() as Reader);
     trial.step(readers.slice(step % 2).map((reader, at): Reading => [reader, mixed && at === 0 ? 2 : 1]));
   }
+}
+
+function mixAdapters(trial: Trial, texts: Text[]): void {
+  trial.restart();
+  const readers = texts.map(open);
+  trial.step(readers.map((reader): Reading => [reader, 20]));
+  decode(trial, readers, 6, false);
 }
 
 /** The same shapes every time, so that a graph which was captured before an update is replayed after it. */

@@ -10,6 +10,8 @@ import { alternatives, type Pair, sampleRow } from './comparison.js';
 export interface Text {
   tokens: number[];
   scores: Scored[];
+  /** The slot of the adapter that it is read with. */
+  slot?: number;
 }
 
 /** A sequence that has read the first `length` tokens of its text. */
@@ -68,7 +70,7 @@ export class Trial {
     const end = start + count;
     reader.length = end;
     while (blocks.length * this.blockSize < end) blocks.push(this.#take());
-    const span = { blocks, start, tokens: text.tokens.slice(start, end) };
+    const span = { slot: text.slot, blocks, start, tokens: text.tokens.slice(start, end) };
     const first = end + 1 - Math.min(count, scored);
     const targets = text.tokens.slice(first, end + 1);
     if (count === 1) return { ...span, row: sampleRow({ forcedTokenIds: targets }) };

@@ -133,11 +133,16 @@ export class BlockCache {
   /** Forgets every prefix. Open tables go on with what they have, but nothing of theirs will ever serve as one. */
   flush(): void {
     this.#index.clear();
-    for (const table of this.#tables) table.salt = undefined;
+    for (const table of this.#tables) this.withhold(table);
     for (let block = this.#idle.first(); block !== undefined; block = this.#idle.first()) {
       this.#idle.delete(block);
       this.#empty.push(block);
     }
+  }
+
+  /** Nothing more of the table will serve as a prefix. */
+  withhold(table: Table): void {
+    table.salt = undefined;
   }
 
   /** Has the blocks that only this table holds zeroed. It must be released next, and after a flush. */

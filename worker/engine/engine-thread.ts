@@ -1,11 +1,12 @@
 // The body of the engine thread: builds the engine, then obeys the main thread between steps.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { v1 } from '../../proto/contract.js';
+import { AdapterShelf } from '../adapter-shelf.js';
 import { readModelConfig } from '../checkpoint/config.js';
 import { embeddingName, openWeights, weightNamed } from '../checkpoint/weights.js';
 import { createConstraints } from '../constraints/constraints.js';
 import { requireAgreement } from '../doctor/self-check.js';
-import { loadWeights } from '../model/loader.js';
+import { AdapterLoader, loadWeights } from '../model/loader.js';
 import type { PackedWeights } from '../model/packing.js';
 import { OutOfMemory } from '../onnx/device.js';
 import { openDevice } from '../onnx/devices.js';
@@ -35,15 +36,19 @@ process.once('exit', () => {
   runtime.close();
 });
 const { operators, warning } = chooseOperators(device, stored, options);
-const spec = { config, operators };
+const limits = options.adapterLimits;
+const spec = { config, operators, adapters: limits };
 if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
 
 const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
 const { model, sizes } = await startModel(runtime, device, spec, options);
 const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
+const adapterLoader = limits && new AdapterLoader();
+const shelf = new AdapterShelf(loadAdapter, ({ memory }) => freeHost(memory), limits?.count ?? 0);
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
   runner: model,
+  slotOf: (adapter) => model.adapters.slotOf(shelf.get(adapter)),
   constraints,
   report: (report, counters) => tell({ kind: 'report', report: packReport(report), counters }),
   warn: (message) => tell({ kind: 'warning', message }),
@@ -61,6 +66,11 @@ async function load(folder: string): Promise<PackedWeights> {
   }
 }
 
+async function loadAdapter(_digest: string, folder: string): Promise<PackedWeights> {
+  if (!limits || !adapterLoader) throw new Refusal('This worker takes no adapters.');
+  return adapterLoader.load({ folder, config, layout: model.layout, limits });
+}
+
 function wake(): void {
   try {
     model.wake(() => sizes.blocks);
@@ -70,10 +80,11 @@ function wake(): void {
   }
 }
 
-function switchWeights(digest: string): void {
+function switchWeights(digest: string, adapters: PackedWeights[]): void {
   try {
-    model.setWeights(staged.take(digest) as PackedWeights);
+    if (digest !== servingDigest) model.setWeights(staged.take(digest) as PackedWeights);
     servingDigest = digest;
+    model.adapters.set(adapters);
   } catch (error) {
     // The device may hold some of each set, so the thread ends before its next step.
     process.nextTick(() => {
@@ -89,6 +100,7 @@ const commands: Commands = {
   end: (...parameters) => engine.end(...parameters),
   flushCache: () => engine.flushCache(),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
+  stageAdapter: (digest, folder) => shelf.stage(digest, folder),
   prepareWake: wake,
   apply(orders) {
     const newWeights = orders.checkpointDigest !== servingDigest;
@@ -96,16 +108,19 @@ const commands: Commands = {
     if (newWeights && !staged.has(orders.checkpointDigest)) {
       throw new Refusal(`The checkpoint "${orders.checkpointDigest}" is not staged.`);
     }
+    const adapters = orders.adapters.map((adapter) => shelf.get(adapter));
     if (orders.asleep) model.sleep();
     else wake();
-    if (newWeights) switchWeights(orders.checkpointDigest);
+    switchWeights(orders.checkpointDigest, adapters);
+    shelf.use(orders.adapters);
     engine.apply(orders, newWeights);
   },
   async close() {
     port.off('message', obey);
     engine.close();
-    await Promise.all([staged.close(), constraints.close()]);
+    await Promise.all([staged.close(), constraints.close(), adapterLoader?.close()]);
     model.close();
+    shelf.close();
     // A plug-in may have left a timer or a socket open. This ends only the thread.
     process.exit(0);
   },

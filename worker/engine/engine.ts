@@ -1,8 +1,8 @@
 // The loop: schedule, run, record. Each step is its own turn of the event loop, so every call lands between two steps.
 
 import type { v1 } from '../../proto/contract.js';
-import type { BackendCounters, Ending, Orders, StepReport } from '../backend.js';
-import { initialOrders } from '../backend.js';
+import type { Adapter, BackendCounters, Ending, Orders, StepReport } from '../backend.js';
+import { adapterNamed, initialOrders } from '../backend.js';
 import type { Constraints, Restriction } from '../constraints/constraint.js';
 import type { Outcome, Runner } from '../model/runner.js';
 import { OutOfMemory } from '../onnx/device.js';
@@ -14,6 +14,7 @@ import { Sequence } from './sequence.js';
 export interface EngineParts {
   scheduler: Scheduler;
   runner: Pick<Runner, 'run'>;
+  slotOf(adapter: Adapter): number;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
   warn(message: string): void;
@@ -51,7 +52,10 @@ export class Engine {
 
   submit(submission: v1.Submission): void {
     const sequences = submission.sequences.map((choice) => new Sequence(submission, choice, this.#arrivals++));
-    for (const sequence of sequences) this.#sequences.set(sequence.attempt, sequence);
+    for (const sequence of sequences) {
+      this.#sequences.set(sequence.attempt, sequence);
+      this.#bindAdapter(sequence);
+    }
     const prepared = this.#parts.constraints.prepare(submission);
     for (const sequence of sequences) {
       if (prepared) this.#preparing.add(sequence);
@@ -95,6 +99,7 @@ export class Engine {
     this.#outbox.release(this.#sequences.values());
     this.#report();
     this.#orders = orders;
+    for (const sequence of this.#sequences.values()) this.#bindAdapter(sequence);
     if (newWeights || orders.asleep) {
       // Old keys and values survive only for a frozen sequence that has begun to sample from them.
       this.#scheduler.flush((sequence) => orders.running !== 'freeze' || !sequence.sampled);
@@ -118,6 +123,17 @@ export class Engine {
 
   #find(attempts: number[]): Sequence[] {
     return [...new Set(attempts)].flatMap((attempt) => this.#sequences.get(attempt) ?? []);
+  }
+
+  /** To a sequence, a new version of its adapter is what new weights are. */
+  #bindAdapter(sequence: Sequence): void {
+    const adapter = adapterNamed(this.#orders.adapters, sequence.submission.adapter);
+    if (!adapter) return;
+    sequence.slot = this.#parts.slotOf(adapter);
+    if (adapter.digest === sequence.digest) return;
+    this.#scheduler.outdate(sequence, this.#orders.running !== 'freeze' || !sequence.sampled);
+    sequence.digest = adapter.digest;
+    sequence.scoredUntil = undefined;
   }
 
   #accept(sequence: Sequence): void {
@@ -248,7 +264,8 @@ export class Engine {
     const load = [running, queued, cache.usedTokens, cache.preemptions].join();
     if (this.#outbox.empty && load === this.#reportedLoad) return;
     this.#reportedLoad = load;
-    const report = { ...this.#outbox.take(), weightVersion: this.#orders.weightVersion, running, queued };
+    const { weightVersion, adapters } = this.#orders;
+    const report = { ...this.#outbox.take(), weightVersion, adapters, running, queued };
     this.#parts.report(report, { ...this.#outbox.counters, cache });
   }
 }

@@ -41,7 +41,14 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
     );
   }
   if (slots < (given.maxNumSeqs ?? 0)) logger.warn(`The KV cache fits only ${slots} sequences. Raise --kv-memory.`);
-  return new LocalBackend(thread, workerData.pulse, facts, given.maxModelLen ? undefined : modelPositions, logger);
+  return new LocalBackend(
+    thread,
+    workerData.pulse,
+    facts,
+    given.maxModelLen ? undefined : modelPositions,
+    given.adapterLimits,
+    logger,
+  );
 }
 
 class LocalBackend implements Backend {
@@ -64,6 +71,7 @@ class LocalBackend implements Backend {
     pulse: BigInt64Array,
     facts: EngineFacts,
     readonly modelPositions: number | undefined,
+    readonly adapterLimits: Backend['adapterLimits'],
     private readonly logger: Logger,
   ) {
     const cache = { capacityTokens: facts.kvTokens, usedTokens: 0, preemptions: 0 };
@@ -107,6 +115,10 @@ class LocalBackend implements Backend {
 
   stage(digest: string, folder: string): Promise<void> {
     return this.#ask('stage', digest, folder);
+  }
+
+  stageAdapter(digest: string, folder: string): Promise<void> {
+    return this.#ask('stageAdapter', digest, folder);
   }
 
   prepareWake(): Promise<void> {

@@ -1,6 +1,7 @@
 // What the main thread and the engine thread say to each other.
 import type { BackendCounters, Ending, Orders } from '../backend.js';
 import type { OperatorOptions } from '../operators/choose-operators.js';
+import type { AdapterLimits } from '../operators/operators.js';
 import type { PackedReport } from './packed-report.js';
 import type { SizeOptions } from './plan.js';
 
@@ -10,6 +11,7 @@ export interface EngineOptions extends SizeOptions, OperatorOptions {
   device: string;
   threads?: number;
   ortLibrary?: string;
+  adapterLimits?: AdapterLimits;
   /** Module specifiers. */
   logitsProcessors: string[];
 }
@@ -30,6 +32,7 @@ export interface Commands {
   end(attempts: number[], ending: Ending, queuedOnly?: boolean): void;
   flushCache(): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
+  stageAdapter(digest: string, folder: string): Promise<void>;
   prepareWake(): void;
   apply(orders: Orders): void;
   close(): Promise<void>;

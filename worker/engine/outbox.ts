@@ -6,6 +6,7 @@ import type { Sequence } from './sequence.js';
 type Update = v1.SequenceUpdate.$Properties & {
   tokenIds: number[];
   logprobs: number[];
+  rawLogprobs: number[];
   topLogprobs: v1.TopLogprobs.$Properties[];
 };
 type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
@@ -38,11 +39,12 @@ export class Outbox {
   }
 
   /** Comes before the sequence appends the token. */
-  token(sequence: Sequence, { tokenId, logprob, top }: Scored): void {
+  token(sequence: Sequence, { tokenId, logprob, rawLogprob, top }: Scored): void {
     const { sampling, tokensPerUpdate } = sequence.submission;
-    const { tokenIds, logprobs, topLogprobs } = this.#open(sequence);
+    const { tokenIds, logprobs, rawLogprobs, topLogprobs } = this.#open(sequence);
     tokenIds.push(tokenId);
     if (sampling.logprobs !== null) logprobs.push(logprob);
+    if (rawLogprob !== undefined) rawLogprobs.push(rawLogprob);
     if (top) topLogprobs.push(top);
     if (tokenIds.length >= tokensPerUpdate) this.#due.add(sequence);
     if (!sequence.sampled) this.#promptRead(sequence);
@@ -87,6 +89,7 @@ export class Outbox {
       start: outputIds.length,
       tokenIds: [],
       logprobs: [],
+      rawLogprobs: [],
       topLogprobs: [],
     };
     this.#updates.set(sequence, update);

@@ -11,7 +11,7 @@ export function packReport(report: StepReport): PackedReport {
   const updates = report.updates.filter((update) => {
     const { attempt, start, tokenIds, logprobs, topLogprobs, promptScores, cachedTokens, finishReason } = update;
     if (!tokenIds || !logprobs || topLogprobs?.length || promptScores || finishReason) return true;
-    if (cachedTokens !== undefined) return true;
+    if (cachedTokens !== undefined || update.rawLogprobs?.length) return true;
     numbers.push(attempt as number, start as number, tokenIds.length, logprobs.length);
     for (const id of tokenIds) numbers.push(id);
     for (const logprob of logprobs) numbers.push(logprob);

@@ -78,6 +78,12 @@ export class Scheduler {
     for (const sequence of this.#active.filter(recompute)) this.#suspend(sequence);
   }
 
+  /** For a sequence whose adapter has changed. Unless it must `recompute`, it goes on with blocks that serve no other. */
+  outdate(sequence: Sequence, recompute: boolean): void {
+    if (sequence.table && recompute) this.#suspend(sequence);
+    if (sequence.table) this.cache.withhold(sequence.table);
+  }
+
   /**
    * For a sequence that has met NaN, and is about to be removed. A GPU's attention can spread that to neighbours, whose
    * blocks are already on offer, and can read it in a block's unused cells.
@@ -174,7 +180,7 @@ export class Scheduler {
       const [queued, suspended] = [seats > 0 ? this.#queue.first() : undefined, this.#suspended.first()];
       const sequence = queued && !(suspended && goesBefore(suspended, queued)) ? queued : suspended;
       if (!sequence) break;
-      const match = cache.match(sequence, sequence.submission.cacheSalt, sequence.reusable);
+      const match = cache.match(sequence, sequence.salt, sequence.reusable);
       promised ??= this.#active.reduce((sum, each) => sum + growth(each), 0);
       if (promised + cache.cost(match, reach(sequence)) > cache.available) break;
 
@@ -206,7 +212,8 @@ export class Scheduler {
 
     const work = this.#work(sequence, end);
     const targets = promptIds.slice(first, end + 1);
-    if (targets.length > 0) work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs };
+    if (targets.length > 0)
+      work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs, given: sampling.givenTokenIds };
     prefill.work.push(work);
     prefill.tokensLeft -= end - start;
     prefill.scoresLeft -= targets.length;
@@ -215,7 +222,7 @@ export class Scheduler {
   #work(sequence: Sequence, end: number): Work {
     const { blocks, length: start } = sequence.table as Table;
     const row = end === sequence.length ? sequence.sampleRow() : undefined;
-    return { sequence, blocks, start, tokens: sequence.tokens(start, end), row };
+    return { sequence, slot: sequence.slot, blocks, start, tokens: sequence.tokens(start, end), row };
   }
 
   #open(sequence: Sequence, match: Match): void {
@@ -248,8 +255,9 @@ function overlaps({ sequence: other, start, tokens }: Work, { length, salt }: Ma
   return other.tokens(0, length).every((token, at) => token === own[at]);
 }
 
-/** Puts spans that share blocks side by side, so that attention reads those blocks once. */
-function byBlocks({ blocks: a }: Work, { blocks: b }: Work): number {
+/** Puts spans that share blocks side by side, so that attention reads those blocks once. So too an adapter's. */
+function byBlocks({ blocks: a, slot = 0 }: Work, { blocks: b, slot: other = 0 }: Work): number {
+  if (slot !== other) return slot - other;
   let at = 0;
   while (at < a.length && a[at] === b[at]) at++;
   return (a[at] ?? -1) - (b[at] ?? -1);

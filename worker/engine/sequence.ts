@@ -11,6 +11,10 @@ export class Sequence {
   readonly choiceIndex: number;
   readonly outputIds: number[];
 
+  /** Its adapter's slot and digest, while it has one. */
+  slot = 0;
+  digest = '';
+
   /** Its blocks, while it has any. */
   table?: Table;
   /** The first prompt position to score. Cleared with the first token, as all scores have been sent by then. */
@@ -39,6 +43,11 @@ export class Sequence {
     this.outputIds = [...choice.outputIds];
     this.scoreFrom = choice.scoreFrom ?? undefined;
     this.cachedTokens = submission.promptIds.length;
+  }
+
+  /** It shares prefixes only with sequences that have the same. */
+  get salt(): string {
+    return `${this.digest}:${this.submission.cacheSalt}`;
   }
 
   get length(): number {

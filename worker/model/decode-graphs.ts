@@ -13,6 +13,8 @@ export interface DecodeLimits {
   context: number;
   blocks: number;
   blockSize: number;
+  /** The graph takes each token's adapter slot. */
+  slots?: boolean;
   /** Nothing is captured. */
   eager?: boolean;
 }
@@ -37,8 +39,9 @@ export function bucketOf(spans: number, blocks: number, { sequences, context, bl
 }
 
 export class DecodeGraphs {
-  /** All of a step's inputs, so that one copy sends them: four vectors with a stride between them, then the table. */
+  /** All of a step's inputs, so that one copy sends them: its vectors with a stride between them, then the table. */
   readonly #staging: Int32Array;
+  readonly #vectors: number;
   readonly #address: bigint;
   /** The ID of each shape that has been captured. */
   readonly #graphs = new Map<string, number>();
@@ -50,7 +53,8 @@ export class DecodeGraphs {
     private readonly limits: DecodeLimits,
   ) {
     const { sequences, context, blockSize } = limits;
-    this.#staging = new Int32Array(4 * strideOf(sequences) + sequences * Math.ceil(context / blockSize));
+    this.#vectors = limits.slots ? 5 : 4;
+    this.#staging = new Int32Array(this.#vectors * strideOf(sequences) + sequences * Math.ceil(context / blockSize));
     this.#address = device.allocate(this.#staging.byteLength);
   }
 
@@ -78,14 +82,15 @@ export class DecodeGraphs {
     const [staging, stride] = [this.#staging, strideOf(rows)];
     const { blank, sink } = spareBlocks(this.limits.blocks);
     const filler: Span = { blocks: [sink], start: 0, tokens: [0] };
-    const [table, end] = [4 * stride, 4 * stride + rows * width];
+    const [table, end] = [this.#vectors * stride, this.#vectors * stride + rows * width];
     staging.fill(0, 0, table).fill(blank, table, end);
     for (let row = 0; row < rows; row++) {
-      const { blocks, start, tokens } = spans[row] ?? filler;
+      const { blocks, start, tokens, slot } = spans[row] ?? filler;
       staging[row] = tokens[0] as number;
       staging[stride + row + 1] = row + 1;
       staging[2 * stride + row] = start;
       staging[3 * stride + row] = wanted[row] ?? row;
+      if (slot) staging[4 * stride + row] = slot;
       for (let at = 0; at < blocks.length; at++) staging[table + row * width + at] = blocks[at] as number;
     }
     return end;
@@ -102,7 +107,8 @@ export class DecodeGraphs {
       bounds: part(1, rows + 1),
       starts: part(2, rows),
       wanted: part(3, rows),
-      block_table: part(4, rows, width),
+      ...(this.limits.slots && { slots: part(4, rows) }),
+      block_table: part(this.#vectors, rows, width),
       reach: hostTensor(Int32Array.from(reach)),
     };
   }

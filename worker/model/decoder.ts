@@ -6,9 +6,9 @@ import { copyBytes } from '../onnx/host-memory.js';
 import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { byteLength, type Tensor } from '../onnx/tensor.js';
-import { type Operators, updated } from '../operators/operators.js';
+import { type AdapterLimits, type Operators, updated } from '../operators/operators.js';
 import { DecodeGraphs } from './decode-graphs.js';
-import { raggedFeeds, type Span, spareBlocks } from './feeds.js';
+import { raggedFeeds, type Span, slotFeed, spareBlocks } from './feeds.js';
 import { cacheNames, modelGraph } from './model-graph.js';
 import { ropeTables } from './rope.js';
 
@@ -16,6 +16,7 @@ import { ropeTables } from './rope.js';
 export interface ModelSpec {
   config: ModelConfig;
   operators: Operators;
+  adapters?: AdapterLimits;
 }
 
 export interface DecoderSizes {
@@ -43,6 +44,7 @@ export class Decoder {
   readonly #rotation: DeviceTensors = {};
   readonly #logits: bigint | Float32Array;
   #weights: DeviceTensors = {};
+  #adapters: DeviceTensors = {};
   #blocks = 0;
   #graphs?: DecodeGraphs;
 
@@ -63,7 +65,7 @@ export class Decoder {
       this.#rotation[name] = table;
     }
     const settings = { operators: operators.custom, captures: device.replays && !sizes.eager };
-    this.#session = runtime.createSession(modelGraph(config, operators), device.gpu, settings);
+    this.#session = runtime.createSession(modelGraph(config, operators, spec.adapters), device.gpu, settings);
   }
 
   /** Replaces the cache with an empty one. With `trial`, no step is captured: another cache is to follow. */
@@ -75,7 +77,13 @@ export class Decoder {
       this.#caches[name] = this.#allocate(spareBlocks(blocks).sink + 1, blockSize, config.kvHeads, config.headSize);
     }
     this.#blocks = blocks;
-    const limits = { ...this.sizes, blocks, blockSize, eager: trial || this.sizes.eager };
+    const limits = {
+      ...this.sizes,
+      blocks,
+      blockSize,
+      slots: Boolean(this.spec.adapters),
+      eager: trial || this.sizes.eager,
+    };
     if (this.device.replays) this.#graphs = new DecodeGraphs(this.#session, this.device, limits);
     this.#hold();
   }
@@ -84,6 +92,11 @@ export class Decoder {
   setWeights(weights: DeviceTensors): void {
     this.#weights = weights;
     this.#hold();
+  }
+
+  /** The inputs that hold the adapters' slots. This comes before the weights. */
+  setAdapters(inputs: DeviceTensors): void {
+    this.#adapters = inputs;
   }
 
   /** A block that belongs to no sequence, and that any step may write. */
@@ -105,6 +118,7 @@ export class Decoder {
       // Not every kernel of a GPU takes an empty tensor.
       const computed = wanted.length === 0 && this.device.gpu !== undefined ? [0] : wanted;
       const feeds = raggedFeeds(spans, computed, spareBlocks(this.#blocks).blank);
+      if (this.spec.adapters) feeds.slots = slotFeed(spans);
       this.#session.run(feeds, { logits: this.#rows(computed.length) });
     }
     return this.#rows(wanted.length);
@@ -126,6 +140,6 @@ export class Decoder {
   #hold(): void {
     const inPlace = this.spec.operators.custom ? [] : Object.entries(this.#caches);
     const outputs = Object.fromEntries(inPlace.map(([name, cache]) => [updated(name), cache]));
-    this.#session.hold({ ...this.#weights, ...this.#caches, ...this.#rotation }, outputs);
+    this.#session.hold({ ...this.#weights, ...this.#adapters, ...this.#caches, ...this.#rotation }, outputs);
   }
 }

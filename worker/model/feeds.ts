@@ -7,6 +7,8 @@ export interface Span {
   blocks: readonly number[];
   start: number;
   tokens: number[];
+  /** Its adapter's. */
+  slot?: number;
 }
 
 /**
@@ -16,6 +18,9 @@ export interface Span {
 export const spareBlocks = (blocks: number) => ({ blank: blocks, sink: blocks + 1 });
 
 export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => Math.max(most, blocks.length), 0);
+
+export const slotFeed = (spans: Span[]) =>
+  hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
 
 export function raggedFeeds(spans: Span[], wanted: number[], blank: number): Tensors {
   const width = tableWidth(spans);

@@ -5,8 +5,8 @@ import { checkSameModel } from '../checkpoint/config.js';
 import { checkWritten } from '../checkpoint/damage.js';
 import { checkTied, openWeights } from '../checkpoint/weights.js';
 import { Refusal } from '../refusal.js';
-import type { LoadOrder, LoadResult } from './loader.js';
-import { packWeights } from './packing.js';
+import type { LoadOrder } from './loader.js';
+import { type LoadResult, packWeights } from './packing.js';
 
 const { folder, config, layout, update }: LoadOrder = workerData;
 try {

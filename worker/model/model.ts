@@ -3,6 +3,7 @@
 import { Cpu } from '../onnx/cpu.js';
 import type { BlockCopy, Device } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';
+import { AdapterSlots } from './adapter-slots.js';
 import { Decoder, type ModelSpec } from './decoder.js';
 import type { ModelSizes } from './largest-steps.js';
 import { runLargestSteps } from './largest-steps.js';
@@ -16,6 +17,7 @@ import { trialRun } from './trial-run.js';
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {
   readonly layout: WeightLayout;
+  readonly adapters: AdapterSlots;
   readonly #weights: PlacedWeights;
   readonly #samplerDevice: Device;
   #decoder?: Decoder;
@@ -28,7 +30,9 @@ export class Model {
     private readonly spec: ModelSpec,
     private readonly sizes: ModelSizes,
   ) {
-    this.layout = { parameters: modelGraph(spec.config, spec.operators).parameters, library: spec.operators.library };
+    const graph = modelGraph(spec.config, spec.operators, spec.adapters);
+    this.layout = { parameters: graph.parameters, adapted: graph.adapted, library: spec.operators.library };
+    this.adapters = new AdapterSlots(device, graph);
     this.#weights = new PlacedWeights(device);
     this.#samplerDevice = device.samplesOnHost ? new Cpu() : device;
   }
@@ -66,6 +70,7 @@ export class Model {
     try {
       this.#decoder = new Decoder(runtime, device, spec, sizes);
       this.#sampler = new Sampler(runtime, this.#samplerDevice, spec.config.vocabSize, sizes.sequences);
+      this.#decoder.setAdapters(this.adapters.place());
       this.#decoder.setWeights(this.#weights.place());
       if (typeof device.gpu === 'number') runLargestSteps(this.#decoder, this.#sampler, spec, sizes);
       this.#decoder.setCache(blocks());
@@ -98,6 +103,7 @@ export class Model {
     this.#decoder?.close();
     this.#sampler?.close();
     this.#decoder = this.#sampler = this.#runner = undefined;
+    this.adapters.evict();
     this.#samplerDevice.release();
     this.device.release();
   }

@@ -10,6 +10,8 @@ import { type Parameter, stackedShape } from '../operators/operators.js';
 /** All that packing must know of a model. It can be sent to another thread. */
 export interface WeightLayout {
   parameters: ReadonlyMap<string, Parameter>;
+  /** As in `ModelGraph`. */
+  adapted: ReadonlyMap<string, Parameter>;
   /** As in `Operators`. */
   library?: string;
 }
@@ -19,6 +21,9 @@ export interface PackedWeights {
   memory: HostMemory;
   tensors: Record<string, Tensor<bigint>>;
 }
+
+/** What a loading thread answers. */
+export type LoadResult = PackedWeights | { refusal: string };
 
 /** Small enough to stay in the processor's cache from the read to the write. */
 const pieceBytes = 2 ** 18;

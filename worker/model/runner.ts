@@ -9,7 +9,7 @@ import type { Sampler } from './sampler.js';
 /** A span, and what is wanted of its logits. */
 export interface Task extends Span {
   /** Tokens to score, the first of which stands at position `start`. The span holds the position before each. */
-  scoring?: { start: number; targets: number[]; alternatives: number };
+  scoring?: { start: number; targets: number[]; alternatives: number; given?: number[] };
   /** Draws the token that follows the span. */
   row?: SampleRow;
 }
@@ -42,7 +42,12 @@ export class Runner {
     for (const { start, tokens, scoring, row } of tasks) {
       if (row) sampledAt.push(offset + tokens.length - 1);
       scoring?.targets.forEach((tokenId, at) => {
-        targets.push({ row: rows.length + scoredAt.length, tokenId, alternatives: scoring.alternatives });
+        targets.push({
+          row: rows.length + scoredAt.length,
+          tokenId,
+          alternatives: scoring.alternatives,
+          given: scoring.given,
+        });
         scoredAt.push(offset + scoring.start - 1 - start + at);
       });
       offset += tokens.length;

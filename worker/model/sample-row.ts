@@ -18,7 +18,8 @@ export interface Scored {
   logprob: number;
   /** 1 for the most likely token. Only given with raw logprobs. */
   rank?: number;
-  top?: { tokenIds: number[]; logprobs: number[] };
+  rawLogprob?: number;
+  top?: { tokenIds: number[]; logprobs: number[]; givenLogprobs?: number[] };
   /** If set, the numbers mean nothing: the model's logits were not finite, or no token was left to draw. */
   fault?: 'model' | 'settings';
 }

@@ -207,3 +207,10 @@ export function topGraph(vocabSize: number): Graph {
   graph.output('ids', 'int64', ids);
   return graph;
 }
+
+/** The logits at the flat positions `at`. */
+export function givenGraph(vocabSize: number): Graph {
+  const graph = new StageGraph(vocabSize);
+  graph.output('values', 'float32', graph.op('Gather', [graph.reshape(graph.logits, -1), graph.input('at', 'int32')]));
+  return graph;
+}

@@ -4,7 +4,7 @@ import type { Graph } from '../onnx/graph.js';
 import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { hostTensor, type Tensor } from '../onnx/tensor.js';
-import { cutoffGraph, drawGraph, editGraph, maskGraph, scoreGraph, topGraph } from './sampler-graphs.js';
+import { cutoffGraph, drawGraph, editGraph, givenGraph, maskGraph, scoreGraph, topGraph } from './sampler-graphs.js';
 
 export type Stages = ReturnType<typeof createStages>;
 
@@ -19,6 +19,7 @@ export function createStages(runtime: Runtime, gpu: Gpu, vocabSize: number) {
     filteredDraw: session(drawGraph(vocabSize, true)),
     score: session(scoreGraph(vocabSize)),
     top: session(topGraph(vocabSize)),
+    given: session(givenGraph(vocabSize)),
   };
 }
 

@@ -16,6 +16,7 @@ interface Distribution {
   row: number;
   logprob(logit: number): number;
   alternatives: number;
+  given?: number[];
   result: Scored;
 }
 
@@ -50,11 +51,17 @@ export class Sampler {
       drawn.filter((distribution) => !wantsRaw(distribution)),
     );
     this.#rescore(raw, drawn.filter(wantsRaw));
+    const both = drawn.filter(({ row, result }) => (rows[row] as SampleRow).sampling.rawLogprobs && !result.fault);
+    const scores = this.score(
+      raw,
+      both.map(({ row, result }) => ({ row, tokenId: result.tokenId, alternatives: 0 })),
+    );
+    for (const [at, { result }] of both.entries()) result.rawLogprob = scores[at]?.logprob;
     return drawn.map(({ result }) => result);
   }
 
   /** The model's own logprob of given tokens, each in one row of `raw`. */
-  score(raw: Tensor, wanted: { row: number; tokenId: number; alternatives: number }[]): Scored[] {
+  score(raw: Tensor, wanted: { row: number; tokenId: number; alternatives: number; given?: number[] }[]): Scored[] {
     const targets = wanted.map(({ tokenId, ...target }) => ({ ...target, result: { tokenId, logprob: 0 } }));
     this.#rescore(raw, targets);
     return targets.map(({ result }) => result);
@@ -107,12 +114,12 @@ export class Sampler {
       const result: Scored = { tokenId: Number(token.data[row]), logprob: logprob(found.logit[row] as number) };
       if (!Number.isFinite(found.checksum[row])) result.fault = 'model';
       else if (!Number.isFinite(logprob(peak))) result.fault = 'settings';
-      return { row, logprob, alternatives: sampling.logprobs ?? 0, result };
+      return { row, logprob, alternatives: sampling.logprobs ?? 0, given: sampling.givenTokenIds, result };
     });
   }
 
   /** Gives each result the raw logprob, rank and alternatives of its token. */
-  #rescore(raw: Tensor, targets: Pick<Distribution, 'row' | 'alternatives' | 'result'>[]): void {
+  #rescore(raw: Tensor, targets: Pick<Distribution, 'row' | 'alternatives' | 'given' | 'result'>[]): void {
     if (targets.length === 0) return;
     const tokenIds = targets.map(({ result }) => result.tokenId);
     const inputs = { logits: raw, rows: rowList(targets), token: int64s(tokenIds, [targets.length, 1]) };
@@ -128,6 +135,20 @@ export class Sampler {
   }
 
   #addAlternatives(logits: Tensor, distributions: Distribution[]): void {
+    this.#addBest(logits, distributions);
+    const batch = distributions.filter(({ given, result }) => given?.length && !result.fault);
+    if (batch.length === 0) return;
+    const at = Int32Array.from(batch.flatMap(({ row, given = [] }) => given.map((id) => row * this.#vocabSize + id)));
+    const values = hostTensor(new Float32Array(at.length));
+    this.#stages.given.run({ logits, at: hostTensor(at) }, { values });
+    let next = 0;
+    for (const { given = [], logprob, result } of batch) {
+      const givenLogprobs = given.map(() => logprob(values.data[next++] as number));
+      result.top = { tokenIds: [], logprobs: [], ...result.top, givenLogprobs };
+    }
+  }
+
+  #addBest(logits: Tensor, distributions: Distribution[]): void {
     const batch = distributions.filter(({ alternatives, result }) => alternatives > 0 && !result.fault);
     if (batch.length === 0) return;
     const k = Math.min(Math.max(...batch.map(({ alternatives }) => alternatives)), this.#vocabSize);

@@ -30,7 +30,7 @@ export class CpuOperators implements Operators {
     this.prefillTokens = library ? 256 : 16;
     this.custom = [
       { name: 'Embed', inputs: ['int32', 'uint8'], outputs: 1, compute: embed },
-      { name: 'Linear', inputs: ['float32', 'uint8', ...floats(4)], outputs: 2, compute: linear },
+      { name: 'Linear', inputs: ['float32', 'uint8', ...floats(4), 'int32', 'uint8'], outputs: 2, compute: linear },
       {
         name: 'Attention',
         inputs: [...floats(3), 'int32', 'int32', 'int32', ...floats(5)],
@@ -44,15 +44,25 @@ export class CpuOperators implements Operators {
     return graph.op(`${customDomain}.Embed`, [tokenIds, graph.parameter([tensor], { gated: false, quantized: false })]);
   }
 
-  linear(graph: ModelGraph, x: string, { modules, gated = false, norm, residual = '' }: LinearLayer): string {
+  chooseAdapters(_: ModelGraph, slots: string): string {
+    return slots;
+  }
+
+  linear(graph: ModelGraph, x: string, { modules, gated = false, norm, residual = '', adapters }: LinearLayer): string {
+    const [name, form] = [`${modules.join('+')}.adapters`, { gated, quantized: this.quantized }];
+    if (adapters) graph.adapted.set(name, { tensors: modules, form });
+    // Each slot, 0 included, has the addresses of its two matrices.
+    const table = adapters && graph.adapterInput(name, 'uint8', [(graph.adapterLimits?.count ?? 0) + 1, 16]);
     const tensors = modules.map((module) => `${module}.weight`);
     return withScratch(graph, 'Linear', [
       x,
-      graph.parameter(tensors, { gated, quantized: this.quantized }),
+      graph.parameter(tensors, form),
       graph.scalar(norm?.epsilon ?? 0),
       norm ? graph.parameter([`${norm.module}.weight`], 'float32') : '',
       graph.bias(modules, 'float32'),
       residual,
+      adapters ?? '',
+      table ?? '',
     ]);
   }
 

@@ -1,7 +1,15 @@
 // A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
 import type { Gpu } from '../onnx/device.js';
-import type { FloatType } from '../onnx/tensor.js';
-import { type AttentionLayer, type LinearLayer, type ModelGraph, type Operators, updated } from './operators.js';
+import { type FloatType, hostTensor } from '../onnx/tensor.js';
+import {
+  type AdapterLimits,
+  type AttentionLayer,
+  adapterTensors,
+  type LinearLayer,
+  type ModelGraph,
+  type Operators,
+  updated,
+} from './operators.js';
 
 export class GpuOperators implements Operators {
   readonly name = 'onnxruntime';
@@ -20,14 +28,27 @@ export class GpuOperators implements Operators {
     return graph.op('Gather', [graph.parameter([tensor], this.precision), tokenIds]);
   }
 
-  linear(graph: ModelGraph, x: string, { modules, gated, norm, residual }: LinearLayer): string {
+  /** For each token and each row of the stacked matrices, whether the row is its adapter's. */
+  chooseAdapters(graph: ModelGraph, slots: string): string {
+    const { count, rank } = graph.adapterLimits as AdapterLimits;
+    const owners = Int32Array.from({ length: count * rank }, (_, row) => Math.floor(row / rank) + 1);
+    return graph.op('Equal', [graph.reshape(slots, -1, 1), graph.constant(hostTensor(owners))]);
+  }
+
+  linear(graph: ModelGraph, x: string, { modules, gated, norm, residual, adapters }: LinearLayer): string {
     const attributes = { axis: -1, epsilon: { real: norm?.epsilon ?? 0 } };
     const input = norm
       ? graph.op('SimplifiedLayerNormalization', [x, this.#weight(graph, [norm.module])], attributes)
       : x;
     const project = (group: string[]) => {
       const inputs = [input, this.#weight(graph, group), graph.bias(group, this.precision)];
-      return graph.op('Gemm', inputs.filter(Boolean), { transB: 1 });
+      const base = graph.op('Gemm', inputs.filter(Boolean), { transB: 1 });
+      if (!adapters) return base;
+      const changes = group.map((module) => this.#change(graph, input, module, adapters));
+      return graph.op('Add', [
+        base,
+        changes.length > 1 ? graph.op('Concat', changes, { axis: 1 }) : (changes[0] as string),
+      ]);
     };
     let y = project(gated ? modules.slice(0, 1) : modules);
     if (gated) {
@@ -66,6 +87,18 @@ export class GpuOperators implements Operators {
       ...(norms && { qk_norm_epsilon: { real: norms.epsilon } }),
     });
     return output;
+  }
+
+  /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */
+  #change(graph: ModelGraph, x: string, module: string, own: string): string {
+    const { count, rank } = graph.adapterLimits as AdapterLimits;
+    const [outputs = 0, inputs = 0] = graph.shapes.get(`${module}.weight`) as number[];
+    const [a, b] = adapterTensors(module);
+    graph.adapted.set(module, { tensors: [module], form: this.precision });
+    const middle = graph.op('Gemm', [x, graph.adapterInput(a, this.precision, [count * rank, inputs])], { transB: 1 });
+    const zero = graph.constant({ type: this.precision, shape: [], data: new Uint8Array(2) });
+    const kept = graph.op('Where', [own, middle, zero]);
+    return graph.op('Gemm', [kept, graph.adapterInput(b, this.precision, [count * rank, outputs])]);
   }
 
   #weight(graph: ModelGraph, modules: string[]): string {

@@ -1,7 +1,7 @@
 // What a device supplies to the model's graph. Values are [tokens, width], and tensors have transformers' names.
 import type { CustomOperator } from '../onnx/custom-operators.js';
 import { Graph, type Shape } from '../onnx/graph.js';
-import type { ElementType, FloatType } from '../onnx/tensor.js';
+import type { ElementType, FloatType, Tensor } from '../onnx/tensor.js';
 
 /** An input that holds weights: these tensors of the checkpoint, one after the other. */
 export interface Parameter {
@@ -10,13 +10,32 @@ export interface Parameter {
   form: FloatType | { gated: boolean; quantized: boolean };
 }
 
+export interface AdapterLimits {
+  count: number;
+  rank: number;
+}
+
+/** The names of an adapter's two matrices for the layer `name`. */
+export const adapterTensors = (name: string): [a: string, b: string] => [`${name}.lora_A`, `${name}.lora_B`];
+
 /** A graph whose weights are inputs, so that it outlasts them. */
 export class ModelGraph extends Graph {
   readonly parameters = new Map<string, Parameter>();
+  /** The layers that take adapters, each with its modules as `tensors`, and the inputs that hold all slots' worth. */
+  readonly adapted = new Map<string, Parameter>();
+  readonly adapterInputs = new Map<string, Omit<Tensor, 'data'>>();
 
   /** `shapes` are those of the checkpoint's tensors. */
-  constructor(readonly shapes: ReadonlyMap<string, number[]>) {
+  constructor(
+    readonly shapes: ReadonlyMap<string, number[]>,
+    readonly adapterLimits?: AdapterLimits,
+  ) {
     super();
+  }
+
+  adapterInput(name: string, type: ElementType, shape: number[]): string {
+    this.adapterInputs.set(name, { type, shape });
+    return this.input(name, type, shape);
   }
 
   /** Asking twice for the same gives the same input. */
@@ -53,6 +72,8 @@ export interface LinearLayer {
   norm?: { module: string; epsilon: number };
   /** A value that is added last. */
   residual?: string;
+  /** What `chooseAdapters` gave for these rows, if the layer takes adapters. */
+  adapters?: string;
 }
 
 /** The inputs that say where a step's tokens belong. model-graph.ts describes them. */
@@ -89,6 +110,8 @@ export interface Operators {
   /** The C library that packs matrices, if one computes with them. */
   readonly library?: string;
   embed(graph: ModelGraph, tokenIds: string, tensor: string): string;
+  /** `slots` has each token's adapter slot, or 0. */
+  chooseAdapters(graph: ModelGraph, slots: string): string;
   linear(graph: ModelGraph, x: string, layer: LinearLayer): string;
   /** `qkv` holds each token's queries, then its keys, then its values. */
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string;

@@ -36,8 +36,9 @@ export const typescriptKernels: Kernels = {
     const y = context.output(0, rows, outputs);
     context.output(1, 0, 0);
     for (let row = 0; row < rows && gain; row++) normalize(rowOf(x, row, inputs), gain, epsilon?.[0] as number);
+    const changes = adapterChanges(context, x, inputs);
     const product = (row: number, output: number) =>
-      dot(x, row * inputs, weights, output * inputs, inputs) + (bias?.[output] ?? 0);
+      dot(x, row * inputs, weights, output * inputs, inputs) + (changes[row]?.(output) ?? 0) + (bias?.[output] ?? 0);
     for (let output = 0; output < outputs; output++) {
       for (let row = 0; row < rows; row++) {
         let value = product(row, output);
@@ -97,8 +98,25 @@ function integers(context: KernelContext, index: number): Int32Array {
   return new Int32Array(context.input(index) as ArrayBuffer);
 }
 
-function matrixOf(context: KernelContext) {
-  const buffer = context.input(1) as ArrayBuffer;
+/** For each row that has an adapter, what that adds to an output. */
+function adapterChanges(context: KernelContext, x: Float32Array, inputs: number) {
+  const table = context.input(7);
+  return [...(table ? integers(context, 6) : [])].map((slot, row) => {
+    const addresses = [...new BigUint64Array(table as ArrayBuffer, 16 * slot, 2)];
+    const [a, b] = addresses.filter(Boolean).map((address) => {
+      const [, outputs = 0, inputs = 0, gated]: Uint32Array = koffi.decode(address, 'uint32_t', 4);
+      const bytes = typescriptKernels.matrixBytes({ type: 'float32', outputs, inputs, gated: Boolean(gated) });
+      return readMatrix(koffi.view(address, bytes));
+    });
+    if (!a || !b) return undefined;
+    const middle = new Float32Array(a.outputs).map((_, at) => dot(x, row * inputs, a.weights, at * inputs, inputs));
+    return (output: number) => dot(middle, 0, b.weights, output * b.inputs, b.inputs);
+  });
+}
+
+const matrixOf = (context: KernelContext) => readMatrix(context.input(1) as ArrayBuffer);
+
+function readMatrix(buffer: ArrayBuffer) {
   const [, outputs = 0, inputs = 0, gated] = new Uint32Array(buffer, 0, 4);
   return { outputs, inputs, gated, weights: new Float32Array(buffer, headerBytes) };
 }

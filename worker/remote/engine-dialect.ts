@@ -10,6 +10,8 @@ export interface Leg {
   minTokens: number;
   seed: number;
   cacheSalt?: string;
+  /** The engine's name for the adapter. */
+  adapter?: string;
   /** Whether the model's EOS tokens are all among the stop tokens. */
   stopsAtEos: boolean;
   call: CallOptions;
@@ -33,6 +35,8 @@ export interface Chunk {
 export interface EngineDialect {
   /** How many tokens of its context the engine keeps for itself. */
   readonly reservedTokens: number;
+  /** What comes before /load_lora_adapter and /unload_lora_adapter. */
+  readonly adapterRoutes: string;
   /** Throws a `Refusal` for what the engine cannot do, or would do with another meaning. */
   check(submission: v1.Submission): void;
   generate(leg: Leg): AsyncIterable<Chunk>;

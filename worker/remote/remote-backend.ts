@@ -1,7 +1,8 @@
 import { createHash, randomUUID } from 'node:crypto';
 import { v1 } from '../../proto/contract.js';
+import type { AdapterShelf } from '../adapter-shelf.js';
 import type { Backend, BackendCounters, BackendListener, Ending, Orders, StepReport } from '../backend.js';
-import { initialOrders } from '../backend.js';
+import { adapterNamed, initialOrders } from '../backend.js';
 import { Queue } from '../engine/queue.js';
 import { goesBefore } from '../engine/sequence.js';
 import type { Refusal } from '../refusal.js';
@@ -42,6 +43,8 @@ export class RemoteBackend implements Backend {
     private readonly health: EngineHealth,
     readonly slots: number,
     readonly maxModelLen: number,
+    private readonly adapters: AdapterShelf<string>,
+    readonly adapterLimits: Backend['adapterLimits'],
   ) {
     this.device = engine.name;
   }
@@ -83,9 +86,19 @@ export class RemoteBackend implements Backend {
     this.cacheEra = randomUUID();
   }
 
+  stageAdapter(digest: string, folder: string): Promise<void> {
+    return this.adapters.stage(digest, folder);
+  }
+
   async apply(orders: Orders): Promise<void> {
-    if (orders.running === 'requeue') for (const sequence of this.running.keys()) this.requeue(sequence);
+    for (const sequence of this.running.keys()) {
+      const [old, next] = [this.orders, orders].map(({ adapters }) =>
+        adapterNamed(adapters, sequence.submission.adapter),
+      );
+      if (orders.running === 'requeue' || old?.digest !== next?.digest) this.requeue(sequence);
+    }
     this.report();
+    this.adapters.use(orders.adapters);
     // A new label means that the operator has changed the engine's weights.
     if (orders.weightVersion !== this.orders.weightVersion) this.flushCache();
     this.orders = orders;
@@ -123,7 +136,7 @@ export class RemoteBackend implements Backend {
 
   private report(): void {
     const load = { running: this.running.size, queued: this.queue.size };
-    const report = { ...this.news, ...load, weightVersion: this.orders.weightVersion };
+    const report = { ...this.news, ...load, weightVersion: this.orders.weightVersion, adapters: this.orders.adapters };
     this.news = noNews();
     this.listener?.report(report);
   }
@@ -142,14 +155,14 @@ export class RemoteBackend implements Backend {
       if (update.finishReason) this.forget(sequence);
       this.wake();
     };
-    sequence
-      .run(salt ? createHash('sha256').update(salt).digest('hex') : undefined, request.signal, emit)
-      .catch((error) => {
-        if (this.running.get(sequence) !== request) return;
-        if (error.code === ERROR_CODE_OVERLOADED) return this.rest(sequence, error);
-        if (error.code === ERROR_CODE_UNAVAILABLE) this.health.checkNow();
-        this.fail(sequence, error);
-      });
+    const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
+    const cacheSalt = salt ? createHash('sha256').update(salt).digest('hex') : undefined;
+    sequence.run({ cacheSalt, adapter: adapter && this.adapters.get(adapter) }, request.signal, emit).catch((error) => {
+      if (this.running.get(sequence) !== request) return;
+      if (error.code === ERROR_CODE_OVERLOADED) return this.rest(sequence, error);
+      if (error.code === ERROR_CODE_UNAVAILABLE) this.health.checkNow();
+      this.fail(sequence, error);
+    });
   }
 
   /** A busy engine will have room when one of our requests ends. If it runs none, another worker may do better. */

@@ -47,6 +47,7 @@ export class RemoteSequence {
     const { sampling, grammar } = this.submission;
     const refuse = refuser(this.engine.name);
     refuse(sampling.forcedTokenIds.length > 0, 'forced_token_ids');
+    refuse(sampling.givenTokenIds.length > 0, 'logprob_token_ids');
     refuse(this.scoreFrom !== null && !this.engine.dialect.score, 'prompt_logprobs');
     refuse(sampling.minTokens > 0 && !this.stopsAtEos, 'min_tokens', 'together with ignore_eos');
     if (grammar) {
@@ -63,10 +64,14 @@ export class RemoteSequence {
   }
 
   /** Runs to the end, or until the signal. After the signal it emits nothing, so it can be run again. */
-  async run(cacheSalt: string | undefined, signal: AbortSignal, emit: (update: Update) => void): Promise<void> {
+  async run(
+    context: Pick<Leg, 'cacheSalt' | 'adapter'>,
+    signal: AbortSignal,
+    emit: (update: Update) => void,
+  ): Promise<void> {
     this.check();
     const { dialect } = this.engine;
-    const leg = this.leg(cacheSalt, signal);
+    const leg = { ...this.leg(signal), ...context };
     if (this.scoreFrom !== null) {
       const promptScores = await dialect.score?.(leg, this.scoreFrom);
       signal.throwIfAborted();
@@ -88,7 +93,7 @@ export class RemoteSequence {
     if (!finished) throw unavailable('The engine broke off its answer.');
   }
 
-  private leg(cacheSalt: string | undefined, signal: AbortSignal): Leg {
+  private leg(signal: AbortSignal): Leg {
     const { submission, outputIds, stopsAtEos } = this;
     const { seed, maxTokens, minTokens } = submission.sampling;
     // Choices must not share random numbers, and nor must the parts of an output that was interrupted.
@@ -99,7 +104,6 @@ export class RemoteSequence {
       maxTokens: maxTokens - outputIds.length,
       minTokens: Math.max(minTokens - outputIds.length, 0),
       seed: draw.readUInt32LE() >>> 1,
-      cacheSalt,
       stopsAtEos,
       call: { signal, headers: traceHeaders(submission) },
     };

@@ -35,6 +35,7 @@ const refuse = refuser('sglang');
 export async function sglangDialect(client: EngineClient): Promise<EngineDialect> {
   return {
     reservedTokens: 2,
+    adapterRoutes: '',
 
     check(submission) {
       const { sampling } = submission;
@@ -84,7 +85,10 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
   };
 }
 
-function request({ submission, inputIds, maxTokens, minTokens, seed, cacheSalt, stopsAtEos }: Leg, rid: string) {
+function request(
+  { submission, inputIds, maxTokens, minTokens, seed, cacheSalt, adapter, stopsAtEos }: Leg,
+  rid: string,
+) {
   const { sampling, grammar } = submission;
   return {
     rid,
@@ -94,6 +98,7 @@ function request({ submission, inputIds, maxTokens, minTokens, seed, cacheSalt, 
     logprob_start_len: -1,
     top_logprobs_num: sampling.logprobs ?? 0,
     extra_key: cacheSalt,
+    lora_path: adapter,
     sampling_params: {
       ...commonParameters(submission),
       max_new_tokens: maxTokens,

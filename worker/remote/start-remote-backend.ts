@@ -3,6 +3,7 @@ import type { Logger } from 'pino';
 import { encodeNative, loadTokenizer } from '../../tokenizer/native.js';
 import type { Backend } from '../backend.js';
 import { readTextFiles } from '../hub/model-files.js';
+import { engineAdapters } from './engine-adapters.js';
 import { EngineClient } from './engine-client.js';
 import { EngineHealth } from './engine-health.js';
 import { RemoteBackend } from './remote-backend.js';
@@ -19,6 +20,7 @@ export interface RemoteOptions {
   eosTokenIds: number[];
   maxModelLen?: number;
   maxNumSeqs?: number;
+  adapterLimits?: Backend['adapterLimits'];
   healthTimeoutMs: number;
   logger: Logger;
 }
@@ -37,7 +39,9 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     const context = (data[0]?.max_model_len ?? Infinity) - dialect.reservedTokens;
     const maxModelLen = Math.min(context, options.maxModelLen ?? Infinity);
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
-    return new RemoteBackend({ name, dialect, eosTokenIds }, health, options.maxNumSeqs ?? 256, maxModelLen);
+    const { adapterLimits, maxNumSeqs = 256 } = options;
+    const adapters = engineAdapters(client, dialect, adapterLimits?.count ?? 0);
+    return new RemoteBackend({ name, dialect, eosTokenIds }, health, maxNumSeqs, maxModelLen, adapters, adapterLimits);
   } catch (error) {
     await health.close();
     throw error;

@@ -48,6 +48,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
   if (mode === 'logits') throw new Error('vLLM returns logits. Start it with --logprobs-mode processed_logprobs.');
   return {
     reservedTokens: 0,
+    adapterRoutes: '/v1',
 
     check(submission) {
       const { sampling } = submission;
@@ -98,8 +99,13 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
   };
 }
 
-function request({ inputIds, cacheSalt }: Leg, parameters: object) {
-  return { token_ids: inputIds, cache_salt: cacheSalt, sampling_params: { ...parameters, detokenize: false } };
+function request({ inputIds, cacheSalt, adapter }: Leg, parameters: object) {
+  return {
+    model: adapter,
+    token_ids: inputIds,
+    cache_salt: cacheSalt,
+    sampling_params: { ...parameters, detokenize: false },
+  };
 }
 
 function samplingParameters({ submission, maxTokens, minTokens, seed }: Leg) {

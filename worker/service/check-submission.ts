@@ -1,8 +1,5 @@
-import { v1 } from '../../proto/contract.js';
+import { MOST_ALTERNATIVES, v1 } from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
-
-/** The most alternatives that may come with one token. */
-const MAX_ALTERNATIVES = 256;
 
 type Model = Pick<v1.DescribeResponse, 'vocabSize' | 'maxModelLen' | 'logitsProcessors'>;
 
@@ -59,14 +56,20 @@ function checkSampling(sampling: v1.Sampling, model: Model): void {
   expect(finite(sampling.presencePenalty), 'presence_penalty', 'must be finite');
   expect(finite(sampling.frequencyPenalty), 'frequency_penalty', 'must be finite');
   expect(finite(repetitionPenalty) && repetitionPenalty > 0, 'repetition_penalty', 'must be finite and above 0');
-  expect((sampling.logprobs ?? 0) <= MAX_ALTERNATIVES, 'logprobs', `must be at most ${MAX_ALTERNATIVES}`);
-  expect(sampling.promptLogprobs <= MAX_ALTERNATIVES, 'prompt_logprobs', `must be at most ${MAX_ALTERNATIVES}`);
+  expect((sampling.logprobs ?? 0) <= MOST_ALTERNATIVES, 'logprobs', `must be at most ${MOST_ALTERNATIVES}`);
+  expect(sampling.promptLogprobs <= MOST_ALTERNATIVES, 'prompt_logprobs', `must be at most ${MOST_ALTERNATIVES}`);
   expect(sampling.logprobsMode in v1.LogprobsMode, 'logprobs_mode', 'is not one that this worker knows');
 
   const biased = logitBias.map(({ tokenId }) => tokenId);
   expectTokens(stopTokenIds, 'stop_token_ids', model);
   expectTokens(allowedTokenIds, 'allowed_token_ids', model);
   expectTokens(sampling.forcedTokenIds, 'forced_token_ids', model);
+  expectTokens(sampling.givenTokenIds, 'logprob_token_ids', model);
+  expect(
+    sampling.givenTokenIds.length <= MOST_ALTERNATIVES,
+    'logprob_token_ids',
+    `must be at most ${MOST_ALTERNATIVES}`,
+  );
   expectTokens(biased, 'logit_bias', model);
   expect(new Set(biased).size === biased.length, 'logit_bias', 'must not name a token twice');
   expect(!logitBias.some(({ bias }) => !finite(bias)), 'logit_bias', 'must be finite');

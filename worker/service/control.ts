@@ -1,7 +1,7 @@
 // Pause, drain and abort, for every kind of backend.
 import { once } from 'node:events';
 import { v1 } from '../../proto/contract.js';
-import type { Backend, Orders } from '../backend.js';
+import { type Adapter, adapterNamed, type Backend, type Orders } from '../backend.js';
 import { unavailable } from '../refusal.js';
 import type { SequenceTable } from './sequence-table.js';
 
@@ -10,34 +10,40 @@ const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode
 /** A backend that cannot freeze a sequence requeues it. */
 export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined): Orders {
   const { checkpointDigest, weightVersion, pause, asleep } = state;
+  const adapters = state.adapters.map(({ name, digest, version }) => ({ name, digest, version }));
   let running: Orders['running'] = 'go on';
   if (pause === PAUSE_MODE_KEEP) running = canFreeze ? 'freeze' : 'requeue';
   if (pause === PAUSE_MODE_RECOMPUTE || asleep) running = 'requeue';
-  return { checkpointDigest, weightVersion, asleep, admitting: !pause && !asleep, running };
+  return { checkpointDigest, weightVersion, adapters, asleep, admitting: !pause && !asleep, running };
 }
 
 export class Control {
+  /** Those of the last orders, which any sequence that is submitted from now on will meet. */
+  private adapters: Adapter[] = [];
+
   constructor(
     private readonly backend: Backend,
     private readonly table: SequenceTable,
   ) {}
 
   /** Ends sequences with the tokens so far, and returns how many. */
-  async abort({ all, requestIds }: Pick<v1.AbortRequest, 'all' | 'requestIds'>): Promise<number> {
+  abort({ all, requestIds }: Pick<v1.AbortRequest, 'all' | 'requestIds'>): Promise<number> {
     const named = new Set(requestIds);
-    const attempts = this.table.attempts((request) => all || named.has(request.context.requestId));
-    if (attempts.length > 0) await this.backend.end(attempts, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
-    return attempts.length;
+    return this.abortWhere((request) => all || named.has(request.context.requestId));
+  }
+
+  /** Whether a request names an adapter that has been unloaded. */
+  isOrphan({ adapter }: { adapter: string }): boolean {
+    return adapter !== '' && !adapterNamed(this.adapters, adapter);
   }
 
   /** Resolves once no later token can come from the previous state. */
   async enter(state: v1.FleetState, previous: v1.FleetState): Promise<void> {
     const aborts = state.pause === PAUSE_MODE_ABORT && previous.pause !== PAUSE_MODE_ABORT;
+    const orders = ordersFor(state, this.backend.canFreeze);
+    this.adapters = orders.adapters;
     // Both calls are made at once, so that no sequence comes between them.
-    await Promise.all([
-      aborts && this.abort({ all: true, requestIds: [] }),
-      this.backend.apply(ordersFor(state, this.backend.canFreeze)),
-    ]);
+    await Promise.all([this.abortWhere((request) => aborts || this.isOrphan(request)), this.backend.apply(orders)]);
   }
 
   /** Resolves once no sequence is running, or `waiting` is false. */
@@ -56,5 +62,11 @@ export class Control {
       if (table.size > table.running) backend.end(movable(), ending, true).catch(() => {});
       if (table.size > 0) await once(table, 'change');
     }
+  }
+
+  private async abortWhere(matches: Parameters<SequenceTable['attempts']>[0]): Promise<number> {
+    const attempts = this.table.attempts(matches);
+    if (attempts.length > 0) await this.backend.end(attempts, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
+    return attempts.length;
   }
 }

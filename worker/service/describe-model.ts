@@ -13,12 +13,20 @@ const fingerprintedDefault = 8192;
 export function describeModel(
   model: string,
   facts: ModelFacts,
-  { maxModelLen, modelPositions }: Pick<Backend, 'maxModelLen' | 'modelPositions'>,
+  { maxModelLen, modelPositions, adapterLimits }: Pick<Backend, 'maxModelLen' | 'modelPositions' | 'adapterLimits'>,
   logitsProcessors: string[],
   startingWeights: string,
 ): v1.DescribeResponse {
   const context = modelPositions ? Math.min(modelPositions, fingerprintedDefault) : maxModelLen;
   const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, context, logitsProcessors.toSorted()];
   const fingerprint = createHash('sha256').update(JSON.stringify(meaning)).digest('hex');
-  return new v1.DescribeResponse({ ...facts, model, maxModelLen, logitsProcessors, fingerprint, startingWeights });
+  return new v1.DescribeResponse({
+    ...facts,
+    model,
+    maxModelLen,
+    logitsProcessors,
+    fingerprint,
+    startingWeights,
+    adapterLimits,
+  });
 }

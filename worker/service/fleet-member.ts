@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
-import { join } from 'node:path';
-import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
+import { resolve } from 'node:path';
+import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
 import type { Backend } from '../backend.js';
 import { Refusal } from '../refusal.js';
 import type { Control } from './control.js';
@@ -43,11 +43,15 @@ export class FleetMember {
 
   /** Whether the fleet has moved to weights that this worker is still loading, or has failed to load. */
   get lacksWeights(): boolean {
-    return this.wanted.checkpointDigest !== this.state.checkpointDigest;
+    return this.lacks(this.wanted);
   }
 
   stage(digest: string): Promise<void> {
     return this.staging(() => this.load(digest));
+  }
+
+  stageAdapter(digest: string): Promise<void> {
+    return this.staging(() => this.loadAdapter(digest));
   }
 
   async apply(state: v1.FleetState | null): Promise<void> {
@@ -55,17 +59,34 @@ export class FleetMember {
     if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
     if (state.asleep && !this.backend.prepareWake) throw new Refusal(`A ${this.backend.device} worker cannot sleep.`);
     if (compareFleetStates(state, this.wanted) > 0) this.wanted = state;
+    const most = this.backend.adapterLimits?.count;
+    if (most && state.adapters.length > most)
+      throw new Refusal(`The fleet has more adapters than --max-loras, ${most}.`);
     await this.applying(async () => {
       if (compareFleetStates(state, this.state) <= 0) return;
       const enter = async () => {
         await this.load(state.checkpointDigest);
+        for (const { digest } of this.newAdapters(state)) await this.loadAdapter(digest);
         await this.control.enter(state, this.state);
         this.state = state;
       };
       // No other checkpoint may be staged between the staging of this one and the switch to it.
-      await (state.checkpointDigest === this.state.checkpointDigest ? enter() : this.staging(enter));
+      await (this.lacks(state) ? this.staging(enter) : enter());
       this.onChange();
     });
+  }
+
+  private newAdapters({ adapters }: v1.FleetState): v1.Adapter[] {
+    return adapters.filter(({ digest }) => !this.state.adapters.some((own) => own.digest === digest));
+  }
+
+  private lacks(state: v1.FleetState): boolean {
+    return state.checkpointDigest !== this.state.checkpointDigest || this.newAdapters(state).length > 0;
+  }
+
+  private async loadAdapter(digest: string): Promise<void> {
+    if (!this.backend.adapterLimits) throw new CannotStage('This worker was started without --enable-lora.');
+    await this.backend.stageAdapter(digest, this.keptFolder(digest, ADAPTER_FOLDER));
   }
 
   private async load(digest: string): Promise<void> {
@@ -75,11 +96,11 @@ export class FleetMember {
     await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder);
   }
 
-  private keptFolder(digest: string): string {
+  private keptFolder(digest: string, under = ''): string {
     const { checkpointDir } = this.folders;
     if (!/^[0-9a-f]{1,128}$/.test(digest)) throw new Refusal('A checkpoint digest must be lower-case hexadecimal.');
     if (!checkpointDir) throw new CannotStage('This worker was started without --checkpoint-dir.');
-    const folder = join(checkpointDir, digest);
+    const folder = resolve(checkpointDir, under, digest);
     if (existsSync(folder)) return folder;
     throw new Refusal(`${folder} does not exist. Gateways and workers must share one --checkpoint-dir.`);
   }

@@ -17,6 +17,7 @@ export function logContext({ requestId, traceparent }: v1.Submission): { request
 /** One submission's share of the queue, and the log line that is written when its last sequence ends. */
 export class RequestRecord {
   readonly context: ReturnType<typeof logContext>;
+  readonly adapter: string;
   readonly arrival = performance.now();
   /** The prompt counts once, until the last sequence has left the queue. */
   readonly queuedTokens: number;
@@ -35,6 +36,7 @@ export class RequestRecord {
   ) {
     const { promptIds, sequences } = submission;
     this.context = logContext(submission);
+    this.adapter = submission.adapter;
     this.promptTokens = promptIds.length;
     this.queuedTokens = sequences.reduce((sum, { outputIds }) => sum + outputIds.length, promptIds.length);
     this.waiting = this.live = sequences.length;

@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events';
 import { v1 } from '../../proto/contract.js';
-import type { Backend, StepReport } from '../backend.js';
+import { adapterNamed, type Backend, type StepReport } from '../backend.js';
 import { Refusal } from '../refusal.js';
 import type { GatewayStream } from './gateway-stream.js';
 import { RequestRecord, type SequenceObserver, type SequenceRecord } from './request-record.js';
@@ -119,6 +119,8 @@ export class SequenceTable extends EventEmitter<{ change: [] }> {
       if (!update.error) accept(entry);
       entry.record.advance(update.tokenIds?.length ?? 0);
       update.attempt = entry.attempt;
+      const { adapter } = entry.record.request;
+      if (adapter) update.adapterVersion = adapterNamed(report.adapters, adapter)?.version;
       replyTo(entry).updates.push(update);
       if (update.finishReason) this.remove(id, update);
     }

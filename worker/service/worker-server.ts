@@ -116,6 +116,7 @@ function addCalls(server: Server, service: WorkerService, { backend, description
       flushCache: unary(logger, () => backend.flushCache()),
       prepareWake: unary(logger, async () => backend.prepareWake?.()),
       stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),
+      stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request.digest)),
       applyState: unary(logger, async (request: v1.ApplyStateRequest) => {
         await service.applyState(request.state);
         return { status: service.status() };

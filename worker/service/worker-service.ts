@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { status } from '@grpc/grpc-js';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
-import type { Backend } from '../backend.js';
+import type { Backend, Ending } from '../backend.js';
 import { Refusal, unavailable } from '../refusal.js';
 import { checkSubmission } from './check-submission.js';
 import { Control } from './control.js';
@@ -20,6 +20,9 @@ export interface ServiceOptions extends QueueLimits, WeightFolders {
   maxBacklogBytes?: number;
   logger: Logger;
 }
+
+const endings = ({ sequences }: v1.Submission, ending: Ending) =>
+  sequences.map(({ attempt, outputIds }) => ({ attempt, start: outputIds.length, ...ending }));
 
 /** What the calls of tokenwire.v1.WorkerService do, over any backend. */
 export class WorkerService {
@@ -64,6 +67,8 @@ export class WorkerService {
       cache: backend.counters().cache,
       mostSequences: backend.slots + maxQueuedRequests,
       mostQueuedTokens: maxQueuedTokens,
+      adapterLimits: backend.adapterLimits,
+      scoresGivenTokens: !backend.outputAsPrompt,
       canSleep: Boolean(backend.prepareWake),
     });
   }
@@ -123,18 +128,16 @@ export class WorkerService {
       if (this.draining) throw unavailable('The worker is draining.');
       if (submission.epoch > epoch) throw unavailable(`The worker is at epoch ${epoch}, behind ${submission.epoch}.`);
       checkSubmission(submission, this.options.description);
-      this.table.submit(stream, submission);
+      if (this.control.isOrphan(submission)) {
+        const updates = endings(submission, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
+        stream.send({ accepted: [...attempts], updates, weightVersion });
+      } else this.table.submit(stream, submission);
     } catch (refusal) {
       if (!(refusal instanceof Refusal)) throw refusal;
       const code = v1.ErrorCode[refusal.code].replace('ERROR_CODE_', '').toLowerCase();
       this.metrics.refused.inc({ code });
       this.options.logger.info({ ...logContext(submission), code, param: refusal.param }, 'request refused');
-      const updates = submission.sequences.map(({ attempt, outputIds }) => ({
-        attempt,
-        start: outputIds.length,
-        ...refusal.ending,
-      }));
-      stream.send({ updates, weightVersion });
+      stream.send({ updates: endings(submission, refusal.ending), weightVersion });
     }
   }
 }

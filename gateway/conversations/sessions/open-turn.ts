@@ -148,7 +148,11 @@ function toStored(
     turns: records.map((record) => ({
       tokenIds: record.ids,
       logprobs: record.logprobs,
-      alternatives: record.alternatives.map(({ tokenIds, logprobs }) => ({ tokenIds, logprobs })),
+      alternatives: record.alternatives.map(({ tokenIds, logprobs, givenLogprobs }) => ({
+        tokenIds,
+        logprobs,
+        givenLogprobs: givenLogprobs?.length ? givenLogprobs : undefined,
+      })),
       versions: record.versions,
       finish: record.finish as Finish,
       message: messages[record.index] as Message,

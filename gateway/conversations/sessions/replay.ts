@@ -63,9 +63,10 @@ function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice
     ranks: scores.map((score) => score.rank),
     topLogprobs: scores.flatMap((score): Alternatives | [] => score.top ?? []),
   };
-  for (const { version, start, end } of turn.versions) {
+  for (const { version, base_version, start, end } of turn.versions) {
     const update = new v1.SequenceUpdate({
       start,
+      adapterVersion: version,
       cachedTokens,
       promptScores,
       tokenIds: turn.tokenIds.slice(start, end),
@@ -73,6 +74,6 @@ function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice
       topLogprobs: turn.alternatives.slice(start, end),
       finishReason: end === turn.tokenIds.length ? finishReasons[turn.finish.reason] : undefined,
     });
-    choice.update(update, version);
+    choice.update(update, base_version ?? version);
   }
 }

@@ -13,7 +13,7 @@ export const tokenIdsField = z
 
 export const nameField = z.string().max(limits.nameCharacters);
 export const countField = z.int().min(0);
-export const topLogprobsField = countField.max(limits.topLogprobs);
+export const topLogprobsField = countField.describe('At most --max-logprobs');
 export const choicesField = z.int().min(1).max(limits.n);
 
 const isInt64 = (value: unknown) =>
@@ -59,6 +59,8 @@ export const samplingFields = z
       'The output begins with these, each with the logprob that it would have had',
     ),
     prompt_logprobs: topLogprobsField,
+    logprob_token_ids: tokenIdsField.describe('Gives the logprobs of these tokens, in place of the best ones'),
+    lora_path: nameField.describe("An adapter's name"),
     truncate_prompt_tokens: z.int().min(-1).refine(Boolean, 'expected -1 or at least 1'),
     truncation_side: z.enum(['left', 'right']),
     include_stop_str_in_output: z.boolean(),
@@ -78,8 +80,7 @@ export const samplingFields = z
     best_of: unsupported(1),
     custom_logit_processor: unsupported(),
     length_penalty: unsupported(1),
-    logprob_token_ids: unsupported(),
-    lora_path: unsupported(),
+    prompt_logprob_token_ids: unsupported(),
     return_hidden_states: unsupported(),
     return_routed_experts: unsupported(),
     return_sampling_mask: unsupported(),

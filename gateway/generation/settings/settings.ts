@@ -12,7 +12,7 @@ const leastTemperature = 1e-5;
  * Fills in what a request left out: from `defaults`, then with the neutral value. The result has the request's field
  * names, so that it can be sent back as it is.
  */
-export function resolveSettings(model: Model, fields: SamplingFields, defaults: ModelDefaults) {
+export function resolveSettings(model: Model, fields: SamplingFields, defaults: ModelDefaults, name?: string) {
   const { tokenizer, description } = model;
   const setting = (name: keyof ModelDefaults, neutral: number) => fields[name] ?? defaults[name] ?? neutral;
   const temperature = setting('temperature', 1);
@@ -46,10 +46,20 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
     logprobs_mode: fields.logprobs_mode?.startsWith('raw') ? 'raw' : 'processed',
     truncate_prompt_tokens: fields.truncate_prompt_tokens,
     truncation_side: fields.truncation_side,
+    lora_path: model.resolveAdapter(name, fields.lora_path),
   };
 }
 
 export type Settings = ReturnType<typeof resolveSettings> & { max_tokens: number; min_tokens: number };
+
+/** Whether the logprobs that a request gets differ from the model's own. */
+export function reshapes(settings: Settings, grammar: unknown): boolean {
+  const { temperature, top_p, top_k, min_p, presence_penalty, frequency_penalty, repetition_penalty } = settings;
+  const tempered = temperature !== 0 && (temperature !== 1 || top_p < 1 || top_k > 0 || min_p > 0);
+  const penalized = presence_penalty || frequency_penalty || repetition_penalty !== 1 || settings.logit_bias;
+  const masked = grammar || settings.allowed_token_ids || settings.min_tokens || settings.logits_processors?.length;
+  return settings.logprobs_mode !== 'raw' && Boolean(tempered || penalized || masked);
+}
 
 function resolveBias(model: Model, bias: Record<string, number>): Record<number, number> {
   return Object.fromEntries(

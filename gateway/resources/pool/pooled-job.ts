@@ -61,6 +61,9 @@ export class PooledJob {
 
   /** Starts a new attempt of every unfinished choice, from its next token. */
   place(connection: Connection, state: v1.FleetState): void {
+    const { adapter } = this.submission;
+    // A worker that takes no adapters would let the base model answer.
+    if (adapter && !state.adapters.some(({ name }) => name === adapter)) this.abort(state.weightVersion);
     for (const choice of this.unfinished) {
       const finishReason = this.owedFinish(choice);
       if (finishReason) this.finish(choice, finishReason, state.weightVersion);

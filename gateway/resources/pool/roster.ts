@@ -100,7 +100,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     };
   }
 
-  isBehind({ state }: v1.WorkerStatus): boolean {
+  isBehind({ state, adapterLimits }: v1.WorkerStatus): boolean {
+    if (this.state.adapters.length > 0 && !adapterLimits) return true;
     return compareFleetStates(state ?? initialFleetState, this.state) < 0;
   }
 
@@ -126,7 +127,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   /** Takes the state if it is newer than the one known. */
   adopt(state: v1.FleetState): void {
     const previous = this.state;
-    if (compareFleetStates(state, previous) <= 0) return;
+    // A worker of release 0.1.0 reports a state without its adapters.
+    if ((compareFleetStates(state, previous) || state.adapters.length - previous.adapters.length) <= 0) return;
     this.state = state;
     this.emit('state', previous);
   }

@@ -1,12 +1,14 @@
 // The control calls in SGLang's and vLLM's spellings. Those that start with /areal_ are AReaL's for its patched vLLM.
-import type { FastifyReply, FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
 import type { Fleet } from '../../fleet/fleet.js';
+import type { Model } from '../../generation/model.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
+import { addAdapterRoutes } from './adapter-routes.js';
 import { addSleepRoutes } from './sleep-routes.js';
 import { addTransportRoutes, FROM_DISK } from './transport-routes.js';
+import { errorHandler, folder, label } from './update-fields.js';
 
 const config = { access: 'admin' } as const;
 
@@ -19,36 +21,21 @@ const pauseModes = {
   retract: v1.PauseMode.PAUSE_MODE_RECOMPUTE,
 };
 const mode = z.enum(Object.keys(pauseModes) as (keyof typeof pauseModes)[]).optional();
-const folder = z.string().min(1).max(4096);
-/** A trainer's step number may come as a number. */
-const label = z.union([z.string().min(1).max(256), z.int()]);
 const message = z.string();
 
 /** A reply shows its request's ID behind a prefix, and a client may quote either. */
 const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
 
-/** SGLang's clients read `success` and `message` of a failed update, so those go beside the usual error. */
-function errorHandler(error: Error, _request: FastifyRequest, reply: FastifyReply): void {
-  if (!(error instanceof ApiError)) throw error;
-  reply.code(error.status).send({ success: false, message: error.message, ...error.body });
-}
-
-export function addControlRoutes(server: HttpServer, { fleet }: { fleet: Fleet }): void {
+export function addControlRoutes(
+  server: HttpServer,
+  { fleet, model }: { fleet: Fleet; model(): Promise<Model> },
+): void {
   addWeightRoutes(server, fleet);
   addPauseRoutes(server, fleet);
   addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
   addTransportRoutes(server);
-  for (const path of [
-    '/load_lora_adapter',
-    '/unload_lora_adapter',
-    '/v1/load_lora_adapter',
-    '/v1/unload_lora_adapter',
-  ]) {
-    server.post(path, { config, schema: { hide: true } }, async () => {
-      throw new ApiError('unsupported', `LoRA adapters are not supported: merge the adapter first. ${FROM_DISK}`);
-    });
-  }
+  addAdapterRoutes(server, fleet, model);
 }
 
 function addWeightRoutes(server: HttpServer, fleet: Fleet): void {

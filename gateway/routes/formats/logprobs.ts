@@ -4,7 +4,7 @@ import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
 import { countCodePoints } from '../../generation/code-points.js';
 import type { Delta } from '../../generation/cursor.js';
 import { Detokenizer } from '../../generation/detokenizer.js';
-import type { Alternatives, PromptRecord } from '../../generation/prompt-record.js';
+import type { Alternatives, Prompt, PromptRecord } from '../../generation/prompt-record.js';
 import type { TokenRecord } from '../../generation/token-record.js';
 import { LazyList, RawJson } from '../../ground/json/stringify.js';
 
@@ -12,6 +12,13 @@ import { LazyList, RawJson } from '../../ground/json/stringify.js';
 export function pairsOf(top: Alternatives | undefined, count?: number): [id: number, logprob: number][] {
   return top?.tokenIds.slice(0, count).map((id, rank) => [id, top.logprobs[rank] as number]) ?? [];
 }
+
+export const givenPairs = ({ given }: Prompt, top: Alternatives | undefined): [id: number, logprob: number][] =>
+  given.map((id, at) => [id, top?.givenLogprobs?.[at] as number]);
+
+/** What is listed beside an output token: the best ones, or vLLM's `logprob_token_ids`. */
+export const listedPairs = (prompt: Prompt, top: Alternatives | undefined) =>
+  prompt.listsGiven ? givenPairs(prompt, top) : pairsOf(top, prompt.logprobs);
 
 /** A prompt's text, where a reply repeats it. */
 export interface Echo {
@@ -27,13 +34,13 @@ export class LogprobsFormat {
   ) {}
 
   /** One output position's entry, on chat and responses. */
-  entry({ ids, logprobs, alternatives }: TokenRecord, position: number) {
+  entry({ ids, logprobs, alternatives, prompt }: TokenRecord, position: number) {
     const spell = (id: number, logprob: number) => ({
       token: this.name(id),
       logprob,
       bytes: Array.from(this.vocabulary.token(id).bytes),
     });
-    const top_logprobs = pairsOf(alternatives[position]).map((pair) => spell(...pair));
+    const top_logprobs = listedPairs(prompt, alternatives[position]).map((pair) => spell(...pair));
     return Object.assign(spell(ids[position] as number, logprobs[position] as number), { top_logprobs });
   }
 
@@ -60,7 +67,7 @@ export class LogprobsFormat {
       tokens: rows.map(({ id }) => this.name(id)),
       token_logprobs: rows.map(({ logprob }) => logprob ?? null),
       top_logprobs: new LazyList(rows, ({ id, logprob, top }) =>
-        logprob === undefined ? null : this.byName([...pairsOf(top, prompt.logprobs), [id, logprob]]),
+        logprob === undefined ? null : this.byName([...listedPairs(prompt, top), [id, logprob]]),
       ),
       text_offset: rows.map(({ offset }) => offset),
     };

@@ -1,13 +1,14 @@
 import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
 import type { Delta } from '../../generation/cursor.js';
 import type { Alternatives } from '../../generation/prompt-record.js';
-import { pairsOf } from './logprobs.js';
+import { givenPairs, pairsOf } from './logprobs.js';
 
 /** SGLang's `meta_info`. Its lists cover the delta, and its counts all so far. With a vocabulary, tuples hold text. */
 export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Vocabulary) {
   const { prompt, input } = record;
   const tuple = (id: number, logprob: number | null) => [logprob, id, vocabulary?.token(id).text ?? null];
   const tuples = (top: Alternatives | undefined) => pairsOf(top).map((pair) => tuple(...pair));
+  const given = (top: Alternatives | undefined) => givenPairs(prompt, top).map((pair) => tuple(...pair));
   const info = {
     id: prompt.requestId,
     finish_reason: finish
@@ -38,6 +39,10 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
     ...(prompt.logprobs > 0 && {
       input_top_logprobs: scoredIds.map((_, index) => (index > 0 ? tuples(scores?.[index - 1]?.top) : null)),
       output_top_logprobs: record.alternatives.slice(start, end).map(tuples),
+    }),
+    ...(prompt.given.length > 0 && {
+      input_token_ids_logprobs: scoredIds.map((_, index) => (index > 0 ? given(scores?.[index - 1]?.top) : null)),
+      output_token_ids_logprobs: record.alternatives.slice(start, end).map(given),
     }),
   };
 }

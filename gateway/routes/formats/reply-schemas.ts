@@ -2,7 +2,15 @@
 import { z } from 'zod';
 
 const ids = z.array(z.int());
-const spans = z.array(z.object({ version: z.string(), start: z.int(), end: z.int() }));
+const spans = z.array(
+  z.object({
+    version: z.string(),
+    start: z.int(),
+    end: z.int(),
+    adapter: z.string().optional(),
+    base_version: z.string().optional(),
+  }),
+);
 const stop = z.union([z.int(), z.string()]).nullable();
 const open = z.looseObject({});
 

@@ -28,18 +28,21 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
   const card = async (requested: string) => {
     const model = await context.model();
     const { model: root, maxModelLen } = model.description;
+    const id = model.resolveName(requested);
     return {
-      id: model.resolveName(requested),
+      id,
       object: 'model',
       created,
       owned_by: 'tokenwire',
       root,
+      parent: model.names.includes(id) ? null : model.names[0],
       max_model_len: maxModelLen,
     };
   };
   for (const url of withSessionUrl('/v1/models')) {
-    server.get(url, { schema: { summary: 'List the names of the model' } }, async () => {
-      return { object: 'list', data: await Promise.all((await context.model()).names.map(card)) };
+    server.get(url, { schema: { summary: 'List the names of the model, and the adapters' } }, async () => {
+      const { names, adapters } = await context.model();
+      return { object: 'list', data: await Promise.all([...names, ...adapters()].map(card)) };
     });
   }
   server.get<{ Params: { '*': string } }>('/v1/models/*', { schema: { summary: 'Describe the model' } }, ({ params }) =>

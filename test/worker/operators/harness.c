@@ -99,6 +99,15 @@ int main(void) {
       gated.inputs[3] = noise(INPUTS);
       gated.inputs[4] = noise((size_t)2 * OUTPUTS);
       run(linear, &gated);
+      // The rows take turns among no adapter, and two of ranks 3 and 37.
+      void *adapters[3][2] = {0};
+      for (uint32_t slot = 1, rank = 3; slot < 3; slot++, rank += 34) {
+        adapters[slot][0] = random_matrix(type == INT8 ? INT8 : FLOAT32, rank, INPUTS, false).data;
+        adapters[slot][1] = random_matrix(FLOAT32, OUTPUTS, rank, true).data;
+      }
+      gated.inputs[6] = (Input){(int32_t[]){1, 0, 2, 2, 1, 0, 0, 2, 1, 1, 2, 0, 1}, rows};
+      gated.inputs[7] = (Input){adapters, 0};
+      run(linear, &gated);
     }
     if (type == INT8) continue;
     run(embed, &(Call){.inputs = {{(int32_t[]){44, 0, 17}, 3}, random_matrix(type, OUTPUTS, INPUTS, false)}});

@@ -1,4 +1,4 @@
-// The linear layer, with the norm before it and the bias, gate and residual after it.
+// The linear layer, with the norm before it, each row's adapter beside it, and the bias, gate and residual after it.
 //
 // An output is the sum of a few chains of multiply-adds, over its inputs in their order. Tiles and threads decide only
 // which chains run side by side, so a row's result does not depend on the other rows.
@@ -12,6 +12,11 @@
 // A band of rows stays in the second-level cache while the panels pass.
 #define BAND_ROWS 96
 
+// Adds B A x to the product. Both are NULL for an adapter that leaves this layer alone.
+typedef struct {
+  const Matrix *a, *b;
+} Adapter;
+
 typedef struct {
   const Matrix *matrix;
   const float *x, *gain, *bias, *residual;
@@ -22,6 +27,12 @@ typedef struct {
   // For int8, the size of each row's unit.
   float *scales;
   size_t rows, tiles, bands;
+  // Each row's index among the adapters, or NULL if the layer takes none.
+  const int32_t *slots;
+  const Adapter *adapters;
+  // A x, packed as the rows are, with room for the highest rank.
+  float *middle;
+  size_t middle_chunks;
 } Linear;
 
 // Tiles are as even as they can be, since one with few rows is slow.
@@ -126,6 +137,59 @@ static __attribute__((noinline)) void multiply(Type type, size_t rows, Tile *til
   }
 }
 
+// The adapter of a tile's row, unless it has none or an earlier row of the tile has the same.
+INLINE const Adapter *new_adapter(const Linear *job, size_t first, size_t at) {
+  const int32_t *slots = job->slots + first;
+  for (size_t earlier = at; earlier > 0; earlier--) {
+    if (slots[earlier - 1] == slots[at]) return NULL;
+  }
+  return job->adapters[slots[at]].a ? &job->adapters[slots[at]] : NULL;
+}
+
+INLINE void multiply_panel(const Matrix *matrix, size_t panel, const float *x, size_t rows, Tile *tile) {
+  tile->x = x;
+  tile->weights = matrix->panels + panel * panel_bytes(matrix);
+  tile->ahead = tile->weights + chunk_bytes(FLOAT32);
+  tile->chunks = chunk_count(matrix);
+  tile->stride = step_bytes(matrix->type);
+  multiply(matrix->type, rows, tile);
+}
+
+// One tile times one panel of each A that its rows have. The whole tile is multiplied, and each row keeps its own.
+static void apply_a(void *context, size_t task) {
+  const Linear *job = context;
+  size_t panel = task / job->tiles, first = first_row(job, task % job->tiles);
+  size_t rows = first_row(job, task % job->tiles + 1) - first, column = panel * 2 * LANES;
+  float *to = job->middle + (first * job->middle_chunks + column / STEPS * rows) * STEPS + column % STEPS;
+  for (size_t at = 0; at < rows * 2; at++) store(to + at / 2 * STEPS + at % 2 * LANES, splat(0));
+  for (size_t at = 0; at < rows; at++) {
+    const Adapter *adapter = new_adapter(job, first, at);
+    if (!adapter || panel >= panel_count(adapter->a)) continue;
+    Tile tile;
+    multiply_panel(adapter->a, panel, job->packed + first * chunk_count(adapter->a) * STEPS, rows, &tile);
+    for (size_t row = at; row < rows; row++) {
+      if (job->slots[first + row] != job->slots[first + at]) continue;
+      float unit = adapter->a->type == INT8 ? job->scales[first + row] : 1;
+      UNROLL for (size_t half = 0; half < 2; half++)
+          store(to + row * STEPS + half * LANES, tile.sums[row][half] * unit);
+    }
+  }
+}
+
+// Adds one panel of B times the middle to the sums of the tile's rows.
+static void apply_b(const Linear *job, size_t first, size_t rows, size_t panel, floats sums[][2]) {
+  for (size_t at = 0; at < rows; at++) {
+    const Adapter *adapter = new_adapter(job, first, at);
+    if (!adapter) continue;
+    Tile tile;
+    multiply_panel(adapter->b, panel, job->middle + first * job->middle_chunks * STEPS, rows, &tile);
+    for (size_t row = at; row < rows; row++) {
+      if (job->slots[first + row] != job->slots[first + at]) continue;
+      UNROLL for (size_t half = 0; half < 2; half++) sums[row][half] += tile.sums[row][half];
+    }
+  }
+}
+
 INLINE floats silu(floats x) { return x / (1 + power_of_two(-larger(splat(-64), x * (float)LOG2_E))); }
 
 INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats sums[2]) {
@@ -137,7 +201,6 @@ INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats 
     if (column >= outputs) return;
     size_t count = outputs - column, at = row * outputs + column;
     floats y = sums[half];
-    if (job->matrix->type == INT8) y *= job->scales[row];
     if (job->bias) y += load_some(job->bias + (gated ? half * outputs : 0) + column, count);
     if (gated && half == 0) {
       gate = silu(y);
@@ -174,11 +237,15 @@ static void multiply_band(void *context, size_t task) {
     tile.ahead = tile.weights + bytes + index * bytes / tiles;
     for (size_t at = 0; at < rows; at++) fetch_outputs(job, row + at, panel);
     multiply(matrix->type, rows, &tile);
+    for (size_t at = 0; at < rows * 2 && matrix->type == INT8; at++)
+      tile.sums[at / 2][at % 2] *= job->scales[row + at / 2];
+    if (job->middle_chunks) apply_b(job, row, rows, panel, tile.sums);
     for (size_t at = 0; at < rows; at++) write_row(job, row + at, panel, tile.sums[at]);
   }
 }
 
-// Inputs: x, the matrix, [the norm's epsilon]; then optionally the norm's gain, the bias and the residual.
+// Inputs: x, the matrix, [the norm's epsilon]; then optionally the norm's gain, the bias, the residual, each row's
+// slot, and each slot's Adapter.
 EXPORT Status linear(const Kernel *kernel, void *context) {
   Input x = input(kernel, context, 0);
   Linear job = {
@@ -188,15 +255,23 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
       .gain = optional(kernel, context, 3),
       .bias = optional(kernel, context, 4),
       .residual = optional(kernel, context, 5),
+      .slots = optional(kernel, context, 6),
+      .adapters = optional(kernel, context, 7),
   };
   job.rows = x.length / job.matrix->inputs;
   job.tiles = pieces(job.rows, TILE_ROWS);
   job.bands = pieces(job.rows, BAND_ROWS);
-  size_t width = chunk_count(job.matrix) * STEPS;
+  for (size_t row = 0; job.slots && row < job.rows; row++) {
+    const Matrix *b = job.adapters[job.slots[row]].b;
+    if (b && chunk_count(b) > job.middle_chunks) job.middle_chunks = chunk_count(b);
+  }
+  size_t width = chunk_count(job.matrix) * STEPS, ranks = job.middle_chunks * STEPS;
   Status error = output(kernel, context, 0, job.rows, job.matrix->outputs, &job.y);
-  if (!error) error = output(kernel, context, 1, job.rows, width + 1, &job.packed);
+  if (!error) error = output(kernel, context, 1, job.rows, width + ranks + 1, &job.packed);
   if (error || job.rows == 0) return error;
-  job.scales = job.packed + job.rows * width;
+  job.middle = job.packed + job.rows * width;
+  job.scales = job.middle + job.rows * ranks;
   error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
+  if (!error && ranks) error = kernel->parallel(context, apply_a, job.tiles * ranks / (2 * LANES), 0, &job);
   return error ? error : kernel->parallel(context, multiply_band, job.bands * panel_count(job.matrix), 0, &job);
 }

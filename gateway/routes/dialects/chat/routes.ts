@@ -18,6 +18,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
         dialect: 'chat',
         id: secretIdOf(request),
         requestId: requestIdOf(request, body),
+        model: name,
         conversation: toConversation(body, document),
         session: sessionOf(request, body),
         fields: body,

@@ -30,7 +30,7 @@ const completionRequest = z.object({
   prompt: z.union([onePrompt, z.array(onePrompt).max(limits.prompts)], 'expected text, token IDs, or a list of either'),
   n: choicesField.optional(),
   echo: z.boolean().optional(),
-  logprobs: z.union([topLogprobsField, z.boolean()], `expected an integer from 0 to ${limits.topLogprobs}`).optional(),
+  logprobs: z.union([topLogprobsField, z.boolean()], 'expected an integer of at least 0').optional(),
   add_special_tokens: z.boolean().optional(),
   stream_options: streamOptionsField,
   return_meta_info: z.boolean().optional(),
@@ -59,6 +59,7 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const requestId = requestIdOf(reply.request, body);
     const prompts = resolvePrompts(model, batch, body, {
       requestId,
+      name,
       defaults: { ...model.defaults, max_tokens: model.defaults.max_tokens ?? 16 },
       n: body.n,
       logprobs,

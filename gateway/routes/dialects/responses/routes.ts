@@ -71,6 +71,7 @@ async function createResponse(
   const options = { model: name, echoed: echoedFields(body, conversation.tools) };
   const exchange = await conversations.answer(callerOf(reply, body), model, {
     dialect: 'responses',
+    model: name,
     id: secretIdOf(request),
     requestId: requestIdOf(request, body),
     conversation,

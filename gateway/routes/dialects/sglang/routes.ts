@@ -48,6 +48,8 @@ const generateRequest = z.object({
   return_logprob: perPrompt(z.boolean()),
   logprob_start_len: perPrompt(z.int().min(-1)),
   top_logprobs_num: perPrompt(topLogprobsField),
+  token_ids_logprob: perPrompt(tokenIdsField),
+  lora_path: perPrompt(nameField.nullable()),
   return_text_in_logprobs: z.boolean().optional(),
   return_prompt_token_ids: z.boolean().optional(),
   priority: samplingFields.priority,
@@ -57,11 +59,9 @@ const generateRequest = z.object({
   custom_logit_processor: unsupported(),
   image_data: unsupported(),
   input_embeds: unsupported(),
-  lora_path: unsupported(),
   return_hidden_states: unsupported(),
   return_routed_experts: unsupported(),
   return_sampling_mask: unsupported(),
-  token_ids_logprob: unsupported(),
   video_data: unsupported(),
 });
 
@@ -85,6 +85,8 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
     };
 
     if (!Array.isArray(body.sampling_params)) checkSharedSettings(body.sampling_params ?? {}, given.length);
+    const scored = body.token_ids_logprob;
+    checkSharedSettings({ logprob_token_ids: isTokenIds(scored) ? scored : [] }, given.length);
     const batch = await Promise.all(given.map((prompt) => model.encodePrompt(prompt, param)));
     const prompts = batch.flatMap((ids, index) => {
       const params = pick('sampling_params', body.sampling_params, index) ?? {};
@@ -96,6 +98,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       const fields = {
         priority: body.priority,
         cache_salt: body.cache_salt ?? body.extra_key,
+        lora_path: pick('lora_path', body.lora_path, index) ?? undefined,
         ...params,
         max_tokens: params.max_new_tokens ?? params.max_tokens,
         min_tokens: params.min_new_tokens ?? params.min_tokens,
@@ -105,6 +108,10 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       const unbounded = document.at([...path, 'max_new_tokens']) === null;
       return resolvePrompts(model, [ids], fields, {
         requestId: requestIdOf(reply.request, { ...body, rid: pick('rid', body.rid, index) }),
+        // SGLang has no such field here, so any other name is ignored.
+        name: model.adapters().find((name) => name === body.model),
+        given:
+          logprobs === undefined ? undefined : isTokenIds(scored) ? scored : pick('token_ids_logprob', scored, index),
         defaults: unbounded ? {} : { max_tokens: defaultBudget },
         n: params.n,
         // Prompts that share a seed are still different samples.

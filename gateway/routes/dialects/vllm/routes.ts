@@ -9,7 +9,7 @@ import { requestedGrammar, structuredOutputFields } from '../../../generation/se
 import { LazyList } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { streamOptionsField, usageOf } from '../../formats/envelope.js';
-import { LogprobsFormat, pairsOf } from '../../formats/logprobs.js';
+import { LogprobsFormat, listedPairs } from '../../formats/logprobs.js';
 import { stopFields } from '../../formats/token-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
@@ -49,6 +49,7 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
     };
     const prompts = resolvePrompts(model, [await model.encodePrompt(body.token_ids, 'token_ids')], params, {
       requestId: head.request_id,
+      name: body.model,
       defaults: {},
       n: params.n,
       logprobs: params.logprobs,
@@ -60,7 +61,7 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
     const choice = (delta: Delta) => ({
       index: delta.record.index,
       token_ids: delta.record.ids.slice(delta.start, delta.end),
-      logprobs: params.logprobs === undefined ? null : { content: entries(delta) },
+      logprobs: input.prompt.logprobs === undefined ? null : { content: entries(delta) },
       finish_reason: delta.finish?.reason ?? null,
       stop_reason: stopFields(delta, generation)?.stop_reason,
       weight_versions: delta.finish && delta.record.versions,
@@ -97,8 +98,8 @@ function entries({ record, start, end }: Delta) {
     rank,
   });
   return new LazyList(record.ids.slice(start, end), (id, offset) => {
-    const top = pairsOf(record.alternatives[start + offset]).map(([other, logprob], place) =>
-      entry(other, logprob, place + 1),
+    const top = listedPairs(record.prompt, record.alternatives[start + offset]).map(([other, logprob], place) =>
+      entry(other, logprob, record.prompt.listsGiven ? null : place + 1),
     );
     const rank = top.find((alternative) => alternative.token_id === id)?.rank ?? null;
     return { ...entry(id, record.logprobs[start + offset] as number, rank), top_logprobs: top };

@@ -1,0 +1,126 @@
+import { once } from 'node:events';
+import { join } from 'node:path';
+import { ADAPTER_FOLDER, v1, workerService } from '../../proto/contract.js';
+import { ApiError } from '../ground/errors.js';
+import { Checkpoints } from './checkpoints.js';
+import { highestOf, nextLabel, type StateChange } from './desired-state.js';
+import { stageEverywhere } from './staging.js';
+import { findAdapterFiles } from './weight-files.js';
+import type { UpdaterDeps, WeightOptions } from './weight-updater.js';
+
+/** How many unloaded names keep their count of labels. */
+const REMEMBERED = 256;
+
+export interface AdapterLoad {
+  name: string;
+  folder: string;
+  /** One more than the name's highest integer label so far, if absent. */
+  label?: string;
+}
+
+const named = (adapters: v1.Adapter[], name: string) => adapters.find((each) => each.name === name);
+const without = (adapters: v1.Adapter[], name: string) => adapters.filter((each) => each.name !== name);
+
+/** Loads and unloads LoRA adapters, by the same transaction as a weight update. */
+export class Adapters {
+  private readonly kept: Checkpoints | undefined;
+
+  constructor(
+    private readonly options: WeightOptions,
+    private readonly deps: UpdaterDeps,
+  ) {
+    const { checkpointDir, loraModules } = options;
+    if (loraModules?.length && !checkpointDir) {
+      throw new Error('--lora-modules needs --checkpoint-dir, a folder that all gateways and workers share.');
+    }
+    this.kept = checkpointDir ? new Checkpoints(join(checkpointDir, ADAPTER_FOLDER)) : undefined;
+  }
+
+  /** Returns the adapter's label. */
+  async load(load: AdapterLoad): Promise<string> {
+    const { weightsRoot = [] } = this.options;
+    if (weightsRoot.length > 0) return this.commit(load, await findAdapterFiles(load.folder, weightsRoot));
+    throw new ApiError('forbidden', 'Loading adapters is off. Start the gateway with --weights-root.');
+  }
+
+  /** Loads those of `--lora-modules` that the fleet has never had, so that a restart undoes nothing of a trainer's. */
+  async preload(): Promise<void> {
+    const { roster } = this.deps;
+    for (const module of this.options.loraModules ?? []) {
+      const known = () => named([...roster.state.adapters, ...roster.state.unloadedAdapters], module.name);
+      while (!roster.ready) await once(roster, 'change');
+      if (known()) continue;
+      await this.commit(module, await findAdapterFiles(module.folder, ['/']), true).catch((error) => {
+        // Another gateway was starting too.
+        if (!known()) throw new Error(`--lora-modules ${module.name}: ${error.message}`);
+      });
+    }
+  }
+
+  /** A name that is gone already is no error, so that the call can be repeated. */
+  async unload(name: string): Promise<void> {
+    const state = await this.deps.change(({ adapters, unloadedAdapters }) => {
+      const gone = named(adapters, name);
+      if (!gone && !named(unloadedAdapters, name))
+        throw new ApiError('notFound', `There is no adapter "${name}".`, 'lora_name');
+      if (!gone) return {};
+      const remembered = new v1.Adapter({ name, highestLabel: gone.highestLabel });
+      return {
+        adapters: without(adapters, name),
+        unloadedAdapters: [...unloadedAdapters, remembered].slice(-REMEMBERED),
+      };
+    });
+    await this.prune(state);
+  }
+
+  private async commit({ name, label }: AdapterLoad, files: Map<string, string>, first = false): Promise<string> {
+    const { roster, logger, refresh, change } = this.deps;
+    const [kept, started] = [this.kept as Checkpoints, performance.now()];
+    await refresh();
+    const most = this.mostAdapters();
+    const base = first ? undefined : named(roster.state.adapters, name);
+    const checkpoint = await kept.keep(files);
+    const { digest } = checkpoint;
+    const decide = ({ adapters, unloadedAdapters }: v1.FleetState): StateChange => {
+      const old = named(adapters, name);
+      if (old?.digest === digest && (label ?? old.version) === old.version) return {};
+      if (old?.digest !== base?.digest || old?.version !== base?.version) {
+        throw new ApiError('conflict', `Another change to the adapter "${name}" was committed meanwhile.`);
+      }
+      if (!old && adapters.length >= most) {
+        throw new ApiError('invalid', `${most} adapters are loaded. Unload one, or raise --max-loras.`, 'lora_name');
+      }
+      const { highestLabel = '' } = old ?? named(unloadedAdapters, name) ?? {};
+      const version = label ?? nextLabel({ highestLabel });
+      const loaded = new v1.Adapter({ name, digest, version, highestLabel: highestOf(highestLabel, version) });
+      return { adapters: [...without(adapters, name), loaded], unloadedAdapters: without(unloadedAdapters, name) };
+    };
+
+    try {
+      decide(roster.state);
+      await stageEverywhere(roster, (channel) => channel.call(workerService.stageAdapter, { digest }));
+    } catch (error) {
+      if (checkpoint.created) await kept.remove(checkpoint);
+      throw error;
+    }
+    await kept.claim(digest);
+    const state = await change(decide);
+    const { version } = named(state.adapters, name) as v1.Adapter;
+    logger.info({ adapter: name, version, digest, ms: Math.round(performance.now() - started) }, 'adapter loaded');
+    await this.prune(state);
+    return version;
+  }
+
+  private mostAdapters(): number {
+    const workers = this.deps.roster.workers().filter(({ condition }) => condition === 'serving');
+    const unable = workers.find(({ status }) => !status.adapterLimits);
+    if (unable) throw new ApiError('unsupported', `Worker ${unable.address} was started without --enable-lora.`);
+    return Math.min(...workers.map(({ status }) => status.adapterLimits.count));
+  }
+
+  private async prune({ adapters }: v1.FleetState): Promise<void> {
+    await this.kept
+      ?.pruneUnused(adapters.map(({ digest }) => digest))
+      .catch((err) => this.deps.logger.warn({ err }, 'old adapters were not pruned'));
+  }
+}

@@ -1,0 +1,53 @@
+// Loading and unloading LoRA adapters, in the spellings of vLLM, SGLang and SkyRL.
+import { z } from 'zod';
+import type { Fleet } from '../../fleet/fleet.js';
+import type { Model } from '../../generation/model.js';
+import { nameField } from '../../generation/settings/fields.js';
+import { invalid } from '../../ground/errors.js';
+import type { HttpServer } from '../http/server.js';
+import { errorHandler, folder, label } from './update-fields.js';
+
+const config = { access: 'admin' } as const;
+const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
+const done = z.object({ success: z.literal(true), message: z.string() });
+
+export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
+  const load = {
+    summary: 'Load a PEFT folder on the whole pool, in place of any adapter with that name',
+    body: z.object({
+      lora_name,
+      lora_path: folder,
+      weight_version: label.optional(),
+      load_inplace: z.boolean().optional(),
+      pinned: z.boolean().optional(),
+    }),
+    response: { 200: done.extend({ weight_version: z.string() }) },
+  };
+  const unload = {
+    summary: 'Unload an adapter, and abort its requests',
+    body: z.object({ lora_name }),
+    response: { 200: done },
+  };
+
+  for (const prefix of ['', '/v1', '/skyrl/v1']) {
+    server.post(`${prefix}/load_lora_adapter`, { config, errorHandler, schema: load }, async ({ body }) => {
+      const name = body.lora_name;
+      if (['default', ...(await model()).names].includes(name))
+        throw invalid('lora_name', `"${name}" is the base model`);
+      const version = await fleet.adapters.load({
+        name,
+        folder: body.lora_path,
+        label: body.weight_version?.toString(),
+      });
+      return {
+        success: true,
+        message: `Every serving worker has version ${version} of the adapter.`,
+        weight_version: version,
+      } as const;
+    });
+    server.post(`${prefix}/unload_lora_adapter`, { config, errorHandler, schema: unload }, async ({ body }) => {
+      await fleet.adapters.unload(body.lora_name);
+      return { success: true, message: 'The adapter is unloaded.' } as const;
+    });
+  }
+}

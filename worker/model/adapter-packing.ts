@@ -1,0 +1,84 @@
+// Puts an adapter into the form that the graph's adapter inputs take. It runs on a thread of its own.
+import { type LowRank, readAdapter } from '../checkpoint/adapter.js';
+import type { ModelConfig } from '../checkpoint/config.js';
+import { type ModelWeight, weightShapes } from '../checkpoint/weights.js';
+import { type AdapterLimits, adapterTensors, type Parameter } from '../operators/operators.js';
+import { Refusal } from '../refusal.js';
+import { type LoadResult, type PackedWeights, packWeights, type WeightLayout } from './packing.js';
+
+export interface AdapterOrder {
+  folder: string;
+  config: ModelConfig;
+  layout: WeightLayout;
+  limits: AdapterLimits;
+}
+
+export function loadAdapter(order: AdapterOrder): LoadResult {
+  try {
+    return packAdapter(order, readAdapter(order.folder, order.config, order.limits.rank));
+  } catch (error) {
+    if (error instanceof Refusal) return { refusal: error.message };
+    throw error;
+  }
+}
+
+export function packAdapter(
+  { config, layout, limits }: Omit<AdapterOrder, 'folder'>,
+  changes: Map<string, LowRank>,
+): PackedWeights {
+  const shapes = weightShapes(config);
+  const [parameters, weights] = [new Map<string, Parameter>(), new Map<string, ModelWeight>()];
+  for (const [name, { tensors: modules, form }] of layout.adapted) {
+    const parts = modules.map((module) => {
+      const [outputs = 0, inputs = 0] = shapes.get(`${module}.weight`) as number[];
+      return { outputs, inputs, ...(changes.get(module) ?? none) };
+    });
+    if (typeof form === 'object' && parts.every(({ rank }) => rank === 0)) continue;
+    const forms: Parameter['form'][] =
+      typeof form === 'object'
+        ? [
+            { ...form, gated: false },
+            { ...form, quantized: false },
+          ]
+        : [form, form];
+    const matrices = typeof form === 'object' ? sideBySide(parts) : padded(parts[0] as Part, limits.rank);
+    for (const [side, tensor] of adapterTensors(name).entries()) {
+      parameters.set(tensor, { tensors: [tensor], form: forms[side] as Parameter['form'] });
+      weights.set(tensor, matrices[side] as ModelWeight);
+    }
+  }
+  return packWeights({ ...layout, parameters }, weights);
+}
+
+type Part = LowRank & { outputs: number; inputs: number };
+
+const none: LowRank = { rank: 0, a: new Float32Array(), b: new Float32Array() };
+
+/** For the CPU, where modules share a matrix: all their A's, and their B's along a diagonal. */
+function sideBySide(parts: Part[]): ModelWeight[] {
+  const sum = (key: 'rank' | 'outputs') => parts.reduce((total, part) => total + part[key], 0);
+  const [ranks, { inputs }] = [sum('rank'), parts[0] as Part];
+  const [a, b] = [new Float32Array(ranks * inputs), new Float32Array(sum('outputs') * ranks)];
+  let [column, row] = [0, 0];
+  for (const part of parts) {
+    a.set(part.a, column * inputs);
+    for (let output = 0, from = 0; output < part.outputs; output++, row++) {
+      for (let at = 0; at < part.rank; at++) b[row * ranks + column + at] = part.b[from++] as number;
+    }
+    column += part.rank;
+  }
+  return [matrix(a, ranks), matrix(b, row)];
+}
+
+/** For a GPU: A and the transpose of B, each with `rows` rows, so that a slot is one range of its input. */
+function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeight[] {
+  const [wideA, wideB] = [new Float32Array(rows * inputs), new Float32Array(rows * outputs)];
+  wideA.set(a);
+  for (let at = 0; at < b.length; at++) wideB[(at % rank) * outputs + Math.floor(at / rank)] = b[at] as number;
+  return [matrix(wideA, rows), matrix(wideB, rows)];
+}
+
+function matrix(values: Float32Array, rows: number): ModelWeight {
+  const read = (bytes: Uint8Array, start: number) => bytes.set(new Uint8Array(values.buffer, start, bytes.length));
+  return { type: 'float32', shape: [rows, values.length / rows], read };
+}
