@@ -1,7 +1,8 @@
 // `tokenwire gateway`.
 
 import { once } from 'node:events';
-import { existsSync } from 'node:fs';
+import { existsSync, statSync } from 'node:fs';
+import { fileURLToPath } from 'node:url';
 import { InvalidArgumentError, type Option } from 'commander';
 import type { Logger } from 'pino';
 import type { Gateway } from '../gateway/gateway.js';
@@ -22,8 +23,14 @@ export interface GatewayCommandOptions extends GatewayOptions, LogOptions {
   drainTimeout: number;
 }
 
-/** A file, or the template itself. Python reads any line ending as a newline, so the prompt is the same here. */
+const toolTemplate = fileURLToPath(new URL('../gateway/resources/text/tools.jinja', import.meta.url));
+
+/**
+ * A file, `tools` if no file has that name, or the template itself. Python reads any line ending as a newline, so the
+ * prompt is the same here.
+ */
 function chatTemplate(text: string): string {
+  if (text === 'tools' && !statSync(text, { throwIfNoEntry: false })?.isFile()) text = toolTemplate;
   const inline = !existsSync(text) && /\{[{%]/.test(text);
   try {
     const source = (inline ? text : readText(text)).replace(/\r\n?/g, '\n');
@@ -47,7 +54,10 @@ export const gatewayFlags: Option[] = [
     'name',
     'the names that requests may give as `model` (default: as the worker has it)',
   ),
-  flag('--chat-template <file>', "a Jinja chat template to use in place of the model's").argParser(chatTemplate),
+  flag(
+    '--chat-template <file>',
+    "a Jinja chat template to use in place of the model's, or `tools` for ChatML with tool calls",
+  ).argParser(chatTemplate),
   flag('--generation-config <source>', "whether sampling defaults come from the model's generation_config.json")
     .choices(['auto', 'none'])
     .default(gatewayDefaults.generationConfig),

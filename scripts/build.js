@@ -18,6 +18,7 @@ run('node_modules/typescript/bin/tsc');
 const page = 'gateway/routes/page/browser';
 run('node_modules/typescript/bin/tsc', '--project', page);
 cpSync(page, `dist/${page}`, { recursive: true, filter: (path) => !/\.(ts|json)$/.test(path) });
+cpSync('gateway/resources/text/tools.jinja', 'dist/gateway/resources/text/tools.jinja');
 // A worker compiles the CPU's operators for its own processor.
 cpSync('worker/operators/c', 'dist/worker/operators/c', { recursive: true });
 chmodSync('dist/cli/main.js', 0o755);

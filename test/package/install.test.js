@@ -39,7 +39,7 @@ async function snapshot() {
 
 async function serves(t, tokenwire) {
   const port = await freePort();
-  const args = ['serve', '--model', tinyCheckpoint(), '--port', port];
+  const args = ['serve', '--model', tinyCheckpoint(), '--port', port, '--chat-template', 'tools'];
   const server = startProcess(tokenwire, args, { cwd: temporaryFolder() });
   t.teardown(() => server.stop());
   const url = `http://127.0.0.1:${port}`;

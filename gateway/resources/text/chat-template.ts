@@ -100,7 +100,7 @@ export class ChatTemplate {
       if (tools.length > 0 && !readsTools.memo(source)) {
         throw invalid(
           'tools',
-          "this model's chat template ignores tools; --chat-template can name one that shows them",
+          "this model's chat template ignores tools; start the gateway with `--chat-template tools`, or another that shows them",
         );
       }
       return size > largestInline ? await this.onThread('render', input) : render(input);
