@@ -39,6 +39,9 @@ export const RESPONSES = '/v1/responses';
 
 export const user = (content) => ({ role: 'user', content });
 
+/** The IDs that a reply read and sampled. */
+export const idsThrough = ({ sglext }) => [...sglext.prompt_token_ids, ...sglext.completion_token_ids[0]];
+
 /** A request for each of the three OpenAI routes, and the text of its reply. */
 export const ROUTES = [
   { path: CHAT, input: { messages: [user('Hi')] }, text: (reply) => reply.choices[0].message.content },

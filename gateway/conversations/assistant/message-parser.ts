@@ -2,6 +2,7 @@ import { countCodePoints } from '../../generation/code-points.js';
 import { startOfPartial } from '../../generation/stop-strings.js';
 import type { Message, ToolCall } from '../../resources/text/conversation.js';
 import { CallScanner } from './call-scanner.js';
+import { freeFormInput } from './free-form.js';
 import type { ToolFormat } from './tool-formats.js';
 
 export const think = { open: '<think>', close: '</think>' };
@@ -16,6 +17,8 @@ export interface ParserOptions {
     parallel: boolean;
     /** A grammar makes every call well-formed, so its arguments can go out before it is complete. */
     enforced: boolean;
+    /** The tools that take one text. Their calls are always held back, and are text unless they have just that. */
+    freeForm?: string[];
   };
 }
 
@@ -89,12 +92,12 @@ export class MessageParser {
 
   /** A call is held back until it is known to be well-formed, since a stream cannot take one back. */
   private enterCall(opened: string): boolean {
-    const { format, names, enforced } = this.options.tools as Required<ParserOptions>['tools'];
+    const { format, names, enforced, freeForm = [] } = this.options.tools as Required<ParserOptions>['tools'];
     const scanner = new CallScanner();
     let announced = false;
     return this.enter(() => {
       this.buffer = scanner.scan(this.buffer);
-      if (enforced && scanner.name !== undefined) {
+      if (enforced && scanner.name !== undefined && !freeForm.includes(scanner.name)) {
         if (!announced) this.emitCall(scanner.name);
         announced = true;
         this.callCut = scanner.state !== 'closed';
@@ -105,7 +108,10 @@ export class MessageParser {
       if (closed === undefined) return false;
 
       const call = closed !== false && !announced ? scanner.parse() : undefined;
-      const accepted = call !== undefined && (!names || names.includes(call.name));
+      const accepted =
+        call !== undefined &&
+        (!names || names.includes(call.name)) &&
+        (!freeForm.includes(call.name) || freeFormInput(call.arguments) !== undefined);
       if (accepted) {
         this.emitCall(call.name);
         this.emit('arguments', call.arguments);

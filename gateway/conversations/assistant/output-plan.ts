@@ -6,7 +6,7 @@ import type { Grammar } from '../../generation/settings/structured-output.js';
 import { invalid } from '../../ground/errors.js';
 import { JsonDocument } from '../../ground/json/document.js';
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
-import type { Conversation } from '../../resources/text/conversation.js';
+import type { Conversation, Tool } from '../../resources/text/conversation.js';
 import { type ParserOptions, think } from './message-parser.js';
 import type { ToolCallParser } from './tool-formats.js';
 import { callsFormat, toolFormatOf } from './tool-formats.js';
@@ -22,9 +22,15 @@ export interface ParserChoice {
 /** What a request asks of the assistant's output. */
 export interface OutputRequest {
   toolChoice: 'none' | 'auto' | 'required';
+  /** Every tool that there is, if messages have brought more than the conversation's own. */
+  callable?: Tool[];
   /** The tools that may be called, if not all. */
   toolNames: string[] | undefined;
   parallelCalls: boolean;
+  /** A call that is cut short is text, even under a grammar. */
+  wholeCalls?: boolean;
+  /** The names of the tools that take one text. */
+  freeForm?: string[];
   separateReasoning: boolean;
   grammar: Grammar | undefined;
 }
@@ -44,7 +50,7 @@ export async function planOutput(
 ): Promise<OutputPlan> {
   const { tools, calls } = planTools(model, parsers.toolCallParser, conversation, request);
   let { grammar } = request;
-  if (calls && tools?.enforced) grammar = structural(calls, grammar);
+  if (calls && request.toolChoice === 'required') grammar = structural(calls, grammar);
   else if (calls && grammar) grammar = structural({ type: 'or', elements: [calls, formatOf(grammar)] }, grammar);
 
   const thinking = parsers.reasoningParser === 'none' ? 'over' : thinkingAfter(model, conversation, promptIds);
@@ -66,10 +72,17 @@ export async function planOutput(
 }
 
 function planTools(model: Model, parser: ToolCallParser, conversation: Conversation, request: OutputRequest) {
-  const { toolChoice, toolNames, parallelCalls: parallel } = request;
-  const unknown = toolNames?.find((name) => !conversation.tools.some((tool) => tool.name === name));
+  const {
+    toolChoice,
+    toolNames,
+    parallelCalls: parallel,
+    wholeCalls,
+    freeForm,
+    callable = conversation.tools,
+  } = request;
+  const unknown = toolNames?.find((name) => !callable.some((tool) => tool.name === name));
   if (unknown !== undefined) throw invalid('tool_choice', `names "${unknown}", which is not in tools`);
-  const allowed = conversation.tools.filter((tool) => !toolNames || toolNames.includes(tool.name));
+  const allowed = callable.filter((tool) => !toolNames || toolNames.includes(tool.name));
   const enforced = toolChoice === 'required';
   if (enforced && allowed.length === 0) throw invalid('tool_choice', 'requires a call, but there is no tool to call');
   if (toolChoice === 'none' || allowed.length === 0) return {};
@@ -79,7 +92,10 @@ function planTools(model: Model, parser: ToolCallParser, conversation: Conversat
   if (!format) throw invalid('tools', "the format of this model's tool calls is not known; see --tool-call-parser");
   // With no marker around it, only a known name tells a call from other JSON.
   const names = toolNames || format.bare ? allowed.map((tool) => tool.name) : undefined;
-  return { tools: { format, names, parallel, enforced }, calls: callsFormat(format, allowed, parallel) };
+  return {
+    tools: { format, names, parallel, enforced: enforced && !wholeCalls, freeForm },
+    calls: callsFormat(format, allowed, parallel),
+  };
 }
 
 /** Whether the prompt ends before any reasoning, inside it, or after it. */

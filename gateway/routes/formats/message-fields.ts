@@ -2,10 +2,22 @@
 import { z } from 'zod';
 import { invalid } from '../../ground/errors.js';
 import type { JsonDocument } from '../../ground/json/document.js';
+import { type RawJson, toRawJson } from '../../ground/json/stringify.js';
 import { unsupported } from '../../ground/validation.js';
-import type { Conversation } from '../../resources/text/conversation.js';
+import type { Conversation, Tool } from '../../resources/text/conversation.js';
 
 export const functionType = z.literal('function', 'only function tools are supported');
+
+/** Templates are written for chat's nested form of a tool. */
+export function functionTool(fields: {
+  name: string;
+  description: string | null | undefined;
+  parameters: RawJson | undefined;
+  input_examples?: RawJson;
+}): Tool {
+  const definition = { type: 'function', function: { ...fields, description: fields.description ?? undefined } };
+  return { name: fields.name, parameters: fields.parameters, definition: toRawJson(definition) };
+}
 
 /** The template's options, as every route that takes messages spells them. */
 export const templateFields = {

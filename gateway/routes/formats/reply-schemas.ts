@@ -71,8 +71,25 @@ export const responseReply = documented(
     id: z.string(),
     object: z.literal('response'),
     status: z.enum(['completed', 'incomplete']),
-    output: z.array(z.looseObject({ type: z.enum(['reasoning', 'message', 'function_call']), id: z.string() })),
+    output: z.array(
+      z.looseObject({
+        type: z.enum(['reasoning', 'message', 'function_call', 'custom_tool_call', 'tool_search_call']),
+        id: z.string(),
+      }),
+    ),
     usage: z.looseObject({ input_tokens: z.int(), output_tokens: z.int(), total_tokens: z.int() }),
+    sglext,
+    session,
+  }),
+);
+
+export const messageReply = documented(
+  z.looseObject({
+    id: z.string(),
+    type: z.literal('message'),
+    content: z.array(z.looseObject({ type: z.enum(['thinking', 'text', 'tool_use']) })),
+    stop_reason: z.enum(['end_turn', 'stop_sequence', 'tool_use', 'max_tokens', 'pause_turn']),
+    usage: z.looseObject({ input_tokens: z.int(), cache_read_input_tokens: z.int(), output_tokens: z.int() }),
     sglext,
     session,
   }),

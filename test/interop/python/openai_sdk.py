@@ -74,3 +74,13 @@ def response_stream(url, stop, **request):
 
 def response_parse(url, **request):
     return connect(url).responses.parse(**request, text_format=Verdict).output_parsed.model_dump()
+
+
+def response_items(url, **request):
+    """The stream helper's output. Raises on an event that does not fit the SDK's own types."""
+    with connect(url).responses.stream(**request) as stream:
+        output = stream.get_final_response().output
+    events = pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent)
+    for event in connect(url).responses.create(**request, stream=True):
+        events.validate_python(event.to_dict())
+    return [{"class": type(item).__name__, **item.to_dict()} for item in output]

@@ -1,23 +1,36 @@
 // Input items, and the chat messages that they stand for.
 
 import { z } from 'zod';
+import { freeFormArguments } from '../../../conversations/assistant/free-form.js';
 import type { StoredResponses } from '../../../conversations/stored-responses.js';
+import { schemaField } from '../../../generation/settings/structured-output.js';
 import { ApiError } from '../../../ground/errors.js';
-import { isObject } from '../../../ground/json/document.js';
-import type { Message } from '../../../resources/text/conversation.js';
+import { isObject, type JsonDocument } from '../../../ground/json/document.js';
+import { stringifyJson } from '../../../ground/json/stringify.js';
+import type { Message, ToolCall } from '../../../resources/text/conversation.js';
 import { contentField, joinContent } from '../../formats/message-fields.js';
 import { locateItem } from './output-items.js';
+import { type Callable, flatName, toCallables, toolsField } from './tools.js';
+
+const call = { call_id: z.string(), name: z.string(), namespace: z.string().nullish() };
 
 const typedItem = z.discriminatedUnion(
   'type',
   [
     z.object({ type: z.literal('message'), role: z.string().min(1), content: contentField.nullish() }),
-    z.object({ type: z.literal('function_call'), call_id: z.string(), name: z.string(), arguments: z.string() }),
-    z.object({ type: z.literal('function_call_output'), call_id: z.string(), output: contentField }),
+    z.object({ type: z.literal('function_call'), ...call, arguments: z.string() }),
+    z.object({ type: z.literal('custom_tool_call'), ...call, input: z.string() }),
+    z.object({
+      type: z.enum(['function_call_output', 'custom_tool_call_output']),
+      call_id: z.string(),
+      output: contentField,
+    }),
+    z.object({ type: z.literal('tool_search_call'), call_id: z.string(), arguments: schemaField }),
+    z.object({ type: z.literal('tool_search_output'), call_id: z.string(), tools: toolsField }),
     z.object({ type: z.literal('reasoning'), content: z.array(z.object({ text: z.string() })).nullish() }),
     z.object({ type: z.literal('item_reference'), id: z.string() }),
   ],
-  'only message, function_call, function_call_output, reasoning and item_reference items are supported',
+  'only messages, reasoning, references, and the calls and outputs of functions, custom tools and tool_search are supported',
 );
 
 /** A message or a reference may leave out its type. */
@@ -46,22 +59,31 @@ export function resolveItems(items: InputItem[], responses: StoredResponses): Pr
   return Promise.all(resolved);
 }
 
+/** The tools that an item brings, if it is the result of a search. `index` is its place in the input. */
+export function foundTools(item: InputItem, index: number, document: JsonDocument): Callable[] {
+  return item.type === 'tool_search_output' ? toCallables(item.tools, document, ['input', index, 'tools']) : [];
+}
+
 /** The reasoning, text and calls of one assistant turn are several items here, and one message to a template. */
-export function toMessages(items: Item[]): Message[] {
+export function toMessages(items: Item[], document: JsonDocument): Message[] {
   const messages: Message[] = [];
   let previous: Item['type'] | undefined;
   const assistant = (goesOn: boolean): Message => {
     if (!goesOn || messages.at(-1)?.role !== 'assistant') messages.push({ role: 'assistant', content: '' });
     return messages.at(-1) as Message;
   };
-  for (const item of items) {
+  for (const [index, item] of items.entries()) {
     if (item.type === 'reasoning') {
       assistant(false).reasoning = item.content?.map((part) => part.text).join('') || undefined;
-    } else if (item.type === 'function_call') {
+    } else if (item.type === 'function_call' || item.type === 'custom_tool_call' || item.type === 'tool_search_call') {
       const message = assistant(true);
       message.toolCalls ??= [];
-      message.toolCalls.push({ id: item.call_id, name: item.name, arguments: item.arguments });
-    } else if (item.type === 'function_call_output') {
+      message.toolCalls.push(toCall(item, index, document));
+    } else if (item.type === 'tool_search_output') {
+      // The tools are shown where they were found, so that the prompt's start stays as it was.
+      const definitions = foundTools(item, index, document).map(({ shown }) => shown.definition);
+      messages.push({ role: 'tool', content: stringifyJson(definitions), toolCallId: item.call_id });
+    } else if (item.type !== 'message') {
       messages.push({ role: 'tool', content: joinContent(item.output), toolCallId: item.call_id });
     } else if (item.role === 'assistant') {
       assistant(previous !== 'message').content += joinContent(item.content);
@@ -69,4 +91,13 @@ export function toMessages(items: Item[]): Message[] {
     previous = item.type;
   }
   return messages;
+}
+
+function toCall(item: Extract<Item, { type: `${string}_call` }>, index: number, document: JsonDocument): ToolCall {
+  const id = item.call_id;
+  if (item.type === 'function_call') return { id, name: flatName(item), arguments: item.arguments };
+  if (item.type === 'custom_tool_call') return { id, name: flatName(item), arguments: freeFormArguments(item.input) };
+  // An item that came by reference is not in the document.
+  const written = document.source(['input', index, 'arguments']) ?? item.arguments;
+  return { id, name: 'tool_search', arguments: stringifyJson(written) };
 }

@@ -1,4 +1,7 @@
+import { freeFormInput } from '../../../conversations/assistant/free-form.js';
 import type { Part } from '../../../conversations/assistant/message-parser.js';
+import { RawJson } from '../../../ground/json/stringify.js';
+import type { Callable, ToolName } from './tools.js';
 
 export type Emit = (type: string, fields: object) => void;
 
@@ -11,18 +14,24 @@ export interface Tokens {
 type Status = 'in_progress' | 'completed' | 'incomplete';
 
 interface OpenItem {
-  kind: 'reasoning' | 'text' | 'arguments';
+  kind: 'reasoning' | 'text' | 'arguments' | 'input' | 'search';
   id: string;
   text: string;
   logprobs: unknown[];
-  call?: { id: string; name: string };
+  /** A search has no delta events, so its tokens wait for its end. */
+  heldIds?: number[];
+  call?: ToolName & { id: string };
 }
 
 const spellings = {
   reasoning: { prefix: 'rs', event: 'reasoning_text' },
   text: { prefix: 'msg', event: 'output_text' },
   arguments: { prefix: 'fc', event: 'function_call_arguments' },
+  input: { prefix: 'ctc', event: 'custom_tool_call_input' },
+  search: { prefix: 'tsc', event: undefined },
 };
+
+const callKinds = { function: 'arguments', custom: 'input', tool_search: 'search' } as const;
 
 /** An item's ID holds its response's, so that a reference to it can be looked up. */
 export function locateItem(id: string): { responseId: string; index: number } {
@@ -37,12 +46,27 @@ export class OutputItems {
 
   constructor(
     private readonly exchangeId: string,
+    private readonly callables: Callable[],
     private readonly emit: Emit,
   ) {}
 
   add(part: Part, takeTokens: () => Tokens): void {
-    if (part.kind === 'call') this.begin('arguments', part);
-    else this.extend(this.open?.kind === part.kind ? this.open : this.begin(part.kind), part.text, takeTokens());
+    if (part.kind === 'call') {
+      const tool = this.callables.find(({ shown }) => shown.name === part.name);
+      const call = { id: part.id, name: tool?.name ?? part.name, namespace: tool?.namespace };
+      this.begin(callKinds[tool?.type ?? 'function'], call);
+    } else if (part.kind === 'arguments' && this.open) {
+      // The parser gives a custom tool's arguments in one piece, and has checked them.
+      this.extend(
+        this.open,
+        this.open.kind === 'input' ? (freeFormInput(part.text) as string) : part.text,
+        takeTokens(),
+      );
+    } else this.extend(this.open?.kind === part.kind ? this.open : this.begin(part.kind), part.text, takeTokens());
+  }
+
+  get inCall(): boolean {
+    return this.open?.call !== undefined;
   }
 
   get openKind(): OpenItem['kind'] | undefined {
@@ -79,7 +103,9 @@ export class OutputItems {
       logprobs: item.kind === 'text' ? logprobs : undefined,
       token_ids: ids,
     };
-    this.emit(`${spellings[item.kind].event}.delta`, fields);
+    const { event } = spellings[item.kind];
+    if (event) this.emit(`${event}.delta`, fields);
+    else item.heldIds = ids && [...(item.heldIds ?? []), ...ids];
   }
 
   end(status: Status): void {
@@ -87,11 +113,16 @@ export class OutputItems {
     if (!item) return;
     const { kind, text, logprobs, call } = item;
     const result = call
-      ? { name: call.name, arguments: text }
+      ? { name: kind === 'arguments' ? call.name : undefined, [kind]: text }
       : { text, logprobs: kind === 'text' ? logprobs : undefined };
-    this.emit(`${spellings[kind].event}.done`, { ...this.place(item), ...result });
+    const { event } = spellings[kind];
+    if (event) this.emit(`${event}.done`, { ...this.place(item), ...result });
     if (!call) this.emit('content_part.done', { ...this.place(item), part: contentPart(item) });
-    this.emit('output_item.done', { output_index: this.done.length, item: spell(item, status) });
+    this.emit('output_item.done', {
+      output_index: this.done.length,
+      item: spell(item, status),
+      token_ids: item.heldIds,
+    });
     this.done.push(spell(item, status));
     this.open = undefined;
   }
@@ -107,7 +138,14 @@ function contentPart({ kind, text, logprobs }: OpenItem) {
 
 function spell(item: OpenItem, status: Status) {
   const { id, kind, call, text } = item;
-  if (call) return { type: 'function_call', id, status, call_id: call.id, name: call.name, arguments: text };
+  if (call && kind === 'search') {
+    const search = { execution: 'client', arguments: new RawJson(text || '{}') };
+    return { type: 'tool_search_call', id, status, call_id: call.id, ...search };
+  }
+  if (call) {
+    const type = kind === 'input' ? 'custom_tool_call' : 'function_call';
+    return { type, id, status, call_id: call.id, name: call.name, namespace: call.namespace, [kind]: text };
+  }
   const content = status === 'in_progress' ? [] : [contentPart(item)];
   if (kind === 'text') return { type: 'message', id, status, role: 'assistant', content };
   return { type: 'reasoning', id, status, summary: [], content };

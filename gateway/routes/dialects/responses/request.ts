@@ -7,34 +7,33 @@ import {
   structuredOutputFields,
 } from '../../../generation/settings/structured-output.js';
 import type { JsonDocument } from '../../../ground/json/document.js';
-import { toRawJson } from '../../../ground/json/stringify.js';
 import { limits } from '../../../ground/limits.js';
 import { unsupported } from '../../../ground/validation.js';
-import type { Tool } from '../../../resources/text/conversation.js';
 import { clientFields, streamOptionsField } from '../../formats/envelope.js';
-import { functionType, templateFields } from '../../formats/message-fields.js';
+import { templateFields } from '../../formats/message-fields.js';
 import { tokenFlagFields } from '../../formats/token-fields.js';
 import { requestFields } from '../../http/caller.js';
 import { inputItem } from './items.js';
-
-const tool = z.object({
-  type: functionType,
-  name: nameField.min(1),
-  description: z.string().nullish(),
-  parameters: schemaField.nullish(),
-  strict: z.boolean().nullish(),
-});
+import { type Callable, chosenNames, echoedTools, toolsField } from './tools.js';
 
 const mode = z.enum(['none', 'auto', 'required']);
-const namedTool = z.object({ type: functionType, name: z.string() });
+const namedTool = z.object({
+  type: z.enum(['function', 'custom', 'namespace'], 'only function tools, custom tools and namespaces can be chosen'),
+  name: z.string(),
+  namespace: z.string().nullish(),
+});
 
 const toolChoice = z.union(
   [
     mode,
     namedTool,
-    z.object({ type: z.literal('allowed_tools'), mode: mode.default('auto'), tools: z.array(namedTool) }),
+    z.object({
+      type: z.literal('allowed_tools'),
+      mode: mode.default('auto'),
+      tools: z.array(namedTool).max(limits.tools),
+    }),
   ],
-  'expected none, auto, required, a function or allowed_tools',
+  'expected none, auto, required, a tool or allowed_tools',
 );
 
 const textFormat = z.discriminatedUnion('type', [
@@ -53,7 +52,7 @@ export const responseRequest = z.object({
   instructions: z.string().optional(),
   previous_response_id: nameField.optional(),
   store: z.boolean().optional(),
-  tools: z.array(tool).max(limits.tools).default([]),
+  tools: toolsField.default([]),
   tool_choice: toolChoice.default('auto'),
   parallel_tool_calls: z.boolean().default(true),
   separate_reasoning: z.boolean().default(true),
@@ -78,26 +77,25 @@ export const responseRequest = z.object({
 
 export type ResponseRequest = z.infer<typeof responseRequest>;
 
-/** Templates are written for chat's nested form of a tool. */
-export function toTools(body: ResponseRequest, document: JsonDocument): Tool[] {
-  return body.tools.map(({ name, description }, index) => {
-    const parameters = document.source(['tools', index, 'parameters']);
-    const definition = { type: 'function', function: { name, description: description ?? undefined, parameters } };
-    return { name, parameters, definition: toRawJson(definition) };
-  });
-}
-
-export function toOutputRequest(body: ResponseRequest, document: JsonDocument): OutputRequest {
+export function toOutputRequest(body: ResponseRequest, document: JsonDocument, callables: Callable[]): OutputRequest {
   const { tool_choice: choice } = body;
   const common = {
     parallelCalls: body.parallel_tool_calls,
+    callable: callables.map(({ shown }) => shown),
+    // A search's arguments are an object, which half a call is not.
+    wholeCalls: callables.some(({ type }) => type === 'tool_search'),
+    freeForm: callables.flatMap(({ type, shown }) => (type === 'custom' ? shown.name : [])),
     separateReasoning: body.separate_reasoning,
     grammar: requestedGrammar(body, document),
   };
   if (typeof choice === 'string') return { ...common, toolChoice: choice, toolNames: undefined };
-  if (choice.type === 'function')
-    return { ...common, toolChoice: 'required', toolNames: [choice.name], parallelCalls: false };
-  return { ...common, toolChoice: choice.mode, toolNames: choice.tools.map((tool) => tool.name) };
+  if (choice.type !== 'allowed_tools')
+    return { ...common, toolChoice: 'required', toolNames: chosenNames(choice, callables), parallelCalls: false };
+  return {
+    ...common,
+    toolChoice: choice.mode,
+    toolNames: choice.tools.flatMap((tool) => chosenNames(tool, callables)),
+  };
 }
 
 /** How many alternatives each token's logprob comes with, or undefined for no logprobs. */
@@ -106,14 +104,12 @@ export function wantedLogprobs({ include, top_logprobs: top }: ResponseRequest):
 }
 
 /** The request's settings as a response repeats them. */
-export function echoedFields(body: ResponseRequest, tools: Tool[]) {
+export function echoedFields(body: ResponseRequest, document: JsonDocument) {
   const format = body.text?.format ?? { type: 'text' };
   return {
     previous_response_id: body.previous_response_id ?? null,
     instructions: body.instructions ?? null,
-    tools: body.tools.map(({ type, name, description = null, strict = null }, index) => {
-      return { type, name, description, parameters: tools[index]?.parameters ?? null, strict };
-    }),
+    tools: echoedTools(body.tools, document),
     tool_choice: body.tool_choice,
     parallel_tool_calls: body.parallel_tool_calls,
     text: {

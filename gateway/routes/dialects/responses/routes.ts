@@ -8,15 +8,9 @@ import { deliver } from '../../http/delivery.js';
 import type { HttpServer } from '../../http/server.js';
 import { sessionOf, withSessionUrl } from '../../sessions/session-url.js';
 import type { DialectContext } from '../context.js';
-import { resolveItems, toMessages } from './items.js';
-import {
-  echoedFields,
-  type ResponseRequest,
-  responseRequest,
-  toOutputRequest,
-  toTools,
-  wantedLogprobs,
-} from './request.js';
+import { foundTools, resolveItems, toMessages } from './items.js';
+import { echoedFields, type ResponseRequest, responseRequest, toOutputRequest, wantedLogprobs } from './request.js';
+import { distinct, toCallables } from './tools.js';
 import { ResponseView } from './view.js';
 
 export function addResponseRoutes(server: HttpServer, context: DialectContext): void {
@@ -58,17 +52,20 @@ async function createResponse(
   const added =
     typeof body.input === 'string'
       ? [{ role: 'user', content: body.input }]
-      : toMessages(await resolveItems(body.input, conversations.responses));
+      : toMessages(await resolveItems(body.input, conversations.responses), document);
   const instructions = body.instructions ? [{ role: 'system', content: body.instructions }] : [];
   const messages = [...(history?.messages ?? []), ...added];
+  const declared = toCallables(body.tools, document, ['tools']);
+  const found = typeof body.input === 'string' ? [] : body.input.flatMap((item, at) => foundTools(item, at, document));
+  const callables = distinct([...declared, ...found]);
   const conversation = {
     messages: [...instructions, ...messages],
-    tools: toTools(body, document),
+    tools: declared.map(({ shown }) => shown),
     ...templateOptions(body, document),
   };
   if (conversation.messages.length === 0) throw invalid('input', 'has no message');
 
-  const options = { model: name, echoed: echoedFields(body, conversation.tools) };
+  const options = { model: name, echoed: echoedFields(body, document), callables };
   const exchange = await conversations.answer(callerOf(reply, body), model, {
     dialect: 'responses',
     model: name,
@@ -77,7 +74,7 @@ async function createResponse(
     conversation,
     session,
     fields: body,
-    output: toOutputRequest(body, document),
+    output: toOutputRequest(body, document, callables),
     n: 1,
     logprobs: wantedLogprobs(body),
     response: {

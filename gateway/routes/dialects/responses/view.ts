@@ -6,15 +6,17 @@ import { countTokens } from '../../../generation/usage.js';
 import type { ApiError } from '../../../ground/errors.js';
 import { type RawJson, toRawJson } from '../../../ground/json/stringify.js';
 import { LogprobsFormat } from '../../formats/logprobs.js';
-import { TokenFields } from '../../formats/token-fields.js';
+import { soleChoiceFields } from '../../formats/sole-choice.js';
 import type { View } from '../../http/delivery.js';
 import { frame } from '../../http/event-stream.js';
 import { OutputItems, type Tokens } from './output-items.js';
 import { type echoedFields, type ResponseRequest, wantedLogprobs } from './request.js';
+import type { Callable } from './tools.js';
 
 export interface ResponseOptions {
   model: string;
   echoed: ReturnType<typeof echoedFields>;
+  callables: Callable[];
 }
 
 const now = () => Math.floor(Date.now() / 1000);
@@ -37,7 +39,9 @@ export class ResponseView implements View {
   ) {
     this.record = exchange.generation.records[0] as TokenRecord;
     this.reader = exchange.reader();
-    this.items = new OutputItems(exchange.id, (type, fields) => this.emit(`response.${type}`, fields));
+    this.items = new OutputItems(exchange.id, options.callables, (type, fields) =>
+      this.emit(`response.${type}`, fields),
+    );
     this.format = new LogprobsFormat(exchange.generation.model.tokenizer.vocabulary, body.return_tokens_as_token_ids);
   }
 
@@ -71,7 +75,7 @@ export class ResponseView implements View {
     if (finish) {
       parse({ record, start: end, end, finish });
       this.items.account(this.takeTokens(end));
-      const wholeCall = this.items.openKind === 'arguments' && !this.reader.isCallCut(record);
+      const wholeCall = this.items.inCall && !this.reader.isCallCut(record);
       this.items.end(wholeCall ? 'completed' : this.status);
     }
     return this.takeEvents();
@@ -141,7 +145,6 @@ export class ResponseView implements View {
   private results() {
     const { record, body, exchange } = this;
     const { promptTokens, cachedTokens, outputTokens } = countTokens(exchange.generation);
-    const sglext = new TokenFields(exchange.generation, body).sglext();
     const rawMessages = (tokens: number[]) => {
       if (!body.enable_response_messages) return undefined;
       return [
@@ -156,13 +159,7 @@ export class ResponseView implements View {
         input_tokens_details: { cached_tokens: cachedTokens, cache_write_tokens: 0 },
         output_tokens_details: { reasoning_tokens: this.reader.reasoningTokens },
       },
-      sglext: sglext && {
-        ...sglext,
-        // Only text has a place for logprobs in the output, and a trainer needs those of reasoning and calls too.
-        completion_logprobs: wantedLogprobs(body) === undefined ? undefined : [record.logprobs],
-        matched_stop: record.finish?.matched,
-      },
-      prompt_logprobs: this.format.prompt(record.input, body.prompt_logprobs),
+      ...soleChoiceFields(exchange.generation, body, wantedLogprobs(body) !== undefined),
       input_messages: rawMessages(record.prompt.ids),
       output_messages: rawMessages(record.ids),
       session: exchange.session,
