@@ -7,12 +7,13 @@ import { bodyOf, CONVERSATIONS, PARALLEL_CALLS, RESPONSES_TOOLS, TOOL_LOOP_ITEMS
 import { pythonModule, templateFile } from './python.js';
 import { serve } from './server.js';
 
+const OUR_TEMPLATE = new URL('../../gateway/resources/text/tools.jinja', import.meta.url);
 const tokenizer = pythonModule(t, 'reference_tokenizer');
 
-for (const template of ['qwen2_5', 'qwen3', 'llama3_1']) {
+for (const template of ['qwen2_5', 'qwen3', 'llama3_1', 'tools']) {
   t.test(template, async (t) => {
     const model = tinyCheckpoint({
-      chatTemplate: readFileSync(templateFile(template), 'utf8'),
+      chatTemplate: readFileSync(template === 'tools' ? OUR_TEMPLATE : templateFile(template), 'utf8'),
       tokenizer: { addBos: template === 'llama3_1' },
       config: { max_position_embeddings: 4096 },
     });
