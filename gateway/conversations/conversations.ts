@@ -80,6 +80,16 @@ export class Conversations {
     );
   }
 
+  /** The prompt that an answer would be given. It stores nothing. */
+  async promptIds(
+    model: Model,
+    conversation: Conversation,
+    { session, addSpecialTokens }: { session: string | undefined; addSpecialTokens: boolean | undefined },
+  ): Promise<number[]> {
+    if (session === undefined) return model.encodeConversation(conversation, addSpecialTokens);
+    return (await openTurn(this.store, model, { key: sessionKey(session), conversation, addSpecialTokens })).promptIds;
+  }
+
   /** A chain of responses is a session without a name. Its first turn is recorded only if it is to be stored. */
   private async open(key: string, model: Model, request: ExchangeRequest): Promise<OpenTurn | undefined> {
     const { conversation, fields, session, response } = request;

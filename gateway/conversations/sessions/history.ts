@@ -1,29 +1,34 @@
 // Tells which stored turn a request's messages go on from.
 import { createHash } from 'node:crypto';
+import { isDeepStrictEqual } from 'node:util';
 import { isObject, JsonDocument } from '../../ground/json/document.js';
-import type { Conversation, Message } from '../../resources/text/conversation.js';
+import type { Conversation, Message, Tool } from '../../resources/text/conversation.js';
 import type { TurnHead } from './session-format.js';
 
 export function digest(value: unknown): string {
   return createHash('sha256').update(JSON.stringify(value)).digest('base64url').slice(0, 22);
 }
 
-/** JSON text with its keys sorted and its spacing gone, or other text as it is. */
-function canonical(text: string): string {
+/** JSON text with its keys sorted and its spacing gone, or other text as it is. Fields that equal `defaults` go too. */
+function canonical(text: string, defaults?: Tool['defaults']): string {
   const sorted = (_key: string, value: unknown) => {
     if (typeof value === 'bigint') return { '': String(value) };
     return isObject(value) ? Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1))) : value;
   };
   try {
-    return JSON.stringify(new JsonDocument(text.trim() || '{}', 'It').value, sorted);
+    const { value } = new JsonDocument(text.trim() || '{}', 'It');
+    if (!defaults || !isObject(value)) return JSON.stringify(value, sorted);
+    const chosen = Object.entries(value).filter(([name, given]) => !isDeepStrictEqual(given, defaults.get(name)));
+    return JSON.stringify(Object.fromEntries(chosen), sorted);
   } catch {
     return text;
   }
 }
 
 /** Leaves out what clients drop or rewrite when they send a message back: reasoning, call IDs, an assistant's name. */
-export function extendHash(hash: string, { role, content, name, toolCalls = [] }: Message): string {
-  const calls = toolCalls.map((call) => [call.name, canonical(call.arguments)]);
+export function extendHash(hash: string, { role, content, name, toolCalls = [] }: Message, tools: Tool[]): string {
+  const defaultsOf = (called: string) => tools.find((tool) => tool.name === called)?.defaults;
+  const calls = toolCalls.map((call) => [call.name, canonical(call.arguments, defaultsOf(call.name))]);
   return digest([hash, role, content, (role !== 'assistant' && name) || '', calls]);
 }
 
@@ -33,7 +38,7 @@ export function hashChain(template: string, { messages, tools, variables, reason
   let hash = digest([template, definitions, canonical(variables?.text ?? ''), reasoningEffort ?? '']);
   const chain = [hash];
   for (const message of messages) {
-    hash = extendHash(hash, message);
+    hash = extendHash(hash, message, tools);
     chain.push(hash);
   }
   return chain;

@@ -90,7 +90,7 @@ export async function openTurn(store: Store, model: Model, request: TurnRequest)
       const prompt = digest([parent?.tokens, added]);
       for (const { index, ids, finish } of exchange.records) {
         const message = withAnswer(messages, exchange.messages[index] as Message, ending)[own] as Message;
-        const list = `history:${extendHash(chain[own] as string, message)}`;
+        const list = `history:${extendHash(chain[own] as string, message, tools)}`;
         const callIds = message.toolCalls?.map((call) => call.id) ?? [];
         const head = {
           id: turnId(exchange.id, index),

@@ -49,6 +49,9 @@ export const structuredOutputFields = z
 export type StructuredOutputFields = z.infer<z.ZodObject<typeof structuredOutputFields>> & {
   /** The Responses API's spelling. */
   text?: { format?: { type: string; schema?: unknown } | null };
+  /** Anthropic's, and its older one. */
+  output_config?: { format?: { schema: unknown } | null };
+  output_format?: { schema: unknown };
 };
 
 export const anyObject = '{"type": "object"}';
@@ -81,6 +84,8 @@ export function requestedGrammar(
     response_format: format?.type === 'json_object' ? anyObject : null,
     'text.format.schema': fields.text?.format?.schema,
     'text.format': fields.text?.format?.type === 'json_object' ? anyObject : null,
+    'output_config.format.schema': fields.output_config?.format?.schema,
+    'output_format.schema': fields.output_format?.schema,
     'structured_outputs.json': vllm?.json,
     'structured_outputs.json_object': vllm?.json_object ? anyObject : null,
     guided_json: fields.guided_json,

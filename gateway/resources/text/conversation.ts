@@ -25,6 +25,8 @@ export interface Tool {
   parameters: RawJson | undefined;
   /** What the template is given. */
   definition: RawJson;
+  /** Arguments that a client may add to a call when it sends it back. */
+  defaults?: Map<string, unknown>;
 }
 
 /** Everything that decides the text of a chat prompt. */

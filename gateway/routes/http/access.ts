@@ -33,17 +33,23 @@ export function guardRoutes(server: HttpServer, options: AccessOptions & { host:
       throw new ApiError('forbidden', 'A web page may not call a control route that has no key.', null, 'cross_site');
     }
 
-    const sent = digest(/^Bearer +(.*)$/i.exec(request.headers.authorization ?? '')?.[1] ?? '');
-    const isAmong = (keys: Buffer[]) => keys.filter((key) => timingSafeEqual(key, sent)).length > 0;
+    const sent = sentKeys(request.headers).map(digest);
+    const isAmong = (keys: Buffer[]) =>
+      keys.flatMap((key) => sent.filter((each) => timingSafeEqual(key, each))).length > 0;
     if (isAmong(adminKeys)) return;
     if (isAmong(apiKeys)) {
       if (!needsAdminKey) return;
       throw new ApiError('forbidden', 'This route needs the admin key, not an API key.', null, 'admin_key_required');
     }
     reply.header('www-authenticate', 'Bearer');
-    const message = `Send ${needsAdminKey ? 'the admin key' : 'a valid API key'} as "Authorization: Bearer KEY".`;
+    const message = `Send ${needsAdminKey ? 'the admin key' : 'a valid API key'} as "Authorization: Bearer KEY" or "x-api-key: KEY".`;
     throw new ApiError('unauthorized', message, null, 'invalid_api_key');
   });
+}
+
+/** Anthropic's clients send `x-api-key`, and some send both headers, with a placeholder in one. */
+function sentKeys(headers: IncomingHttpHeaders): string[] {
+  return [/^Bearer +(.*)$/i.exec(headers.authorization ?? '')?.[1] ?? '', String(headers['x-api-key'] ?? '')];
 }
 
 /** Digests have one length, so comparing them takes the same time whatever was sent. */

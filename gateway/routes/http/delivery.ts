@@ -18,6 +18,8 @@ export interface View {
   close?(): string;
   /** Replaces the usual error event. */
   fail?(error: ApiError): string;
+  /** Replaces the `[DONE]` that ends a stream. */
+  lastFrame?: string;
 }
 
 /** What a reply shows. Its end is held back until all is `stored`. */
@@ -41,13 +43,14 @@ export async function deliver(reply: FastifyReply, source: Source, view: View, s
 function streamView(reply: FastifyReply, { generation, stored }: Source, view: View, stallMs: number): void {
   const stream = new EventStream(reply, stallMs);
   const cursor = new Cursor(generation.records);
+  const { lastFrame = doneFrame } = view;
   let closed = false;
 
   const fail = (cause: unknown) => {
     const error = toApiError(cause, reply.log);
     closed = true;
     generation.fail(error);
-    stream.end((view.fail?.(error) ?? frame(error.body)) + doneFrame);
+    stream.end((view.fail?.(error) ?? frame(error.body)) + lastFrame);
   };
   const flush = () => {
     if (closed || stream.blocked) return;
@@ -60,7 +63,7 @@ function streamView(reply: FastifyReply, { generation, stored }: Source, view: V
       if (!cursor.done) return;
       closed = true;
       Promise.resolve(stored)
-        .then(() => stream.end((view.close?.() ?? '') + doneFrame))
+        .then(() => stream.end((view.close?.() ?? '') + lastFrame))
         .catch(fail);
     } catch (error) {
       fail(error);

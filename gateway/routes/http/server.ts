@@ -17,6 +17,8 @@ declare module 'fastify' {
   interface FastifyContextConfig {
     /** Which key a route needs: none, an API key (the default), or the admin key. */
     access?: 'open' | 'api' | 'admin';
+    /** Replaces OpenAI's error shape. */
+    errorBody?(error: ApiError, requestId: string): object;
   }
   interface FastifyRequest {
     /** The body as the client wrote it. */
@@ -94,7 +96,8 @@ function sendError(reply: FastifyReply, cause: unknown): void {
   if (error.kind === 'overloaded' || error.kind === 'unavailable') reply.header('retry-after', '1');
   // Fastify writes its own `code` onto an error that a validator returns.
   const code = error.code === 'FST_ERR_VALIDATION' ? null : error.code;
-  reply.code(error.status).send({ error: { ...error.body.error, code } });
+  const ownShape = reply.request.routeOptions.config?.errorBody?.(error, reply.request.id);
+  reply.code(error.status).send(ownShape ?? { error: { ...error.body.error, code } });
 }
 
 function decodeBody(body: unknown): string {
