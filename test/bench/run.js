@@ -2,6 +2,7 @@
 import { writeFileSync } from 'node:fs';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { integer } from '#cli/flags.js';
+import { adapterCost } from './adapters.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
@@ -66,6 +67,7 @@ mode('update', 'how long a weight update takes, beside a cold start', weightUpda
   '--baseline <main.js>',
   "another build's dist/cli/main.js, to take turns with this one",
 );
+mode('adapters', 'what an adapter of rank 16 costs in rollouts, and to replace', adapterCost);
 mode('grammars', 'what compiling a grammar and computing its masks cost', grammarCost);
 
 await program.parseAsync();

@@ -1,9 +1,12 @@
 // Workers for remote engines behind a gateway, as real processes in front of mock engines.
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
 import t from 'tap';
 import { COMPLETIONS, foldChunks, httpClient } from '../support/http-client.js';
 import { mockEngine } from '../support/mock-engine.js';
-import { startGateway, startWorker, until } from '../support/processes.js';
-import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { startGateway, startServe, startWorker, until } from '../support/processes.js';
+import { tinyAdapter } from '../support/tiny-adapter.js';
+import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 
 const folder = tinyCheckpoint();
 const request = { prompt: [10, 11, 12], max_tokens: 4, return_token_ids: true };
@@ -113,3 +116,61 @@ t.test('two engines', async (t) => {
     t.same([staying.engine.requests.length - before, await exit], [1, 0]);
   });
 });
+
+for (const [format, field, prefix] of [
+  ['vllm', 'model', '/v1'],
+  ['sglang', 'lora_path', ''],
+]) {
+  t.test(`${format}: each version of an adapter has a name of its own in the engine`, async (t) => {
+    const [engine, root] = [await mockEngine(t, format, folder), temporaryFolder()];
+    const server = await startServe([
+      '--model',
+      folder,
+      '--engine',
+      format,
+      '--engine-url',
+      engine.url,
+      '--enable-lora',
+      '--weights-root',
+      root,
+    ]);
+    t.teardown(() => server.stop());
+    const client = httpClient(server.url);
+    const load = (seed) =>
+      client.ok('/load_lora_adapter', {
+        lora_name: 'a',
+        lora_path: tinyAdapter(folder, { seed, folder: root }).folder,
+      });
+    await load(1);
+    engine.holdAt = 2;
+    const reply = await client.send(COMPLETIONS, { ...request, model: 'a', stream: true });
+    const chunks = reply.body.pipeThrough(new TextDecoderStream())[Symbol.asyncIterator]();
+    let text = '';
+    while (!text.includes('14]')) text += (await chunks.next()).value;
+    await load(2);
+    engine.holdAt = Infinity;
+    for await (const chunk of chunks) text += chunk;
+    const { sglext } = JSON.parse(/^data: (.*sglext.*)$/m.exec(text)[1]);
+    t.same(sglext.completion_token_ids, [whole]);
+    t.match(sglext.weight_versions, [
+      [
+        { version: '1', end: 2, adapter: 'a' },
+        { version: '2', end: 4 },
+      ],
+    ]);
+
+    await until(() => engine.adapterCalls.length === 3);
+    const [first, second] = engine.requests.map((body) => body[field]);
+    t.not(first, second);
+    const calls = [
+      ['load', first],
+      ['load', second],
+      ['unload', first],
+    ];
+    t.match(
+      engine.adapterCalls,
+      calls.map(([verb, lora_name]) => ({ path: `${prefix}/${verb}_lora_adapter`, lora_name })),
+    );
+    t.ok(existsSync(join(engine.adapterCalls[1].lora_path, 'adapter_config.json')));
+  });
+}

@@ -157,3 +157,55 @@ t.test('a processed logprob is of the distribution that was drawn from', async (
   close((await top({ temperature: 0.5, top_k: 2, logprobs_mode: 'raw' }))[0], first);
   close((await top({ temperature: 0, top_k: 2 }))[0], first);
 });
+
+t.test('given tokens are scored at each position, as the whole distribution has them', async (t) => {
+  const gateway = await startGateway(['--worker', worker.address, '--generation-config', 'none', '--max-logprobs', -1]);
+  t.teardown(() => gateway.stop());
+  const given = [cat, 7, EOS];
+  const settings = { seed: 3, max_tokens: 5, ignore_eos: true, temperature: 0.7, return_tokens_as_token_ids: true };
+  const { choices } = await httpClient(gateway.url).ok(COMPLETIONS, {
+    prompt,
+    ...settings,
+    echo: true,
+    logprobs: 1024,
+  });
+  const all = choices[0].logprobs.top_logprobs.map((top) => top && given.map((id) => top[`token_id:${id}`]));
+  const output = all.slice(prompt.length);
+
+  const { meta_info } = await neutral.ok('/generate', {
+    input_ids: prompt,
+    sampling_params: settings,
+    return_logprob: true,
+    logprob_start_len: 0,
+    token_ids_logprob: given,
+  });
+  const tuples = all.map((values) => values?.map((value, at) => [value, given[at], null]) ?? null);
+  t.same([...meta_info.input_token_ids_logprobs, ...meta_info.output_token_ids_logprobs], tuples);
+
+  const listed = (content) => content.map(({ top_logprobs }) => top_logprobs.map(({ logprob }) => logprob));
+  const asked = { ...settings, logprob_token_ids: given };
+  const chat = await neutral.ok(CHAT, { messages, ...asked, logprobs: true, top_logprobs: 2 });
+  t.same(listed(chat.choices[0].logprobs.content), output);
+  const tokenLevel = await neutral.ok('/inference/v1/generate', { token_ids: prompt, sampling_params: asked });
+  t.same(listed(tokenLevel.choices[0].logprobs.content), output);
+  const banned = await neutral.ok(COMPLETIONS, { prompt, ...asked, logprobs: 0, allowed_token_ids: [cat] });
+  t.same(banned.choices[0].logprobs.top_logprobs[0], {
+    [`token_id:${cat}`]: 0,
+    'token_id:7': -9999,
+    'token_id:2': -9999,
+  });
+
+  t.equal(
+    Object.keys((await neutral.ok(COMPLETIONS, { prompt, logprobs: 128 })).choices[0].logprobs.top_logprobs[0])
+      .length >> 1,
+    64,
+  );
+  t.match(await neutral.call(COMPLETIONS, { prompt, prompt_logprobs: 129 }), {
+    status: 400,
+    text: /128 \(--max-logprobs/,
+  });
+  t.match(await neutral.call(COMPLETIONS, { prompt, logprob_token_ids: [1e6] }), {
+    status: 400,
+    text: /not a token ID/,
+  });
+});

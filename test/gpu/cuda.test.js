@@ -1,6 +1,8 @@
 // Placement, memory and traffic on the real CUDA provider. No kernel runs, so nothing here says that a result is right.
 import assert from 'node:assert/strict';
 import t from 'tap';
+import { generatedAdapter } from '#worker/doctor/generated-model.js';
+import { packAdapter } from '#worker/model/adapter-packing.js';
 import { loadWeights } from '#worker/model/loader.js';
 import { OutOfMemory } from '#worker/onnx/device.js';
 import { copyBytes } from '#worker/onnx/host-memory.js';
@@ -193,4 +195,23 @@ t.test('too little memory at start-up is named', async (t) => {
 t.test('a worker whose device computes nothing does not serve', async (t) => {
   const flags = ['--model', tinyCheckpoint(), '--device', 'cuda', '--ort-library', process.env.CUDA_ORT_LIBRARY];
   await t.rejects(startWorker(flags), /exited with 1 .*cuda:0 does not agree with the CPU on: prefill/s);
+});
+
+t.test('adapters keep all nodes on the GPU and a step at one graph, and a load writes only its slot', async (t) => {
+  const limits = { count: 4, rank: 16 };
+  const { model, spec } = await opened(t, folder, { adapters: limits, stored: 'bfloat16', kvMemory: 2 ** 28 });
+  const adapter = packAdapter(
+    { config: spec.config, layout: model.layout, limits },
+    generatedAdapter(spec.config, 1, 4),
+  );
+  decode(model, 4);
+  const { allocated } = counts();
+  const bytes = Object.values(adapter.tensors).reduce((sum, { shape: [rows, width] }) => sum + 2 * rows * width, 0);
+  t.equal(cost(() => model.adapters.set([adapter])).bytesToDevice, bytes);
+  const span = { slot: 1, blocks: [0, 1], start: 299, tokens: [7], row: row() };
+  t.match(
+    cost(() => model.run([], Array(4).fill(span))),
+    { graphLaunches: 1 },
+  );
+  t.equal(counts().allocated, allocated);
 });

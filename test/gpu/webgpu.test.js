@@ -1,9 +1,10 @@
 // The GPU path's results, on WebGPU's software adapter. The expected ones are the CPU's, which match transformers'.
 import { join } from 'node:path';
 import t from 'tap';
-import { largestGap, localEngine, tokens } from '../support/engine-client.js';
+import { largestGap, localEngine, orders, tokens } from '../support/engine-client.js';
 import { httpClient } from '../support/http-client.js';
 import { startServe, until } from '../support/processes.js';
+import { tinyAdapter } from '../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 
 const root = temporaryFolder();
@@ -60,3 +61,43 @@ for (const [architecture, dtype, config] of [
     await assertClose(await running, judges[1], 'an update and a wake');
   });
 }
+
+t.test(
+  'adapters in one batch are within 0.05 of their merged checkpoints, through a replacement and a wake',
+  async (t) => {
+    const checkpoint = { architecture: 'qwen2' };
+    const model = tinyCheckpoint(checkpoint);
+    const adapters = [8, 3, 5].map((rank) =>
+      tinyAdapter(model, { seed: rank, rank, modules: rank === 3 ? /(k|up)_proj$/ : undefined }),
+    );
+    const subject = await localEngine(model, {
+      device: 'webgpu',
+      kvMemory: 2 ** 20,
+      adapterLimits: { count: 2, rank: 8 },
+    });
+    const judges = await Promise.all(
+      [model, ...adapters.map(({ merged }) => merged(checkpoint))].map((each) => localEngine(each)),
+    );
+    t.teardown(() => Promise.all([subject, ...judges].map(({ target }) => target.close())));
+    for (const [other, states] of [
+      [1, [false]],
+      [2, [true, false]],
+    ]) {
+      const list = [0, other].map((index, at) => ({ name: 'ab'[at], digest: `${index}`, version: '1' }));
+      for (const { digest } of list) await subject.target.stageAdapter(digest, adapters[digest].folder);
+      for (const asleep of states) await subject.target.apply(orders({ adapters: list, asleep }));
+      const promptIds = tokens(1, 30);
+      const records = await Promise.all(
+        ['', 'a', 'b'].map((adapter) => subject.generate({ promptIds, adapter, maxTokens: 8 })),
+      );
+      for (const [at, { tokenIds, logprobs }] of records.entries()) {
+        const { scores } = await judges[[0, 1, other + 1][at]].generate({
+          promptIds: [...promptIds, ...tokenIds],
+          maxTokens: 0,
+          scoreFrom: 30,
+        });
+        t.ok(largestGap(logprobs, scores) < 0.05, `${largestGap(logprobs, scores)}`);
+      }
+    }
+  },
+);

@@ -56,7 +56,7 @@ function sglangFormat(select) {
  * third argument.
  */
 export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) {
-  const engine = { requests: [], aborts: [], open: 0, group: 1, holdAt: Infinity };
+  const engine = { requests: [], aborts: [], adapterCalls: [], open: 0, group: 1, holdAt: Infinity };
 
   async function stream(body, response) {
     const { max_tokens, max_new_tokens = max_tokens, stop_token_ids, ignore_eos } = body.sampling_params;
@@ -89,6 +89,10 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) 
   };
   const server = await loopbackServer(t, async (request, response) => {
     const body = request.method === 'POST' ? await json(request) : {};
+    if (request.url.endsWith('load_lora_adapter')) {
+      engine.adapterCalls.push({ path: request.url, ...body });
+      return response.end('Success');
+    }
     if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
     engine.requests.push({ path: request.url, headers: request.headers, ...body });
     engine.open++;

@@ -34,6 +34,7 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
         dialect: 'messages',
         id: secretIdOf(request),
         requestId: requestIdOf(request, body),
+        model: name,
         conversation: toConversation(body, document),
         session: sessionOf(request, fields),
         fields,
