@@ -28,6 +28,7 @@ import { addModelRoutes } from './routes/information/model-routes.js';
 import { addStatusRoutes } from './routes/information/status-routes.js';
 import { addPageRoutes } from './routes/page/routes.js';
 import { addSessionRoutes } from './routes/sessions/routes.js';
+import { addTrainerRoutes } from './routes/sessions/trainer-routes.js';
 
 export interface Gateway {
   port: number;
@@ -52,7 +53,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const context: DialectContext = {
     model: () => models.get(),
     pipeline,
-    conversations: new Conversations(pipeline, store, options),
+    conversations: new Conversations(pipeline, store, threads, options),
     spellings: options.tokenIdFields,
     stallMs: options.readTimeout * 1000,
     incrementalGenerate: options.incrementalStreamingOutput,
@@ -65,7 +66,9 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   guardRoutes(server, options);
   for (const addDialect of Object.values(dialects)) addDialect(server, context);
   addModelRoutes(server, context);
-  addSessionRoutes(server, new Sessions(store, threads));
+  const sessions = new Sessions(store, threads, (ids) => fleet.abort(ids));
+  addSessionRoutes(server, sessions);
+  addTrainerRoutes(server, sessions, context.model, context.stallMs);
   addControlRoutes(server, { fleet, model: context.model });
   addFleetRoutes(server, { fleet, pool, model: context.model });
   addStatusRoutes(

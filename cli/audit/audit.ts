@@ -28,6 +28,8 @@ export interface AuditReport {
   version: 1;
   /** No turn is a mismatch or was refused. */
   passed: boolean;
+  /** The store has evicted some of the session, which fails it. */
+  lost?: true;
   tolerance: number;
   served_weight_version: string;
   turns: TurnAudit[];

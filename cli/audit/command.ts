@@ -7,7 +7,7 @@ import { readText } from '../text-file.js';
 import { type AuditSettings, audit } from './audit.js';
 import { GatewayClient, GatewayError } from './gateway-client.js';
 import { reportText } from './report-text.js';
-import { recordedTurns } from './trajectories.js';
+import { isLost, recordedTurns } from './trajectories.js';
 
 interface AuditOptions extends AuditSettings {
   url: string;
@@ -34,7 +34,9 @@ export const auditCommand = new Command('audit')
     try {
       // The variable may hold a gateway's whole list of keys.
       const gateway = new GatewayClient(options.url, options.apiKey?.split(',')[0]?.trim());
-      const report = await audit(recordedTurns(await readExport(source, gateway)), gateway, options);
+      const exported = await readExport(source, gateway);
+      const report = await audit(recordedTurns(exported), gateway, options);
+      if (isLost(exported)) Object.assign(report, { passed: false, lost: true });
       console.log(options.json ? JSON.stringify(report, null, 2) : reportText(report));
       process.exitCode = report.passed ? 0 : 1;
     } catch (error) {

@@ -6,7 +6,12 @@ export function reportText(report: AuditReport): string {
   const width = (column: number) => rows.reduce((most, cells) => Math.max(most, cells[column]?.length ?? 0), 0);
   const widths = rows[0]?.map((_, column) => width(column)) ?? [];
   const table = rows.map((cells) => cells.map((cell, column) => cell.padEnd(widths[column] ?? 0)).join('  '));
-  return [table, report.turns.flatMap(remarks), [verdict(report)]]
+  return [
+    table,
+    report.turns.flatMap(remarks),
+    report.lost ? ['The store has evicted some of this session.'] : [],
+    [verdict(report)],
+  ]
     .filter((lines) => lines.length > 0)
     .map((lines) => lines.map((line) => printable(line.trimEnd())).join('\n'))
     .join('\n\n');

@@ -29,7 +29,10 @@ const trajectory = z
     'a turn lies outside token_ids',
   );
 
-const sessionExport = z.object({ trajectories: z.array(trajectory) });
+const sessionExport = z.object({ trajectories: z.array(trajectory), lost: z.boolean().optional() });
+
+/** Whether the store has evicted some of the session. */
+export const isLost = (exported: unknown) => sessionExport.safeParse(exported).data?.lost ?? false;
 
 /** One sampled turn of an export. */
 export interface RecordedTurn {

@@ -4,17 +4,21 @@ import type { Caller } from '../generation/caller.js';
 import { whenAborted } from '../generation/caller.js';
 import type { Model } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
-import type { SamplingFields } from '../generation/settings/fields.js';
+import { requestedBudget, type SamplingFields } from '../generation/settings/fields.js';
 import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
 import type { Store } from '../resources/store/store.js';
 import { type Conversation, type Message, withAnswer } from '../resources/text/conversation.js';
+import type { TextThreads } from '../resources/text/threads.js';
 import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
 import { markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
+import { RunningRequest } from './sessions/running-request.js';
 import { sessionKey } from './sessions/session-format.js';
+import { pinnedSampling, type SessionSettings } from './sessions/session-state.js';
+import { TokenPaths } from './sessions/token-paths.js';
 import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
 
 /** A request with messages, once its dialect has been translated. */
@@ -45,21 +49,56 @@ export interface ResponseRequest {
   format(exchange: Exchange, stored: boolean): RawJson;
 }
 
+const hungUp = new ApiError('invalid', 'The client hung up before the turn was over', null, 'cancelled');
+
+/** The request with what its session's trainer has pinned, under whichever name the agent sent the same. */
+function withPins(request: ExchangeRequest, settings: SessionSettings): ExchangeRequest {
+  const pins = pinnedSampling(settings);
+  const fields = {
+    ...request.fields,
+    ...pins,
+    max_output_tokens: requestedBudget(pins) ?? requestedBudget(request.fields),
+  };
+  if (settings.model === undefined) return { ...request, fields };
+  return { ...request, model: settings.model, fields: { ...fields, lora_path: undefined } };
+}
+
 export class Conversations {
   readonly responses: StoredResponses;
+  private readonly paths: TokenPaths;
 
   constructor(
     private readonly pipeline: Pipeline,
     private readonly store: Store,
+    threads: TextThreads,
     private readonly parsers: ParserChoice,
   ) {
+    this.paths = new TokenPaths(store, threads);
     this.responses = new StoredResponses(store);
   }
 
   async answer(caller: Caller, model: Model, request: ExchangeRequest): Promise<Exchange> {
+    if (!request.session) return this.start(caller, model, request);
+    const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
+    try {
+      return await this.start(caller, model, withPins(request, await running.begin()), running);
+    } catch (error) {
+      await running.end(error);
+      throw error;
+    }
+  }
+
+  private async start(
+    caller: Caller,
+    model: Model,
+    request: ExchangeRequest,
+    running?: RunningRequest,
+  ): Promise<Exchange> {
     const { conversation, fields, session, response } = request;
+    const name = model.resolveName(request.model);
     const key = session ? sessionKey(session.id) : (response?.previous?.key ?? newChainKey());
     const turn = await this.open(key, model, request);
+    if (running) running.parent = turn?.placement.parent ?? null;
     const promptIds = fields.input_ids
       ? await model.encodePrompt(fields.input_ids, 'input_ids')
       : (turn?.promptIds ?? (await model.encodeConversation(conversation, fields.add_special_tokens)));
@@ -67,7 +106,8 @@ export class Conversations {
     const replay = turn?.replay;
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
       requestId: request.requestId,
-      name: request.model,
+      name,
+      exchangeId: session && request.id,
       defaults: model.defaults,
       n: request.n,
       logprobs: request.logprobs ?? (turn && 0),
@@ -75,9 +115,15 @@ export class Conversations {
       markers,
     });
     const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
-    return new Exchange(replay?.id ?? request.id, generation, turn?.placement, parser, (exchange) =>
-      this.keep(key, request, turn, exchange),
-    );
+    return new Exchange(replay?.id ?? request.id, name, generation, turn?.placement, parser, async (exchange) => {
+      if (generation.state !== 'finished') return running?.end(generation.error ?? hungUp);
+      await this.keep(key, request, turn, exchange).catch(async (error) => {
+        await running?.end(error);
+        throw error;
+      });
+      if (replay) await running?.end();
+      running?.stop();
+    });
   }
 
   /** The prompt that an answer would be given. It stores nothing. */
@@ -87,7 +133,8 @@ export class Conversations {
     { session, addSpecialTokens }: { session: string | undefined; addSpecialTokens: boolean | undefined },
   ): Promise<number[]> {
     if (session === undefined) return model.encodeConversation(conversation, addSpecialTokens);
-    return (await openTurn(this.store, model, { key: sessionKey(session), conversation, addSpecialTokens })).promptIds;
+    return (await openTurn(this.store, this.paths, model, { key: sessionKey(session), conversation, addSpecialTokens }))
+      .promptIds;
   }
 
   /** A chain of responses is a session without a name. Its first turn is recorded only if it is to be stored. */
@@ -97,7 +144,7 @@ export class Conversations {
     if (empty && response?.store) await this.responses.probe();
     if (empty && (!response || response.store === false)) return undefined;
     if (fields.truncate_prompt_tokens !== undefined) return undefined;
-    return openTurn(this.store, model, {
+    return openTurn(this.store, this.paths, model, {
       key,
       empty,
       conversation,

@@ -9,7 +9,7 @@ import { type Placement, turnId } from './sessions/session-format.js';
 export class Exchange {
   readonly createdAt = Math.floor(Date.now() / 1000);
   /**
-   * Settles once the generation has ended and, if it finished, has been stored. The client must not see a finish before
+   * Settles once the generation has ended, and its turns or its failure have been stored. The client must not see a finish before
    * this, as its next turn may go to any gateway.
    */
   readonly stored: Promise<void>;
@@ -20,12 +20,14 @@ export class Exchange {
   /** `id` cannot be guessed. A replayed exchange has its first ID again, and so the same tool-call IDs. */
   constructor(
     readonly id: string,
+    /** The model's name, for the reply. */
+    readonly model: string,
     readonly generation: Generation,
     private readonly placement: Placement | undefined,
     private readonly parser: ParserOptions,
     store: (exchange: Exchange) => Promise<void>,
   ) {
-    this.stored = generation.over.then(() => (generation.state === 'finished' ? store(this) : undefined));
+    this.stored = generation.over.then(() => store(this));
     // A client that has hung up is not there to hear of a failure.
     this.stored.catch(() => {});
   }

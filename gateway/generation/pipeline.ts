@@ -16,11 +16,11 @@ import { fitContext, reshapes, resolveSettings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
-  extends Partial<Pick<Prompt, 'n' | 'firstChoice' | 'logprobs' | 'scoring' | 'grammar' | 'markers' | 'given'>> {
+  extends Partial<
+    Pick<Prompt, 'n' | 'firstChoice' | 'logprobs' | 'scoring' | 'grammar' | 'markers' | 'given' | 'exchangeId'>
+  > {
   /** The request's `model`, which may name an adapter. */
   name: string | undefined;
-  /** Asks for raw logprobs as well as those of `logprobs_mode`. */
-  alsoRaw?: boolean;
   requestId: string;
   defaults: ModelDefaults;
 }
@@ -56,7 +56,8 @@ export function resolvePrompts(
       logprobs,
       given,
       listsGiven: listed,
-      alsoRaw: Boolean(options.alsoRaw) && reshapes({ ...settings, ...lengths }, grammar),
+      exchangeId: options.exchangeId,
+      reshaped: reshapes({ ...settings, ...lengths }, grammar),
       scoring: options.scoring ?? scored,
       grammar,
       markers,

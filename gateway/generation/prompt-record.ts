@@ -16,8 +16,10 @@ export interface Prompt {
   /** Tokens whose logprobs come with every logprob and score, and whether they are listed as its alternatives. */
   given: number[];
   listsGiven: boolean;
-  /** Raw logprobs are wanted too, and differ from the others. */
-  alsoRaw: boolean;
+  /** Its logprobs differ from the model's own. */
+  reshaped: boolean;
+  /** The ID of its exchange in a session, which wants raw logprobs too, and can abort it. */
+  exchangeId: string | undefined;
   /** Scores are wanted from this position on, each with this many alternatives. */
   scoring: { from: number; top: number } | undefined;
   grammar: Grammar | undefined;

@@ -10,6 +10,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
   const { settings } = prompt;
   return {
     requestId: prompt.requestId,
+    abortId: prompt.exchangeId,
     promptIds: prompt.ids,
     priority: prompt.priority,
     cacheSalt: prompt.cacheSalt,
@@ -38,7 +39,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       logprobsMode:
         settings.logprobs_mode === 'raw' ? v1.LogprobsMode.LOGPROBS_MODE_RAW : v1.LogprobsMode.LOGPROBS_MODE_PROCESSED,
       givenTokenIds: prompt.given,
-      rawLogprobs: prompt.alsoRaw || undefined,
+      rawLogprobs: prompt.exchangeId ? prompt.reshaped : undefined,
       promptLogprobs: prompt.scoring?.top,
     },
   };

@@ -32,8 +32,8 @@ export const finishReasons = {
 export class TokenRecord {
   readonly ids: number[] = [];
   readonly logprobs: number[] = [];
-  /** With `alsoRaw`. Shorter than the others if a worker did not send them. */
-  readonly rawLogprobs: number[] = [];
+  /** Shorter than the others if a worker did not send them. */
+  private readonly rawLogprobs: number[] = [];
   readonly alternatives: Alternatives[] = [];
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
@@ -66,6 +66,12 @@ export class TokenRecord {
   /** Tokens are decoded when the text is asked for, which without streaming is once. */
   get text(): OutputText {
     return this.output.catchUp(this.ids);
+  }
+
+  /** The model's own logprobs, if they are known. */
+  get raw(): number[] | undefined {
+    if (!this.prompt.reshaped) return this.logprobs;
+    return this.rawLogprobs.length === this.ids.length ? this.rawLogprobs : undefined;
   }
 
   /** The version that sampled the last token. */

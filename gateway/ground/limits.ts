@@ -16,4 +16,6 @@ export const limits = {
   stopCharacters: 1024,
   tools: 512,
   nameCharacters: 256,
+  metadataCharacters: 65_536,
+  listedSessions: 1000,
 } as const;

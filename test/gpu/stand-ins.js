@@ -49,7 +49,7 @@ process.once('exit', () => runtime.close());
 /** `options` are the worker's. `engine()` gives a client of a new engine on this model. */
 export async function cudaModel(folder, { device: choice = 'cuda:1', stored = 'bfloat16', ...options } = {}) {
   const { device } = openDevice(runtime, choice);
-  const spec = { config: readModelConfig(folder), ...chooseOperators(device, stored, {}) };
+  const spec = { adapters: options.adapters, config: readModelConfig(folder), ...chooseOperators(device, stored, {}) };
   const { model, sizes } = await startModel(runtime, device, spec, { folder, ...options });
   const engine = (limits) =>
     inProcessEngine({ ...sizes, cache: new BlockCache(sizes.blocks, 256), runner: model, ...limits });

@@ -54,6 +54,10 @@ for (const release of readdirSync(fixtures)) {
 
     await t.test('the session and the response read as they did', async (t) => {
       for (const [path, reply] of Object.entries(replies)) t.hasStrict(await client.ok(path), reply, path);
+      t.match(await client.ok('/sessions?prefix=o'), {
+        sessions: [{ id: 'old', turns: replies['/sessions/old'].turns.length, lost: false }],
+      });
+      t.notOk('raw_logprobs' in (await client.ok('/sessions/old/trajectories')).trajectories[0]);
       const retried = await client.ok(`/sessions/old${CHAT}`, second, { headers: { 'idempotency-key': 'second' } });
       t.hasStrict(retried, { choices: turn.choices, session: turn.session });
     });

@@ -28,8 +28,8 @@ export class Control {
 
   /** Ends sequences with the tokens so far, and returns how many. */
   abort({ all, requestIds }: Pick<v1.AbortRequest, 'all' | 'requestIds'>): Promise<number> {
-    const named = new Set(requestIds);
-    return this.abortWhere((request) => all || named.has(request.context.requestId));
+    const named = new Set<string | undefined>(requestIds);
+    return this.abortWhere((request) => all || named.has(request.context.requestId) || named.has(request.abortId));
   }
 
   /** Whether a request names an adapter that has been unloaded. */

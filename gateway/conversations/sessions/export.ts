@@ -2,9 +2,13 @@
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
 import { turnId } from './session-format.js';
 import { parseExchange } from './session-record.js';
+import type { SessionState } from './session-state.js';
+import { summaryOf } from './summary.js';
 
 interface StoredSession {
   id: string;
+  state: SessionState;
+  showReward: boolean;
   exchanges: string[];
 }
 
@@ -18,6 +22,7 @@ function turnsOf({ exchanges }: StoredSession) {
       prompt_token_ids: exchange.promptIds,
       token_ids: turn.tokenIds,
       logprobs: turn.logprobs,
+      raw_logprobs: turn.rawLogprobs === 'same' ? turn.logprobs : turn.rawLogprobs,
       weight_versions: turn.versions,
       finish_reason: turn.finish.reason,
       sampling: new RawJson(exchange.sampling),
@@ -34,7 +39,7 @@ function turnsOf({ exchanges }: StoredSession) {
 type Turn = ReturnType<typeof turnsOf>[number];
 
 export function listTurns(session: StoredSession): string {
-  return stringifyJson({ id: session.id, turns: turnsOf(session) });
+  return stringifyJson({ ...summaryOf(session.id, session.state, session.showReward), turns: turnsOf(session) });
 }
 
 /** One trajectory for each leaf. A turn is trained on in the first one that passes through it. */
@@ -52,7 +57,7 @@ export function listTrajectories(session: StoredSession): string {
       for (const turn of path) claimed.add(turn);
       return trajectory;
     });
-  return stringifyJson({ id: session.id, trajectories });
+  return stringifyJson({ ...summaryOf(session.id, session.state, session.showReward), trajectories });
 }
 
 function flatten(path: Turn[], claimed: Set<Turn>) {
@@ -71,6 +76,7 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
       return turn.token_ids.map((_, position) => (claimed.has(turn) || position < forced ? 0 : 1));
     }),
     logprobs: perToken((turn) => turn.logprobs),
+    raw_logprobs: path.every((turn) => turn.raw_logprobs) ? perToken((turn) => turn.raw_logprobs ?? []) : undefined,
     weight_versions: placed.flatMap(({ turn, start }) =>
       turn.weight_versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),
     ),

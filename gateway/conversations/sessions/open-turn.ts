@@ -15,7 +15,8 @@ import {
   type TurnHead,
   turnId,
 } from './session-format.js';
-import { readPath } from './session-record.js';
+import type { Ending } from './session-state.js';
+import type { TokenPaths } from './token-paths.js';
 
 export interface TurnRequest {
   /** The store's key for the session. */
@@ -47,7 +48,7 @@ export interface OpenTurn {
   commit(exchange: FinishedExchange): Promise<void>;
 }
 
-export async function openTurn(store: Store, model: Model, request: TurnRequest): Promise<OpenTurn> {
+export async function openTurn(store: Store, paths: TokenPaths, model: Model, request: TurnRequest): Promise<OpenTurn> {
   const { key, conversation, retry } = request;
   const replay = retry && (await findReplay(store, key, retry));
   if (replay) return { ...replay, commit: async () => {} };
@@ -69,7 +70,7 @@ export async function openTurn(store: Store, model: Model, request: TurnRequest)
   const resumed = lineage?.index === own ? parent : undefined;
   const unmatched = spoken.filter(({ index }) => index > (lineage?.index ?? -1));
 
-  const before = lineage ? await readPath(store, key, lineage.path) : [];
+  const before = lineage ? await paths.read(key, lineage.path) : [];
   let added: number[] = [];
   if (!lineage) added = await model.encodeConversation(conversation, request.addSpecialTokens);
   else if (!resumed) added = await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number);
@@ -105,9 +106,11 @@ export async function openTurn(store: Store, model: Model, request: TurnRequest)
       }
       const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
       items.set(`exchange:${exchange.id}`, JSON.stringify(toStored(exchange, placement, added)));
+      if (retry)
+        items.set('ended', JSON.stringify({ id: exchange.id, turns: exchange.records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
-      const requires = parent && `exchange:${locateTurn(parent.id).exchange}`;
+      const requires = parent ? `exchange:${locateTurn(parent.id).exchange}` : retry && 'running';
       if (await store.append(key, items, { requires, unless })) return;
       const message =
         'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';
@@ -148,6 +151,7 @@ function toStored(
     turns: records.map((record) => ({
       tokenIds: record.ids,
       logprobs: record.logprobs,
+      rawLogprobs: record.raw === record.logprobs ? 'same' : record.raw,
       alternatives: record.alternatives.map(({ tokenIds, logprobs, givenLogprobs }) => ({
         tokenIds,
         logprobs,

@@ -7,10 +7,16 @@
 //   key:KEY          the ID of the exchange whose request had that Idempotency-Key
 //   undelivered:HASH the IDs of the exchanges with that body whose client hung up before it had the reply
 //   claimed:HASH:N   not empty once a retry has taken item N of that list
+//   settings         each SessionSettings that the trainer has sent
+//   running          [ID, time] when a request begins, and from time to time while it runs
+//   ended            an Ending for each request
+//
+// Release 0.1.0 neither writes nor reads the last five.
 
 import type { Alternatives, Score } from '../../generation/prompt-record.js';
 import type { Finish, VersionSpan } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
+import { LISTED } from '../../resources/store/store.js';
 import type { Message } from '../../resources/text/conversation.js';
 
 export const sessionFormat = 1;
@@ -31,6 +37,8 @@ export interface Placement {
 export interface StoredTurn {
   tokenIds: number[];
   logprobs: number[];
+  /** Absent if they are not known. */
+  rawLogprobs?: number[] | 'same';
   alternatives: Alternatives[];
   versions: VersionSpan[];
   finish: Finish;
@@ -69,7 +77,7 @@ export interface TurnHead {
   tokens: string;
 }
 
-export const sessionKey = (id: string) => `session:${id}`;
+export const sessionKey = (id: string) => LISTED + id;
 
 export const turnId = (exchange: string, choice: number) => `turn_${exchange}_${choice}`;
 

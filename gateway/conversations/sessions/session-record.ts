@@ -17,12 +17,9 @@ export async function readExchanges(store: Store, key: string, ids: string[]): P
 const tokensOf = ({ promptIds, turns }: StoredExchange, choice: number) =>
   promptIds.concat((turns[choice] as StoredTurn).tokenIds);
 
-/** The token IDs of a line of turns, from its root. */
-export async function readPath(store: Store, key: string, turnIds: string[]): Promise<number[]> {
-  const places = turnIds.map(locateTurn);
-  const ids = places.map((place) => place.exchange);
-  const exchanges = (await readExchanges(store, key, ids)).map(parseExchange);
-  return places.flatMap(({ choice }, depth) => tokensOf(exchanges[depth] as StoredExchange, choice));
+/** The token IDs that each of these turns adds to its parent's. This may run on a text thread. */
+export function turnTokens(turns: { json: string; choice: number }[]): Uint32Array[] {
+  return turns.map(({ json, choice }) => Uint32Array.from(tokensOf(parseExchange(json), choice)));
 }
 
 /** An exchange and its whole prompt, found by following its parents one read at a time. */

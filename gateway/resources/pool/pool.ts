@@ -104,7 +104,8 @@ export class Pool implements JobRunner {
   abortHeld(matches: (requestId: string) => boolean): number {
     let aborted = 0;
     for (const job of [...this.jobs]) {
-      if (!matches(job.submission.requestId)) continue;
+      const { requestId, abortId } = job.submission;
+      if (!matches(requestId) && !(abortId && matches(abortId))) continue;
       job.aborting = true;
       if (job.connection) continue;
       aborted += job.sequences;

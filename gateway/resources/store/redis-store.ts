@@ -3,8 +3,8 @@ import { Redis, type RedisOptions } from 'ioredis';
 import type { Logger } from 'pino';
 import { ApiError } from '../../ground/errors.js';
 import { itemBytes, keyBytes, recordTooLarge, type StoreLimits } from './limits.js';
-import { APPEND, DELETE, LAYOUT_VERSION, READ, SWAP } from './redis-scripts.js';
-import type { Store } from './store.js';
+import { APPEND, DELETE, KEYS, LAYOUT_VERSION, READ, SHARED_KEYS, SWAP } from './redis-scripts.js';
+import type { AppendOptions, Store } from './store.js';
 
 export interface RedisStoreSettings {
   /** Where Redis is and how to log in. */
@@ -56,11 +56,12 @@ export class RedisStore implements Store {
     this.firstAttempt = Promise.allSettled([once(this.redis, 'ready', { signal: AbortSignal.timeout(timeoutMs) })]);
   }
 
-  async append(key: string, items: Map<string, string>, conditions: { requires?: string; unless?: string } = {}) {
+  async append(key: string, items: Map<string, string>, options: AppendOptions = {}) {
     const { limits } = this.settings;
-    const { requires, unless } = conditions;
+    const { requires, unless, expendable } = options;
     const settings = {
       ...limits,
+      expendable,
       requires: requires === undefined ? undefined : quote(requires),
       unless: unless === undefined ? undefined : quote(unless),
       keyBytes: keyBytes(key),
@@ -75,6 +76,15 @@ export class RedisStore implements Store {
 
   async read(key: string, lists: string[]) {
     return (await this.run(READ, this.recordKeys(key), lists.map(quote))) as string[][];
+  }
+
+  async keys(prefix: string, after: string | undefined, limit: number) {
+    const start = this.redisKey('record:');
+    const args = [after === undefined ? '' : start + quote(after), `${limit}`];
+    for (;;) {
+      const keys = (await this.run(KEYS, this.recordKeys(prefix), args)) as string[] | null;
+      if (keys) return keys.map((key): string => JSON.parse(key.slice(start.length)));
+    }
   }
 
   async delete(key: string) {
@@ -98,7 +108,7 @@ export class RedisStore implements Store {
   }
 
   private recordKeys(key: string): string[] {
-    return [`record:${quote(key)}`, 'deadlines', 'sizes'].map((name) => this.redisKey(name));
+    return [`record:${quote(key)}`, ...SHARED_KEYS].map((name) => this.redisKey(name));
   }
 
   private registerKey(name: string): string {

@@ -13,12 +13,22 @@ export interface AccessOptions {
   openControlRoutes?: boolean;
 }
 
+declare module 'fastify' {
+  interface FastifyRequest {
+    /** Whether it has the admin key, or none is set. */
+    isAdmin(): boolean;
+  }
+}
+
 /** Holds every route to its `config.access`, before its body is read. `host` is the address that the server binds. */
 export function guardRoutes(server: HttpServer, options: AccessOptions & { host: string }): void {
   const apiKeys = digests(options.apiKey ?? []);
   const adminKeys = digests([options.adminKey ?? '']);
   const servesControl = adminKeys.length > 0 || options.openControlRoutes || isLoopback(options.host);
 
+  server.decorateRequest('isAdmin', function () {
+    return adminKeys.length === 0 || hasOneOf(adminKeys, this.headers);
+  });
   server.addHook('onRequest', async (request, reply) => {
     const access = request.routeOptions.config.access ?? 'api';
     if (access === 'open') return;
@@ -33,11 +43,8 @@ export function guardRoutes(server: HttpServer, options: AccessOptions & { host:
       throw new ApiError('forbidden', 'A web page may not call a control route that has no key.', null, 'cross_site');
     }
 
-    const sent = sentKeys(request.headers).map(digest);
-    const isAmong = (keys: Buffer[]) =>
-      keys.flatMap((key) => sent.filter((each) => timingSafeEqual(key, each))).length > 0;
-    if (isAmong(adminKeys)) return;
-    if (isAmong(apiKeys)) {
+    if (hasOneOf(adminKeys, request.headers)) return;
+    if (hasOneOf(apiKeys, request.headers)) {
       if (!needsAdminKey) return;
       throw new ApiError('forbidden', 'This route needs the admin key, not an API key.', null, 'admin_key_required');
     }
@@ -45,6 +52,11 @@ export function guardRoutes(server: HttpServer, options: AccessOptions & { host:
     const message = `Send ${needsAdminKey ? 'the admin key' : 'a valid API key'} as "Authorization: Bearer KEY" or "x-api-key: KEY".`;
     throw new ApiError('unauthorized', message, null, 'invalid_api_key');
   });
+}
+
+function hasOneOf(keys: Buffer[], headers: IncomingHttpHeaders): boolean {
+  const sent = sentKeys(headers).map(digest);
+  return keys.flatMap((key) => sent.filter((each) => timingSafeEqual(key, each))).length > 0;
 }
 
 /** Anthropic's clients send `x-api-key`, and some send both headers, with a placeholder in one. */

@@ -34,7 +34,10 @@ export async function deliver(reply: FastifyReply, source: Source, view: View, s
   const { stream } = generation.caller;
   await (stream ? generation.accepted : generation.over);
   if (generation.state === 'cancelled') return reply.hijack();
-  if (generation.state === 'failed') throw generation.error;
+  if (generation.state === 'failed') {
+    await stored;
+    throw generation.error;
+  }
   if (stream) return streamView(reply, source, view, stallMs);
   await stored;
   return sendJson(reply, view.whole(), stallMs);
@@ -50,7 +53,8 @@ function streamView(reply: FastifyReply, { generation, stored }: Source, view: V
     const error = toApiError(cause, reply.log);
     closed = true;
     generation.fail(error);
-    stream.end((view.fail?.(error) ?? frame(error.body)) + lastFrame);
+    const last = (view.fail?.(error) ?? frame(error.body)) + lastFrame;
+    Promise.allSettled([stored]).then(() => stream.end(last));
   };
   const flush = () => {
     if (closed || stream.blocked) return;

@@ -1,18 +1,30 @@
 import { z } from 'zod';
 import type { Sessions } from '../../conversations/sessions/sessions.js';
 import { nameField } from '../../generation/settings/fields.js';
+import { ApiError } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
 import type { HttpServer } from '../http/server.js';
 
 const params = z.object({ session: nameField });
 
 export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
+  // A request that fails its validation is part of its episode too. One without a key may write nothing.
+  server.addHook('onError', async ({ method, params }, _reply, error) => {
+    const { session } = (params ?? {}) as { session?: string };
+    const keyless = error instanceof ApiError && (error.kind === 'unauthorized' || error.kind === 'forbidden');
+    if (method === 'POST' && session && session.length <= limits.nameCharacters && !keyless)
+      await sessions.refused(session, error);
+  });
+
   const exports = [
     ['/sessions/:session', 'listTurns', "List a session's turns"],
     ['/sessions/:session/trajectories', 'listTrajectories', "Export one trajectory for each leaf of a session's tree"],
   ] as const;
   for (const [url, exporter, summary] of exports) {
-    server.get(url, { schema: { summary, params } }, async ({ params: { session } }, reply) =>
-      reply.type('application/json').send(Buffer.from(await sessions.export(session, exporter))),
+    server.get(url, { schema: { summary, params } }, async (request, reply) =>
+      reply
+        .type('application/json')
+        .send(Buffer.from(await sessions.export(request.params.session, exporter, request.isAdmin()))),
     );
   }
 

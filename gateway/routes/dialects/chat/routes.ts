@@ -13,12 +13,11 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
     server.post(url, { schema }, async (request, reply) => {
       const { body, document } = request;
       const model = await context.model();
-      const name = model.resolveName(body.model);
       const exchange = await context.conversations.answer(callerOf(reply, body), model, {
         dialect: 'chat',
         id: secretIdOf(request),
         requestId: requestIdOf(request, body),
-        model: name,
+        model: body.model,
         conversation: toConversation(body, document),
         session: sessionOf(request, body),
         fields: body,
@@ -26,7 +25,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
         n: body.n ?? 1,
         logprobs: wantedLogprobs(body),
       });
-      const view = new ChatView(exchange, body, { model: name, spellings: context.spellings });
+      const view = new ChatView(exchange, body, { model: exchange.model, spellings: context.spellings });
       return deliver(reply, exchange, view, context.stallMs);
     });
   }

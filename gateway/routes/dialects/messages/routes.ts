@@ -28,13 +28,12 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
     server.post(url, { ...anthropic, schema }, async (request, reply) => {
       const { body, document } = request;
       const model = await context.model();
-      const name = model.resolveName(body.model);
       const fields = toSamplingFields(body);
       const exchange = await context.conversations.answer(callerOf(reply, body), model, {
         dialect: 'messages',
         id: secretIdOf(request),
         requestId: requestIdOf(request, body),
-        model: name,
+        model: body.model,
         conversation: toConversation(body, document),
         session: sessionOf(request, fields),
         fields,
@@ -42,15 +41,17 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
         n: 1,
         logprobs: body.logprobs ? 0 : undefined,
       });
-      return deliver(reply, exchange, new MessageView(exchange, body, name), context.stallMs);
+      return deliver(reply, exchange, new MessageView(exchange, body, exchange.model), context.stallMs);
     });
 
     server.post(`${url}/count_tokens`, { ...anthropic, schema: countSchema }, async (request) => {
       const { body, document } = request;
       const model = await context.model();
-      model.resolveName(body.model);
+      const session = sessionOf(request, {})?.id;
+      // A session may have pinned another.
+      if (!session) model.resolveName(body.model);
       const ids = await context.conversations.promptIds(model, toConversation(body, document), {
-        session: sessionOf(request, {})?.id,
+        session,
         addSpecialTokens: body.add_special_tokens,
       });
       return { input_tokens: ids.length };

@@ -43,7 +43,6 @@ async function createResponse(
   const { body, document } = request;
   const { conversations } = context;
   const model = await context.model();
-  const name = model.resolveName(body.model);
   const session = sessionOf(request, body);
   const history = body.previous_response_id
     ? await conversations.responses.history(body.previous_response_id)
@@ -65,10 +64,10 @@ async function createResponse(
   };
   if (conversation.messages.length === 0) throw invalid('input', 'has no message');
 
-  const options = { model: name, echoed: echoedFields(body, document), callables };
+  const options = { echoed: echoedFields(body, document), callables };
   const exchange = await conversations.answer(callerOf(reply, body), model, {
     dialect: 'responses',
-    model: name,
+    model: body.model,
     id: secretIdOf(request),
     requestId: requestIdOf(request, body),
     conversation,

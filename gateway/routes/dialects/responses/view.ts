@@ -14,7 +14,6 @@ import { type echoedFields, type ResponseRequest, wantedLogprobs } from './reque
 import type { Callable } from './tools.js';
 
 export interface ResponseOptions {
-  model: string;
   echoed: ReturnType<typeof echoedFields>;
   callables: Callable[];
 }
@@ -132,7 +131,7 @@ export class ResponseView implements View {
       status,
       incomplete_details: status === 'incomplete' ? { reason } : null,
       error: null,
-      model: this.options.model,
+      model: this.exchange.model,
       output: this.items.done,
       usage: null,
       store: this.body.store !== false,

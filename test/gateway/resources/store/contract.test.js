@@ -93,8 +93,8 @@ async function contract(t, baseOptions) {
   });
 
   await t.test('the records written longest ago are evicted whole, and registers never', async (t) => {
-    const store = open({ storeTotalMib: 10 * KIB });
-    const write = (key, bytes) => store.append(key, items({ one: 'x'.repeat(bytes), two: '' }));
+    const store = open({ storeTotalMib: 100 * KIB });
+    const write = (key, bytes) => store.append(key, items({ one: 'x'.repeat(10 * bytes), two: '' }));
     const kept = async () => {
       const lists = await Promise.all([...'abcde'].map((key) => store.read(key, ['one', 'two'])));
       return lists.map(([one, two]) => `${one.length}${two.length}`).join(' ');
@@ -111,6 +111,43 @@ async function contract(t, baseOptions) {
     await write('c', 6000);
     t.equal(await kept(), '00 00 22 00 00', 'the record that grows stays');
     t.equal(await store.getRegister('r'), 'kept');
+  });
+
+  await t.test('a prefix lists its keys, whatever characters they have', async (t) => {
+    const store = open();
+    const names = ['', 'a', 'a"', 'a\\', 'a\\"', 'a*', 'a[b]', 'aé', 'a🦊', 'a\uffff', 'a\n', 'ab', 'b'].map(
+      (name) => `session:${name}`,
+    );
+    for (const key of [...names, 'other']) await store.append(key, items({ list: '' }));
+    for (const prefix of names) {
+      const found = [];
+      for (
+        let page = await store.keys(prefix, undefined, 3);
+        page.length > 0;
+        page = await store.keys(prefix, page.at(-1), 3)
+      )
+        found.push(...page);
+      t.same(found.sort(), names.filter((name) => name.startsWith(prefix)).sort());
+    }
+  });
+
+  await t.test('expendable records go first, and an eviction is remembered until a deletion', async (t) => {
+    const store = open({ storeTotalMib: 100 * KIB });
+    const write = (name, options) => store.append(`session:${name}`, items({ list: 'x'.repeat(30_000) }), options);
+    const lost = async () =>
+      (await Promise.all([...'abcde'].map((name) => store.read(`session:${name}`, ['lost']))))
+        .map(([list]) => list.length)
+        .join('');
+    await write('a');
+    await write('b', { expendable: true });
+    await store.append('session:b', items({ list: '' }));
+    for (const name of 'cd') await write(name);
+    t.equal(await lost(), '01000');
+    await write('b');
+    t.equal(await lost(), '11000');
+    t.equal((await store.keys('session:', undefined, 9)).length, 4);
+    t.same([await store.delete('session:a'), await store.delete('session:b'), await lost()], [true, true, '00000']);
+    t.same(await store.keys('session:', undefined, 9), ['session:c', 'session:d']);
   });
 
   await t.test('a record expires after its last append, and then starts anew', async (t) => {

@@ -1,0 +1,100 @@
+// The trainer's side of sessions. An agent that holds an API key must not list other episodes or set its own reward.
+import { Readable } from 'node:stream';
+import { z } from 'zod';
+import type { Sessions } from '../../conversations/sessions/sessions.js';
+import type { Model } from '../../generation/model.js';
+import { nameField, samplingFields } from '../../generation/settings/fields.js';
+import { resolveSettings } from '../../generation/settings/settings.js';
+import { invalid } from '../../ground/errors.js';
+import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
+import { limits } from '../../ground/limits.js';
+import { validate } from '../../ground/validation.js';
+import type { HttpServer } from '../http/server.js';
+
+const config = { access: 'admin' } as const;
+const prefix = nameField.describe('Plain text, never a pattern');
+const object = z.record(z.string(), z.unknown());
+
+/** A mistyped key would leave a group unpinned without a word. The session builds the prompt, and `model` names adapters. */
+const pinned = z.strictObject(samplingFields).omit({ truncate_prompt_tokens: true, lora_path: true });
+
+const patch = z
+  .object({
+    reward: z.union([z.number(), z.boolean()], 'expected a finite number'),
+    group: z.union([nameField, z.int()], 'expected a string or an integer'),
+    metadata: object,
+    sampling: object.describe("Sampling parameters that override the agent's"),
+    model: nameField.describe("Overrides the agent's"),
+    closed: z.boolean(),
+  })
+  .partial();
+
+export function addTrainerRoutes(
+  server: HttpServer,
+  sessions: Sessions,
+  model: () => Promise<Model>,
+  stallMs: number,
+): void {
+  const params = z.object({ session: nameField.min(1) });
+  server.patch(
+    '/sessions/:session',
+    {
+      config,
+      schema: {
+        summary: 'Create a session, or set its reward, group, metadata, sampling, model or end',
+        params,
+        body: patch,
+      },
+    },
+    async ({ params, body, document }) => {
+      const metadata = document.source(['metadata'])?.text;
+      if (metadata && metadata.length > limits.metadataCharacters) {
+        throw invalid('metadata', `exceeds the limit of ${limits.metadataCharacters} characters`);
+      }
+      const fields = body.sampling && validate(pinned, body.sampling);
+      if (fields || body.model) resolveSettings(await model(), fields ?? {}, {}, body.model);
+      const sampling =
+        fields &&
+        stringifyJson({ ...fields, seed: fields.seed === undefined ? undefined : new RawJson(`${fields.seed}`) });
+      const reward = body.reward === undefined ? undefined : Number(body.reward);
+      return sessions.update(params.session, { ...body, reward, metadata, sampling });
+    },
+  );
+
+  const querystring = z.object({
+    prefix: prefix.default(''),
+    after: nameField.optional(),
+    limit: z.coerce.number().int().min(1).max(limits.listedSessions).default(100),
+  });
+  server.get(
+    '/sessions',
+    { config, schema: { summary: 'List sessions by their IDs', querystring } },
+    async ({ query }) => {
+      if (query.after && !query.after.startsWith(query.prefix)) throw invalid('after', 'is no cursor of this prefix');
+      return sessions.list(query.prefix, query.after || undefined, query.limit);
+    },
+  );
+
+  server.get(
+    '/trajectories',
+    {
+      config,
+      schema: { summary: "Stream sessions' exports as JSON Lines", querystring: querystring.pick({ prefix: true }) },
+    },
+    ({ query }, reply) => {
+      reply.raw.setTimeout(stallMs, () => reply.raw.destroy());
+      return reply
+        .type('application/x-ndjson')
+        .send(Readable.from(sessions.exportAll(query.prefix), { objectMode: false }));
+    },
+  );
+
+  server.delete(
+    '/sessions',
+    {
+      config,
+      schema: { summary: 'Delete the sessions under a prefix', querystring: z.object({ prefix: prefix.min(1) }) },
+    },
+    async ({ query }) => ({ deleted: await sessions.deleteAll(query.prefix) }),
+  );
+}
