@@ -120,7 +120,7 @@ export async function runGateway(options: GatewayCommandOptions): Promise<void> 
   if (options.worker.length === 0) throw new Error('Name at least one worker with --worker, or use `tokenwire serve`.');
   const logger = createLogger('gateway', options);
   const { port, pool, modelLoaded } = await listen(options, logger);
-  logger.info({ host: options.host, port }, 'gateway ready');
+  logger.info({ host: options.host, port, page: '/ui' }, 'gateway ready');
   await modelLoaded;
   await once(pool.roster, 'outdated');
   throw new Error('The workers now serve another model. Start the gateway again to follow them.');

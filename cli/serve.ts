@@ -55,5 +55,6 @@ export async function runServe(options: ServeOptions): Promise<void> {
   await supervisor.start(workers, (addresses) => gateway.pool.setWorkers(addresses));
   await gateway.modelLoaded;
   const host = options.host.includes(':') ? `[${options.host}]` : options.host;
-  logger.info({ port: gateway.port, url: `http://${host}:${gateway.port}/v1`, workers: count }, 'gateway ready');
+  const origin = `http://${host}:${gateway.port}`;
+  logger.info({ port: gateway.port, url: `${origin}/v1`, page: `${origin}/ui`, workers: count }, 'gateway ready');
 }

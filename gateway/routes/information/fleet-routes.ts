@@ -149,6 +149,8 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
       weight_version: state.weightVersion,
       pause: pauseName(state),
       asleep: state.asleep,
+      held: pool.heldSequences,
+      adapters: state.adapters.map(({ name, version }) => ({ name, version })),
     };
   });
 

@@ -25,6 +25,10 @@ const POLICY = [
 /** Serves the page at /ui. Its files hold no data and need no key; it sends the user's key with each call it makes. */
 export function addPageRoutes(server: HttpServer): void {
   const options = { config: { access: 'open' }, schema: { hide: true } } as const;
+  // These are the addresses that a user finds in the log and in the README.
+  for (const url of ['/', '/v1']) {
+    server.get(url, options, (request, reply) => reply.redirect(request.url.startsWith('/v1/') ? '../ui' : 'ui'));
+  }
   for (const name of readdirSync(PAGE_FOLDER)) {
     const body = readFileSync(new URL(name, PAGE_FOLDER));
     const headers = {

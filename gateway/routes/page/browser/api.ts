@@ -9,6 +9,9 @@ export interface Worker {
   slots: number;
   running: number;
   queued: number;
+  token_usage: number;
+  max_total_num_tokens: number;
+  num_preemptions: number;
 }
 
 export interface Fleet {
@@ -16,6 +19,9 @@ export interface Fleet {
   /** The mode, while the fleet is paused. */
   pause: string | null;
   asleep: boolean;
+  /** Sequences that wait in the gateway. */
+  held: number;
+  adapters: { name: string; version: string }[];
 }
 
 export interface Turn {
@@ -28,12 +34,33 @@ export interface Turn {
   prompt_token_ids: number[];
   token_ids: number[];
   logprobs: number[];
-  weight_versions: { version: string; start: number; end: number }[];
+  weight_versions: { version: string; start: number; end: number; adapter?: string; base_version?: string }[];
   finish_reason: string;
   sampling: Record<string, unknown> & { forced_token_ids?: number[] };
   /** Added by the page: the text of each prompt token, then of each sampled one. */
   texts: string[];
 }
+
+export interface Summary {
+  id: string;
+  /** Absent without the admin key. */
+  reward?: number | null;
+  group: string | number | null;
+  closed: boolean;
+  running: number;
+  lost: boolean;
+  errors: { code: string; message: string }[];
+}
+
+export type SessionEntry = Summary & { turns: number };
+export type Session = Summary & { turns: Turn[] };
+
+/** The gateway, or its store, is not there for now. */
+export class Outage extends Error {}
+
+/** A status report takes the gateway a second at most. */
+const PATIENCE_MS = { status: 3000, other: 30_000 };
+const TURNS_PER_CALL = 512;
 
 /** The key is kept for this tab only. */
 export function useKey(key: string): void {
@@ -41,30 +68,43 @@ export function useKey(key: string): void {
 }
 
 export function fetchFleet(): Promise<Fleet> {
-  return call('workers');
+  return call('workers', undefined, PATIENCE_MS.status);
 }
 
-export async function fetchTurns(session: string): Promise<Turn[]> {
-  const { turns } = await call<{ turns: Omit<Turn, 'texts'>[] }>(`sessions/${encodeURIComponent(session)}`);
-  const withTexts = turns.map(async (turn) => {
-    const body = { tokens: turn.prompt_token_ids.concat(turn.token_ids), return_token_strs: true };
-    return { ...turn, texts: (await call<{ token_strs: string[] }>('detokenize', body)).token_strs };
-  });
-  return Promise.all(withTexts);
+export function fetchSessions(
+  prefix: string,
+  after: string,
+): Promise<{ sessions: SessionEntry[]; next: string | null }> {
+  return call(`sessions?${new URLSearchParams({ prefix, after })}`);
 }
 
-async function call<Reply>(path: string, body?: object): Promise<Reply> {
-  const key = sessionStorage.getItem('key');
+export async function fetchSession(id: string): Promise<Session> {
+  const session = await call<Session>(`sessions/${encodeURIComponent(id)}`);
+  for (let start = 0; start < session.turns.length; start += TURNS_PER_CALL) {
+    const turns = session.turns.slice(start, start + TURNS_PER_CALL);
+    const body = { tokens: turns.map((turn) => turn.prompt_token_ids.concat(turn.token_ids)), return_token_strs: true };
+    const { token_strs } = await call<{ token_strs: string[][] }>('detokenize', body);
+    for (const [at, turn] of turns.entries()) turn.texts = token_strs[at] ?? [];
+  }
+  return session;
+}
+
+/** A seed stays as it was written, since a number would round it. */
+const exactSeeds = (key: string, value: unknown, context?: { source?: string }) =>
+  key === 'seed' ? (context?.source ?? value) : value;
+
+async function call<Reply>(path: string, body?: object, patience = PATIENCE_MS.other): Promise<Reply> {
+  const key = sessionStorage.getItem('key') ?? '';
+  if (/[^ -~]/.test(key)) throw new Error('This key has a character that is not ASCII, which no header can carry.');
+  const unanswered = () => Promise.reject(new Outage('The gateway does not answer.'));
   const reply = await fetch(path, {
     method: body ? 'POST' : 'GET',
     headers: { ...(body && { 'content-type': 'application/json' }), ...(key && { authorization: `Bearer ${key}` }) },
     body: JSON.stringify(body),
-    signal: AbortSignal.timeout(30_000),
-  }).catch(() => {
-    throw new Error('The gateway does not answer.');
-  });
-  if (reply.ok) return reply.json();
+    signal: AbortSignal.timeout(patience),
+  }).catch(unanswered);
+  if (reply.ok) return JSON.parse(await reply.text().catch(unanswered), exactSeeds);
   if (reply.status === 401) throw new Error(key ? 'The gateway refused this key.' : 'Enter an API key above.');
   const failure = await reply.json().catch(() => undefined);
-  throw new Error(failure?.error?.message ?? `The gateway answered ${reply.status}.`);
+  throw new (reply.status > 501 ? Outage : Error)(failure?.error?.message ?? `The gateway answered ${reply.status}.`);
 }

@@ -14,3 +14,18 @@ export function byId<Kind extends HTMLElement>(id: string): Kind {
 export function count(amount: number, noun: string): string {
   return `${amount.toLocaleString('en')} ${noun}${amount === 1 ? '' : 's'}`;
 }
+
+export function badge(tone: 'good' | 'warning' | 'plain', text: string): HTMLElement {
+  return element('span', `badge ${tone}`, text);
+}
+
+/** A row's last cell takes all the columns that are left. */
+export function table(columns: string[], rows: (Node | string | null)[][]): HTMLElement {
+  const head = element('tr', '', ...columns.map((column) => element('th', '', column)));
+  const body = rows.map((row) => {
+    const cells = row.map((content) => element('td', '', content ?? '–'));
+    cells.at(-1)?.setAttribute('colspan', `${columns.length - row.length + 1}`);
+    return element('tr', '', ...cells);
+  });
+  return element('table', '', element('thead', '', head), element('tbody', '', ...body));
+}

@@ -6,18 +6,22 @@ const SHADES = [0.9, 0.5, 0.1, 0.01, 0];
 /** How many version colours style.css has. */
 const VERSION_COLOURS = 6;
 
+export const versionName = ({ version, adapter, base_version }: Turn['weight_versions'][number]) =>
+  adapter ? `${adapter} ${version} on ${base_version}` : version;
+
 /** Draws a session's tokens. Each gets the classes of all three shadings, and the style sheet shows the chosen one. */
 export class TokenPainter {
   private readonly versions: string[];
   private readonly details = new WeakMap<EventTarget, () => string>();
+  private readonly sampled: { token: HTMLElement; logprob: number }[] = [];
 
   constructor(turns: Turn[]) {
-    this.versions = [...new Set(turns.flatMap((turn) => turn.weight_versions.map((span) => span.version)))];
+    this.versions = [...new Set(turns.flatMap((turn) => turn.weight_versions.map(versionName)))];
   }
 
   /** The tokens that a turn added, the first of which is at `offset` in its trajectory. */
   paint(turn: Turn, offset: number): HTMLElement {
-    const block = element('div', 'tokens');
+    const block = Object.assign(element('div', 'tokens'), { tabIndex: 0 });
     let position = offset;
     const add = (id: number, classes: string, facts: () => string) => {
       const text = turn.texts[position - offset] ?? '';
@@ -25,20 +29,22 @@ export class TokenPainter {
       const token = element('span', `token ${classes}`, text.replaceAll('\n', '↵\n') || '·');
       const at = position++;
       this.details.set(token, () => `${JSON.stringify(text)} · ID ${id} · position ${at} · ${facts()}`);
-      block.append(token);
+      return block.appendChild(token);
     };
 
     for (const id of turn.prompt_token_ids) add(id, 'given', () => 'loss mask 0');
     turn.token_ids.forEach((id, index) => {
       const logprob = turn.logprobs[index] ?? 0;
       const probability = Math.exp(logprob);
-      const version = turn.weight_versions.find((span) => index < span.end)?.version ?? '';
+      const span = turn.weight_versions.find(({ end }) => index < end);
+      const version = span ? versionName(span) : '';
       const shade = SHADES.findIndex((least) => probability >= least);
       const forced = index < (turn.sampling.forced_token_ids?.length ?? 0);
-      add(id, `sampled ${forced ? 'forced' : ''} shade-${shade} ${this.versionClass(version)}`, () => {
+      const token = add(id, `sampled ${forced ? 'forced' : ''} shade-${shade} ${this.versionClass(version)}`, () => {
         const percent = (probability * 100).toPrecision(3);
         return `loss mask ${forced ? '0 (forced)' : 1} · logprob ${logprob.toFixed(4)} (${percent}%) · version ${version}`;
       });
+      if (!forced) this.sampled.push({ token, logprob });
     });
     return block;
   }
@@ -46,6 +52,11 @@ export class TokenPainter {
   /** A line about the token that was painted as this node, if it is one. */
   describe(node: EventTarget | null): string | undefined {
     return node ? this.details.get(node)?.() : undefined;
+  }
+
+  /** Of the sampled tokens, counting from 0 and round again. */
+  leastLikely(rank: number): HTMLElement | undefined {
+    return this.sampled.sort((a, b) => a.logprob - b.logprob)[rank % this.sampled.length]?.token;
   }
 
   legends(): HTMLElement[] {

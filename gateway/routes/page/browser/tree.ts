@@ -1,11 +1,11 @@
 import type { Turn } from './api.js';
-import { count, element } from './dom.js';
-import type { TokenPainter } from './tokens.js';
+import { badge, count, element } from './dom.js';
+import { type TokenPainter, versionName } from './tokens.js';
 
 /** Draws a run of turns as one column, and indents only where the session branches. */
 export function turnTree(turns: Turn[], painter: TokenPainter): HTMLElement {
   const children = new Map<string | null, Turn[]>();
-  for (const turn of turns) children.set(turn.parent, [...(children.get(turn.parent) ?? []), turn]);
+  for (const turn of turns) if (!children.get(turn.parent)?.push(turn)) children.set(turn.parent, [turn]);
 
   const column = (first: Turn[], depth: number, offset: number): HTMLElement => {
     const node = element('div', 'column');
@@ -40,14 +40,15 @@ function turnCard(turn: Turn, depth: number, tokens: HTMLElement): HTMLElement {
     turn.route,
     `${turn.prompt_token_ids.length} + ${count(turn.token_ids.length, 'token')}`,
     `logprob ${logprob.toFixed(2)}`,
-    ...(turn.token_ids.length ? [`version ${turn.weight_versions.map((span) => span.version).join(' → ')}`] : []),
+    ...(turn.token_ids.length ? [`version ${turn.weight_versions.map(versionName).join(' → ')}`] : []),
   ];
   const summary = element(
     'summary',
     '',
     element('h3', '', `Turn ${depth}`),
-    element('span', `badge ${finished ? 'good' : 'warning'}`, turn.finish_reason),
-    turn.ambiguous ? element('span', 'badge warning', 'ambiguous parent') : '',
+    badge(finished ? 'good' : 'warning', turn.finish_reason),
+    turn.match === 'partial' || turn.match === 'unknown' ? badge('warning', `${turn.match} history`) : '',
+    turn.ambiguous ? badge('warning', 'ambiguous parent') : '',
     element('span', 'facts', facts.join(' · ')),
     element('span', 'more', 'Settings'),
   );

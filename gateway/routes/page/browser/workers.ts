@@ -1,27 +1,44 @@
 import type { Fleet, Worker } from './api.js';
-import { count, element } from './dom.js';
+import { badge, count, element, table } from './dom.js';
 
-const COLUMNS = ['Address', 'Condition', 'Device', 'Weight version', 'Slots in use', 'Queued'];
+const COLUMNS = ['Address', 'Condition', 'Device', 'Weight version', 'Slots in use', 'Queued', 'Cache', 'Preemptions'];
 
-export function workerTable(workers: Worker[]): HTMLElement {
-  const head = element('tr', '', ...COLUMNS.map((column) => element('th', '', column)));
-  return element('table', '', element('thead', '', head), element('tbody', '', ...workers.map(workerRow)));
+const standstill = ({ pause, asleep }: Fleet) => [
+  ...(pause ? [`paused (${pause})`] : []),
+  ...(asleep ? ['asleep'] : []),
+];
+
+export function workerTable(fleet: Fleet): HTMLElement {
+  const adapters = fleet.adapters.map(({ name, version }) => badge('plain', `${name} · version ${version}`));
+  return element(
+    'div',
+    '',
+    table(
+      COLUMNS,
+      fleet.workers.map((worker) => workerRow(worker, standstill(fleet)[0])),
+    ),
+    adapters.length > 0 ? element('div', 'badges adapters', 'Adapters', ...adapters) : '',
+  );
 }
 
-export function workerSummary({ workers, pause, asleep }: Fleet): string {
+export function workerSummary(fleet: Fleet): string {
+  const { workers, held } = fleet;
   const sum = (field: 'running' | 'queued') => workers.reduce((total, worker) => total + worker[field], 0);
-  const facts = [count(workers.length, 'worker'), `${sum('running')} running`, `${sum('queued')} queued`];
-  return [...facts, ...(pause ? [`paused (${pause})`] : []), ...(asleep ? ['asleep'] : [])].join(' · ');
+  const none = workers.some(({ condition }) => condition === 'serving') ? [] : ['none is serving'];
+  const load = [`${sum('running')} running`, `${sum('queued') + held} queued`];
+  return [count(workers.length, 'worker'), ...none, ...load, ...standstill(fleet)].join(' · ');
 }
 
-function workerRow(worker: Worker): HTMLElement {
-  const { condition, slots, running } = worker;
-  const badge = element('span', `badge ${condition === 'serving' ? 'good' : 'warning'}`, condition);
-  const meter = Object.assign(document.createElement('progress'), { max: slots || 1, value: running });
-  const load = element('span', 'load', meter, `${running} / ${slots}`);
-  const cell = (content: Node | string | null) => element('td', '', content ?? '–');
-  const facts = worker.problem
-    ? [Object.assign(element('td', 'reason', worker.problem), { colSpan: 4 })]
-    : [worker.device, worker.weight_version, load, `${worker.queued}`].map(cell);
-  return element('tr', '', cell(element('code', '', worker.address)), cell(badge), ...facts);
+function meter(share: number, label: string): HTMLElement {
+  return element('span', 'load', Object.assign(document.createElement('progress'), { value: share }), label);
+}
+
+function workerRow(worker: Worker, halted: string | undefined): (Node | string | null)[] {
+  const { condition, slots, running, token_usage: usage } = worker;
+  const state = condition === 'serving' ? halted : condition;
+  const head = [element('code', '', worker.address), state ? badge('warning', state) : badge('good', 'serving')];
+  if (worker.problem) return [...head, element('span', 'reason', worker.problem)];
+  const cache = worker.max_total_num_tokens > 0 ? meter(usage, `${Math.round(100 * usage)}%`) : null;
+  const load = meter(running / (slots || 1), `${running} / ${slots}`);
+  return [...head, worker.device, worker.weight_version, load, `${worker.queued}`, cache, `${worker.num_preemptions}`];
 }

@@ -64,7 +64,9 @@ t.test('gateways share a prefix, and pools with their own share nothing', needsR
   for (const other of [open(t, { redis: url, redisPrefix: 'other' }), open(t, { redis: `${url}/1` })]) {
     t.same([await list(other), await other.getRegister('fleet')], [[], undefined]);
   }
-  const keys = ['deadlines', 'indexed', 'record:"key"', 'register:"fleet"', 'sizes'].map((name) => `tokenwire:v1:${name}`);
+  const keys = ['deadlines', 'indexed', 'record:"key"', 'register:"fleet"', 'sizes'].map(
+    (name) => `tokenwire:v1:${name}`,
+  );
   t.same((await client(t, url).keys('*')).sort(), keys);
 });
 

@@ -141,7 +141,6 @@ t.test('what is not supported says so', async (t) => {
   const cases = [
     ['/update_weights', { update_info: { names: [] } }, 501, /NCCL/],
     ['/init_weights_update_group', { world_size: 2 }, 501, /update_weights_from_disk/],
-    ['/load_lora_adapter', {}, 501, /LoRA/],
     ['/update_weights', {}, 400, /weight_dir/],
     ['/pause?mode=nap', {}, 400, /mode/],
   ];

@@ -82,7 +82,7 @@ t.test('bad values and unsupported fields are named, on every route', async (t) 
     [{ logits_processors: ['nope'] }, 'logits_processors'],
     [{ n: 1025 }, 'n'],
     [{ regex: 'a', guided_choice: ['a'] }, 'guided_choice'],
-    [{ lora_path: 'x' }, 'lora_path'],
+    [{ lora_path: 7 }, 'lora_path'],
     [{ return_routed_experts: true }, 'return_routed_experts'],
     [{ custom_params: { return_top_p_token_ids: true } }, 'custom_params.return_top_p_token_ids'],
   ];

@@ -2,8 +2,9 @@ import { join } from 'node:path';
 import { chromium } from 'playwright-core';
 import t from 'tap';
 import { httpClient } from '../../../support/http-client.js';
-import { startServe } from '../../../support/processes.js';
+import { freePort, startGateway, startWorker } from '../../../support/processes.js';
 import { findProgram, needs } from '../../../support/programs.js';
+import { tinyAdapter } from '../../../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 const MARKUP = '<b id="injected">bold</b> &amp;';
@@ -11,11 +12,24 @@ const MARKUP = '<b id="injected">bold</b> &amp;';
 t.test('the page at /ui', needs('chromium'), async (t) => {
   const root = temporaryFolder();
   const folders = ['--weights-root', root, '--checkpoint-dir', temporaryFolder()];
-  const server = await startServe(['--model', tinyCheckpoint(), '--api-key', 'key', ...folders]);
-  t.teardown(() => server.stop());
+  const model = tinyCheckpoint();
+  const worker = await startWorker(['--model', model, '--enable-lora', ...folders.slice(2)]);
+  const flags = [
+    '--worker',
+    worker.address,
+    '--api-key',
+    'key',
+    '--admin-key',
+    'admin',
+    '--port',
+    await freePort(),
+    ...folders,
+  ];
+  let server = await startGateway(flags);
+  t.teardown(() => Promise.all([server.stop(), worker.stop()]));
   const browser = await chromium.launch({ executablePath: findProgram('chromium') });
   t.teardown(() => browser.close());
-  const call = httpClient(server.url, 'key').ok;
+  const call = httpClient(server.url, 'admin').ok;
 
   // One turn whose output is markup, then two replies to it under weights whose label is markup too.
   const chat = (messages, fields) => call('/sessions/demo/v1/chat/completions', { messages, max_tokens: 6, ...fields });
@@ -39,7 +53,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   page.on('pageerror', (error) => problems.push(error.message));
   page.on(
     'console',
-    (message) => /Failed to load resource.* 40[14]/.test(message.text()) || problems.push(message.text()),
+    (message) => /Failed to load resource.*( 40[134]|ERR_)/.test(message.text()) || problems.push(message.text()),
   );
   page.on('request', (request) => origins.add(new URL(request.url()).origin));
   const enter = async (label, text) => {
@@ -52,6 +66,8 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     const reply = await page.goto(`${server.url}/ui/#session=demo`);
     t.match(reply.headers()['content-security-policy'], "default-src 'none'");
     await page.locator('#session-note', { hasText: 'Enter an API key' }).waitFor();
+    await enter('API key', 'clé🔑');
+    await page.locator('#workers-note', { hasText: 'not ASCII' }).waitFor();
     await enter('API key', 'wrong');
     await page.locator('#workers-note', { hasText: 'refused this key' }).waitFor();
     t.equal(await page.locator('td, .token').count(), 0);
@@ -61,9 +77,19 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     await enter('API key', ' key ');
     await page.getByText('3 turns · 2 trajectories').waitFor();
     await page.getByText('1 worker · 0 running').waitFor();
-    t.match(await texts('#workers td'), [/^127.0.0.1:\d+$/, 'serving', 'cpu', '<i>2</i>', /^0 \/ \d+$/, '0']);
+    t.match(await texts('#workers td'), [
+      /^127.0.0.1:\d+$/,
+      'serving',
+      'cpu',
+      '<i>2</i>',
+      /^0 \/ \d+$/,
+      '0',
+      '0%',
+      '0',
+    ]);
+    await page.locator('#list-note', { hasText: 'admin key' }).waitFor();
     t.same(await texts('.branch h3'), ['Turn 2', 'Turn 2']);
-    t.equal((await texts('#tree > .column > .turn .sampled')).join(''), `${MARKUP}<|im_end|>`);
+    t.equal((await texts('.episode > .column > .turn .sampled')).join(''), `${MARKUP}<|im_end|>`);
     t.match((await texts('.given')).join(''), MARKUP);
     t.match((await texts('.given')).join('|'), '|·|·|·|🦊|', 'a character of four tokens');
     t.equal(await page.locator('b, i').count(), 0);
@@ -93,15 +119,84 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     t.equal((await colours('Weight version')).length, 2);
   });
 
-  await t.test('follows the fleet, and says what went wrong', async (t) => {
-    await call('/pause_generation', { mode: 'abort' });
-    await page.getByText('paused (abort)').waitFor();
+  await t.test('lists sessions, and puts a group side by side', async (t) => {
+    const lora_path = tinyAdapter(model, { folder: join(root, 'adapter') }).folder;
+    await call('/load_lora_adapter', { lora_name: '<i>a</i>', lora_path });
+    for (const [id, group, reward] of [
+      ['s/a', MARKUP, 1],
+      ['s/b', MARKUP, 0],
+      ['s/c', 'other', 0.5],
+    ]) {
+      const url = `/sessions/${encodeURIComponent(id)}`;
+      const messages = [question, { role: 'assistant', content: 'made up' }, question];
+      await call(
+        `${url}/v1/chat/completions`,
+        `{"model": "<i>a</i>", "max_tokens": 9, "seed": 9007199254740993, "messages": ${JSON.stringify(messages)}}`,
+      );
+      await call(url, { group, reward, closed: true }, { method: 'PATCH' });
+    }
+    await enter('API key', 'admin');
+    await enter('Prefix', 's/');
+    await page.getByText('3 sessions').waitFor();
+    t.same((await texts('#list td')).slice(0, 5), ['s/a', MARKUP, '1', '1', 'closed']);
+    await page.getByText('<i>a</i> · version 1').waitFor();
+
+    const slow = await new Promise((resolve) => {
+      page
+        .route('**/sessions/s%2Fb', resolve, { times: 1 })
+        .then(() => page.getByRole('link', { name: MARKUP }).first().click());
+    });
+    t.same([await texts('#session-note'), await page.locator('#tree').isVisible()], [['Loading…'], false]);
+    await slow.continue();
+    await page.getByText('2 turns · 2 trajectories').waitFor();
+    const [left, right] = await Promise.all([0, 1].map((at) => page.locator('.episode').nth(at).boundingBox()));
+    t.ok(left.y === right.y && left.x + left.width <= right.x);
+    t.match((await texts('.episode')).join(), /reward 1.*unknown history.*9007199254740993.*reward 0/s);
+    t.equal(await page.locator('b, i').count(), 0);
+  });
+
+  await t.test('finds the least likely token, and moves by keyboard', async (t) => {
+    await enter('Session ID', 's/a');
+    await page.getByText('1 turn · 1 trajectory').waitFor();
+    const [{ logprobs }] = (await call('/sessions/s%2Fa/trajectories')).trajectories;
+    const least = logprobs.indexOf(Math.min(...logprobs));
+    await page.getByRole('button', { name: 'Least likely' }).press('Enter');
+    t.match(await texts('#token-detail'), [`position ${least} `]);
+    await page.keyboard.press('ArrowLeft');
+    t.match(await texts('#token-detail'), [`position ${least - 1} `]);
+  });
+
+  await t.test('opens a session of 2,048 turns', async (t) => {
+    for (const content of 'ab')
+      await call('/sessions/wide/v1/chat/completions', {
+        messages: [{ role: 'user', content }],
+        n: 1024,
+        max_tokens: 1,
+      });
+    await enter('Session ID', 'wide');
+    await page.locator('#session-note', { hasText: '2,048 turns' }).waitFor();
+    t.equal(await page.locator('.token.sampled').count(), 2048);
+  });
+
+  await t.test('follows the fleet, says what went wrong, and recovers', async (t) => {
     await enter('Session ID', 'unknown');
     await page.locator('#session-note.problem').waitFor();
     t.equal(await page.locator('#tree').isVisible(), false);
+    await call('/pause_generation', { mode: 'abort' });
+    await page.locator('#workers .badge.warning', { hasText: 'paused (abort)' }).waitFor();
+    await worker.stop();
+    call('/v1/completions', { prompt: [1] }).catch(() => {});
+    await page.getByText('none is serving · 0 running · 1 queued').waitFor();
+
+    server.child.kill('SIGSTOP');
+    await page.locator('#workers-note', { hasText: 'does not answer' }).waitFor();
+    await server.stop();
+    await enter('Prefix', '');
+    await page.locator('#list-note', { hasText: 'does not answer' }).waitFor();
+    server = await startGateway(flags);
+    await page.getByText('0 sessions').waitFor();
+    for (const path of ['/', '/v1', '/v1/']) t.equal((await page.goto(server.url + path)).url(), `${server.url}/ui`);
     t.same(problems, []);
     t.same([...origins], [server.url]);
-    await server.stop();
-    await page.getByText('The gateway does not answer.').waitFor();
   });
 });
