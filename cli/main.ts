@@ -6,6 +6,7 @@ import { doctorFlags, runDoctor } from './doctor.js';
 import { flag, integer } from './flags.js';
 import { gatewayFlags, runGateway, workerAddressFlag } from './gateway.js';
 import { exitWithError, logLevelFlag } from './logging.js';
+import { serveArguments } from './pasted/serve-arguments.js';
 import { runServe, serveFlags } from './serve.js';
 import { runWorker } from './worker.js';
 import { workerFlags } from './worker-flags.js';
@@ -20,9 +21,10 @@ function command<Options>(
   summary: string,
   flags: Option[],
   run: (options: Options) => Promise<void>,
-): void {
+): Command {
   const added = program.command(name).description(summary).action(run);
   for (const option of new Map(flags.map((option) => [option.name(), option])).values()) added.addOption(option);
+  return added;
 }
 
 const listening = (port: number) => [
@@ -32,12 +34,14 @@ const listening = (port: number) => [
 ];
 const drainFlags = workerFlags.filter((option) => option.name() === 'drain-timeout');
 
-command(
+const serve = command(
   'serve',
   'Run a gateway and its workers',
   [...listening(8000), ...serveFlags, ...workerFlags, ...gatewayFlags],
   runServe,
-);
+)
+  .usage('[model] [options]')
+  .addHelpText('after', "\nThe flags of vLLM's and SGLang's servers are understood too: see docs/running.md.");
 command('worker', 'Run one worker', [...listening(50_051), ...workerFlags], runWorker);
 command(
   'gateway',
@@ -48,4 +52,9 @@ command(
 command('doctor', 'Check the libraries and the device', doctorFlags, runDoctor);
 program.addCommand(auditCommand);
 
-await program.parseAsync().catch(exitWithError);
+async function main(words: string[]): Promise<void> {
+  const args = words[0] === 'serve' ? ['serve', ...serveArguments(serve, words.slice(1))] : words;
+  await program.parseAsync(args, { from: 'user' });
+}
+
+await main(process.argv.slice(2)).catch(exitWithError);
