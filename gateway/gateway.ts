@@ -26,6 +26,7 @@ import { createServer } from './routes/http/server.js';
 import { addFleetRoutes } from './routes/information/fleet-routes.js';
 import { addModelRoutes } from './routes/information/model-routes.js';
 import { addStatusRoutes } from './routes/information/status-routes.js';
+import { vllmMetrics } from './routes/information/vllm-metrics.js';
 import { addPageRoutes } from './routes/page/routes.js';
 import { addSessionRoutes } from './routes/sessions/routes.js';
 import { addTrainerRoutes } from './routes/sessions/trainer-routes.js';
@@ -59,7 +60,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
     incrementalGenerate: options.incrementalStreamingOutput,
   };
 
-  const server = await createServer(options, logger);
+  const server = await createServer(options, logger, registry);
   const drain = new Drain(server);
   const openapi = { openapi: '3.1.0', info: { title: 'Tokenwire', version } };
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });
@@ -70,11 +71,12 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   addSessionRoutes(server, sessions);
   addTrainerRoutes(server, sessions, context.model, context.stallMs);
   addControlRoutes(server, { fleet, model: context.model });
-  addFleetRoutes(server, { fleet, pool, model: context.model });
+  const information = { fleet, pool, model: context.model };
+  addFleetRoutes(server, information);
   addStatusRoutes(
     server,
     { draining: () => drain.begun, informed: () => pool.roster.informed, serving: () => pool.ready && models.loaded },
-    registry,
+    async () => (await registry.metrics()) + (await vllmMetrics(information)),
   );
   addPageRoutes(server);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });

@@ -57,7 +57,10 @@ export function saying(ids, { groups = [1], finishReason = LENGTH, versionAt } =
  * The result is an httpClient with the `worker`, the reference tokenizer's `encode` and `decode`, `say(ids, options)`
  * to set what the worker says, `play(script)` for any other script, and `another()` for a second gateway.
  */
-export async function scriptedGateway(t, { checkpoint, describe, refuse, ...options } = {}) {
+export async function scriptedGateway(
+  t,
+  { checkpoint, describe, refuse, logger = pino({ level: 'error' }), ...options } = {},
+) {
   const folder = tinyCheckpoint(checkpoint);
   let script = saying([EOS]);
   const worker = await startMockWorker({ folder, describe, refuse, script: (call) => script(call) });
@@ -67,7 +70,7 @@ export async function scriptedGateway(t, { checkpoint, describe, refuse, ...opti
     worker.close();
   });
   const another = async () => {
-    const gateway = await startGateway({ port: 0, worker: [worker.address], ...options }, pino({ level: 'error' }));
+    const gateway = await startGateway({ port: 0, worker: [worker.address], ...options }, logger);
     gateways.push(gateway);
     await gateway.modelLoaded;
     return { ...httpClient(`http://127.0.0.1:${gateway.port}`), close: gateway.close };

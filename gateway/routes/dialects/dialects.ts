@@ -4,4 +4,5 @@ export { addCompletionRoutes } from './completions/routes.js';
 export { addMessageRoutes } from './messages/routes.js';
 export { addResponseRoutes } from './responses/routes.js';
 export { addSglangRoutes } from './sglang/routes.js';
+export { addSkyrlRoutes } from './skyrl/routes.js';
 export { addVllmRoutes } from './vllm/routes.js';

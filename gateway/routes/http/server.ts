@@ -2,6 +2,7 @@ import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import compress from '@fastify/compress';
 import fastify, { type FastifyBaseLogger, type FastifyError, type FastifyInstance, type FastifyReply } from 'fastify';
 import type { ZodTypeProvider } from 'fastify-type-provider-zod';
+import type { Registry } from 'prom-client';
 import type { z } from 'zod';
 import { ApiError } from '../../ground/errors.js';
 import { JsonDocument } from '../../ground/json/document.js';
@@ -9,6 +10,7 @@ import { stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
 import { randomId } from '../../ground/random-id.js';
 import { ignoredFields, validate } from '../../ground/validation.js';
+import { refusalRecorder } from './refusals.js';
 
 /** The fastify instance that routes are added to. A route's zod schemas validate it, type it and document it. */
 export type HttpServer = FastifyInstance<Server, IncomingMessage, ServerResponse, FastifyBaseLogger, ZodTypeProvider>;
@@ -33,7 +35,12 @@ export interface ServerOptions {
 
 const utf8 = new TextDecoder('utf-8', { fatal: true });
 
-export async function createServer(options: ServerOptions, logger: FastifyBaseLogger): Promise<HttpServer> {
+export async function createServer(
+  options: ServerOptions,
+  logger: FastifyBaseLogger,
+  registry: Registry,
+): Promise<HttpServer> {
+  const recordRefusal = refusalRecorder(registry);
   const server = fastify({
     loggerInstance: logger,
     logController: new fastify.LogController({ disableRequestLogging: true, requestIdLogLabel: 'requestId' }),
@@ -42,7 +49,11 @@ export async function createServer(options: ServerOptions, logger: FastifyBaseLo
     keepAliveTimeout: options.keepAliveTimeout * 1000,
     return503OnClosing: false,
     routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 4096 },
-    frameworkErrors: (error, _request, reply) => sendError(reply, error),
+    // These come before any route, so no hook runs for them.
+    frameworkErrors: (error, request, reply) => {
+      recordRefusal(request, clientError(error) ?? hiddenError());
+      sendError(reply, error);
+    },
   }).withTypeProvider<ZodTypeProvider>();
 
   // The limit on a body holds for what it is decompressed to. Replies are not compressed.
@@ -73,6 +84,10 @@ export async function createServer(options: ServerOptions, logger: FastifyBaseLo
 
   server.setSerializerCompiler(() => stringifyJson);
   server.setReplySerializer(stringifyJson);
+  // A hook, so that it also sees the errors of routes that have a handler of their own.
+  server.addHook('onError', async (request, _reply, error) =>
+    recordRefusal(request, clientError(error) ?? hiddenError()),
+  );
   server.setErrorHandler((error, _request, reply) => sendError(reply, error));
   server.setNotFoundHandler((request) => {
     throw new ApiError('notFound', `There is no route ${request.method} ${request.url.split('?')[0]}`);
@@ -82,13 +97,19 @@ export async function createServer(options: ServerOptions, logger: FastifyBaseLo
 
 /** What the client is told of an error. One that was not meant for it is logged instead. */
 export function toApiError(error: unknown, log: FastifyBaseLogger): ApiError {
+  const told = clientError(error);
+  if (!told) log.error({ err: error }, 'request failed');
+  return told ?? hiddenError();
+}
+
+const hiddenError = () => new ApiError('internal', 'Internal server error');
+
+function clientError(error: unknown): ApiError | undefined {
   if (error instanceof ApiError) return error;
   const { statusCode = 500, message } = error as FastifyError;
   if (statusCode === 413) return new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
   if (statusCode === 415) return new ApiError('unsupportedMedia', message);
-  if (statusCode < 500) return new ApiError('invalid', message);
-  log.error({ err: error }, 'request failed');
-  return new ApiError('internal', 'Internal server error');
+  return statusCode < 500 ? new ApiError('invalid', message) : undefined;
 }
 
 function sendError(reply: FastifyReply, cause: unknown): void {

@@ -9,6 +9,7 @@ import { invalid } from '../../ground/errors.js';
 import type { Pool } from '../../resources/pool/pool.js';
 import type { Worker } from '../../resources/pool/roster.js';
 import type { HttpServer } from '../http/server.js';
+import { sglangPlacement, vllmConfig } from './server-info.js';
 
 export interface InformationDeps {
   fleet: Fleet;
@@ -58,10 +59,14 @@ function isOwnUrl(text: string, request: FastifyRequest): boolean {
 
 export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: InformationDeps): void {
   /** Waits for the first worker, since until then the gateway may not know the fleet's state. */
-  const report = (paths: string[], summary: string, answer: (survey: Survey, model: Model) => object) => {
-    const handler = async () => {
+  const report = (
+    paths: string[],
+    summary: string,
+    answer: (survey: Survey, model: Model, request: FastifyRequest) => object,
+  ) => {
+    const handler = async (request: FastifyRequest) => {
       const loaded = await model();
-      return answer(await fleet.survey(), loaded);
+      return answer(await fleet.survey(), loaded, request);
     };
     for (const path of paths) server.get(path, { schema: { summary } }, handler);
   };
@@ -89,9 +94,10 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
 
   report(
     ['/server_info', '/get_server_info'],
-    "The pool as SGLang's launch arguments",
-    ({ state, workers }, model) => ({
+    "The pool as SGLang's launch arguments and vLLM's configuration",
+    ({ state, workers }, model, request) => ({
       ...identity(model, state),
+      ...sglangPlacement(ownUrl(request), workers),
       context_length: model.description.maxModelLen,
       max_running_requests: total(workers, 'slots'),
       tp_size: 1,
@@ -100,6 +106,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
       dp_size: workers.length,
       disaggregation_mode: 'null',
       enable_memory_saver: false,
+      vllm_config: vllmConfig(model),
     }),
   );
 

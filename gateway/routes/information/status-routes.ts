@@ -1,4 +1,4 @@
-import type { Registry } from 'prom-client';
+import { prometheusContentType } from 'prom-client';
 import { ApiError } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 
@@ -10,7 +10,7 @@ export interface GatewayStatus {
   serving(): boolean;
 }
 
-export function addStatusRoutes(server: HttpServer, status: GatewayStatus, registry: Registry): void {
+export function addStatusRoutes(server: HttpServer, status: GatewayStatus, metrics: () => Promise<string>): void {
   const open = (summary: string) => ({ schema: { summary }, config: { access: 'open' as const } });
   const answer = (needsWorker: boolean) => async () => {
     if (status.draining()) throw new ApiError('unavailable', 'The gateway is shutting down');
@@ -26,7 +26,7 @@ export function addStatusRoutes(server: HttpServer, status: GatewayStatus, regis
     answer(false),
   );
   server.get('/metrics', open('Prometheus metrics'), async (_request, reply) =>
-    reply.type(registry.contentType).send(await registry.metrics()),
+    reply.type(prometheusContentType).send(await metrics()),
   );
   server.get('/openapi.json', open('This document'), async () => server.swagger());
 }

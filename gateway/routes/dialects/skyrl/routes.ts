@@ -1,0 +1,50 @@
+// What SkyRL calls beside the generation routes: vLLM's renderer, and its own router's end of an episode.
+import { z } from 'zod';
+import { resolvePrompts } from '../../../generation/pipeline.js';
+import { ApiError } from '../../../ground/errors.js';
+import { requestIdOf } from '../../http/caller.js';
+import type { HttpServer } from '../../http/server.js';
+import { chatRequest, toConversation, toOutputRequest, wantedLogprobs } from '../chat/request.js';
+import type { DialectContext } from '../context.js';
+
+export function addSkyrlRoutes(server: HttpServer, context: DialectContext): void {
+  const render = { summary: 'Turn a chat request into one for /inference/v1/generate', body: chatRequest };
+  server.post('/v1/chat/completions/render', { schema: render }, async (request) => {
+    const { body, document } = request;
+    const model = await context.model();
+    const name = model.resolveName(body.model);
+    const { grammar, toolChoice } = toOutputRequest(body, document);
+    // A chat's grammar may begin only after the reasoning, which the token-level route has no way to say.
+    if (grammar || toolChoice === 'required') {
+      const message = 'Structured output and required tool calls cannot be rendered. Use /v1/chat/completions.';
+      throw new ApiError('invalid', message);
+    }
+    const ids = body.input_ids
+      ? await model.encodePrompt(body.input_ids, 'input_ids')
+      : await model.encodeConversation(toConversation(body, document), body.add_special_tokens);
+    const requestId = requestIdOf(request, body);
+    const [prompt] = resolvePrompts(model, [ids], body, { requestId, name, defaults: model.defaults });
+    return {
+      request_id: requestId,
+      model: name,
+      token_ids: prompt?.ids,
+      sampling_params: {
+        ...prompt?.settings,
+        // A drawn seed would make every use of the rendered request the same sample.
+        seed: body.seed === undefined || body.seed === -1 ? undefined : prompt?.settings.seed,
+        n: body.n,
+        logprobs: wantedLogprobs(body),
+        prompt_logprobs: body.prompt_logprobs,
+      },
+      features: null,
+      stream: body.stream,
+      stream_options: body.stream_options,
+      cache_salt: body.cache_salt,
+      priority: body.priority,
+    };
+  });
+
+  // SkyRL's router counts open episodes. Ours hashes X-Session-ID and keeps nothing, and /sessions is another matter.
+  const finish = { summary: 'Accept the end of an X-Session-ID', querystring: z.object({ session_id: z.string() }) };
+  server.post('/finish_session', { schema: finish }, async () => ({ status: 'ok' }));
+}
