@@ -181,7 +181,7 @@ t.test('mistakes fail', async (t) => {
 
 t.test('a pasted line serves, and logs what it leaves aside', async (t) => {
   const line = `--served_model_name=policy --max-model-len 0.2k --max-running-requests 3 -tp 1 --trust-remote-code
-    --dtype bfloat16 --enable-sleep-mode --hf-token hf_secret`;
+    --mem-fraction-static 0.8 --dtype bfloat16 --enable-sleep-mode --hf-token hf_secret`;
   const server = await startServe([tinyCheckpoint(), ...wordsOf(line)]);
   t.teardown(() => server.stop());
   const { ok } = httpClient(server.url);
