@@ -18,6 +18,12 @@ import {
 const variable = (name: string, value: string) => ({ args: [], env: { [name]: value } });
 const builtIn = idle('needs no flag');
 
+/** SGLang names an adapter by its path if it has no other name, and has its own keys in the JSON form. */
+function adapterModule(text: string): string {
+  if (text.trim().startsWith('{')) return text.trim().replace(/"lora_(name|path)"(?=\s*:)/g, '"$1"');
+  return text.includes('=') ? text : `${text}=${text}`;
+}
+
 const translated: Rules = {
   'model-path': renamed('model'),
   'context-length context-len': renamed('max-model-len'),
@@ -29,6 +35,11 @@ const translated: Rules = {
   'kv-cache-memory-bytes kv-cache-memory': byValue((size) => ours(`--kv-memory=${size.replace(/[KMGT]$/, '$&i')}`)),
   'data-parallel-size dp-size dp': renamed('workers'),
   'disable-cuda-graph disable-decode-cuda-graph': toggle(ours('--enforce-eager=true')),
+  'max-cpu-loras max-loaded-loras max-host-loras': renamed('max-loras'),
+  'lora-paths': {
+    takes: 'many',
+    judge: ({ values }) => ours(...values.map((text) => `--lora-modules=${adapterModule(text)}`)),
+  },
   'admin-api-key': renamed('admin-key'),
   'shutdown-timeout': renamed('drain-timeout'),
   'watchdog-timeout': renamed('step-timeout'),
@@ -51,6 +62,9 @@ const withoutEffect: Rules = {
     builtIn,
     idle('cannot be turned off, and changes no token'),
   ),
+  'max-loras-per-batch max-device-loras': anyValue(idle('all loaded adapters share a batch; --max-loras counts them')),
+  'fully-sharded-loras enable-lora-overlap-loading': toggle(tuning, tuning),
+  'lora-backend max-lora-chunk-size': anyValue(tuning),
   'trust-remote-code': toggle(idle("a model's own code is never run")),
   [`enable-chunked-prefill async-scheduling disable-custom-all-reduce disable-cascade-attn enable-expert-parallel ep
     disable-frontend-multiprocessing enable-flashinfer-autotune disable-flashinfer-autotune enable-torch-compile
@@ -82,12 +96,13 @@ const precision = differs("the CPU computes in float32, and CUDA in bfloat16 or 
 const types = ['bfloat16', 'float16', 'half', 'float32', 'float'];
 
 const approximated: Rules = {
-  dtype: byValue((type) => {
+  'dtype lora-dtype': byValue((type) => {
     if (type === 'auto') return builtIn;
     return types.includes(type) ? precision : refused(`Expected auto, ${types.join(', ')}.`);
   }),
   'enable-prefix-caching': toggle(builtIn, cacheStays),
   'disable-radix-cache': toggle(cacheStays, builtIn),
+  'lora-target-modules': anyValues(differs('an adapter applies to every module that it has')),
   'seed random-seed': anyValue(differs('the server has no seed; give each request its own')),
   'enable-deterministic-inference': toggle(differs('only on the CPU does a logprob not depend on the batch')),
   'scheduling-policy': anyValue(differs("a request's priority always counts")),

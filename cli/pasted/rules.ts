@@ -5,7 +5,7 @@ export type Verdict =
   | { args: string[]; env?: Record<string, string> }
   /** It changes no result here, and why. */
   | { idle: string }
-  /** It is not followed, and results can differ in rounding, order or the random draw, but not in distribution. */
+  /** It is not followed, which may show in rounding, order or the random draw, and what happens instead. */
   | { differs: string }
   /** It cannot be honoured, and what to do instead. */
   | { refused: string };

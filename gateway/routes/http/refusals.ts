@@ -32,8 +32,8 @@ export function refusalRecorder(registry: Registry): RefusalRecorder {
  * The message without what it may quote of the request: a URL's query, all between quotation marks, and the words of a
  * parser, template, plug-in or engine, which follow a colon. Control routes carry no prompt, so those words stay there.
  */
-function reasonOf({ message, param }: ApiError, isControl: boolean): string {
-  if (param === 'model') return message;
+function reasonOf({ message, param, code }: ApiError, isControl: boolean): string {
+  if (code === 'model_not_found') return message;
   const unquoted = message.replace(/".*"/s, '"…"').replace(/\?\S+/g, '');
   const namesField = param !== null && message.startsWith(`${param}: `);
   return namesField || isControl ? unquoted : unquoted.replace(/: .*/s, '');

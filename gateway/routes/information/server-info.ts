@@ -16,7 +16,8 @@ export function sglangPlacement(ownUrl: string, workers: Worker[]) {
   };
 }
 
-export function vllmConfig({ description, names }: Model) {
+export function vllmConfig({ description, names, maxLogprobs }: Model) {
+  const { adapterLimits: adapters } = description;
   return {
     model_config: {
       model: description.model,
@@ -25,11 +26,12 @@ export function vllmConfig({ description, names }: Model) {
       // Each worker's device decides it.
       dtype: 'auto',
       logprobs_mode: 'processed_logprobs',
+      max_logprobs: maxLogprobs,
       return_sampling_mask: false,
     },
     // To TRL, several replicas mean that an adapter would reach only one. Ours reaches every worker.
     parallel_config: { tensor_parallel_size: 1, pipeline_parallel_size: 1, data_parallel_size: 1 },
-    lora_config: null,
+    lora_config: adapters ? { max_loras: adapters.count, max_lora_rank: adapters.rank } : null,
     // Anything else would start an NCCL rendezvous that nobody joins.
     weight_transfer_config: null,
   };

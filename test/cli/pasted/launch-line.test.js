@@ -86,6 +86,7 @@ const failing = [
      --return-tokens-as-token-ids --weight-transfer-config '{"backend":"nccl"}'`,
     /--return-tokens-as-token-ids: .*each request.*\n {2}--weight-transfer-config/,
   ],
+  ['SkyRL, with LoRA', 'Qwen/Qwen3-4B --tensor-parallel-size 4 --port 7999 --enable-lora', /--tensor-parallel-size: /],
   [
     'NeMo Gym',
     'Qwen/Qwen3-VL-8B-Instruct -tp 8 --enable-auto-tool-choice --tool-call-parser hermes',
@@ -124,6 +125,10 @@ t.test('spellings', async (t) => {
     '--kv-cache-memory-bytes 2g': '--kv-memory 2000000000',
     '-dp 2 --max-running-requests 7': '--workers 2 --max-num-seqs 7',
     '--enforce-eager --no-enforce-eager': '--enforce-eager false',
+    '--max-cpu-loras 16 --enable-lora --max-loras 2 --max-logprobs -1':
+      '--enable-lora --max-loras 16 --max-logprobs=-1',
+    '--enable-lora --no-enable-lora': '--enable-lora false',
+    '--max-loras-per-batch 1 --lora-paths a=/x /y {"lora_name":"c","lora_path":"/z"}': '--lora-modules a=/x /y=/y c=/z',
     '--disable-cuda-graph': '--enforce-eager',
     '--generation-config vllm': '--generation-config none',
     '--sampling-defaults openai': '--generation-config none',

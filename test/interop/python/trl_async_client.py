@@ -7,6 +7,8 @@ import sys
 import accelerate
 import aiohttp
 import datasets
+import peft
+import torch
 import transformers
 
 
@@ -49,12 +51,33 @@ async def roll_out(url, model, prompt_ids, settings, lora_name=None, version=0):
     return {"concurrency": loop._kv_cap, "ids": turn.output_ids, "logprobs": turn.output_log_probs}
 
 
-def score(model, prompt_ids, ids, temperature):
-    return logprobs_of(transformers.AutoModelForCausalLM.from_pretrained(model), prompt_ids, ids, temperature)
+def policy(model, rank=None):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    if not rank:
+        return base
+    torch.manual_seed(0)
+    return peft.get_peft_model(base, peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
 
 
-def logprobs_of(policy, prompt_ids, ids, temperature):
-    import torch
+def publish_adapter(url, model, rank, name, folder, max_staleness):
+    """Returns whether the trainer would send adapters alone to this server."""
+    from trl.generation.async_vllm_client import AsyncVLLMClient
+    from trl.trainer.async_grpo_trainer import select_adapter_sync
 
-    logits = policy(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1]
+    client, adapted = AsyncVLLMClient(url), policy(model, rank)
+    client.wait_for_server_ready()
+    chosen = select_adapter_sync(client.get_server_info(), adapted, configure(url, max_staleness=max_staleness))
+    adapted.save_pretrained(folder)
+    client.load_lora_adapter(name, folder)
+    return chosen
+
+
+def unload_adapter(url, name):
+    from trl.generation.async_vllm_client import AsyncVLLMClient
+
+    AsyncVLLMClient(url).unload_lora_adapter(name)
+
+
+def score(model, prompt_ids, ids, temperature, rank=None):
+    logits = policy(model, rank)(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(ids)), ids].tolist()

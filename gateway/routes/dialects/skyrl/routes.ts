@@ -35,6 +35,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
         n: body.n,
         logprobs: wantedLogprobs(body),
         prompt_logprobs: body.prompt_logprobs,
+        logprob_token_ids: body.logprob_token_ids,
       },
       features: null,
       stream: body.stream,
