@@ -60,7 +60,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
     incrementalGenerate: options.incrementalStreamingOutput,
   };
 
-  const server = await createServer(options, logger, registry);
+  const server = await createServer(options, logger, registry, threads);
   const drain = new Drain(server);
   const openapi = { openapi: '3.1.0', info: { title: 'Tokenwire', version } };
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });

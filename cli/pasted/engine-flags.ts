@@ -109,7 +109,7 @@ const approximated: Rules = {
   'enable-priority-scheduling': toggle(differs('a lower priority runs first, as in vLLM')),
 };
 
-const onEngine = 'Run that engine, and give Tokenwire --engine and --engine-url (docs/engines.md).';
+const onEngine = 'run vLLM or SGLang behind Tokenwire, with --engine and --engine-url (docs/engines.md).';
 const oneDevice = `A model runs on one device here, and --workers N runs N copies. For a larger model: ${onEngine}`;
 const perRequest = (field: string) => `Send ${field} in each request.`;
 const empty = ['{}', ''];
@@ -126,7 +126,7 @@ const unavailable: Rules = {
   'quantization q': only(['None', 'none'], `There is only --quantize int8. For this kind: ${onEngine}`),
   'kv-cache-dtype': only(['auto'], `The KV cache has the model's precision. For another: ${onEngine}`),
   'load-format': only(['auto', 'safetensors', 'hf', 'fastsafetensors'], 'Name a model with safetensors weights.'),
-  'model-impl': only(['auto', 'vllm', 'sglang', 'transformers'], onEngine),
+  'model-impl': only(['auto', 'vllm', 'sglang', 'transformers'], `For that implementation: ${onEngine}`),
   'task runner': only(['auto', 'generate'], 'Tokenwire only generates and scores text.'),
   'is-embedding': toggle(refused('Tokenwire only generates and scores text.')),
   'disaggregation-mode': only(['null'], 'Every worker both reads prompts and decodes. Drop the flag.'),

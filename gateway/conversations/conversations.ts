@@ -101,7 +101,8 @@ export class Conversations {
     if (running) running.parent = turn?.placement.parent ?? null;
     const promptIds = fields.input_ids
       ? await model.encodePrompt(fields.input_ids, 'input_ids')
-      : (turn?.promptIds ?? (await model.encodeConversation(conversation, fields.add_special_tokens)));
+      : (turn?.promptIds ??
+        (await model.encodeConversation(conversation, fields.add_special_tokens, model.roomFor(fields))));
     const { parser, grammar, markers } = await planOutput(model, this.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
@@ -117,6 +118,7 @@ export class Conversations {
     const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
     return new Exchange(replay?.id ?? request.id, name, generation, turn?.placement, parser, async (exchange) => {
       if (generation.state !== 'finished') return running?.end(generation.error ?? hungUp);
+      if (turn || response || !caller.stream) await exchange.parseWhole();
       await this.keep(key, request, turn, exchange).catch(async (error) => {
         await running?.end(error);
         throw error;

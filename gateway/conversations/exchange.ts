@@ -1,6 +1,7 @@
 import { wholeDelta } from '../generation/cursor.js';
 import type { Generation } from '../generation/generation.js';
 import type { RawJson } from '../ground/json/stringify.js';
+import { forEachInSlices } from '../ground/time-slices.js';
 import type { ParserOptions } from './assistant/message-parser.js';
 import { MessageReader } from './assistant/message-reader.js';
 import { type Placement, turnId } from './sessions/session-format.js';
@@ -43,11 +44,16 @@ export class Exchange {
     return new MessageReader(this.id, this.generation.records, this.parser);
   }
 
-  /** A reader at the end of every choice, once the generation has finished. */
+  /** Makes `whole`, once the generation has finished. */
+  async parseWhole(): Promise<void> {
+    const reader = this.reader();
+    await forEachInSlices(this.generation.records, (record) => reader.parse(wholeDelta(record)));
+    this.finished = reader;
+  }
+
+  /** A reader at the end of every choice. It is there once `stored` has resolved, unless the reply is a plain stream. */
   get whole(): MessageReader {
-    if (this.finished) return this.finished;
-    this.finished = this.reader();
-    for (const record of this.generation.records) this.finished.parse(wholeDelta(record));
+    if (!this.finished) throw new Error('The exchange has not been parsed');
     return this.finished;
   }
 }

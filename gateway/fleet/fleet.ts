@@ -1,7 +1,7 @@
 import { setTimeout as delay } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { Gauge, type Registry } from 'prom-client';
-import { type v1, workerService } from '../../proto/contract.js';
+import { v1, workerService } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import type { Channel } from '../resources/pool/channel.js';
 import type { Pool } from '../resources/pool/pool.js';
@@ -86,8 +86,8 @@ export class Fleet {
     if (awake) throw new ApiError('unavailable', `Worker ${awake.address} has not gone to sleep. Try again.`);
   }
 
-  /** All workers wake, or else the pool sleeps on and holds no memory. */
-  async wake(): Promise<void> {
+  /** All workers wake, or else the pool sleeps on and holds no memory. With `resume`, a wake also ends a pause. */
+  async wake(resume: boolean): Promise<void> {
     await Promise.all([this.survey(), this.desired.pull()]);
     if (!this.pool.roster.state.asleep) return;
     try {
@@ -96,7 +96,7 @@ export class Fleet {
       await this.change(({ asleep }) => (asleep ? { asleep } : {}));
       throw new ApiError('unavailable', `The pool is still asleep. ${(error as Error).message}`);
     }
-    await this.change(() => ({ asleep: false }));
+    await this.change(() => ({ asleep: false, ...(resume && { pause: v1.PauseMode.PAUSE_MODE_UNSPECIFIED }) }));
   }
 
   /** Renames the serving weights. */

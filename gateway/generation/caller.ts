@@ -2,6 +2,8 @@
 export interface Caller {
   /** The route's pattern, for logs and metrics. */
   route: string;
+  /** On `performance`'s clock. */
+  arrivedAt: number;
   /** Aborts if the client hangs up before it has its whole reply. */
   signal: AbortSignal;
   stream: boolean;

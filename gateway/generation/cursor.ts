@@ -18,27 +18,43 @@ export function textOf({ record, start, end, finish }: Delta): string {
   return text.released.slice(start, end).join('') + (finish ? text.finish() : '');
 }
 
+/** Where each delta is sent with all before it, a long output's must add this share of it, or the cost is quadratic. */
+const cumulativeGrowth = 1 / 64;
+
 /** A reader's place in a generation's records. A slow reader just gets larger deltas. */
 export class Cursor {
-  private readonly positions: Map<TokenRecord, number>;
+  /** Where each record has been read to, or -1 past its finish. */
+  private readonly positions: number[];
+  private unfinished: number;
+  private turn = 0;
 
-  constructor(records: readonly TokenRecord[]) {
-    this.positions = new Map(records.map((record) => [record, 0]));
+  constructor(
+    private readonly records: readonly TokenRecord[],
+    private readonly cumulative = false,
+  ) {
+    this.positions = records.map(() => 0);
+    this.unfinished = records.length;
   }
 
   get done(): boolean {
-    return this.positions.size === 0;
+    return this.unfinished === 0;
   }
 
-  /** The next delta of each choice that has one. Only a choice's first delta starts at 0. */
-  *read(): Generator<Delta> {
-    for (const [record, start] of this.positions) {
+  /** The choices take turns. Only a choice's first delta starts at 0. */
+  next(): Delta | undefined {
+    const { records, positions } = this;
+    for (let left = records.length; left > 0; left--) {
+      const index = this.turn;
+      this.turn = (index + 1) % records.length;
+      const [record, start] = [records[index] as TokenRecord, positions[index] as number];
       const { finish, ids } = record;
+      const least = this.cumulative ? Math.max(Math.floor(start * cumulativeGrowth), 1) : 1;
       // A first delta carries the prompt's scores, which another choice may still be waiting for.
-      if ((ids.length === start && !finish) || record.input.scoreFrom !== undefined) continue;
-      if (finish) this.positions.delete(record);
-      else this.positions.set(record, ids.length);
-      yield { record, start, end: ids.length, finish };
+      if (start < 0 || (ids.length - start < least && !finish) || record.input.scoreFrom !== undefined) continue;
+      positions[index] = finish ? -1 : ids.length;
+      if (finish) this.unfinished--;
+      return { record, start, end: ids.length, finish };
     }
+    return undefined;
   }
 }

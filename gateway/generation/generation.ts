@@ -100,7 +100,7 @@ export class Generation {
 
   private createJob(input: PromptRecord): Job {
     const { prompt } = input;
-    const { stream, affinity, timeoutMs, traceparent, tracestate } = this.caller;
+    const { stream, affinity, arrivedAt, timeoutMs, traceparent, tracestate } = this.caller;
     const eos = prompt.settings.ignore_eos ? [] : this.model.description.eosTokenIds;
     const stopTokens = new Set([...eos, ...prompt.settings.stop_token_ids]);
     const tokensPerUpdate = stream || prompt.settings.stop.length > 0 ? 1 : unwatchedTokensPerUpdate;
@@ -108,6 +108,7 @@ export class Generation {
       submission: { ...toSubmission(prompt, [...stopTokens]), traceparent, tracestate, tokensPerUpdate },
       choices: Array.from({ length: prompt.n }, (_, offset) => this.createChoice(input, offset, stopTokens)),
       affinity,
+      arrivedAt,
       timeoutMs,
       accepted: () => {
         if (--this.unaccepted > 0 || this.ended) return;

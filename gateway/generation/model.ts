@@ -36,6 +36,11 @@ export class Model extends ModelText {
     );
   }
 
+  /** The most tokens that a prompt could have and not be refused. */
+  roomFor({ truncate_prompt_tokens }: { truncate_prompt_tokens?: number } = {}): number {
+    return truncate_prompt_tokens === undefined ? this.description.maxModelLen : Infinity;
+  }
+
   /** The name that a reply gives, for the one that its request gave. */
   resolveName(requested: string | undefined): string {
     if (!requested || requested === 'default') return this.names[0];

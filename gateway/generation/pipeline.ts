@@ -118,4 +118,14 @@ function checkSize(prompts: Prompt[]): void {
   if (tokens > limits.choicePromptTokens) {
     throw invalid('n', `prompt tokens times n come to ${tokens}, past the limit of ${limits.choicePromptTokens}`);
   }
+  let [outputs, alternatives] = [0, 0];
+  for (const { n, ids, settings, logprobs = 0, scoring, given } of prompts) {
+    outputs += n * settings.max_tokens;
+    alternatives +=
+      n * settings.max_tokens * (logprobs + given.length) + (scoring ? ids.length * (scoring.top + given.length) : 0);
+  }
+  const beyond = `, past the limit of ${limits.recordEntries}. Give a smaller max_tokens, or split the request`;
+  if (outputs > limits.recordEntries) throw invalid('max_tokens', `the choices' budgets come to ${outputs}${beyond}`);
+  if (alternatives > limits.recordEntries)
+    throw invalid('logprobs', `the alternatives could come to ${alternatives}${beyond}`);
 }

@@ -1,5 +1,5 @@
 import type { v1 } from '../../proto/contract.js';
-import { ApiError } from '../ground/errors.js';
+import { type Alternatives, AlternativesList, finite } from './alternatives.js';
 import type { Settings } from './settings/settings.js';
 import type { Grammar } from './settings/structured-output.js';
 
@@ -29,30 +29,50 @@ export interface Prompt {
   cacheSalt: string;
 }
 
-export interface Alternatives {
-  tokenIds: number[];
-  logprobs: number[];
-  givenLogprobs?: number[];
-}
-
 export interface Score {
   logprob: number;
   rank: number;
   top: Alternatives | undefined;
 }
 
-/** JSON has no infinity, so a token that could not have been drawn gets OpenAI's stand-in. */
-export function finite(logprob: number): number {
-  if (Number.isNaN(logprob)) throw new Error('A worker sent NaN as a logprob');
-  return Number.isFinite(logprob) ? logprob : -9999;
-}
+/** The scores of a run of prompt tokens. */
+export class ScoreList {
+  private readonly logprobs: number[] = [];
+  private readonly ranks: number[] = [];
+  private readonly tops: AlternativesList;
 
-/** What a worker sent beside one logprob. */
-export function alternativesOf({ given }: Prompt, top: Alternatives | undefined): Alternatives | undefined {
-  if (given.length === 0) return top;
-  if (top?.givenLogprobs?.length === given.length)
-    return { tokenIds: top.tokenIds, logprobs: top.logprobs, givenLogprobs: top.givenLogprobs.map(finite) };
-  throw new ApiError('invalid', 'This worker cannot score given tokens. Upgrade it.', 'logprob_token_ids');
+  constructor({ scoring, given }: Prompt) {
+    this.tops = new AlternativesList(scoring?.top ?? 0, given.length);
+  }
+
+  get length(): number {
+    return this.logprobs.length;
+  }
+
+  /** These take the place of all from `start` on. */
+  set(start: number, { logprobs, ranks, topLogprobs }: v1.PromptScores): void {
+    for (const list of [this.logprobs, this.ranks, this.tops]) list.length = Math.min(list.length, start);
+    for (const [index, logprob] of logprobs.entries()) {
+      this.logprobs.push(finite(logprob));
+      this.ranks.push(ranks[index] as number);
+      if (this.tops.wanted) this.tops.push(topLogprobs[index]);
+    }
+  }
+
+  logprob(index: number): number | undefined {
+    return this.logprobs[index];
+  }
+
+  get(index: number): Score | undefined {
+    const logprob = this.logprobs[index];
+    return logprob === undefined
+      ? undefined
+      : { logprob, rank: this.ranks[index] as number, top: this.tops.get(index) };
+  }
+
+  toArray(): Score[] {
+    return this.logprobs.map((_, index) => this.get(index) as Score);
+  }
 }
 
 /** What the model made of a prompt. Its first choice supplies it. */
@@ -60,9 +80,11 @@ export class PromptRecord {
   cachedTokens = 0;
   /** Whether the rest is final. */
   settled = false;
-  private readonly received: Score[] = [];
+  private readonly received: ScoreList | undefined;
 
-  constructor(readonly prompt: Prompt) {}
+  constructor(readonly prompt: Prompt) {
+    this.received = prompt.scoring && new ScoreList(prompt);
+  }
 
   /** Where scoring starts, while scores are still owed. */
   get scoreFrom(): number | undefined {
@@ -71,25 +93,16 @@ export class PromptRecord {
   }
 
   /** The scores from `scoring.from` on. Undefined if none were wanted, or an abort cut them short. */
-  get scores(): Score[] | undefined {
+  get scores(): ScoreList | undefined {
     const { scoring, ids } = this.prompt;
-    return scoring && scoring.from + this.received.length >= ids.length ? this.received : undefined;
+    return scoring && scoring.from + (this.received?.length ?? 0) >= ids.length ? this.received : undefined;
   }
 
   update({ cachedTokens, promptScores, tokenIds, finishReason }: v1.SequenceUpdate): void {
     if (this.settled) return;
+    const { scoring } = this.prompt;
     this.cachedTokens = cachedTokens ?? this.cachedTokens;
-    if (promptScores && this.prompt.scoring) {
-      const { start, logprobs, ranks, topLogprobs } = promptScores;
-      this.received.length = Math.min(this.received.length, start - this.prompt.scoring.from);
-      logprobs.forEach((logprob, index) => {
-        this.received.push({
-          logprob: finite(logprob),
-          rank: ranks[index] as number,
-          top: alternativesOf(this.prompt, topLogprobs[index]),
-        });
-      });
-    }
+    if (promptScores && scoring) this.received?.set(promptScores.start - scoring.from, promptScores);
     this.settled = tokenIds.length > 0 || Boolean(finishReason);
   }
 }

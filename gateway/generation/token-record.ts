@@ -1,7 +1,8 @@
 import { v1 } from '../../proto/contract.js';
 import type { Vocabulary } from '../../tokenizer/vocabulary.js';
+import { AlternativesList, finite } from './alternatives.js';
 import { OutputText } from './output-text.js';
-import { type Alternatives, alternativesOf, finite, type Prompt, type PromptRecord } from './prompt-record.js';
+import type { Prompt, PromptRecord } from './prompt-record.js';
 
 export interface Finish {
   reason: 'stop' | 'length' | 'abort';
@@ -34,7 +35,7 @@ export class TokenRecord {
   readonly logprobs: number[] = [];
   /** Shorter than the others if a worker did not send them. */
   private readonly rawLogprobs: number[] = [];
-  readonly alternatives: Alternatives[] = [];
+  readonly alternatives: AlternativesList;
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
   readonly prompt: Prompt;
@@ -58,7 +59,8 @@ export class TokenRecord {
     this.output = new OutputText(this.prompt, stopTokens, vocabulary);
     this.budget = this.prompt.settings.max_tokens;
     this.wantedLogprobs = this.prompt.logprobs;
-    this.wantsAlternatives = Boolean(this.prompt.logprobs) || this.prompt.given.length > 0;
+    this.alternatives = new AlternativesList(this.prompt.logprobs ?? 0, this.prompt.given.length);
+    this.wantsAlternatives = this.alternatives.wanted;
     this.adapter = this.prompt.settings.lora_path;
     this.hasStopStrings = this.prompt.settings.stop.length > 0;
   }
@@ -82,7 +84,6 @@ export class TokenRecord {
   /** Takes tokens until the record finishes, and drops the rest. */
   append(update: v1.SequenceUpdate, weightVersion: string): void {
     const { tokenIds, logprobs, rawLogprobs, topLogprobs, finishReason, adapterVersion } = update;
-    const { prompt } = this;
     if (this.adapter && !adapterVersion && tokenIds.length > 0) throw new Error('A worker ignored the adapter');
     if (this.wantedLogprobs !== undefined && logprobs.length !== tokenIds.length) {
       throw new Error(`A worker sent ${tokenIds.length} tokens with ${logprobs.length} logprobs`);
@@ -90,8 +91,7 @@ export class TokenRecord {
     for (let offset = 0; offset < tokenIds.length && !this.finish; offset++) {
       if (this.wantedLogprobs !== undefined) this.logprobs.push(finite(logprobs[offset] as number));
       if (offset < rawLogprobs.length) this.rawLogprobs.push(finite(rawLogprobs[offset] as number));
-      if (this.wantsAlternatives)
-        this.alternatives.push(alternativesOf(prompt, topLogprobs[offset]) ?? { tokenIds: [], logprobs: [] });
+      if (this.wantsAlternatives) this.alternatives.push(topLogprobs[offset]);
       this.stamp(weightVersion, adapterVersion).end++;
       this.push(tokenIds[offset] as number);
     }

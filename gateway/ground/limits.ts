@@ -2,14 +2,20 @@
 export const limits = {
   bodyBytes: 64 * 1024 * 1024,
   jsonDepth: 128,
-  /** Strings, objects, lists and the like; numbers are bounded by the body's size alone. */
-  jsonValues: 1_000_000,
+  /** All but the numbers in lists, which are bounded by the body's size and by `listItems`. */
+  jsonValues: 2 ** 18,
+  listItems: 2 ** 22,
   promptCharacters: 8 * 1024 * 1024,
   n: 1024,
   prompts: 4096,
   choices: 16_384,
   /** Prompt tokens times `n`, since a reply may repeat the prompt in every choice. */
   choicePromptTokens: 2 ** 25,
+  /** What a request's records could come to: the sum of its choices' `max_tokens`, and of all their alternatives. */
+  recordEntries: 2 ** 27,
+  /** Tokens and alternatives in the stored turns of one request. */
+  turnEntries: 2 ** 22,
+  detokenized: 2 ** 21,
   /** Token IDs in `logit_bias` and the like, times the prompts of a batch. */
   settingTokens: 2 ** 21,
   stopStrings: 128,

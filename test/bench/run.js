@@ -3,11 +3,13 @@ import { writeFileSync } from 'node:fs';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { integer } from '#cli/flags.js';
 import { adapterCost } from './adapters.js';
+import { bystanderDelay } from './bystander.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
+import { sessionCost } from './session-store.js';
 import { weightUpdate } from './weight-update.js';
 import { WORKLOADS } from './workloads.js';
 
@@ -68,6 +70,11 @@ mode('update', 'how long a weight update takes, beside a cold start', weightUpda
   "another build's dist/cli/main.js, to take turns with this one",
 );
 mode('adapters', 'what an adapter of rank 16 costs in rollouts, and to replace', adapterCost);
+mode('bystander', 'what the heaviest requests do to a small stream and a probe', bystanderDelay).option(
+  '--only <pattern>',
+  'only the cases whose names match',
+);
+mode('sessions', 'exporting and listing 10,000 sessions on Redis', sessionCost);
 mode('grammars', 'what compiling a grammar and computing its masks cost', grammarCost);
 
 await program.parseAsync();

@@ -1,5 +1,4 @@
 /** Workers with no model behind them: every sequence gets one token at each tick, until its budget is spent. */
-import { randomInt } from 'node:crypto';
 import { promisify } from 'node:util';
 import { Server, ServerCredentials } from '@grpc/grpc-js';
 import protobuf from 'protobufjs';
@@ -8,7 +7,7 @@ import { readModelFacts } from '#worker/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
 
 const CONTEXT = 131_072;
-const nextToken = () => randomInt(1000, 30_000);
+const nextToken = () => 1000 + Math.floor(29_000 * Math.random());
 
 async function listen(service, handlers) {
   const server = new Server(channelOptions);
@@ -19,20 +18,42 @@ async function listen(service, handlers) {
 
 const answer = (reply) => (_, callback) => callback(null, reply);
 
-/** Speaks Tokenwire's contract, gathering unstreamed tokens as a real worker does, and resolves to its address. */
-export async function startTokenwireWorker(folder, stepMs) {
+const filled = (length, make) => Array.from({ length }, make);
+const logprobs = (count) => filled(count, () => -10 * Math.random());
+const tops = (count, best) =>
+  best ? Array(count).fill({ tokenIds: filled(best, nextToken), logprobs: logprobs(best) }) : [];
+
+/**
+ * Speaks Tokenwire's contract, gathering unstreamed tokens as a real worker does, and resolves to its address. With
+ * `entriesPerStep`, the sequences share that many tokens and alternatives a step; one named `bystander` still gets one.
+ */
+export async function startTokenwireWorker(folder, stepMs, { entriesPerStep } = {}) {
   const description = describeModel(folder, await readModelFacts(folder), { maxModelLen: CONTEXT }, []);
   const status = { instance: 'scripted', slots: 256, state: initialFleetState, device: 'cpu', heartbeatMs: 1000 };
+  const running = new Map();
+  let write;
   return listen(workerService, {
     describe: answer(description),
     getStatus: answer({ status }),
+    flushCache: answer({}),
+    abort(_, callback) {
+      const finishReason = v1.FinishReason.FINISH_REASON_ABORT;
+      write({ updates: [...running].map(([attempt, { sent }]) => ({ attempt, start: sent, finishReason })) });
+      running.clear();
+      callback(null, {});
+    },
     generate(call) {
-      const running = new Map();
-      const write = (message) => call.write({ weightVersion: initialFleetState.weightVersion, ...message });
+      write = (message) => call.write({ weightVersion: initialFleetState.weightVersion, ...message });
       call.on('data', ({ submissions, cancel }) => {
-        const accepted = submissions.flatMap(({ sequences, sampling, tokensPerUpdate }) => {
-          for (const { attempt } of sequences) {
-            running.set(attempt, { sent: 0, gathered: [], budget: sampling.maxTokens, tokensPerUpdate });
+        const accepted = submissions.flatMap(({ sequences, promptIds, ...submission }) => {
+          for (const { attempt, scoreFrom } of sequences) {
+            running.set(attempt, {
+              ...submission,
+              sent: 0,
+              gathered: [],
+              scored: scoreFrom ?? Infinity,
+              length: promptIds.length,
+            });
           }
           return sequences.map(({ attempt }) => attempt);
         });
@@ -40,16 +61,12 @@ export async function startTokenwireWorker(folder, stepMs) {
         for (const attempt of cancel) running.delete(attempt);
       });
       const step = () => {
-        const updates = [...running].flatMap(([attempt, sequence]) => {
-          const { sent, gathered, budget, tokensPerUpdate } = sequence;
-          gathered.push(nextToken());
-          if (sent > 0 && gathered.length < Math.min(tokensPerUpdate, budget - sent)) return [];
-          sequence.sent += gathered.length;
-          const update = { attempt, start: sent, tokenIds: gathered.splice(0) };
-          if (update.start === 0) update.cachedTokens = 0;
-          if (sequence.sent < budget) return update;
-          running.delete(attempt);
-          return { ...update, finishReason: v1.FinishReason.FINISH_REASON_LENGTH };
+        const batch = [...running].slice(0, entriesPerStep ? 1025 : Infinity);
+        const share = (entriesPerStep ?? 0) / Math.max(batch.length, 32);
+        const updates = batch.flatMap(([attempt, sequence]) => {
+          const update = advance(sequence, sequence.requestId === 'bystander' ? 0 : share, entriesPerStep);
+          if (update?.finishReason) running.delete(attempt);
+          return update ? { attempt, ...update } : [];
         });
         if (updates.length) write({ updates });
       };
@@ -58,6 +75,33 @@ export async function startTokenwireWorker(folder, stepMs) {
       write({ status });
     },
   });
+}
+
+/** One step's update, if there is one: a run of the prompt's scores, or the next tokens. */
+function advance(sequence, share, scoredEntries) {
+  const { sent, gathered, sampling, tokensPerUpdate, scored, length } = sequence;
+  if (scored < length) {
+    const count = Math.min(length - scored, Math.ceil(scoredEntries / (1 + sampling.promptLogprobs)));
+    sequence.scored += count;
+    const topLogprobs = tops(count, sampling.promptLogprobs);
+    return { promptScores: { start: scored, logprobs: logprobs(count), ranks: Array(count).fill(1), topLogprobs } };
+  }
+  const left = sampling.maxTokens - sent;
+  const count = Math.min(Math.max(Math.floor(share / (1 + sampling.logprobs)), 1), left - gathered.length);
+  gathered.push(...filled(count, nextToken));
+  if (sent > 0 && gathered.length < Math.min(tokensPerUpdate, left)) return undefined;
+  const tokenIds = gathered.splice(0);
+  sequence.sent += tokenIds.length;
+  return {
+    start: sent,
+    tokenIds,
+    ...(sampling.logprobs !== null && {
+      logprobs: logprobs(tokenIds.length),
+      topLogprobs: tops(tokenIds.length, sampling.logprobs),
+    }),
+    cachedTokens: sent === 0 ? 0 : undefined,
+    finishReason: tokenIds.length === left ? v1.FinishReason.FINISH_REASON_LENGTH : undefined,
+  };
 }
 
 /** Speaks SGLang's scheduler protocol for Shepherd. As SGLang does, it sends an unstreamed reply in one message. */

@@ -57,6 +57,7 @@ t.test('running requests go on after a wake, and new ones wait for it', async (t
   await client.ok('/resume', {});
   await client.ok('/wake_up?tags=weights', {});
   t.ok(await asleep(), 'neither a resume nor the weights alone wake it');
+  await client.ok('/pause?mode=keep', {});
   for (let repeat = 0; repeat < 2; repeat++) await other.ok('/wake_up?tags=weights&tags=kv_cache', {});
   t.notOk(await asleep());
   t.same(await Promise.all([running, waiting]), [expected, expected]);

@@ -4,7 +4,7 @@ import { basename, dirname, join } from 'node:path';
 import t from 'tap';
 import { JsonDocument } from '#gateway/ground/json/document.js';
 import { ChatTemplate } from '#gateway/resources/text/chat-template.js';
-import { render } from '#gateway/resources/text/jinja/render.js';
+import { render, tryRender } from '#gateway/resources/text/jinja/render.js';
 import { conversationRequest, toConversation } from '#gateway/routes/dialects/chat/request.js';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { bodyOf, CONVERSATIONS, MORE_CONVERSATIONS } from './conversations.js';
@@ -21,7 +21,7 @@ t.test("every one of trl's templates gives transformers' prompt, or fails where 
   const files = folders.flatMap((folder) =>
     readdirSync(folder).flatMap((name) => (name.endsWith('.jinja') ? join(folder, name) : [])),
   );
-  const inline = { tasksOf: () => async (_, input) => render(input) };
+  const inline = { tasksOf: () => async (_, input) => tryRender(input) };
   let equal = 0;
   for (const file of files) {
     const template = new ChatTemplate(

@@ -2,6 +2,7 @@
 import { createHash } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import { isObject, JsonDocument } from '../../ground/json/document.js';
+import { forEachInSlices } from '../../ground/time-slices.js';
 import type { Conversation, Message, Tool } from '../../resources/text/conversation.js';
 import type { TurnHead } from './session-format.js';
 
@@ -33,14 +34,17 @@ export function extendHash(hash: string, { role, content, name, toolCalls = [] }
 }
 
 /** Item `i` is the hash of the conversation before message `i`, and the last item that of all of it. */
-export function hashChain(template: string, { messages, tools, variables, reasoningEffort }: Conversation): string[] {
+export async function hashChain(
+  template: string,
+  { messages, tools, variables, reasoningEffort }: Conversation,
+): Promise<string[]> {
   const definitions = tools.map((tool) => canonical(tool.definition.text));
   let hash = digest([template, definitions, canonical(variables?.text ?? ''), reasoningEffort ?? '']);
   const chain = [hash];
-  for (const message of messages) {
+  await forEachInSlices(messages, (message) => {
     hash = extendHash(hash, message, tools);
     chain.push(hash);
-  }
+  });
   return chain;
 }
 

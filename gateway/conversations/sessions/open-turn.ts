@@ -3,6 +3,8 @@ import { spellGrammar } from '../../generation/settings/structured-output.js';
 import type { Finish, TokenRecord } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
+import { limits } from '../../ground/limits.js';
+import { forEachInSlices } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
 import { type Conversation, type Message, withAnswer } from '../../resources/text/conversation.js';
 import { digest, extendHash, findLineage, hashChain, reasoningDigest } from './history.js';
@@ -11,6 +13,7 @@ import {
   locateTurn,
   type Placement,
   type StoredExchange,
+  type StoredTurn,
   sessionFormat,
   type TurnHead,
   turnId,
@@ -54,7 +57,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   if (replay) return { ...replay, commit: async () => {} };
 
   const { messages, ending, tools } = conversation;
-  const chain = hashChain(model.template.source(tools.length > 0), conversation);
+  const chain = await hashChain(model.template.source(tools.length > 0), conversation);
   const spoken = messages.flatMap((message, index) => (message.role === 'assistant' ? [{ index, message }] : []));
   const lists = spoken.map(({ index }) => `history:${chain[index + 1]}`);
   const found = lists.length > 0 && !request.empty ? await store.read(key, lists) : [];
@@ -72,7 +75,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
 
   const before = lineage ? await paths.read(key, lineage.path) : [];
   let added: number[] = [];
-  if (!lineage) added = await model.encodeConversation(conversation, request.addSpecialTokens);
+  if (!lineage) added = await model.encodeConversation(conversation, request.addSpecialTokens, model.roomFor());
   else if (!resumed) added = await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number);
   const placement: Placement = {
     parent: parent?.id ?? null,
@@ -87,6 +90,15 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
     promptIds: model.tokenizer.check(before.concat(added), 'messages'),
     placement,
     async commit(exchange) {
+      // No record could hold this, and writing it out would stop the event loop for seconds.
+      const numbers = exchange.records.reduce(
+        (sum, { ids, prompt }) => sum + ids.length * (1 + (prompt.logprobs ?? 0) + prompt.given.length),
+        0,
+      );
+      if (numbers > limits.turnEntries) {
+        const message = `A request's turns may hold at most ${limits.turnEntries} tokens and alternatives, and these have ${numbers}.`;
+        throw new ApiError('tooLarge', message, null, 'record_too_large');
+      }
       const heads = new Map<string, TurnHead[]>();
       const prompt = digest([parent?.tokens, added]);
       for (const { index, ids, finish } of exchange.records) {
@@ -105,7 +117,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
         heads.set(list, [...(heads.get(list) ?? []), head]);
       }
       const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
-      items.set(`exchange:${exchange.id}`, JSON.stringify(toStored(exchange, placement, added)));
+      items.set(`exchange:${exchange.id}`, await toStored(exchange, placement, added));
       if (retry)
         items.set('ended', JSON.stringify({ id: exchange.id, turns: exchange.records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
@@ -122,7 +134,12 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
 /** The tokens between a parent's last one and the new turn. Only this text is ever tokenized. */
 async function encodeSuffix(model: Model, conversation: Conversation, index: number, last: number): Promise<number[]> {
   const { tokenizer, description } = model;
-  const ids = await tokenizer.encode(await model.template.renderAfter(conversation, index), false, 'messages');
+  const ids = await model.encodePrompt(
+    await model.template.renderAfter(conversation, index),
+    'messages',
+    false,
+    model.roomFor(),
+  );
   const position = ids.findIndex((id) => tokenizer.vocabulary.token(id).text.trim() !== '');
   const close = ids[position];
   const isEnd = (id: number) => description.eosTokenIds.includes(id);
@@ -131,13 +148,14 @@ async function encodeSuffix(model: Model, conversation: Conversation, index: num
   return last === close || isEnd(last) ? ids.slice(position + 1) : ids;
 }
 
-function toStored(
+/** A StoredExchange, as JSON. */
+async function toStored(
   { id, route, records, messages }: FinishedExchange,
   placement: Placement,
   promptIds: number[],
-): StoredExchange {
+): Promise<string> {
   const { prompt, input } = records[0] as TokenRecord;
-  return {
+  const head: Omit<StoredExchange, 'turns'> = {
     format: sessionFormat,
     id,
     createdAt: Math.floor(Date.now() / 1000),
@@ -145,21 +163,22 @@ function toStored(
     placement,
     promptIds,
     cachedTokens: input.cachedTokens,
-    scores: input.scores,
+    scores: input.scores?.toArray(),
     seed: prompt.settings.seed.text,
     sampling: stringifyJson({ ...prompt.settings, structured_outputs: prompt.grammar && spellGrammar(prompt.grammar) }),
-    turns: records.map((record) => ({
+  };
+  const turns: string[] = [];
+  await forEachInSlices(records, (record) => {
+    const turn: StoredTurn = {
       tokenIds: record.ids,
       logprobs: record.logprobs,
       rawLogprobs: record.raw === record.logprobs ? 'same' : record.raw,
-      alternatives: record.alternatives.map(({ tokenIds, logprobs, givenLogprobs }) => ({
-        tokenIds,
-        logprobs,
-        givenLogprobs: givenLogprobs?.length ? givenLogprobs : undefined,
-      })),
+      alternatives: record.alternatives.toArray(),
       versions: record.versions,
       finish: record.finish as Finish,
       message: messages[record.index] as Message,
-    })),
-  };
+    };
+    turns.push(JSON.stringify(turn));
+  });
+  return `${JSON.stringify(head).slice(0, -1)},"turns":[${turns}]}`;
 }

@@ -1,6 +1,6 @@
 // A retry of a request whose turn is stored gets that turn again, not a second sample.
 import { v1 } from '../../../proto/contract.js';
-import type { Alternatives } from '../../generation/prompt-record.js';
+import type { Alternatives } from '../../generation/alternatives.js';
 import { finishReasons } from '../../generation/token-record.js';
 import { invalid } from '../../ground/errors.js';
 import type { Choice, JobRunner } from '../../resources/pool/job.js';

@@ -13,7 +13,8 @@
 //
 // Release 0.1.0 neither writes nor reads the last five.
 
-import type { Alternatives, Score } from '../../generation/prompt-record.js';
+import type { Alternatives } from '../../generation/alternatives.js';
+import type { Score } from '../../generation/prompt-record.js';
 import type { Finish, VersionSpan } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { LISTED } from '../../resources/store/store.js';

@@ -1,6 +1,6 @@
-import { type JSONPath, type Node, parseTree } from 'jsonc-parser';
 import { ApiError } from '../errors.js';
 import { limits } from '../limits.js';
+import { type JsonPath, SourceIndex } from './source-index.js';
 import { RawJson } from './stringify.js';
 
 export function isObject(value: unknown): value is Record<string, unknown> {
@@ -10,72 +10,66 @@ export function isObject(value: unknown): value is Record<string, unknown> {
 /**
  * JSON from a client. JSON.parse turns 1.0 into 1, reorders integer-like keys and rounds large integers, and each of
  * those changes a prompt or a sample. So `value` holds integers beyond 2^53 as bigints, and `source` gives any part as
- * it was written. The slower parse that this takes is done only for a document that needs it.
+ * it was written.
  */
 export class JsonDocument {
   readonly value: unknown;
-  private tree: Node | undefined;
-  private readonly members = new Map<Node, Map<string, Node>>();
+  private index: SourceIndex | undefined;
   private values = 0;
 
-  /** `name` is what errors call the document. */
+  /** `name` is what errors call the document. `parsed` has the value of another JsonDocument of the same text. */
   constructor(
     readonly text: string,
     private readonly name: string,
+    parsed?: { value: unknown },
   ) {
     try {
-      this.value = JSON.parse(text);
+      this.value = parsed ? parsed.value : JSON.parse(text);
     } catch (error) {
       throw new ApiError('invalid', `${name} is not valid JSON: ${(error as Error).message}`);
     }
-    const rounded: [Record<string | number, unknown>, JSONPath][] = [];
-    this.inspect(this.value, [], rounded);
-    for (const [holder, path] of rounded) {
-      const written = this.source(path)?.text ?? '';
-      if (/^-?\d{1,40}$/.test(written)) holder[path.at(-1) as string | number] = BigInt(written);
-    }
+    if (!parsed) this.inspect(this.value, []);
   }
 
   /** The value at `path`, before validation has dropped nulls and unknown fields. */
-  at(path: JSONPath): unknown {
+  at(path: JsonPath): unknown {
     return path.reduce((value, key) => (value as Record<string | number, unknown> | undefined)?.[key], this.value);
   }
 
   /** The value at `path` as it was written, on one line. Undefined if it is absent or null. */
-  source(path: JSONPath): RawJson | undefined {
-    this.tree ??= parseTree(this.text) as Node;
-    const node = path.reduce((parent: Node | undefined, key) => parent && this.child(parent, key), this.tree);
-    if (!node || node.type === 'null') return undefined;
-    return new RawJson(this.text.slice(node.offset, node.offset + node.length).replace(/[\r\n]/g, ''));
+  source(path: JsonPath): RawJson | undefined {
+    if ((this.at(path) ?? null) === null) return undefined;
+    this.index ??= new SourceIndex(this.text);
+    const written = this.index.find(path);
+    return written === undefined ? undefined : new RawJson(written.replace(/[\r\n]/g, ''));
   }
 
-  /** Of two equal keys the last counts, as it does in `value`. */
-  private child(parent: Node, key: string | number): Node | undefined {
-    if (parent.type !== 'object') return parent.children?.[key as number];
-    let members = this.members.get(parent);
-    if (!members) {
-      const pairs = (parent.children as Node[]).map((property) => property.children as [Node, Node]);
-      members = new Map(pairs.map(([name, value]) => [name.value, value]));
-      this.members.set(parent, members);
-    }
-    return members.get(key as string);
-  }
-
-  private inspect(value: unknown, path: JSONPath, rounded: [object, JSONPath][]): void {
-    if (++this.values > limits.jsonValues) {
-      throw new ApiError('invalid', `${this.name} holds more than ${limits.jsonValues} JSON values besides numbers`);
-    }
+  private inspect(value: unknown, path: JsonPath): void {
     if (typeof value !== 'object' || value === null) return;
-    if (path.length >= limits.jsonDepth) {
-      throw new ApiError('invalid', `${this.name} is nested more than ${limits.jsonDepth} levels deep`);
-    }
-    for (const key of Array.isArray(value) ? value.keys() : Object.keys(value)) {
-      const item = (value as Record<string | number, unknown>)[key];
-      if (typeof item === 'number' && Math.abs(item) <= Number.MAX_SAFE_INTEGER) continue;
+    if (path.length >= limits.jsonDepth) this.refuse(`is nested more than ${limits.jsonDepth} levels deep`);
+    const holder = value as Record<string | number, unknown>;
+    const keys = Array.isArray(value) ? undefined : Object.keys(value);
+    const { length } = keys ?? (value as unknown[]);
+    if (length > limits.listItems)
+      this.refuse(
+        `has ${length} items in one place, which exceeds any context length; the limit is ${limits.listItems}`,
+      );
+    for (let at = 0; at < length; at++) {
+      const key = keys ? (keys[at] as string) : at;
+      const item = holder[key];
+      const exact = typeof item === 'number' && Math.abs(item) <= Number.MAX_SAFE_INTEGER;
+      if (exact && !keys) continue;
+      if (++this.values > limits.jsonValues)
+        this.refuse(`holds more than ${limits.jsonValues} JSON values besides lists' numbers`);
       path.push(key);
-      if (typeof item === 'number') rounded.push([value, [...path]]);
-      this.inspect(item, path, rounded);
+      const written = typeof item === 'number' && !exact ? this.source(path)?.text : undefined;
+      if (written && /^-?\d{1,40}$/.test(written)) holder[key] = BigInt(written);
+      this.inspect(item, path);
       path.pop();
     }
+  }
+
+  private refuse(problem: string): never {
+    throw new ApiError('invalid', `${this.name} ${problem}`);
   }
 }

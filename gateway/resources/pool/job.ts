@@ -27,6 +27,8 @@ export interface Job {
   readonly affinity: string | undefined;
   /** What its whole request asks of the queues, with all of its other jobs. */
   readonly demand?: { sequences: number; tokens: number };
+  /** When its request came, on `performance`'s clock. An abort from then on holds for it. */
+  readonly arrivedAt?: number;
   /** The client's own deadline. Like the operator's, it stands still while the fleet is paused. */
   readonly timeoutMs: number | undefined;
   /** Called once, before any update, when a worker has queued the job or it was aborted before one did. */

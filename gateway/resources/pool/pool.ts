@@ -20,6 +20,14 @@ const RETRIES_PER_TICK = 32;
 /** How long a suspect waits for a second worker before it may have the last one. */
 const LAST_WORKER_MS = 30_000;
 
+/** How long an abort is kept for requests that had come before it, but were still being read or tokenized. */
+const ABORT_MS = 120_000;
+/** How many prompt tokens are handed to workers before others get a turn. Each job counts a hundred more. */
+const DISPATCH_TOKENS = 1 << 18;
+
+const isNamed = ({ submission: { requestId, abortId } }: PooledJob, matches: (id: string) => boolean) =>
+  matches(requestId) || Boolean(abortId && matches(abortId));
+
 const crashError = () =>
   new ApiError('internal', 'Workers crashed each time that they ran this request.', null, 'worker_crashed');
 
@@ -39,6 +47,7 @@ export class Pool implements JobRunner {
   /** The last suspect that each worker was given. */
   private readonly suspects = new WeakMap<Connection, PooledJob>();
   private readonly ticker: NodeJS.Timeout;
+  private aborts: { at: number; matches(requestId: string): boolean }[] = [];
   private dispatching: NodeJS.Immediate | undefined;
   /** When a held job last had the prospect of a worker. */
   private servedAt = 0;
@@ -93,7 +102,10 @@ export class Pool implements JobRunner {
     const timeoutMs = Math.min(given.timeoutMs ?? Infinity, this.settings.requestTimeout * 1000 || Infinity);
     const job = new PooledJob(given, this.now() + timeoutMs, this.listener);
     this.jobs.add(job);
-    this.hold(job);
+    const { arrivedAt = Infinity } = given;
+    const overtook = this.aborts.slice(this.aborts.findLastIndex(({ at }) => at < arrivedAt) + 1);
+    if (overtook.some(({ matches }) => isNamed(job, matches))) queueMicrotask(() => job.abort(this.weightVersion));
+    else this.hold(job);
     return () => job.end();
   }
 
@@ -103,9 +115,10 @@ export class Pool implements JobRunner {
    */
   abortHeld(matches: (requestId: string) => boolean): number {
     let aborted = 0;
+    const at = performance.now();
+    this.aborts = [...this.aborts.filter((abort) => abort.at > at - ABORT_MS).slice(-1023), { at, matches }];
     for (const job of [...this.jobs]) {
-      const { requestId, abortId } = job.submission;
-      if (!matches(requestId) && !(abortId && matches(abortId))) continue;
+      if (!isNamed(job, matches)) continue;
       job.aborting = true;
       if (job.connection) continue;
       aborted += job.sequences;
@@ -183,9 +196,14 @@ export class Pool implements JobRunner {
     const serving = workers.filter(({ condition }) => condition === 'serving');
     this.evacuate(workers, serving);
     this.mostServing = Math.max(this.mostServing, serving.length);
-    let waiting = 0;
+    let [waiting, tokens] = [0, 0];
     for (const job of this.held) {
+      if (tokens > DISPATCH_TOKENS) {
+        this.schedule();
+        break;
+      }
       if (serving.length > 0) this.place(job, serving);
+      if (job.connection) tokens += 100 + job.submission.promptIds.length;
       if (!this.held.has(job) || ++waiting <= this.settings.maxHeldRequests || job.accepted) continue;
       job.fail(new ApiError('overloaded', 'No worker is available, and too many requests are waiting for one.'));
     }

@@ -95,6 +95,7 @@ export class PooledJob {
 
   /** Ends every choice with the tokens that it has. */
   abort(weightVersion: string): void {
+    if (this.sequences === 0) return;
     this.accept();
     for (const choice of this.unfinished) this.finish(choice, v1.FinishReason.FINISH_REASON_ABORT, weightVersion);
   }

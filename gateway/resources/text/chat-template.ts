@@ -5,7 +5,7 @@ import { stringifyJson } from '../../ground/json/stringify.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
 import { parse } from './jinja/parser.js';
 import { pythonStrip } from './jinja/python-strip.js';
-import { render } from './jinja/render.js';
+import { tryRender } from './jinja/render.js';
 import type { TextThreads } from './threads.js';
 
 /** Up to this many characters of variables render in a millisecond or two, and cost less here than on a thread. */
@@ -29,7 +29,7 @@ export class ChatTemplate {
     private readonly specialTokens: Record<string, string>,
     threads: TextThreads,
   ) {
-    this.onThread = threads.tasksOf<{ render: typeof render }>(new URL('./jinja/render.js', import.meta.url));
+    this.onThread = threads.tasksOf<{ tryRender: typeof tryRender }>(new URL('./jinja/render.js', import.meta.url));
   }
 
   /** Throws if `source` is no template. */
@@ -96,18 +96,15 @@ export class ChatTemplate {
     };
     const input = { source, variables: [defaults, variables ?? {}, prompt].map(stringifyJson) };
     const size = input.variables.reduce((total, json) => total + json.length, 0);
-    try {
-      if (tools.length > 0 && !readsTools.memo(source)) {
-        throw invalid(
-          'tools',
-          "this model's chat template ignores tools; start the gateway with `--chat-template tools`, or another that shows them",
-        );
-      }
-      return size > largestInline ? await this.onThread('render', input) : render(input);
-    } catch (error) {
-      if (error instanceof ApiError) throw error;
-      throw new ApiError('invalid', `The chat template refused the messages: ${(error as Error).message}`, 'messages');
+    const text = size > largestInline ? await this.onThread('tryRender', input) : tryRender(input);
+    if (typeof text !== 'string') {
+      throw new ApiError('invalid', `The chat template refused the messages: ${text.refusal}`, 'messages');
     }
+    if (tools.length === 0 || readsTools.memo(source)) return text;
+    throw invalid(
+      'tools',
+      "this model's chat template ignores tools; start the gateway with `--chat-template tools`, or another that shows them",
+    );
   }
 }
 

@@ -1,8 +1,11 @@
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
+import { nextSlice } from '../../ground/time-slices.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
 import type { Conversation } from './conversation.js';
 import type { TextThreads } from './threads.js';
 import { Tokenizer } from './tokenizer.js';
+
+const batchGroup = 4;
 
 /** How a model's text becomes token IDs: its tokenizer and its chat template. */
 export class ModelText {
@@ -23,15 +26,40 @@ export class ModelText {
     );
   }
 
-  /** The IDs of a prompt that is text or IDs already. */
-  async encodePrompt(prompt: string | number[], param: string, addSpecialTokens = true): Promise<number[]> {
-    const ids = typeof prompt === 'string' ? await this.tokenizer.encode(prompt, addSpecialTokens, param) : prompt;
-    return this.tokenizer.check(ids, param);
+  /** The IDs of a prompt that is text or IDs already. A text that is far longer than `room` tokens is refused early. */
+  async encodePrompt(
+    prompt: string | number[],
+    param: string,
+    addSpecialTokens = true,
+    room = Infinity,
+  ): Promise<number[]> {
+    if (typeof prompt !== 'string') return this.tokenizer.check(prompt, param);
+    await this.tokenizer.expectRoom(prompt, room, param);
+    return this.tokenizer.check(await this.tokenizer.encode(prompt, addSpecialTokens, param), param);
+  }
+
+  /** A few at a time, so that other requests get their turn at the tokenizer. */
+  async encodeBatch(
+    prompts: (string | number[])[],
+    param: string,
+    options: { addSpecialTokens?: boolean; room?: number },
+  ) {
+    const batch: number[][] = [];
+    while (batch.length < prompts.length) {
+      if (batch.length > 0) await nextSlice();
+      const group = prompts.slice(batch.length, batch.length + batchGroup);
+      batch.push(
+        ...(await Promise.all(
+          group.map((prompt) => this.encodePrompt(prompt, param, options.addSpecialTokens, options.room)),
+        )),
+      );
+    }
+    return batch;
   }
 
   /** A template writes its own BOS, so by default the tokenizer adds none. */
-  async encodeConversation(conversation: Conversation, addSpecialTokens = false): Promise<number[]> {
-    return this.encodePrompt(await this.template.render(conversation), 'messages', addSpecialTokens);
+  async encodeConversation(conversation: Conversation, addSpecialTokens = false, room?: number): Promise<number[]> {
+    return this.encodePrompt(await this.template.render(conversation), 'messages', addSpecialTokens, room);
   }
 }
 

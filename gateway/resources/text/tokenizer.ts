@@ -4,7 +4,7 @@ import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import type { NativeTokenizer } from '../../../tokenizer/native.js';
 import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
 import { Vocabulary } from '../../../tokenizer/vocabulary.js';
-import { invalid } from '../../ground/errors.js';
+import { ApiError, invalid } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
 
 /**
@@ -12,6 +12,20 @@ import { limits } from '../../ground/limits.js';
  * token. So a text of more characters than this is encoded from a thread with a tokenizer of its own.
  */
 const largestInline = 65_536;
+/** More tokens than a cut could add to those before it. */
+const cutTokens = 256;
+
+function expectLength({ length }: string, param: string): void {
+  if (length <= limits.promptCharacters) return;
+  throw invalid(param, `${length} characters exceed any context length; the limit is ${limits.promptCharacters}`);
+}
+
+/** Several times faster than `Array.from`. */
+function toList(block: Uint32Array): number[] {
+  const ids = Array<number>(block.length);
+  for (let at = 0; at < ids.length; at++) ids[at] = block[at] as number;
+  return ids;
+}
 
 /** tokenizer.json, run by Hugging Face's own library off the event loop. */
 export class Tokenizer {
@@ -46,22 +60,32 @@ export class Tokenizer {
 
   /** The result is shared between callers, which must not change it. */
   encode(text: string, addSpecialTokens: boolean, param = 'prompt'): Promise<number[]> {
-    if (text.length > limits.promptCharacters) {
-      throw invalid(
-        param,
-        `${text.length} characters exceed any context length; the limit is ${limits.promptCharacters}`,
-      );
-    }
+    expectLength(text, param);
     const key = `${Number(addSpecialTokens)}${text}`;
     let ids = this.recent.get(key);
     if (!ids) {
       ids =
         text.length > largestInline
-          ? this.thread.run([text, addSpecialTokens]).then((block) => Array.from(block))
+          ? this.thread.run([text, addSpecialTokens]).then(toList)
           : encodeNative(this.native, text, addSpecialTokens);
       this.recent.set(key, ids);
+      ids.catch(() => this.recent.delete(key));
     }
     return ids;
+  }
+
+  /**
+   * Refuses a text of which the start alone has too many tokens, so that the cost follows from the context and not from
+   * the text. Cutting a text changes only its last few tokens.
+   */
+  async expectRoom(text: string, room: number, param: string): Promise<void> {
+    expectLength(text, param);
+    for (let length = 6 * (room + cutTokens); 2 * length < text.length; length *= 2) {
+      const count = (await this.encode(text.slice(0, length).toWellFormed(), false)).length - cutTokens;
+      if (count <= room) continue;
+      const message = `This model's maximum context length is ${room} tokens, but the first ${length} of the prompt's ${text.length} characters have over ${count}.`;
+      throw new ApiError('invalid', message, 'prompt', 'context_length_exceeded');
+    }
   }
 
   /** Decodes a whole text from its start. */

@@ -36,7 +36,8 @@ export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
     const schema = { summary: 'End a sleep', querystring: z.object({ tags }), body, response };
     server.post(path, { config, schema }, async ({ query, body }) => {
       if (!concernsCache(query.tags ?? body.tags)) return unchanged;
-      await fleet.wake();
+      // As vLLM's does, since SkyRL pauses before it sleeps and never resumes.
+      await fleet.wake(path === '/wake_up');
       return done('The pool is awake.');
     });
   }

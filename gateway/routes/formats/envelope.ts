@@ -2,7 +2,7 @@
 import { z } from 'zod';
 import type { Generation } from '../../generation/generation.js';
 import { countTokens } from '../../generation/usage.js';
-import { stringifyJson } from '../../ground/json/stringify.js';
+import { stringifyLater } from '../../ground/json/stringify.js';
 import { frame } from '../http/event-stream.js';
 import type { TokenFields } from './token-fields.js';
 
@@ -60,7 +60,7 @@ export class Envelope {
     const last = choice.finish_reason !== null && ++this.finishes === tokens.generation.records.length;
     if (last && !tokens.sglextHasIds) extra = { ...extra, sglext: tokens.sglext() };
     const body = { choices: [choice], usage: streamOptions?.continuous_usage_stats ? usage() : undefined, ...extra };
-    return `${this.chunkStart}${stringifyJson(body).slice(1)}\n\n`;
+    return `${this.chunkStart}${stringifyLater(body).slice(1)}\n\n`;
   }
 
   /** The chunks after every choice has finished. */

@@ -1,10 +1,11 @@
 // A record's logprobs in the shapes of OpenAI and vLLM.
 
 import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
+import type { Alternatives } from '../../generation/alternatives.js';
 import { countCodePoints } from '../../generation/code-points.js';
 import type { Delta } from '../../generation/cursor.js';
 import { Detokenizer } from '../../generation/detokenizer.js';
-import type { Alternatives, Prompt, PromptRecord } from '../../generation/prompt-record.js';
+import type { Prompt, PromptRecord } from '../../generation/prompt-record.js';
 import type { TokenRecord } from '../../generation/token-record.js';
 import { LazyList, RawJson } from '../../ground/json/stringify.js';
 
@@ -40,7 +41,7 @@ export class LogprobsFormat {
       logprob,
       bytes: Array.from(this.vocabulary.token(id).bytes),
     });
-    const top_logprobs = listedPairs(prompt, alternatives[position]).map((pair) => spell(...pair));
+    const top_logprobs = listedPairs(prompt, alternatives.get(position)).map((pair) => spell(...pair));
     return Object.assign(spell(ids[position] as number, logprobs[position] as number), { top_logprobs });
   }
 
@@ -53,21 +54,24 @@ export class LogprobsFormat {
     const { prompt, input } = record;
     const promptRows = (echoed && start === 0 ? this.offsetsIn(echoed.text, prompt.ids) : []).map(
       (offset, position) => {
-        const score = input.scores?.[position - 1];
-        return { id: prompt.ids[position] as number, offset, logprob: score?.logprob, top: score?.top };
+        return { id: prompt.ids[position] as number, offset, logprob: input.scores?.logprob(position - 1) };
       },
     );
     const outputRows = record.ids.slice(start, end).map((id, index) => {
       const position = start + index;
       const offset = (echoed?.codePoints ?? 0) + (record.text.ends[position - 1] ?? 0);
-      return { id, offset, logprob: record.logprobs[position], top: record.alternatives[position] };
+      return { id, offset, logprob: record.logprobs[position] };
     });
     const rows = promptRows.concat(outputRows);
+    const topOf = (row: number) =>
+      row < promptRows.length
+        ? input.scores?.get(row - 1)?.top
+        : record.alternatives.get(start + row - promptRows.length);
     return {
       tokens: rows.map(({ id }) => this.name(id)),
       token_logprobs: rows.map(({ logprob }) => logprob ?? null),
-      top_logprobs: new LazyList(rows, ({ id, logprob, top }) =>
-        logprob === undefined ? null : this.byName([...listedPairs(prompt, top), [id, logprob]]),
+      top_logprobs: new LazyList(rows, ({ id, logprob }, row) =>
+        logprob === undefined ? null : this.byName([...listedPairs(prompt, topOf(row)), [id, logprob]]),
       ),
       text_offset: rows.map(({ offset }) => offset),
     };
@@ -80,7 +84,7 @@ export class LogprobsFormat {
     const field = (id: number, logprob: number, rank: number) =>
       `"${id}":${JSON.stringify({ logprob, rank, decoded_token: this.name(id) })}`;
     return new LazyList(prompt.ids, (own, position) => {
-      const score = scores[position - 1];
+      const score = scores.get(position - 1);
       if (!score) return null;
       const others = pairsOf(score.top, count).flatMap(([id, value], place) =>
         id === own ? [] : field(id, value, place + 1),

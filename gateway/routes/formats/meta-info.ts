@@ -1,6 +1,7 @@
 import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
+import type { Alternatives } from '../../generation/alternatives.js';
 import type { Delta } from '../../generation/cursor.js';
-import type { Alternatives } from '../../generation/prompt-record.js';
+import { LazyList } from '../../ground/json/stringify.js';
 import { givenPairs, pairsOf } from './logprobs.js';
 
 /** SGLang's `meta_info`. Its lists cover the delta, and its counts all so far. With a vocabulary, tuples hold text. */
@@ -29,20 +30,21 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
   // The list starts with the token before the first scored one, which has no logprob.
   const scores = start === 0 ? input.scores : undefined;
   const scoredIds = scores && prompt.scoring ? prompt.ids.slice(prompt.scoring.from - 1) : [];
+  const outputIds = record.ids.slice(start, end);
+  const beside = (list: typeof tuples) => [
+    new LazyList(scoredIds, (_, index) => (index > 0 ? list(scores?.get(index - 1)?.top) : null)),
+    new LazyList(outputIds, (_, index) => list(record.alternatives.get(start + index))),
+  ];
+  const [input_top_logprobs, output_top_logprobs] = prompt.logprobs > 0 ? beside(tuples) : [];
+  const [input_token_ids_logprobs, output_token_ids_logprobs] = prompt.given.length > 0 ? beside(given) : [];
   return {
     ...info,
-    input_token_logprobs: scoredIds.map((id, index) => tuple(id, scores?.[index - 1]?.logprob ?? null)),
-    output_token_logprobs: record.ids
-      .slice(start, end)
-      .map((id, index) => tuple(id, record.logprobs[start + index] as number)),
+    input_token_logprobs: scoredIds.map((id, index) => tuple(id, scores?.logprob(index - 1) ?? null)),
+    output_token_logprobs: outputIds.map((id, index) => tuple(id, record.logprobs[start + index] as number)),
     output_token_logprobs_length: end,
-    ...(prompt.logprobs > 0 && {
-      input_top_logprobs: scoredIds.map((_, index) => (index > 0 ? tuples(scores?.[index - 1]?.top) : null)),
-      output_top_logprobs: record.alternatives.slice(start, end).map(tuples),
-    }),
-    ...(prompt.given.length > 0 && {
-      input_token_ids_logprobs: scoredIds.map((_, index) => (index > 0 ? given(scores?.[index - 1]?.top) : null)),
-      output_token_ids_logprobs: record.alternatives.slice(start, end).map(given),
-    }),
+    input_top_logprobs,
+    output_top_logprobs,
+    input_token_ids_logprobs,
+    output_token_ids_logprobs,
   };
 }

@@ -29,6 +29,7 @@ export function callerOf({ request, raw }: FastifyReply, fields: Omit<RequestFie
   if (request.socket.destroyed) hangUp.abort();
   return {
     route: request.routeOptions.url ?? '',
+    arrivedAt: request.arrivedAt,
     signal: hangUp.signal,
     stream: Boolean(fields.stream),
     affinity: header('x-session-id') || header('x-smg-routing-key') || fields.prompt_cache_key || session,

@@ -5,6 +5,7 @@ import { Cursor, type Delta, wholeDelta } from '../../generation/cursor.js';
 import type { Generation } from '../../generation/generation.js';
 import type { ApiError } from '../../ground/errors.js';
 import { LazyList } from '../../ground/json/stringify.js';
+import { inSlice, nextSlice } from '../../ground/time-slices.js';
 import { doneFrame, EventStream, frame } from './event-stream.js';
 import { sendJson } from './json-reply.js';
 import { toApiError } from './server.js';
@@ -16,11 +17,16 @@ export interface View {
   open?(): string;
   frames(delta: Delta): string;
   close?(): string;
+  /** Each frame repeats all that came before. */
+  cumulative?: boolean;
   /** Replaces the usual error event. */
   fail?(error: ApiError): string;
   /** Replaces the `[DONE]` that ends a stream. */
   lastFrame?: string;
 }
+
+/** How many characters a stream may write before the others have their turn. */
+const share = 32 * 1024;
 
 /** What a reply shows. Its end is held back until all is `stored`. */
 interface Source {
@@ -40,43 +46,63 @@ export async function deliver(reply: FastifyReply, source: Source, view: View, s
   }
   if (stream) return streamView(reply, source, view, stallMs);
   await stored;
+  await nextSlice();
   return sendJson(reply, view.whole(), stallMs);
 }
 
 function streamView(reply: FastifyReply, { generation, stored }: Source, view: View, stallMs: number): void {
   const stream = new EventStream(reply, stallMs);
-  const cursor = new Cursor(generation.records);
+  const cursor = new Cursor(generation.records, view.cumulative);
   const { lastFrame = doneFrame } = view;
-  let closed = false;
+  let phase: 'tokens' | 'storing' | 'closing' | 'ended' = 'tokens';
+  let scheduled = false;
 
   const fail = (cause: unknown) => {
     const error = toApiError(cause, reply.log);
-    closed = true;
+    phase = 'ended';
     generation.fail(error);
     const last = (view.fail?.(error) ?? frame(error.body)) + lastFrame;
     Promise.allSettled([stored]).then(() => stream.end(last));
   };
+  const close = () => {
+    phase = 'closing';
+    stream.write(() => view.close?.() ?? '');
+    schedule();
+  };
+  /** Writes what there is, up to one share. */
   const flush = () => {
-    if (closed || stream.blocked) return;
+    for (let written = 0; written < share; ) {
+      if (phase === 'storing' || phase === 'ended' || stream.blocked) return;
+      const delta = stream.complete && phase === 'tokens' ? cursor.next() : undefined;
+      if (delta) written += 1 + stream.write(() => view.frames(delta));
+      else if (!stream.complete) written += 1 + stream.resume();
+      else if (phase === 'closing') {
+        phase = 'ended';
+        stream.end(lastFrame);
+      } else if (generation.state === 'failed') fail(generation.error);
+      else if (cursor.done) {
+        phase = 'storing';
+        Promise.resolve(stored).then(close).catch(fail);
+      } else return;
+    }
+    schedule();
+  };
+  const task = () => {
+    scheduled = false;
     try {
-      for (const delta of cursor.read()) {
-        stream.write(view.frames(delta));
-        if (stream.blocked) return;
-      }
-      if (generation.state === 'failed') return fail(generation.error);
-      if (!cursor.done) return;
-      closed = true;
-      Promise.resolve(stored)
-        .then(() => stream.end((view.close?.() ?? '') + lastFrame))
-        .catch(fail);
+      flush();
     } catch (error) {
       fail(error);
     }
   };
-  stream.write(view.open?.() ?? '');
-  generation.watch(flush);
-  stream.onDrain(flush);
-  flush();
+  const schedule = () => {
+    if (!scheduled) inSlice('streams', task);
+    scheduled = true;
+  };
+  stream.write(() => view.open?.() ?? '');
+  generation.watch(schedule);
+  stream.onDrain(schedule);
+  schedule();
 }
 
 /** Every finished choice, built as it is written. */

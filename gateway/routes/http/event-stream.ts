@@ -1,16 +1,17 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { FastifyReply } from 'fastify';
-import { stringifyJson } from '../../ground/json/stringify.js';
+import { Postponed, stringifyLater, takeChunk } from '../../ground/json/stringify.js';
 
 export const doneFrame = 'data: [DONE]\n\n';
 
 export function frame(data: unknown, event?: string): string {
-  return `${event ? `event: ${event}\n` : ''}data: ${stringifyJson(data)}\n\n`;
+  return `${event ? `event: ${event}\n` : ''}data: ${stringifyLater(data)}\n\n`;
 }
 
 /** Proxies close a connection that is silent for a minute or so, as one is while its request waits in a queue. */
 const keepAliveMs = 15_000;
+const chunkLength = 64 * 1024;
 
 /** Server-sent events. A reader that takes nothing for `stallMs` is cut off. */
 export class EventStream {
@@ -21,6 +22,9 @@ export class EventStream {
    */
   private readonly socket: Socket | null;
   private readonly keepAlive: NodeJS.Timeout;
+  private readonly postponed = new Postponed();
+  /** The rest of frames that were too long to be written at once. */
+  private rest: Iterator<string> | undefined;
   private silent = true;
 
   constructor(reply: FastifyReply, stallMs: number) {
@@ -37,7 +41,7 @@ export class EventStream {
     this.response.setTimeout(stallMs, () => this.response.destroy());
     this.keepAlive = setInterval(
       () => {
-        if (this.silent && this.response.writableLength === 0) this.response.write(':\n\n');
+        if (this.silent && !this.rest && this.response.writableLength === 0) this.response.write(':\n\n');
         this.silent = true;
       },
       Math.min(keepAliveMs, stallMs / 4),
@@ -45,9 +49,10 @@ export class EventStream {
     this.response.once('close', () => clearInterval(this.keepAlive));
   }
 
-  /** While the reader is behind, nothing more should be written. */
+  /** While the reader is behind, or once it is gone, nothing more should be written. */
   get blocked(): boolean {
-    return (this.socket ?? this.response).writableNeedDrain;
+    const sink = this.socket ?? this.response;
+    return sink.writableNeedDrain || sink.destroyed;
   }
 
   onDrain(listener: () => void): void {
@@ -56,15 +61,37 @@ export class EventStream {
     this.response.once('close', () => sink.off('drain', listener));
   }
 
-  write(frames: string): void {
-    if (!frames) return;
-    this.silent = false;
-    if (this.socket) this.socket.write(`${Buffer.byteLength(frames).toString(16)}\r\n${frames}\r\n`);
-    else this.response.write(frames);
+  /** Whether all that was given to `write` has been written. Until then, `resume` must be called in its place. */
+  get complete(): boolean {
+    return !this.rest;
   }
 
+  /** Returns how many characters it has written. */
+  write(build: () => string): number {
+    const frames = this.postponed.pieces(this.postponed.collect(build));
+    if (typeof frames === 'string') return this.send(frames);
+    this.rest = frames;
+    return this.resume();
+  }
+
+  resume(): number {
+    const chunk = takeChunk(this.rest as Iterator<string>, chunkLength);
+    if (chunk.length < chunkLength) this.rest = undefined;
+    return this.send(chunk);
+  }
+
+  /** A frame that is incomplete cannot be followed by another, so the client then sees a broken connection. */
   end(frames: string): void {
     clearInterval(this.keepAlive);
-    this.response.end(frames);
+    if (this.rest) this.response.destroy();
+    else this.response.end(frames);
+  }
+
+  private send(text: string): number {
+    if (!text) return 0;
+    this.silent = false;
+    if (this.socket) this.socket.write(`${Buffer.byteLength(text).toString(16)}\r\n${text}\r\n`);
+    else this.response.write(text);
+    return text.length;
   }
 }

@@ -1,7 +1,7 @@
 import { Readable } from 'node:stream';
-import { setImmediate } from 'node:timers/promises';
 import type { FastifyReply } from 'fastify';
-import { jsonPieces } from '../../ground/json/stringify.js';
+import { jsonPieces, takeChunk } from '../../ground/json/stringify.js';
+import { nextSlice } from '../../ground/time-slices.js';
 
 const chunkLength = 128 * 1024;
 
@@ -11,16 +11,12 @@ const chunkLength = 128 * 1024;
  */
 export function sendJson(reply: FastifyReply, value: unknown, stallMs: number): FastifyReply {
   const pieces = jsonPieces(value)[Symbol.iterator]();
-  const nextChunk = () => {
-    let chunk = '';
-    for (let piece = pieces.next(); !piece.done; piece = pieces.next()) {
-      chunk += piece.value;
-      if (chunk.length >= chunkLength) break;
-    }
-    return chunk;
-  };
+  const nextChunk = () => takeChunk(pieces, chunkLength);
   async function* chunksFrom(first: string) {
-    for (let chunk = first; chunk; chunk = nextChunk()) yield await setImmediate(chunk);
+    for (let chunk = first; chunk; chunk = nextChunk()) {
+      yield chunk;
+      await nextSlice();
+    }
   }
   const first = nextChunk();
   reply.raw.setTimeout(stallMs, () => reply.raw.destroy());

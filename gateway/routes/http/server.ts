@@ -5,11 +5,14 @@ import type { ZodTypeProvider } from 'fastify-type-provider-zod';
 import type { Registry } from 'prom-client';
 import type { z } from 'zod';
 import { ApiError } from '../../ground/errors.js';
-import { JsonDocument } from '../../ground/json/document.js';
+import type { JsonDocument } from '../../ground/json/document.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
 import { randomId } from '../../ground/random-id.js';
+import { nextSlice, noteConnection } from '../../ground/time-slices.js';
 import { ignoredFields, validate } from '../../ground/validation.js';
+import type { TextThreads } from '../../resources/text/threads.js';
+import { bodyReader } from './body.js';
 import { refusalRecorder } from './refusals.js';
 
 /** The fastify instance that routes are added to. A route's zod schemas validate it, type it and document it. */
@@ -25,6 +28,8 @@ declare module 'fastify' {
   interface FastifyRequest {
     /** The body as the client wrote it. */
     document: JsonDocument;
+    /** When its body had come, on `performance`'s clock. */
+    arrivedAt: number;
   }
 }
 
@@ -33,12 +38,11 @@ export interface ServerOptions {
   keepAliveTimeout: number;
 }
 
-const utf8 = new TextDecoder('utf-8', { fatal: true });
-
 export async function createServer(
   options: ServerOptions,
   logger: FastifyBaseLogger,
   registry: Registry,
+  threads: TextThreads,
 ): Promise<HttpServer> {
   const recordRefusal = refusalRecorder(registry);
   const server = fastify({
@@ -62,12 +66,18 @@ export async function createServer(
   server.removeAllContentTypeParsers();
   server.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
   server.decorateRequest('document');
+  server.decorateRequest('arrivedAt', 0);
+  server.server.on('connection', noteConnection);
+  const readBody = bodyReader(threads);
   server.addHook('onRequest', async (request, reply) => {
     reply.header('x-request-id', request.id);
   });
   server.addHook('preValidation', async (request) => {
     if (!request.routeOptions.schema?.body) return;
-    request.document = new JsonDocument(decodeBody(request.body) || '{}', 'The request body');
+    request.arrivedAt = performance.now();
+    // Probes and control calls do not queue behind a burst.
+    if (!request.routeOptions.config.access) await nextSlice('arrivals');
+    request.document = await readBody(request.body as Buffer | undefined);
     request.body = request.document.value;
   });
   server.setValidatorCompiler<z.ZodType>(({ schema }) => (input) => {
@@ -119,14 +129,6 @@ function sendError(reply: FastifyReply, cause: unknown): void {
   const code = error.code === 'FST_ERR_VALIDATION' ? null : error.code;
   const ownShape = reply.request.routeOptions.config?.errorBody?.(error, reply.request.id);
   reply.code(error.status).send(ownShape ?? { error: { ...error.body.error, code } });
-}
-
-function decodeBody(body: unknown): string {
-  try {
-    return utf8.decode(body as Buffer | undefined);
-  } catch {
-    throw new ApiError('invalid', 'The request body is not UTF-8');
-  }
 }
 
 /** Names are the client's own text, so they are escaped and bounded. */

@@ -4,9 +4,11 @@ import { z } from 'zod';
 import { textPerToken } from '../../generation/detokenizer.js';
 import type { Model } from '../../generation/model.js';
 import { isTokenIds, tokenIdsField } from '../../generation/settings/fields.js';
-import { ApiError } from '../../ground/errors.js';
+import { ApiError, invalid } from '../../ground/errors.js';
+import { LazyList } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
 import { conversationRequest, toConversation } from '../dialects/chat/request.js';
+import { sendJson } from '../http/json-reply.js';
 import type { HttpServer } from '../http/server.js';
 import { withSessionUrl } from '../sessions/session-url.js';
 
@@ -23,7 +25,7 @@ const detokenizeRequest = z.object({
   ...common,
 });
 
-export function addModelRoutes(server: HttpServer, context: { model(): Promise<Model> }): void {
+export function addModelRoutes(server: HttpServer, context: { model(): Promise<Model>; stallMs: number }): void {
   const created = Math.floor(Date.now() / 1000);
   const card = async (requested: string) => {
     const model = await context.model();
@@ -64,7 +66,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
 
   for (const prefix of ['', '/v1']) {
     const tokenize = { summary: 'Tokenize a prompt or messages', body: tokenizeRequest };
-    server.post(`${prefix}/tokenize`, { schema: tokenize }, async ({ body, document }) => {
+    server.post(`${prefix}/tokenize`, { schema: tokenize }, async ({ body, document }, reply) => {
       const model = await context.model();
       model.resolveName(body.model);
       const { prompt, messages, add_special_tokens: addSpecial } = body;
@@ -72,37 +74,46 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
         throw new ApiError('invalid', 'Send exactly one of prompt and messages');
       const lists = messages
         ? [await model.encodeConversation(toConversation({ ...body, messages }, document), addSpecial)]
-        : await Promise.all([prompt ?? []].flat().map((text) => model.encodePrompt(text, 'prompt', addSpecial)));
-      const shaped = <Item>(items: Item[]) => (Array.isArray(prompt) ? items : items[0]);
-      return {
-        tokens: shaped(lists),
-        count: shaped(lists.map((ids) => ids.length)),
+        : await model.encodeBatch([prompt ?? []].flat(), 'prompt', { addSpecialTokens: addSpecial });
+      const shaped = (show: (ids: number[]) => unknown) =>
+        Array.isArray(prompt) ? new LazyList(lists, show) : show(lists[0] ?? []);
+      const answer = {
+        tokens: shaped((ids) => ids),
+        count: shaped((ids) => ids.length),
         max_model_len: model.description.maxModelLen,
         token_strs: body.return_token_strs
-          ? shaped(lists.map((ids) => ids.map((id) => model.tokenizer.piece(id))))
+          ? shaped((ids) => new LazyList(ids, (id) => model.tokenizer.piece(id)))
           : null,
       };
+      return sendJson(reply, answer, context.stallMs);
     });
 
     const detokenize = { summary: 'Turn token IDs into text', body: detokenizeRequest };
-    server.post(`${prefix}/detokenize`, { schema: detokenize }, async ({ body }) => {
+    server.post(`${prefix}/detokenize`, { schema: detokenize }, async ({ body }, reply) => {
       const model = await context.model();
       model.resolveName(body.model);
       const { tokenizer } = model;
-      const lists = (isTokenIds(body.tokens) ? [body.tokens] : body.tokens).map((ids) =>
-        tokenizer.check(ids, 'tokens'),
-      );
-      const shaped = <Item>(items: Item[]) => (isTokenIds(body.tokens) ? items[0] : items);
-      const decode = async (usuallySkips: boolean) =>
-        shaped(await Promise.all(lists.map((ids) => tokenizer.decode(ids, body.skip_special_tokens ?? usuallySkips))));
-      return {
+      const lists = isTokenIds(body.tokens) ? [body.tokens] : body.tokens;
+      const total = lists.reduce((sum, ids) => sum + ids.length, 0);
+      if (total > limits.detokenized) throw invalid('tokens', `${total} exceed the limit of ${limits.detokenized}`);
+      for (const ids of lists) tokenizer.check(ids, 'tokens');
+      const single = isTokenIds(body.tokens);
+      const shaped = <Item>(items: Item[], show = (item: Item): unknown => item) =>
+        single ? show(items[0] as Item) : new LazyList(items, show);
+      const decode = async (usuallySkips: boolean) => {
+        const texts: string[] = [];
+        for (const ids of lists) texts.push(await tokenizer.decode(ids, body.skip_special_tokens ?? usuallySkips));
+        return shaped(texts);
+      };
+      const answer = {
         // By default vLLM keeps special tokens and SGLang skips them.
         prompt: await decode(false),
         text: await decode(true),
         token_strs: body.return_token_strs
-          ? shaped(lists.map((ids) => textPerToken(ids.map((id) => tokenizer.vocabulary.token(id)))))
+          ? shaped(lists, (ids) => textPerToken(ids.map((id) => tokenizer.vocabulary.token(id))))
           : undefined,
       };
+      return sendJson(reply, answer, context.stallMs);
     });
   }
 }

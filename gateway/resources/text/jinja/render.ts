@@ -10,6 +10,15 @@ import type { Dict } from './values.js';
 
 const templates = new LRUCache<string, Frame>({ max: 4, memoMethod: (source) => parse(source) });
 
+/** On a thread, a template's refusal must not look like the thread's own failure. */
+export function tryRender(input: Parameters<typeof render>[0]): string | { refusal: string } {
+  try {
+    return render(input);
+  } catch (error) {
+    return { refusal: (error as Error).message };
+  }
+}
+
 /** `variables` are JSON objects, and a later one's keys replace an earlier one's. */
 export function render({ source, variables }: { source: string; variables: string[] }): string {
   const given = new Scope();

@@ -52,9 +52,10 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const name = model.resolveName(body.model);
     const given = typeof body.prompt === 'string' || isTokenIds(body.prompt) ? [body.prompt] : body.prompt;
     checkSharedSettings(body, given.length);
-    const batch = await Promise.all(
-      given.map((prompt) => model.encodePrompt(prompt, 'prompt', body.add_special_tokens)),
-    );
+    const batch = await model.encodeBatch(given, 'prompt', {
+      addSpecialTokens: body.add_special_tokens,
+      room: model.roomFor(body),
+    });
     const logprobs = typeof body.logprobs === 'boolean' ? (body.logprobs ? 0 : undefined) : body.logprobs;
     const requestId = requestIdOf(reply.request, body);
     const prompts = resolvePrompts(model, batch, body, {

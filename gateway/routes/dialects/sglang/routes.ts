@@ -87,7 +87,9 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
     if (!Array.isArray(body.sampling_params)) checkSharedSettings(body.sampling_params ?? {}, given.length);
     const scored = body.token_ids_logprob;
     checkSharedSettings({ logprob_token_ids: isTokenIds(scored) ? scored : [] }, given.length);
-    const batch = await Promise.all(given.map((prompt) => model.encodePrompt(prompt, param)));
+    const batch = await model.encodeBatch(given, param, {
+      room: Math.max(...[body.sampling_params ?? {}].flat().map((params) => model.roomFor(params))),
+    });
     const prompts = batch.flatMap((ids, index) => {
       const params = pick('sampling_params', body.sampling_params, index) ?? {};
       const path = Array.isArray(body.sampling_params) ? ['sampling_params', index] : ['sampling_params'];
@@ -133,6 +135,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
     });
     const view = {
       whole: () => (many ? wholeChoices(generation, result) : result(wholeDelta(generation.records[0] as TokenRecord))),
+      cumulative: !context.incrementalGenerate,
       frames: (delta: Delta) =>
         frame(
           result(context.incrementalGenerate ? delta : { ...delta, start: 0 }, many ? delta.record.index : undefined),

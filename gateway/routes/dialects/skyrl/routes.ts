@@ -21,7 +21,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
     }
     const ids = body.input_ids
       ? await model.encodePrompt(body.input_ids, 'input_ids')
-      : await model.encodeConversation(toConversation(body, document), body.add_special_tokens);
+      : await model.encodeConversation(toConversation(body, document), body.add_special_tokens, model.roomFor(body));
     const requestId = requestIdOf(request, body);
     const [prompt] = resolvePrompts(model, [ids], body, { requestId, name, defaults: model.defaults });
     return {

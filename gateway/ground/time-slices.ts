@@ -1,0 +1,85 @@
+// Shares the event loop. Work whose amount a client decides is queued here and done in short slices, between which
+// sockets are read, and probes and control calls answered.
+import { setImmediate } from 'node:timers/promises';
+
+const SLICE_MS = 4;
+/** Node accepts one connection in each turn of the loop, so while more are coming, slices wait for up to this long. */
+const ACCEPTING_MS = 40;
+
+/** A task returns true if it has resumed an async function, whose work must then count as its own. */
+type Task = () => unknown;
+
+class Lane {
+  private tasks: Task[] = [];
+  private next = 0;
+
+  get empty(): boolean {
+    return this.next === this.tasks.length;
+  }
+
+  add(task: Task): void {
+    this.tasks.push(task);
+    void pump();
+  }
+
+  async runSlice(): Promise<void> {
+    const deadline = performance.now() + SLICE_MS;
+    while (!this.empty && performance.now() < deadline) {
+      // A tick that is asked for here comes once no promise has work left.
+      if ((this.tasks[this.next++] as Task)() === true) await new Promise((resolve) => process.nextTick(resolve));
+    }
+    if (2 * this.next < this.tasks.length) return;
+    this.tasks = this.tasks.slice(this.next);
+    this.next = 0;
+  }
+}
+
+/** Each lane has its own slice, so that a flood of new requests does not starve running ones, or the reverse. */
+const lanes = { arrivals: new Lane(), streams: new Lane(), bulk: new Lane() };
+let pumping = false;
+let accepted = false;
+
+async function pump(): Promise<void> {
+  if (pumping) return;
+  pumping = true;
+  for (let last = performance.now(); Object.values(lanes).some((lane) => !lane.empty); ) {
+    await setImmediate();
+    const yields = accepted && performance.now() - last < ACCEPTING_MS;
+    accepted = false;
+    if (yields) continue;
+    for (const lane of Object.values(lanes)) if (!lane.empty) await lane.runSlice();
+    last = performance.now();
+  }
+  pumping = false;
+}
+
+export function noteConnection(): void {
+  accepted = true;
+}
+
+/** Calls `task`, which must not throw, in a later slice. */
+export function inSlice(lane: keyof typeof lanes, task: () => void): void {
+  lanes[lane].add(task);
+}
+
+/** Resolves in a later slice. What follows, up to the next wait for something outside, is that slice's work. */
+export function nextSlice(lane: keyof typeof lanes = 'bulk'): Promise<void> {
+  return new Promise((resolve) =>
+    lanes[lane].add(() => {
+      resolve();
+      return true;
+    }),
+  );
+}
+
+/** Visits items in order, and lets others in whenever it has had a slice's worth of time. */
+export async function forEachInSlices<Item>(items: Iterable<Item>, visit: (item: Item) => void): Promise<void> {
+  let deadline = performance.now() + SLICE_MS;
+  for (const item of items) {
+    if (performance.now() > deadline) {
+      await nextSlice();
+      deadline = performance.now() + SLICE_MS;
+    }
+    visit(item);
+  }
+}

@@ -1,0 +1,51 @@
+// Parses a large body on a text thread. Lists of token IDs go back as typed arrays, which cross as one block.
+import { ApiError } from '../../ground/errors.js';
+import { JsonDocument } from '../../ground/json/document.js';
+
+const utf8 = new TextDecoder('utf-8', { fatal: true });
+export const BODY = 'The request body';
+
+/** A list of integers that was taken out, and its place. All of them lie one after another in `integers`. */
+export type Gap = [holder: Record<string, unknown>, key: string, length: number];
+
+export function decodeBody(body: Uint8Array | undefined): string {
+  try {
+    return utf8.decode(body) || '{}';
+  } catch {
+    throw new ApiError('invalid', `${BODY} is not UTF-8`);
+  }
+}
+
+export function parseBody(
+  body: Uint8Array,
+): { value: unknown; gaps: Gap[]; integers: Int32Array } | { problem: string } {
+  try {
+    const { value } = new JsonDocument(decodeBody(body), BODY);
+    const [gaps, lists]: [Gap[], number[][]] = [[], []];
+    const visit = (holder: unknown) => {
+      if (typeof holder !== 'object' || holder === null) return;
+      const record = holder as Record<string, unknown>;
+      for (const key of Object.keys(record)) {
+        const item = record[key];
+        if (!Array.isArray(item) || !item.every((each) => typeof each === 'number' && Object.is(each, each | 0)))
+          visit(item);
+        else if (item.length > 0) {
+          gaps.push([record, key, item.length]);
+          lists.push(item);
+          record[key] = null;
+        }
+      }
+    };
+    visit(value);
+    const integers = new Int32Array(new SharedArrayBuffer(4 * gaps.reduce((sum, gap) => sum + gap[2], 0)));
+    let at = 0;
+    for (const list of lists) {
+      integers.set(list, at);
+      at += list.length;
+    }
+    return { value, gaps, integers };
+  } catch (error) {
+    if (error instanceof ApiError) return { problem: error.message };
+    throw error;
+  }
+}
