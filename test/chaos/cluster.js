@@ -51,13 +51,16 @@ async function restartable(t, start, args) {
   return node;
 }
 
-export async function startCluster(t, { gatewayArgs = [], checkpoint, proxyIdleTimeout } = {}) {
+export async function startCluster(
+  t,
+  { gatewayArgs = [], workerArgs = [], redisConfig, checkpoint, proxyIdleTimeout } = {},
+) {
   const [model, weightsRoot, checkpointDir] = [tinyCheckpoint(checkpoint), temporaryFolder(), temporaryFolder()];
-  const redis = await startRedis();
+  const redis = await startRedis({ config: redisConfig });
   t.teardown(redis.stop);
   const shared = ['--checkpoint-dir', checkpointDir];
   const workerFlags = [...shared, '--model', model, '--threads', 1, '--max-num-seqs', 16, '--heartbeat-interval', 0.2];
-  const workers = await Promise.all([0, 1, 2].map(() => restartable(t, startWorker, workerFlags)));
+  const workers = await Promise.all([0, 1, 2].map(() => restartable(t, startWorker, [...workerFlags, ...workerArgs])));
   const gatewayFlags = [...shared, '--weights-root', weightsRoot, '--redis', redis.url, '--heartbeat-timeout', 2];
   gatewayFlags.push('--worker', ...workers.map(({ address }) => address), ...gatewayArgs);
   const gateways = await Promise.all([0, 1].map(() => restartable(t, startGateway, gatewayFlags)));

@@ -6,3 +6,4 @@ import './cache.test.js';
 import './transport.test.js';
 import './weights.test.js';
 import './sessions.test.js';
+import './training.test.js';
