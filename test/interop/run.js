@@ -18,10 +18,19 @@ for (const name of pinned.map((file) => basename(file, '.txt'))) {
   run(uv, 'venv', '--quiet', '--allow-existing', '--python', '>=3.11,<3.14', folder);
   run(uv, 'pip', 'sync', '--quiet', '--python', folder, `test/interop/environments/${name}.txt`);
 }
+// Editable, so that the tests run the source as it is. verl finds its plug-in by the installed entry point.
+run(uv, 'pip', 'install', '--quiet', '--python', environmentFolder('main'), '-e', 'python');
+
 /** Packages that a test may put before the main environment's. */
 const overlays = {
   trl: ['trl==1.20.0'],
   transformers4: ['transformers==4.57.6', 'huggingface-hub==0.36.2', 'tokenizers==0.22.2'],
+  // With only what its rollout and worker modules import.
+  verl: [
+    ...['verl==0.9.1', 'ray==2.61.0', 'msgpack==1.2.4', 'protobuf==7.37.1', 'codetiming==1.4.0', 'cachetools==8.0.5'],
+    ...['hydra-core==1.3.8', 'omegaconf==2.3.1', 'antlr4-python3-runtime==4.9.3', 'pillow==13.0.0'],
+    ...['tensordict==0.10.0', 'pyvers==0.1.0', 'orjson==3.13.0', 'importlib-metadata==10.2.0', 'zipp==4.1.2'],
+  ],
 };
 for (const [name, packages] of Object.entries(overlays)) {
   const target = ['--python', environmentFolder('main'), '--no-deps', '--target', environmentFolder(name)];

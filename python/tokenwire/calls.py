@@ -1,0 +1,222 @@
+"""Every call to the server, written once. A subclass supplies the transport."""
+
+import json
+import operator
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+import httpx2
+
+from .errors import ServerError, TokenwireError
+from .records import Sample
+
+if TYPE_CHECKING:
+    from .batches import Batch
+    from .checkpoints import Checkpoint, Weights
+
+
+class Calls(ABC):
+    """The methods await nothing but `_send`, so they never suspend over a blocking transport."""
+
+    def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None) -> None:
+        self.url = url.rstrip("/")
+        self.weights_root = Path(weights_root).absolute() if weights_root else None
+        key = key or os.environ.get("TOKENWIRE_ADMIN_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    @abstractmethod
+    async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response: ...
+
+    async def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        reply = await self._send(method, self.url + path, headers=self._headers, **options)
+        if not reply.is_success:
+            raise ServerError.from_reply(reply)
+        if ignored := reply.headers.get("x-ignored-fields"):
+            warnings.warn(f"The server ignored these fields: {ignored}", stacklevel=1)
+        return reply
+
+    async def _post(self, path: str, **body: Any) -> Any:
+        return (await self._request("POST", path, json=body)).json()
+
+    async def generate(
+        self, /, prompts: Sequence[Sequence[int]], *, adapter: str | None = None, **sampling: Any
+    ) -> list[Sample]:
+        """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
+        results = await self._post(
+            "/generate",
+            input_ids=_plain(prompts),
+            # Null lifts the route's default budget of 128 tokens, and leaves the caller's `max_tokens` in force.
+            sampling_params={"max_new_tokens": None, **sampling},
+            lora_path=adapter,
+            return_logprob=True,
+            return_prompt_token_ids=True,
+        )
+        return [Sample.from_result(result) for result in results]
+
+    async def score(
+        self, sequences: Sequence[Sequence[int]], *, start: int | Sequence[int] = 1, adapter: str | None = None
+    ) -> list[list[float]]:
+        """The model's own logprob of each token in `sequence[start:]`. `start` may differ by sequence."""
+        starts = [start] * len(sequences) if isinstance(start, int) else start
+        if any(first < 1 for first in starts):
+            raise ValueError("start must be 1 or more: a sequence's first token has no logprob.")
+        results = await self._post(
+            "/generate",
+            input_ids=_plain(sequences),
+            sampling_params={"max_new_tokens": 0},
+            lora_path=adapter,
+            return_logprob=True,
+            logprob_start_len=[first - 1 for first in starts],
+        )
+        infos = [result["meta_info"] for result in results]
+        if any(info["finish_reason"]["type"] == "abort" for info in infos):
+            raise TokenwireError("Scoring was aborted.")
+        # Each list begins with the token before the first scored one.
+        return [[float(entry[0]) for entry in info["input_token_logprobs"][1:]] for info in infos]
+
+    async def context_length(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return int((await self._request("GET", "/v1/models")).json()["data"][0]["max_model_len"])
+
+    async def push_weights(
+        self,
+        weights: "Weights",
+        *,
+        version: str | int | None = None,
+        config: Mapping[str, Any] | None = None,
+        without_adapter: bool = False,
+        collective: bool = True,
+    ) -> str:
+        """Switches the pool to a model's weights, or to named tensors with an optional config.json. Returns the label.
+
+        A PEFT model needs `without_adapter`, and then sends its base. Under torch.distributed every rank must call
+        this, and each gets rank 0's result or error. With `collective=False` the calling rank acts alone.
+        """
+        from .checkpoints import full_checkpoint
+
+        checkpoint = full_checkpoint(weights, config, without_adapter)
+        return await self._push(checkpoint, collective, "/update_weights", "weight_dir", weight_version=version)
+
+    async def push_adapter(
+        self,
+        name: str,
+        weights: "Weights",
+        *,
+        version: str | int | None = None,
+        config: Mapping[str, Any] | None = None,
+        collective: bool = True,
+    ) -> str:
+        """Serves a PEFT model's active adapter as `name`, or named tensors with their PEFT `config`. Returns the label.
+
+        An adapter of that name is replaced. Ranks take part as in `push_weights`.
+        """
+        from .checkpoints import adapter_checkpoint
+
+        checkpoint = adapter_checkpoint(weights, config)
+        route = "/v1/load_lora_adapter"
+        return await self._push(checkpoint, collective, route, "lora_path", lora_name=name, weight_version=version)
+
+    async def _push(self, checkpoint: "Checkpoint", collective: bool, path: str, field: str, **body: Any) -> str:
+        from .ranks import on_first_rank
+
+        root = self.weights_root
+        if root is None:
+            raise ValueError("Give the client a weights_root: a folder under the server's --weights-root.")
+
+        async def push() -> str:
+            with checkpoint.saved_under(root) as folder:
+                return str((await self._post(path, **{field: str(folder)}, **body))["weight_version"])
+
+        return await (on_first_rank(push, checkpoint.tensors) if collective else push())
+
+    async def unload_adapter(self, name: str) -> None:
+        """Stops serving an adapter. Its running sequences end with `abort`."""
+        await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
+
+    async def pause(self, mode: Literal["recompute", "wait", "abort", "keep"] = "recompute") -> None:
+        """Holds new requests. By default running ones lose no token, and go on after `resume`."""
+        await self._post("/pause_generation", mode=mode)
+
+    async def resume(self) -> None:
+        """Ends a pause."""
+        await self._post("/continue_generation")
+
+    async def sleep(self) -> None:
+        """Frees the workers' device memory. Requests wait, and weights can still be pushed."""
+        await self._post("/sleep")
+
+    async def wake(self) -> None:
+        """Ends a sleep."""
+        await self._post("/wake_up")
+
+    async def flush_cache(self) -> None:
+        """Forgets every cached prefix. A push needs none: no prefix is reused across versions."""
+        await self._post("/reset_prefix_cache")
+
+    def session_url(self, session: str) -> str:
+        """The base URL that keeps an OpenAI client's requests in this session."""
+        return f"{self.url}{_session_path(session)}/v1"
+
+    async def update_session(
+        self,
+        session: str,
+        *,
+        reward: float | None = None,
+        group: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        model: str | None = None,
+        closed: bool | None = None,
+    ) -> None:
+        """Creates the session if need be, and sets what is given. `sampling` and `model` override the agent's."""
+        given = {
+            "reward": reward,
+            "group": group,
+            "metadata": metadata,
+            "sampling": sampling,
+            "model": model,
+            "closed": closed,
+        }
+        body = {name: value for name, value in given.items() if value is not None}
+        await self._request("PATCH", _session_path(session), json=body)
+
+    async def list_sessions(self, prefix: str = "") -> list[dict[str, Any]]:
+        """A summary of every session whose ID starts with `prefix`."""
+        sessions: list[dict[str, Any]] = []
+        query = {"prefix": prefix}
+        while True:
+            page = (await self._request("GET", "/sessions", params=query)).json()
+            sessions += page["sessions"]
+            if page["next"] is None:
+                return sessions
+            query["after"] = page["next"]
+
+    async def export_sessions(self, prefix: str) -> list[dict[str, Any]]:
+        """Those sessions with their trajectories, as the server exports them."""
+        reply = await self._request("GET", "/trajectories", params={"prefix": prefix})
+        # As bytes, since text would also be split at separators that JSON leaves unescaped, such as U+2028.
+        return [json.loads(line) for line in reply.content.splitlines()]
+
+    async def fetch_batch(self, prefix: str, *, pad_token_id: int = 0, skip_lost: bool = False) -> "Batch":
+        """Those sessions' trajectories as padded tensors. Raises LostSessionsError if any was evicted."""
+        from .batches import Batch
+
+        return Batch.from_exports(await self.export_sessions(prefix), pad_token_id, skip_lost)
+
+    async def delete_sessions(self, prefix: str) -> int:
+        """Removes those sessions, and returns how many there were."""
+        return int((await self._request("DELETE", "/sessions", params={"prefix": prefix})).json()["deleted"])
+
+
+def _plain(rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """JSON takes no NumPy or torch integer."""
+    return [[operator.index(token) for token in row] for row in rows]
+
+
+def _session_path(session: str) -> str:
+    return f"/sessions/{quote(session, safe='')}"

@@ -1,0 +1,92 @@
+"""Turns a live model into a folder that the server loads."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+from . import models
+
+Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+# Bounds the host memory that a full push takes.
+SHARD_BYTES = 2 << 30
+
+
+@dataclass
+class Checkpoint:
+    """`tensors` gathers each tensor as it is read, and can be read once."""
+
+    tensors: Iterator[tuple[str, torch.Tensor]]
+    config: Mapping[str, Any] | None
+    is_adapter: bool
+
+    @contextmanager
+    def saved_under(self, root: Path) -> Iterator[Path]:
+        # Not a temporary directory, which only its owner can read: the gateway may run as another user.
+        folder = root / f"push-{uuid.uuid4().hex}"
+        folder.mkdir(parents=True)
+        try:
+            self._save(folder)
+            yield folder
+        finally:
+            shutil.rmtree(folder)
+
+    def _save(self, folder: Path) -> None:
+        for index, shard in enumerate(self._shards()):
+            file = folder / ("adapter_model.safetensors" if self.is_adapter else f"model-{index:05}.safetensors")
+            save_file(shard, file, metadata={"format": "pt"})
+            # safetensors ignores the umask.
+            file.chmod(folder.stat().st_mode & 0o666)
+            shard.clear()
+        if self.config is not None:
+            # PEFT keeps its target modules in a set.
+            text = json.dumps(dict(self.config), default=sorted)
+            (folder / ("adapter_config.json" if self.is_adapter else "config.json")).write_text(text)
+
+    def _shards(self) -> Iterator[dict[str, torch.Tensor]]:
+        shard: dict[str, torch.Tensor] = {}
+        size = 0
+        for name, tensor in self.tensors:
+            # A copy, since the source may reuse its buffer, and safetensors refuses tensors that share memory.
+            shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+            size += tensor.nbytes
+            if size >= SHARD_BYTES and not self.is_adapter:
+                yield shard
+                shard, size = {}, 0
+        if shard:
+            yield shard
+
+
+def full_checkpoint(weights: Weights, config: Mapping[str, Any] | None, without_adapter: bool) -> Checkpoint:
+    if isinstance(weights, torch.nn.Module):
+        config = config or models.config_of(weights)
+        weights = models.base_tensors(weights, without_adapter)
+    return Checkpoint(_gathered(weights), config, is_adapter=False)
+
+
+def adapter_checkpoint(weights: Weights, config: Mapping[str, Any] | None) -> Checkpoint:
+    if isinstance(weights, torch.nn.Module):
+        weights, own_config = models.active_adapter(weights)
+        config = config or own_config
+    if config is None:
+        raise ValueError("An adapter's tensors need its PEFT config, which holds their scale.")
+    return Checkpoint(_gathered(weights), config, is_adapter=True)
+
+
+def _gathered(
+    tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+        if isinstance(tensor, DTensor):
+            # A shard that was offloaded to the host has to be on its device to be gathered.
+            tensor = cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+        yield name, tensor

@@ -1,0 +1,93 @@
+"""TRL's generation backend. Its own code still gathers the ranks' prompts and hands out the samples."""
+
+import os
+from typing import Any
+
+from trl.generation.async_vllm_client import AsyncVLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
+
+from ..client import Client
+from ..errors import TokenwireError
+from ..models import config_of
+
+
+class Sampler:
+    """What TRL calls on its vLLM client. The versions are the labels of the trainer's latest pushes."""
+
+    def __init__(self, client: Client, adapter: str | None) -> None:
+        self.client = client
+        self.adapter = adapter
+        self.version: str | None = None
+        self.base_version: str | None = None
+
+    def get_server_info(self) -> dict[str, Any]:
+        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
+
+    def image_features(self, images: object) -> None:
+        raise TokenwireError("Tokenwire serves text only.")
+
+    def generate(
+        self,
+        prompts: list[list[int]],
+        features: None,
+        logprobs: int | None,
+        structured_outputs_regex: str | None,
+        generation_kwargs: dict[str, Any],
+        return_sampling_mask: bool,
+        **sampling: Any,
+    ) -> dict[str, Any]:
+        if structured_outputs_regex is not None:
+            sampling["structured_outputs"] = {"regex": structured_outputs_regex}
+        samples = self.client.generate(prompts, adapter=self.adapter, **sampling | generation_kwargs)
+        # TRL takes every sample for a whole one from its current policy, and has no place for either exception.
+        for sample in samples:
+            if sample.finish_reason == "abort":
+                raise TokenwireError("A sample was aborted.")
+            for span in sample.weight_versions:
+                _expect(span.version, self.version)
+                if self.base_version is not None:
+                    _expect(span.base_version, self.base_version)
+        return {
+            "prompt_ids": prompts,
+            "completion_ids": [sample.token_ids for sample in samples],
+            "logprobs": [[[logprob] for logprob in sample.logprobs] for sample in samples],
+        }
+
+
+def _expect(sampled: str | None, pushed: str | None) -> None:
+    if sampled != pushed:
+        raise TokenwireError(
+            f"The trainer pushed version {pushed}, but version {sampled} sampled. "
+            "The server was restarted, or another trainer uses it."
+        )
+
+
+class Generation(VLLMGeneration):
+    def __init__(
+        self, *, weights_root: str | os.PathLike[str], adapter: str | None, key: str | None, **options: Any
+    ) -> None:
+        if options["mode"] != "server":
+            raise ValueError('Tokenwire is a server: set vllm_mode="server" in the config.')
+        super().__init__(**options)
+        url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
+        if self.accelerator.is_main_process:
+            AsyncVLLMClient(url, self.server_timeout).wait_for_server_ready()
+        self.accelerator.wait_for_everyone()
+        client = Client(url, key=key, weights_root=weights_root)
+        self.sampler = Sampler(client, adapter if hasattr(self.model, "peft_config") else None)
+        self.vllm_client: Any = self.sampler
+
+    def _init_vllm(self) -> None:
+        """There is no NCCL group to join."""
+
+    def sync_weights(self) -> None:
+        client, adapter = self.sampler.client, self.sampler.adapter
+        if adapter is None:
+            self.sampler.version = client.push_weights(self._iter_named_params(), config=config_of(self.model))
+            return
+        # The server may hold the base of an earlier run. A quantized base cannot be sent, so there it is trusted.
+        with_base = self.sampler.version is None and not getattr(self.model, "is_quantized", False)
+        with self._dist.gather_params(list(self.model.parameters())):
+            if with_base:
+                self.sampler.base_version = client.push_weights(self.model, without_adapter=True)
+            self.sampler.version = client.push_adapter(adapter, self.model)
