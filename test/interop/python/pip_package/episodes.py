@@ -1,0 +1,26 @@
+"""The example that trains on an agent's episodes."""
+
+import copy
+import zlib
+
+import train
+from openai import AsyncOpenAI
+
+import tokenwire
+
+from .client import plain
+from .reference import logprobs
+
+
+async def episodes_example(server, model, api_key):
+    """Each step's batch, with what transformers gives for its rows under the weights that were to sample them."""
+    policy = train.policy(model)
+    sampled_with = copy.deepcopy(policy)
+    steps = []
+    async with tokenwire.AsyncClient(**server) as client, AsyncOpenAI(base_url=server["url"], api_key=api_key) as sdk:
+        # A model with random weights never finds the answer, and equal rewards would give no gradient.
+        async for batch, _ in train.train(client, sdk, policy, 2, 0.01, lambda _, text: zlib.crc32(text.encode()) % 8):
+            rows = batch.input_ids.tolist()
+            steps.append(plain(batch) | {"wanted": [[0, *logprobs(sampled_with, ids)] for ids in rows]})
+            sampled_with = copy.deepcopy(policy)
+    return steps

@@ -1,0 +1,114 @@
+"""TRL's trainers. The logprob gaps are TRL's own metric: its forward pass against what the server returned."""
+
+import importlib.util
+import types
+
+import grpo
+import torch
+import trl
+from accelerate import Accelerator
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+from trl.generation.async_vllm_client import AsyncVLLMClient
+from trl.trainer import async_grpo_trainer
+
+import tokenwire
+from tokenwire.trl import use_tokenwire
+
+from .ranks import on_two_ranks
+from .reference import changed, logprobs
+
+IDS = list(range(20, 40))
+
+
+def _report(trainer, server, model, adapter):
+    steps = [entry for entry in trainer.state.log_history if "reward" in entry]
+    # TRL pushes before it samples, so the last step's weights have not gone yet.
+    trainer.vllm_generation.sync_weights()
+    return {
+        "gaps": [step.get("sampling/sampling_logp_difference/max") for step in steps],
+        "found": tokenwire.Client(**server).score([IDS], adapter=adapter)[0],
+        "wanted": logprobs(trainer.model.eval(), IDS),
+        "untrained": logprobs(AutoModelForCausalLM.from_pretrained(model), IDS),
+        "has_vllm": importlib.util.find_spec("vllm") is not None,
+    }
+
+
+def grpo_example(server, model, lora):
+    flags = ["--url", server["url"], "--weights-root", server["weights_root"], "--model", model]
+    trainer = grpo.main([*flags, "--steps", "3", "--learning-rate", "0.01", *(["--lora"] if lora else [])])
+    return _report(trainer, server, model, "trl" if lora else None)
+
+
+def _trainer(server, model, kind, peft_config=None, **settings):
+    config = getattr(trl, f"{kind}Config")(
+        output_dir=f"{server['weights_root']}/trl",
+        use_vllm=True,
+        vllm_server_base_url=server["url"],
+        max_steps=2,
+        learning_rate=0.01,
+        per_device_train_batch_size=6,
+        # On two ranks, one group lies on both.
+        num_generations=4 if torch.distributed.is_initialized() else 3,
+        max_completion_length=8,
+        temperature=0.7,
+        use_cpu=True,
+        bf16=False,
+        logging_steps=1,
+        save_strategy="no",
+        **{"vllm_mode": "server", **settings},
+    )
+    return getattr(trl, f"{kind}Trainer")(
+        model=model,
+        args=config,
+        reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
+        train_dataset=Dataset.from_dict({"prompt": [f"Count to {'ten and ' * index}one" for index in range(8)]}),
+        peft_config=peft_config,
+    )
+
+
+def train_merged(server, model, kind):
+    use_tokenwire(server["weights_root"], adapter=None)
+    trainer = _trainer(server, model, kind, LoraConfig(target_modules="all-linear"))
+    trainer.train()
+    return _report(trainer, server, model, None)
+
+
+def train_on_ranks(server, model):
+    return on_two_ranks(train_merged, server, model, "GRPO")
+
+
+def trl_refusals(server, model):
+    use_tokenwire(server["weights_root"])
+    messages = []
+    try:
+        _trainer(server, model, "GRPO", vllm_mode="colocate")
+    except ValueError as error:
+        messages.append(str(error))
+    for index, peft_config in enumerate([None, LoraConfig(target_modules="all-linear")]):
+        generation = _trainer(server, model, "GRPO", peft_config).vllm_generation
+        generation.sync_weights()
+        tokenwire.Client(**server).push_weights(changed(model, 90), version=f"stranger-{index}")
+        try:
+            generation.generate([IDS], None, 1)
+        except tokenwire.TokenwireError as error:
+            messages.append(str(error))
+    return messages
+
+
+def async_trainer_sync(server, model):
+    """The trainer's own weight sync. The rest of it needs FlashAttention, and so a GPU."""
+    use_tokenwire(server["weights_root"])
+    transfer = async_grpo_trainer.WeightTransferClient(
+        vllm_client=AsyncVLLMClient(server["url"]), weight_update_info={}, compute_dtype=None
+    )
+    source = changed(model, 100, lora=True)
+    trainer = types.SimpleNamespace(
+        model=source, accelerator=Accelerator(cpu=True), weight_transfer=transfer, model_version=0, rollout_worker=None
+    )
+    trainer._streaming_iter = lambda: trl.AsyncGRPOTrainer._streaming_iter(trainer)
+    transfer.init_weight_transfer()
+    trl.AsyncGRPOTrainer._sync_weight_merged(trainer, 0)
+    transfer.destroy()
+    return {"found": tokenwire.Client(**server).score([IDS])[0], "wanted": logprobs(source, IDS)}
