@@ -9,7 +9,12 @@ def evaluate(url, model, documents, **task):
     dataset = datasets.DatasetDict(test=datasets.Dataset.from_list(documents))
     results = lm_eval.simple_evaluate(
         model="local-completions",
-        model_args={"model": model, "base_url": f"{url}/v1/completions", "tokenizer_backend": "remote", "batch_size": 2},
+        model_args={
+            "model": model,
+            "base_url": f"{url}/v1/completions",
+            "tokenizer_backend": "remote",
+            "batch_size": 2,
+        },
         tasks=[{"task": "local", "custom_dataset": lambda **_: dataset, "test_split": "test", **task}],
         task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
         bootstrap_iters=0,

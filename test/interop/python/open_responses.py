@@ -17,5 +17,7 @@ def violations(spec_file, events):
     return [
         f"{event['type']} at {error.json_path}: {error.message}"
         for event in events
-        for error in jsonschema.Draft202012Validator({**schemas[event["type"]], "components": spec["components"]}).iter_errors(event)
+        for error in jsonschema.Draft202012Validator(
+            {**schemas[event["type"]], "components": spec["components"]}
+        ).iter_errors(event)
     ]

@@ -1,4 +1,4 @@
-"""Everyday types: the schema that pydantic writes for each, with values as it writes them, and its verdict on others."""
+"""Everyday types: the schema that pydantic writes for each, values as it writes them, and its verdict on others."""
 
 import datetime
 import decimal

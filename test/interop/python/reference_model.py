@@ -32,7 +32,7 @@ def score(model, ids, start=1, sampling=None):
     logits = load(model)(tokens, logits_to_keep=len(ids) - start + 1).logits[0]
     processors = logits_processors(**sampling) if sampling else transformers.LogitsProcessorList()
     scores = []
-    for position, row in zip(range(start, len(ids)), logits):
+    for position, row in zip(range(start, len(ids)), logits, strict=False):
         logprobs = processors(tokens[:, :position], row[None])[0].log_softmax(-1)
         top = [logprob for logprob in logprobs.topk(5).values.tolist() if logprob > -torch.inf]
         scores.append({"logprob": logprobs[ids[position]].item(), "top": top})
