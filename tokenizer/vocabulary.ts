@@ -38,6 +38,13 @@ export interface Token {
  */
 export class Vocabulary {
   private readonly tokens: Token[];
+  /**
+   * The bytes of the tokens met so far, side by side, where a long text finds them in the processor's cache. Each
+   * token's place is its start, negated if it is special, and its end. No start is 0.
+   */
+  private packed = Buffer.alloc(0);
+  private packedLength = 1;
+  private readonly places: Int32Array;
   readonly special: ReadonlySet<number>;
   private readonly native: NativeTokenizer;
   private readonly steps: z.infer<typeof decoderStep>[];
@@ -50,6 +57,7 @@ export class Vocabulary {
     const decoder = decoderSchema.safeParse(tokenizer.decoder).data;
     if (!decoder) throw new Error('tokenizer.json has no decoder, or one that is not supported');
     this.tokens = new Array(size);
+    this.places = new Int32Array(2 * size);
     this.native = tokenizer.native;
     this.special = tokenizer.special;
     this.steps = decoder.decoders ?? [decoder];
@@ -68,9 +76,29 @@ export class Vocabulary {
     return token;
   }
 
-  /** The text of a run of tokens, special ones included. */
-  text(ids: readonly number[]): string {
-    return Buffer.concat(ids.map((id) => this.token(id).bytes)).toString();
+  /** The text of a run of tokens, with those of the special ones that are `shown`. */
+  text(ids: readonly number[], shown: (special: Token) => boolean = () => true): string {
+    const { places } = this;
+    let [output, length] = [Buffer.allocUnsafe(8 * ids.length), 0];
+    for (const id of ids) {
+      if (places[2 * id] === 0) this.pack(id);
+      const [start, end] = [places[2 * id] as number, places[2 * id + 1] as number];
+      if (start < 0 && !shown(this.token(id))) continue;
+      const { packed } = this;
+      if (length + end - Math.abs(start) > output.length)
+        output = Buffer.concat([output], 2 * length + end - Math.abs(start));
+      for (let at = Math.abs(start); at < end; at++) output[length++] = packed[at] as number;
+    }
+    return output.toString('utf8', 0, length);
+  }
+
+  private pack(id: number): void {
+    const { bytes, special } = this.token(id);
+    const [start, end] = [this.packedLength, this.packedLength + bytes.length];
+    if (end > this.packed.length) this.packed = Buffer.concat([this.packed], 2 * end);
+    this.packed.set(bytes, start);
+    this.places.set([special ? -start : start, end], 2 * id);
+    this.packedLength = end;
   }
 
   private bytesOf(piece: string): Buffer {

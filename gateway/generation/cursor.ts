@@ -14,6 +14,7 @@ export function wholeDelta(record: TokenRecord): Delta {
 }
 
 export function textOf({ record, start, end, finish }: Delta): string {
+  if (start === 0 && finish) return record.wholeText;
   const { text } = record;
   return text.released.slice(start, end).join('') + (finish ? text.finish() : '');
 }

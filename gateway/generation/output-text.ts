@@ -46,6 +46,17 @@ export class OutputText {
     return this;
   }
 
+  /** All of a finished output's text. Without stop strings it needs no step for each token. */
+  whole(ids: readonly number[]): string {
+    const { settings, markers } = this.prompt;
+    if (settings.stop.length > 0) return this.catchUp(ids).released.join('') + this.finish();
+    const trimmed = this.stopTokens.has(ids.at(-1) as number) && !settings.include_stop_str_in_output;
+    return this.vocabulary.text(
+      trimmed ? ids.slice(0, -1) : ids,
+      ({ text }) => !settings.skip_special_tokens || markers.includes(text),
+    );
+  }
+
   /** What is still held back when the output has ended. */
   finish(): string {
     this.tail ??= this.matchedStop === undefined ? this.stopStrings.flush() + this.detokenizer.flush() : '';

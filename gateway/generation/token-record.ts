@@ -70,6 +70,11 @@ export class TokenRecord {
     return this.output.catchUp(this.ids);
   }
 
+  /** Once it has finished. */
+  get wholeText(): string {
+    return this.output.whole(this.ids);
+  }
+
   /** The model's own logprobs, if they are known. */
   get raw(): number[] | undefined {
     if (!this.prompt.reshaped) return this.logprobs;

@@ -5,6 +5,7 @@ import { MessageParser, type ParserOptions, type Part } from './message-parser.j
 /** One pass over an exchange's choices, which parses each one's text into an assistant's message. */
 export class MessageReader {
   private readonly parsers: MessageParser[];
+  private readonly reasoningEnds: number[] = [];
 
   constructor(
     exchangeId: string,
@@ -35,7 +36,12 @@ export class MessageReader {
     return this.records.reduce((total, record) => {
       const { reasoningLength } = this.parserOf(record);
       if (reasoningLength === 0) return total;
-      return total + (record.text.ends.findIndex((end) => end >= reasoningLength) + 1 || record.ids.length);
+      // Reasoning only grows, so the search goes on from where it ended.
+      const { ends } = record.text;
+      let position = this.reasoningEnds[record.index] ?? 0;
+      while (position < ends.length && (ends[position] as number) < reasoningLength) position++;
+      this.reasoningEnds[record.index] = position;
+      return total + Math.min(position + 1, record.ids.length);
     }, 0);
   }
 

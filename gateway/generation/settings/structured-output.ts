@@ -1,10 +1,10 @@
 // OpenAI's, vLLM's and SGLang's ways to ask for structured output, reduced to one.
 
-import type { JSONPath } from 'jsonc-parser';
 import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
 import { ApiError } from '../../ground/errors.js';
 import { JsonDocument } from '../../ground/json/document.js';
+import type { JsonPath } from '../../ground/json/source-index.js';
 import { unsupported } from '../../ground/validation.js';
 import { tokenIdsField } from './fields.js';
 
@@ -60,7 +60,7 @@ export const anyObject = '{"type": "object"}';
 export function requestedGrammar(
   fields: StructuredOutputFields,
   document: JsonDocument,
-  root: JSONPath = [],
+  root: JsonPath = [],
 ): Grammar | undefined {
   const { response_format: format, structured_outputs: vllm } = fields;
   const found = new Map<string, Grammar>();

@@ -28,6 +28,7 @@ export class TokenFields {
   private readonly vllm: boolean;
   private readonly inSglext: boolean;
   private readonly serialized = new Map<PromptRecord, RawJson>();
+  private lastOutput: { record: TokenRecord; json: RawJson } | undefined;
 
   constructor(
     readonly generation: Generation,
@@ -42,7 +43,8 @@ export class TokenFields {
 
   /** A choice's new output IDs. */
   output({ record, start, end }: Delta) {
-    const ids = this.sglang || this.vllm ? record.ids.slice(start, end) : undefined;
+    const all = end - start > 16 && end - start === record.ids.length && record.finish;
+    const ids = this.sglang || this.vllm ? (all ? this.outputOf(record) : record.ids.slice(start, end)) : undefined;
     return { response_token_ids: this.sglang ? ids : undefined, token_ids: this.vllm ? ids : undefined };
   }
 
@@ -75,7 +77,7 @@ export class TokenFields {
     } = this.flags;
     if (!all && !input && !output) return undefined;
     const { records } = this.generation;
-    const outputs = new LazyList(records, (record) => record.ids);
+    const outputs = new LazyList(records, (record) => this.outputOf(record));
     return {
       prompt_token_ids: this.inSglext ? this.onlyPrompt() : undefined,
       completion_token_ids: this.inSglext ? outputs : undefined,
@@ -95,6 +97,12 @@ export class TokenFields {
   private onlyPrompt(): RawJson | undefined {
     const [input, another] = this.generation.inputs;
     return input && !another ? this.promptOf(input) : undefined;
+  }
+
+  /** A reply has it up to three times. Only the last is kept, as a reply may be larger than memory. */
+  private outputOf(record: TokenRecord): RawJson {
+    if (this.lastOutput?.record !== record) this.lastOutput = { record, json: toRawJson(record.ids) };
+    return this.lastOutput.json;
   }
 
   private promptOf(input: PromptRecord): RawJson {

@@ -1,8 +1,9 @@
 // Messages of content blocks, and the chat messages that they stand for.
-import type { JSONPath } from 'jsonc-parser';
+
 import { z } from 'zod';
 import { schemaField } from '../../../generation/settings/structured-output.js';
 import type { JsonDocument } from '../../../ground/json/document.js';
+import type { JsonPath } from '../../../ground/json/source-index.js';
 import type { RawJson } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { type Message, withAnswer } from '../../../resources/text/conversation.js';
@@ -90,7 +91,7 @@ function addUser(messages: Message[], blocks: z.infer<typeof userContent>): void
 }
 
 /** The text blocks are pieces of one output, so nothing goes between them. */
-function toAnswer(blocks: z.infer<typeof assistantContent>, document: JsonDocument, path: JSONPath): Message {
+function toAnswer(blocks: z.infer<typeof assistantContent>, document: JsonDocument, path: JsonPath): Message {
   const answer: Message = { role: 'assistant', content: '' };
   for (const [index, block] of blocks.entries()) {
     if (block.type === 'text') answer.content += block.text;

@@ -1,10 +1,11 @@
 // A model knows only functions with plain names. So a custom tool is a function of one string, and a namespace a prefix.
-import type { JSONPath } from 'jsonc-parser';
+
 import { z } from 'zod';
 import { nameField } from '../../../generation/settings/fields.js';
 import { schemaField } from '../../../generation/settings/structured-output.js';
 import { invalid } from '../../../ground/errors.js';
 import type { JsonDocument } from '../../../ground/json/document.js';
+import type { JsonPath } from '../../../ground/json/source-index.js';
 import { toRawJson } from '../../../ground/json/stringify.js';
 import { limits } from '../../../ground/limits.js';
 import type { Tool } from '../../../resources/text/conversation.js';
@@ -69,8 +70,8 @@ export interface Callable extends ToolName {
 export const flatName = ({ name, namespace }: ToolName) => (namespace ? `${namespace}__${name}` : name);
 
 /** `root` is where `tools` lie in the document. */
-export function toCallables(tools: Tools, document: JsonDocument, root: JSONPath): Callable[] {
-  const toCallable = (tool: Member, path: JSONPath, namespace?: string, preface?: string | null): Callable => {
+export function toCallables(tools: Tools, document: JsonDocument, root: JsonPath): Callable[] {
+  const toCallable = (tool: Member, path: JsonPath, namespace?: string, preface?: string | null): Callable => {
     const { type } = tool;
     const name = type === 'tool_search' ? type : tool.name;
     const description = preface ? `${preface}\n\n${tool.description ?? ''}`.trimEnd() : tool.description;

@@ -77,7 +77,7 @@ t.test('expired records leave nothing behind', needsRedis, async (t) => {
   await until(async () => (await list(store)).length === 0);
   await store.append('next', new Map([['list', 'b']]));
   await store.delete('next');
-  t.same(await redis.keys('*'), ['tokenwire:v1:indexed', 'tokenwire:v1:sizes']);
+  t.same((await redis.keys('*')).sort(), ['tokenwire:v1:indexed', 'tokenwire:v1:sizes']);
   t.same(await redis.hgetall('tokenwire:v1:sizes'), { total: '0' });
 });
 
