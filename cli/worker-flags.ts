@@ -35,6 +35,7 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   metricsPort?: number;
   engine?: 'sglang' | 'vllm';
   engineUrl?: string;
+  engineApiKey?: string;
   /** Set by `tokenwire serve`: the model's folder, which it has resolved. */
   folder?: string;
   /** Set by `tokenwire serve`: how many workers share the device, be it one GPU or this host's cores and memory. */
@@ -108,4 +109,5 @@ export const workerFlags: Option[] = [
   flag('--grpc-client-ca <file>', 'accept only gateways with a certificate from this authority').argParser(pemFile),
   flag('--engine <name>', 'run the model on an existing engine').choices(['sglang', 'vllm']),
   flag('--engine-url <url>', "that engine's HTTP address").argParser(httpUrl),
+  flag('--engine-api-key <key>', 'the key that the engine was given as --api-key'),
 ];

@@ -79,6 +79,8 @@ export interface Backend {
   readonly maxModelLen: number;
   /** The model's own context length, if no flag has set `maxModelLen`. */
   readonly modelPositions?: number;
+  /** Another engine's context, which its memory may have cut down to `maxModelLen`. */
+  readonly statedContext?: number;
   /** As in `WorkerStatus`. */
   readonly outputAsPrompt?: boolean;
   /** Whether it obeys the order to freeze. */

@@ -12,7 +12,7 @@ import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
-import { fitContext, reshapes, resolveSettings } from './settings/settings.js';
+import { drawsSeed, fitContext, reshapes, resolveSettings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
@@ -50,6 +50,7 @@ export function resolvePrompts(
       requestId,
       ids: promptIds,
       settings: { ...settings, ...lengths },
+      seedDrawn: drawsSeed(fields),
       // Counted across the batch, so that two equal prompts in it are two samples.
       firstChoice: firstChoice + index * n,
       n,

@@ -8,6 +8,8 @@ export interface Prompt {
   requestId: string;
   ids: number[];
   settings: Settings;
+  /** The client gave no seed. */
+  seedDrawn: boolean;
   /** The choice index of its first choice, which goes into the random draw. */
   firstChoice: number;
   n: number;

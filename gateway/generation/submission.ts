@@ -22,6 +22,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
     ),
     sampling: {
       seed: Long.fromString(settings.seed.text),
+      seedDrawn: prompt.seedDrawn,
       maxTokens: settings.max_tokens,
       minTokens: settings.min_tokens,
       temperature: settings.temperature,

@@ -18,8 +18,8 @@ const busy = (status) => (_, response) => response.writeHead(status).end('{"mess
 async function fleet(t, formats) {
   const nodes = await Promise.all(
     formats.map(async (format) => {
-      const engine = await mockEngine(t, format, folder);
-      const flags = ['--model', folder, '--max-model-len', 100, '--max-num-seqs', 4];
+      const engine = await mockEngine(t, format, folder, { apiKey: 'secret' });
+      const flags = ['--engine-api-key', 'secret', '--model', folder, '--max-model-len', 100, '--max-num-seqs', 4];
       const worker = await startWorker([...flags, '--engine', format, '--engine-url', engine.url]);
       t.teardown(() => worker.stop());
       return { engine, worker };
@@ -43,6 +43,12 @@ for (const format of ['vllm', 'sglang']) {
       for (const options of [{ headers }, {}]) t.same(outputs(await client.ok(COMPLETIONS, request, options)), [whole]);
       t.match(engine.requests[0].headers, headers);
       t.notOk('traceparent' in engine.requests[1].headers);
+    });
+
+    await t.test('gets a seed only if the client gave one', async (t) => {
+      for (const seed of [undefined, -1, 7]) await client.ok(COMPLETIONS, { ...request, seed });
+      const sent = engine.requests.slice(-3).map(({ sampling_params: all }) => 'seed' in all || 'sampling_seed' in all);
+      t.same(sent, [false, false, true]);
     });
 
     await t.test('is tried again while it is busy', async (t) => {

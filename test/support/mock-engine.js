@@ -18,6 +18,8 @@ const FORMATS = {
   vllm: vllmFormat((token_id, logprob) => ({ token_id, logprob })),
   'older vllm': vllmFormat((id, logprob) => ({ token: `token_id:${id}`, logprob })),
   sglang: sglangFormat((output) => output),
+  // An event shares its lists with the request, which may gain tokens before the event is written.
+  'lagging sglang': sglangFormat((output, _, finish) => (finish ? output : [...output, output.at(-1) + 1])),
   'incremental sglang': sglangFormat((_, fresh) => fresh),
 };
 export const ENGINE_FORMATS = Object.keys(FORMATS);
@@ -36,7 +38,7 @@ function vllmFormat(entry) {
 
 function sglangFormat(select) {
   return ({ return_logprob, top_logprobs_num }, output, fresh, type) => {
-    const ids = select(output, fresh);
+    const ids = select(output, fresh, type);
     const best = (id) =>
       alternatives(id)
         .sort((a, b) => b[1] - a[1])
@@ -50,17 +52,25 @@ function sglangFormat(select) {
   };
 }
 
+/** vLLM dies of such a request. */
+function overflowsSampler({ allowed_token_ids = [], logit_bias = {}, min_tokens, stop_token_ids }) {
+  const listed = Math.max(allowed_token_ids.length, Object.keys(logit_bias).length);
+  return listed > 1024 || (min_tokens > 0 && new Set(stop_token_ids).size > 128);
+}
+
 /**
  * `requests` holds the bodies of streamed requests, and `open` counts those in progress. Each sends `group` tokens
  * an event, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer, which is its
- * third argument.
+ * third argument. `adapters` holds the names of those that are loaded, and `paused` is SGLang's own pause. `serverInfo`
+ * overrides what SGLang says of itself.
  */
-export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) {
-  const engine = { requests: [], aborts: [], adapterCalls: [], open: 0, group: 1, holdAt: Infinity };
+export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey, serverInfo } = {}) {
+  const engine = { requests: [], aborts: [], adapterCalls: [], adapters: new Set(), open: 0, group: 1, holdAt: Infinity };
+  const sglang = format.endsWith('sglang');
 
   async function stream(body, response) {
     const { max_tokens, max_new_tokens = max_tokens, stop_token_ids, ignore_eos } = body.sampling_params;
-    const stops = format.endsWith('sglang') && ignore_eos ? [] : stop_token_ids;
+    const stops = sglang && ignore_eos ? [] : stop_token_ids;
     const first = (body.token_ids ?? body.input_ids).at(-1) + 1;
     const output = [];
     const finish = () => (stops.includes(output.at(-1)) ? 'stop' : output.length === max_new_tokens ? 'length' : null);
@@ -76,10 +86,14 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) 
   const routes = {
     '/health': () => '',
     '/v1/models': () => ({ data: [{ max_model_len: 200 }] }),
+    '/server_info': () => ({ max_req_input_len: 194, enable_deterministic_inference: false, ...serverInfo }),
     '/abort_request': ({ rid }) => engine.aborts.push(rid),
-    '/tokenize': async ({ prompt }) => ({
-      tokens: (await Tokenizer.fromFile(`${folder}/tokenizer.json`).encode(prompt)).getIds(),
-    }),
+    // transformers pads only when it is asked to, whatever the file says.
+    '/tokenize': async ({ prompt }) => {
+      const tokenizer = Tokenizer.fromFile(`${folder}/tokenizer.json`);
+      tokenizer.disablePadding();
+      return { tokens: (await tokenizer.encode(prompt)).getIds() };
+    },
     '/inference/v1/generate': ({ token_ids }) => ({
       choices: [{ token_ids: [0], logprobs: { content: [{ token_id: 0, logprob: probedLogprob }] } }],
       prompt_logprobs: token_ids.map((id, position) =>
@@ -89,11 +103,28 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0 } = {}) 
   };
   const server = await loopbackServer(t, async (request, response) => {
     const body = request.method === 'POST' ? await json(request) : {};
+    const refuse = (status, answer) => response.writeHead(status).end(JSON.stringify(answer));
+    const guarded = sglang ? request.url !== '/health' : /^\/(v1|inference)/.test(request.url);
+    if (apiKey && guarded && request.headers.authorization !== `Bearer ${apiKey}`) return refuse(401, { error: 'No' });
+    if (sglang && engine.paused && request.url === '/health') return refuse(503);
     if (request.url.endsWith('load_lora_adapter')) {
+      const name = body.lora_name;
       engine.adapterCalls.push({ path: request.url, ...body });
+      if (request.url.includes('unload')) engine.adapters.delete(name);
+      else if (engine.loadProblem || engine.adapters.has(name)) {
+        const message = engine.loadProblem ?? `${name} ${sglang ? 'is already loaded' : 'has already been loaded'}`;
+        return refuse(400, sglang ? { success: false, error_message: message } : { error: { message, code: 400 } });
+      } else engine.adapters.add(name);
       return response.end('Success');
     }
+    const adapter = body.model ?? body.lora_path;
+    if (adapter && !engine.adapters.has(adapter)) {
+      if (!sglang) return refuse(404, { error: { message: `The model \`${adapter}\` does not exist.`, code: 404 } });
+      const error = { message: `LoRA adapter that has never been loaded: ${adapter}`, code: 400 };
+      return response.end(`data: ${JSON.stringify({ error })}\n\n`);
+    }
     if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
+    if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
     engine.requests.push({ path: request.url, headers: request.headers, ...body });
     engine.open++;
     response.on('close', () => engine.open--);

@@ -1,22 +1,68 @@
+import { v1 } from '../../proto/contract.js';
 import { AdapterShelf } from '../adapter-shelf.js';
-import type { EngineClient } from './engine-client.js';
+import { internal, Refusal } from '../refusal.js';
+import { type EngineClient, EngineError } from './engine-client.js';
 import type { EngineDialect } from './engine-dialect.js';
 
 /**
- * Adapters in another engine, which must see the kept folders at the worker's own paths. Each version has its own name
+ * An adapter in another engine, which must see the kept folder at the worker's own path. Each version has its own name
  * there, so a request can neither meet another version nor share its prefixes.
  */
-export function engineAdapters(client: EngineClient, { adapterRoutes }: EngineDialect, spare: number) {
-  const load = async (digest: string, folder: string) => {
-    const name = `tokenwire-${digest}`;
-    await client.text(`${adapterRoutes}/load_lora_adapter`, { lora_name: name, lora_path: folder }).catch((error) => {
+export class EngineAdapter {
+  private readonly name: string;
+  private reloading?: Promise<void>;
+
+  constructor(
+    private readonly client: EngineClient,
+    private readonly dialect: EngineDialect['adapters'],
+    digest: string,
+    private readonly folder: string,
+  ) {
+    this.name = `tokenwire-${digest}`;
+  }
+
+  async load(): Promise<void> {
+    const { routes, needs } = this.dialect;
+    try {
+      await this.client.text(`${routes}/load_lora_adapter`, { lora_name: this.name, lora_path: this.folder });
+    } catch (error) {
+      if (!(error instanceof EngineError)) throw error;
       // The engine may have outlived a worker.
-      if (!/already/.test(error.message)) throw error;
+      if (error.status === 400 && error.message.includes(this.name) && /already (been )?loaded/.test(error.message)) return;
+      throw new Refusal(`${error.message} (It needs ${needs}, and the worker's path to the kept adapters.)`);
+    }
+  }
+
+  /** One that stays behind only takes memory. */
+  unload(): void {
+    this.client.text(`${this.dialect.routes}/unload_lora_adapter`, { lora_name: this.name }).catch(() => {});
+  }
+
+  /**
+   * Runs a request under the engine's name for the adapter. An engine brings back one that it has evicted, but not one
+   * that it has lost by a restart or by somebody's unloading it. It says so before it samples anything.
+   */
+  async use(run: (name: string) => Promise<void>): Promise<void> {
+    try {
+      return await run(this.name);
+    } catch (error) {
+      if (!(error instanceof EngineError && this.dialect.unknown.test(error.message))) throw error;
+    }
+    this.reloading ??= this.load().finally(() => {
+      this.reloading = undefined;
     });
-    return name;
+    await this.reloading.catch((error: Refusal) => {
+      throw error.code === v1.ErrorCode.ERROR_CODE_INVALID ? internal(error.message) : error;
+    });
+    return run(this.name);
+  }
+}
+
+export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
+  const load = async (digest: string, folder: string) => {
+    const adapter = new EngineAdapter(client, adapters, digest, folder);
+    await adapter.load();
+    return adapter;
   };
-  // One that stays behind only takes memory.
-  const free = (name: string) =>
-    void client.text(`${adapterRoutes}/unload_lora_adapter`, { lora_name: name }).catch(() => {});
-  return new AdapterShelf(load, free, spare);
+  return new AdapterShelf(load, (adapter) => adapter.unload(), spare);
 }

@@ -5,20 +5,24 @@ import { Refusal, unavailable } from '../refusal.js';
 
 const { ERROR_CODE_INTERNAL, ERROR_CODE_INVALID, ERROR_CODE_OVERLOADED, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
 
+const CODES: Record<number, v1.ErrorCode> = {
+  400: ERROR_CODE_INVALID,
+  422: ERROR_CODE_INVALID,
+  429: ERROR_CODE_OVERLOADED,
+  502: ERROR_CODE_UNAVAILABLE,
+  503: ERROR_CODE_OVERLOADED,
+};
+
 /** An engine's complaint, with the code that its HTTP status stands for. */
-export function engineError(status: number, message: string): Refusal {
-  const codes: Record<number, v1.ErrorCode> = {
-    400: ERROR_CODE_INVALID,
-    422: ERROR_CODE_INVALID,
-    429: ERROR_CODE_OVERLOADED,
-    502: ERROR_CODE_UNAVAILABLE,
-    503: ERROR_CODE_OVERLOADED,
-  };
-  return new Refusal(
-    `The engine answered ${status}: ${message.slice(0, 500)}`,
-    '',
-    codes[status] ?? ERROR_CODE_INTERNAL,
-  );
+export class EngineError extends Refusal {
+  constructor(
+    readonly status: number,
+    message: string,
+  ) {
+    // A proxy's refusal may quote the key.
+    const reason = [401, 403].includes(status) ? 'give its key as --engine-api-key' : message.slice(0, 500);
+    super(`The engine answered ${status}: ${reason}`, '', CODES[status] ?? ERROR_CODE_INTERNAL);
+  }
 }
 
 function lost(reason: string): Refusal {
@@ -39,7 +43,10 @@ export interface CallOptions {
 export class EngineClient {
   private readonly agent = new Agent({ headersTimeout: 0, bodyTimeout: 0 });
 
-  constructor(private readonly url: string) {}
+  constructor(
+    private readonly url: string,
+    private readonly apiKey?: string,
+  ) {}
 
   /** Gets the path, or posts to it if there is a body. */
   async text(path: string, body?: object, options?: CallOptions): Promise<string> {
@@ -61,7 +68,7 @@ export class EngineClient {
         parser.feed(decoder.decode(bytes, { stream: true }));
         for (const data of events.splice(0)) {
           const event = JSON.parse(data);
-          if (event.error) throw engineError(event.error.code ?? 400, event.error.message);
+          if (event.error) throw new EngineError(event.error.code ?? 400, event.error.message);
           yield event;
         }
       }
@@ -75,22 +82,27 @@ export class EngineClient {
   }
 
   private async send(path: string, body?: object, { signal, headers }: CallOptions = {}) {
-    const post = body && {
-      method: 'POST',
-      body: JSON.stringify(body),
-      headers: { ...headers, 'content-type': 'application/json' },
-    };
-    const reply = await request(this.url + path, { dispatcher: this.agent, signal, ...post }).catch(broken);
+    const reply = await request(this.url + path, {
+      dispatcher: this.agent,
+      signal,
+      method: body ? 'POST' : 'GET',
+      body: body && JSON.stringify(body),
+      headers: {
+        ...headers,
+        ...(body && { 'content-type': 'application/json' }),
+        ...(this.apiKey && { authorization: `Bearer ${this.apiKey}` }),
+      },
+    }).catch(broken);
     if (reply.statusCode === 200) return reply.body;
     const text = await reply.body.text().catch(broken);
-    throw engineError(reply.statusCode, messageIn(text) || path);
+    throw new EngineError(reply.statusCode, messageIn(text) || path);
   }
 }
 
 function messageIn(text: string): string {
   try {
     const body = JSON.parse(text);
-    return body.error?.message ?? body.message ?? text;
+    return body.error?.message ?? body.error_message ?? body.message ?? text;
   } catch {
     return text;
   }

@@ -35,8 +35,18 @@ export interface Chunk {
 export interface EngineDialect {
   /** How many tokens of its context the engine keeps for itself. */
   readonly reservedTokens: number;
-  /** What comes before /load_lora_adapter and /unload_lora_adapter. */
-  readonly adapterRoutes: string;
+  /** The longest prompt that it takes, where that is less than its context. */
+  readonly longestPrompt?: number;
+  /** A route that answers for as long as the engine is alive, also while it is paused. */
+  readonly aliveRoute: string;
+  readonly adapters: {
+    /** What comes before /load_lora_adapter and /unload_lora_adapter. */
+    routes: string;
+    /** What the engine must be started with. */
+    needs: string;
+    /** Matches its answer to a request for an adapter that it lacks. */
+    unknown: RegExp;
+  };
   /** Throws a `Refusal` for what the engine cannot do, or would do with another meaning. */
   check(submission: v1.Submission): void;
   generate(leg: Leg): AsyncIterable<Chunk>;
@@ -66,9 +76,14 @@ export function wantsRawLogprobs({ logprobsMode }: v1.Sampling): boolean {
   return logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW;
 }
 
-/** The best `count` alternatives, without masked tokens, which vLLM writes as -9999. */
+/** False for null, and for the -9999 that vLLM writes in place of minus infinity and NaN. */
+export function isLogprob(value: number | undefined): value is number {
+  return Number.isFinite(value) && (value as number) > -9999;
+}
+
+/** The best `count` alternatives, without masked tokens. */
 export function topLogprobs(alternatives: [number, number][], count: number): v1.TopLogprobs.$Properties {
-  const possible = [...new Map(alternatives)].filter(([, logprob]) => Number.isFinite(logprob) && logprob > -9999);
+  const possible = [...new Map(alternatives)].filter(([, logprob]) => isLogprob(logprob));
   const best = possible.sort((a, b) => b[1] - a[1]).slice(0, count);
   return { tokenIds: best.map(([id]) => id), logprobs: best.map(([, logprob]) => logprob) };
 }

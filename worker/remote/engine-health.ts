@@ -5,11 +5,12 @@ import type { EngineClient } from './engine-client.js';
 const WATCH_INTERVAL_MS = 5_000;
 const WAIT_INTERVAL_MS = 500;
 
-/** Follows an engine's `GET /health`, which must answer within `timeoutMs`. */
+/** Follows an engine's health. A check must be answered within `timeoutMs`. */
 export class EngineHealth {
   private timer?: NodeJS.Timeout;
   private onLost?: (error: Error) => void;
   private checking = false;
+  private route = '/health';
 
   constructor(
     private readonly client: EngineClient,
@@ -26,7 +27,8 @@ export class EngineHealth {
     }
   }
 
-  watch(onLost: (error: Error) => void): void {
+  watch(route: string, onLost: (error: Error) => void): void {
+    this.route = route;
     this.onLost = onLost;
     this.timer = setInterval(() => this.checkNow(), WATCH_INTERVAL_MS);
   }
@@ -47,7 +49,7 @@ export class EngineHealth {
   }
 
   private problem(): Promise<string | undefined> {
-    return this.client.text('/health', undefined, { signal: AbortSignal.timeout(this.timeoutMs) }).then(
+    return this.client.text(this.route, undefined, { signal: AbortSignal.timeout(this.timeoutMs) }).then(
       () => undefined,
       (error: Error) => error.message,
     );

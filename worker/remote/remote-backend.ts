@@ -7,6 +7,7 @@ import { Queue } from '../engine/queue.js';
 import { goesBefore } from '../engine/sequence.js';
 import type { Refusal } from '../refusal.js';
 import { asRefusal } from '../refusal.js';
+import type { EngineAdapter } from './engine-adapters.js';
 import type { EngineHealth } from './engine-health.js';
 import { type RemoteEngine, RemoteSequence } from './remote-sequence.js';
 
@@ -43,7 +44,8 @@ export class RemoteBackend implements Backend {
     private readonly health: EngineHealth,
     readonly slots: number,
     readonly maxModelLen: number,
-    private readonly adapters: AdapterShelf<string>,
+    readonly statedContext: number,
+    private readonly adapters: AdapterShelf<EngineAdapter>,
     readonly adapterLimits: Backend['adapterLimits'],
   ) {
     this.device = engine.name;
@@ -51,7 +53,7 @@ export class RemoteBackend implements Backend {
 
   listen(listener: BackendListener): void {
     this.listener = listener;
-    this.health.watch((error) => listener.fail(error));
+    this.health.watch(this.engine.dialect.aliveRoute, (error) => listener.fail(error));
   }
 
   submit(submission: v1.Submission): void {
@@ -157,7 +159,8 @@ export class RemoteBackend implements Backend {
     };
     const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
     const cacheSalt = salt ? createHash('sha256').update(salt).digest('hex') : undefined;
-    sequence.run({ cacheSalt, adapter: adapter && this.adapters.get(adapter) }, request.signal, emit).catch((error) => {
+    const run = (name?: string) => sequence.run({ cacheSalt, adapter: name }, request.signal, emit);
+    (adapter ? this.adapters.get(adapter).use(run) : run()).catch((error) => {
       if (this.running.get(sequence) !== request) return;
       if (error.code === ERROR_CODE_OVERLOADED) return this.rest(sequence, error);
       if (error.code === ERROR_CODE_UNAVAILABLE) this.health.checkNow();

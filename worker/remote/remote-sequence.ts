@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { settingBoundToOutput, v1 } from '../../proto/contract.js';
 import { Refusal, unavailable } from '../refusal.js';
-import { type Chunk, type EngineDialect, type Leg, refuser, topLogprobs } from './engine-dialect.js';
+import { type Chunk, type EngineDialect, isLogprob, type Leg, refuser, topLogprobs } from './engine-dialect.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
 
@@ -119,6 +119,9 @@ export class RemoteSequence {
       const count = sampling.logprobs;
       if (kept.some(({ logprob, alternatives }) => !Number.isFinite(logprob) || (count > 0 && !alternatives))) {
         throw new Error('The engine sent a token without its logprobs.');
+      }
+      if (!kept.every(({ logprob }) => isLogprob(logprob))) {
+        throw new Error('The engine sampled a token that has no probability. Its logits may be NaN.');
       }
       update.logprobs = kept.map(({ logprob }) => logprob as number);
       if (count > 0) update.topLogprobs = kept.map(({ alternatives = [] }) => topLogprobs(alternatives, count));

@@ -1,11 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import { v1 } from '../../proto/contract.js';
-import { type EngineClient, engineError } from './engine-client.js';
+import { type EngineClient, EngineError } from './engine-client.js';
 import {
   commonParameters,
   type EngineDialect,
   type Leg,
   refuser,
+  type SampledToken,
   stagesOf,
   wantsRawLogprobs,
 } from './engine-dialect.js';
@@ -17,10 +18,15 @@ interface Event {
   meta_info: {
     completion_tokens?: number;
     cached_tokens?: number;
-    finish_reason?: { type: string; message?: string; status_code?: number } | null;
+    finish_reason?: { type: string; message?: string; status_code?: number; matched?: unknown } | null;
     output_token_logprobs?: Logprob[];
     output_top_logprobs?: Logprob[][];
   };
+}
+
+interface ServerInfo {
+  max_req_input_len?: number;
+  enable_deterministic_inference?: boolean;
 }
 
 const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
@@ -33,9 +39,13 @@ const refuse = refuser('sglang');
 
 /** It has no `score`, because SGLang does not give the rank of a prompt token. */
 export async function sglangDialect(client: EngineClient): Promise<EngineDialect> {
+  const info = await client.json<ServerInfo>('/server_info');
   return {
     reservedTokens: 2,
-    adapterRoutes: '',
+    longestPrompt: info.max_req_input_len,
+    // /health samples a token, and so fails during SGLang's own pause. This route asks the scheduler too.
+    aliveRoute: '/server_info',
+    adapters: { routes: '', needs: '--enable-lora', unknown: /adapter that has never been loaded/ },
 
     check(submission) {
       const { sampling } = submission;
@@ -57,25 +67,14 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       let seen = 0;
       let finish: Event['meta_info']['finish_reason'];
       try {
-        for await (const { output_ids = [], meta_info } of client.events<Event>(
-          '/generate',
-          request(leg, rid),
-          leg.call,
-        )) {
-          finish = meta_info.finish_reason;
-          if (finish?.status_code) throw engineError(finish.status_code, finish.message ?? '');
-          // Lists are cumulative or not, by a server flag. Either way the new entries are the last ones.
-          const fresh = Math.max((meta_info.completion_tokens ?? seen) - seen, 0);
-          if (output_ids.length < fresh) throw new Error('The engine counted more tokens than it sent.');
-          seen += fresh;
-          const tokens = Array.from({ length: fresh }, (_, index) => {
-            const id = output_ids.at(index - fresh) as number;
-            const [logprob, scored] = meta_info.output_token_logprobs?.at(index - fresh) ?? [];
-            const top = meta_info.output_top_logprobs?.at(index - fresh);
-            const alternatives = top?.map(([value, token]): [number, number] => [token, value]);
-            return { id, logprob: scored === id ? logprob : undefined, alternatives };
-          });
-          yield { tokens, cachedTokens: meta_info.cached_tokens, finish: finish?.type };
+        for await (const event of client.events<Event>('/generate', request(leg, rid, info), leg.call)) {
+          finish = event.meta_info.finish_reason;
+          if (finish?.status_code) throw new EngineError(finish.status_code, finish.message ?? '');
+          // It then puts an EOS token that was never sampled in place of the bad one.
+          if (finish?.matched === 'NaN happened') throw new Error("The engine's logits were NaN.");
+          const tokens = freshTokens(event, seen);
+          seen += tokens.length;
+          yield { tokens, cachedTokens: event.meta_info.cached_tokens, finish: finish?.type };
         }
       } finally {
         // SGLang may take seconds to notice a hang-up. It matches IDs by prefix, and no UUID starts another.
@@ -85,9 +84,30 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
   };
 }
 
+/** The tokens of an event that come after the first `seen`. */
+function freshTokens({ output_ids = [], meta_info }: Event, seen: number): SampledToken[] {
+  const { completion_tokens: total = seen, finish_reason: finish } = meta_info;
+  // An abort's event may repeat the last token, and be merged with the events before it.
+  if (total <= seen || finish?.type === 'abort') return [];
+  // By a server flag, a list holds either the new entries or all. Until the end, all may be more than were counted.
+  const fresh = <Entry>(list: Entry[] = []) => {
+    if (list.length === total - seen) return list;
+    return list.length === total || (list.length > total && !finish) ? list.slice(seen, total) : [];
+  };
+  const ids = fresh(output_ids);
+  if (ids.length === 0) throw new Error('The engine counted other tokens than it sent.');
+  const [logprobs, tops] = [fresh(meta_info.output_token_logprobs), fresh(meta_info.output_top_logprobs)];
+  return ids.map((id, index) => {
+    const [logprob, scored] = logprobs[index] ?? [];
+    const alternatives = tops[index]?.map(([value, token]): [number, number] => [token, value]);
+    return { id, logprob: scored === id ? logprob : undefined, alternatives };
+  });
+}
+
 function request(
   { submission, inputIds, maxTokens, minTokens, seed, cacheSalt, adapter, stopsAtEos }: Leg,
   rid: string,
+  info: ServerInfo,
 ) {
   const { sampling, grammar } = submission;
   return {
@@ -103,7 +123,8 @@ function request(
       ...commonParameters(submission),
       max_new_tokens: maxTokens,
       min_new_tokens: minTokens,
-      sampling_seed: seed,
+      // A seed slows the sampler. But in deterministic mode all requests without one draw the same numbers.
+      sampling_seed: sampling.seedDrawn && !info.enable_deterministic_inference ? undefined : seed,
       // This also switches the stop tokens off, so the worker watches for them itself.
       ignore_eos: !stopsAtEos,
       ...(grammar && { [GRAMMAR_FIELDS[grammar.kind] as string]: grammar.source }),

@@ -15,6 +15,7 @@ const DIALECTS = { sglang: sglangDialect, vllm: vllmDialect };
 export interface RemoteOptions {
   engine: keyof typeof DIALECTS;
   engineUrl: string;
+  engineApiKey?: string;
   /** The folder and the EOS tokens of the model that the engine serves. */
   folder: string;
   eosTokenIds: number[];
@@ -29,7 +30,7 @@ export interface RemoteOptions {
 export async function startRemoteBackend(options: RemoteOptions): Promise<Backend> {
   const { engine: name, eosTokenIds, logger } = options;
   // The address that OpenAI clients are given ends in /v1.
-  const client = new EngineClient(options.engineUrl.replace(/(\/v1)?\/*$/, ''));
+  const client = new EngineClient(options.engineUrl.replace(/(\/v1)?\/*$/, ''), options.engineApiKey?.trim());
   const health = new EngineHealth(client, options.healthTimeoutMs);
   try {
     await health.untilUp(logger);
@@ -37,11 +38,14 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     const dialect = await DIALECTS[name](client);
     const { data } = await client.json<{ data: { max_model_len?: number }[] }>('/v1/models');
     const context = (data[0]?.max_model_len ?? Infinity) - dialect.reservedTokens;
-    const maxModelLen = Math.min(context, options.maxModelLen ?? Infinity);
+    const stated = Math.min(context, options.maxModelLen ?? Infinity);
+    // A sequence that moves comes back with its output as prompt, so all of it must fit there.
+    const maxModelLen = Math.min(stated, dialect.longestPrompt ?? Infinity);
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
     const { adapterLimits, maxNumSeqs = 256 } = options;
     const adapters = engineAdapters(client, dialect, adapterLimits?.count ?? 0);
-    return new RemoteBackend({ name, dialect, eosTokenIds }, health, maxNumSeqs, maxModelLen, adapters, adapterLimits);
+    const engine = { name, dialect, eosTokenIds };
+    return new RemoteBackend(engine, health, maxNumSeqs, maxModelLen, stated, adapters, adapterLimits);
   } catch (error) {
     await health.close();
     throw error;

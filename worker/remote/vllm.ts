@@ -3,6 +3,7 @@ import type { EngineClient } from './engine-client.js';
 import {
   commonParameters,
   type EngineDialect,
+  isLogprob,
   type Leg,
   refuser,
   stagesOf,
@@ -30,17 +31,20 @@ const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
   [v1.GrammarKind.GRAMMAR_KIND_EBNF]: 'grammar',
   [v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG]: 'structural_tag',
 };
+/** The sizes of its sampler's tables. It does not check a request against them, and dies of one that is larger. */
+const MOST = { listedTokens: 1024, maskedStopTokens: 128 };
 const refuse = refuser('vllm');
 
 /** vLLM's --logprobs-mode holds for the whole server and no route reports it, so one forced token is sampled to see. */
 async function probeLogprobsMode(client: EngineClient): Promise<'raw' | 'processed' | 'logits'> {
   const sampling_params = { max_tokens: 1, temperature: 1, allowed_token_ids: [0], logprobs: 2 };
   const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
+    if (error.status !== 404) throw error;
     throw new Error(`${error.message}. Does vLLM serve ${PATH}? Recent versions need --enable-scale-out.`);
   });
   const { logprob = Number.NaN, top_logprobs = [] } = answer.choices[0]?.logprobs?.content[0] ?? {};
   if (Math.abs(logprob) < 1e-6) return 'processed';
-  return logprob < 0 && top_logprobs.every((each) => each.logprob <= 0 && each.logprob > -9999) ? 'raw' : 'logits';
+  return logprob < 0 && top_logprobs.every((each) => isLogprob(each.logprob) && each.logprob <= 0) ? 'raw' : 'logits';
 }
 
 export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
@@ -48,7 +52,12 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
   if (mode === 'logits') throw new Error('vLLM returns logits. Start it with --logprobs-mode processed_logprobs.');
   return {
     reservedTokens: 0,
-    adapterRoutes: '/v1',
+    aliveRoute: '/health',
+    adapters: {
+      routes: '/v1',
+      needs: '--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank that fits',
+      unknown: /404: The model .* does not exist/,
+    },
 
     check(submission) {
       const { sampling } = submission;
@@ -62,6 +71,11 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
         'logit_bias',
         'beyond 100',
       );
+      const { listedTokens, maskedStopTokens } = MOST;
+      refuse(sampling.logitBias.length > listedTokens, 'logit_bias', `with over ${listedTokens} tokens`);
+      refuse(sampling.allowedTokenIds.length > listedTokens, 'allowed_token_ids', `with over ${listedTokens} tokens`);
+      const manyStops = sampling.minTokens > 0 && new Set(sampling.stopTokenIds).size > maskedStopTokens;
+      refuse(manyStops, 'min_tokens', `together with over ${maskedStopTokens} stop tokens`);
     },
 
     async *generate(leg) {
@@ -85,13 +99,13 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       const positions = promptIds.slice(from).map((id, index) => {
         const entries = answer.prompt_logprobs?.[from + index];
         const own = entries?.[id];
-        if (!own) throw new Error(`The engine gave no score for prompt position ${from + index}.`);
-        const pairs = Object.entries(entries).map(([key, { logprob }]): [number, number] => [Number(key), logprob]);
+        if (typeof own?.logprob !== 'number') throw new Error(`The engine gave no score for prompt position ${from + index}.`);
+        const pairs = Object.entries(entries ?? {}).map(([key, { logprob }]): [number, number] => [Number(key), logprob]);
         return { ...own, top: topLogprobs(pairs, sampling.promptLogprobs) };
       });
       return {
         start: from,
-        logprobs: positions.map(({ logprob }) => logprob),
+        logprobs: positions.map(({ logprob }) => (isLogprob(logprob) ? logprob : -Infinity)),
         ranks: positions.map(({ rank }) => rank),
         topLogprobs: sampling.promptLogprobs > 0 ? positions.map(({ top }) => top) : [],
       };
@@ -114,7 +128,8 @@ function samplingParameters({ submission, maxTokens, minTokens, seed }: Leg) {
     ...commonParameters(submission),
     max_tokens: maxTokens,
     min_tokens: minTokens,
-    seed,
+    // One seed takes the whole batch off the fastest sampler.
+    seed: sampling.seedDrawn ? undefined : seed,
     // The stop tokens say whether EOS stops.
     ignore_eos: true,
     allowed_token_ids: sampling.allowedTokenIds.length > 0 ? sampling.allowedTokenIds : undefined,

@@ -13,11 +13,12 @@ const fingerprintedDefault = 8192;
 export function describeModel(
   model: string,
   facts: ModelFacts,
-  { maxModelLen, modelPositions, adapterLimits }: Pick<Backend, 'maxModelLen' | 'modelPositions' | 'adapterLimits'>,
+  backend: Pick<Backend, 'maxModelLen' | 'modelPositions' | 'statedContext' | 'adapterLimits'>,
   logitsProcessors: string[],
   startingWeights: string,
 ): v1.DescribeResponse {
-  const context = modelPositions ? Math.min(modelPositions, fingerprintedDefault) : maxModelLen;
+  const { maxModelLen, modelPositions, statedContext = maxModelLen, adapterLimits } = backend;
+  const context = modelPositions ? Math.min(modelPositions, fingerprintedDefault) : statedContext;
   const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, context, logitsProcessors.toSorted()];
   const fingerprint = createHash('sha256').update(JSON.stringify(meaning)).digest('hex');
   return new v1.DescribeResponse({

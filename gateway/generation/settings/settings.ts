@@ -25,7 +25,7 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
     throw invalid('logits_processors', `"${unknown}" is not loaded; --logits-processor has loaded: ${loaded}`);
   }
   return {
-    seed: new RawJson(String(fields.seed === undefined || fields.seed === -1 ? randomInt(2 ** 48 - 1) : fields.seed)),
+    seed: new RawJson(String(drawsSeed(fields) ? randomInt(2 ** 48 - 1) : fields.seed)),
     temperature: temperature < leastTemperature ? 0 : temperature,
     top_p: topP || 1,
     top_k: topK > 0 && topK < description.vocabSize ? topK : 0,
@@ -94,3 +94,5 @@ export function fitContext(promptIds: number[], fields: SamplingFields, defaults
     throw invalid('min_tokens', `${minTokens} exceeds the output's budget of ${maxTokens} tokens`);
   return { promptIds, lengths: { max_tokens: maxTokens, min_tokens: minTokens } };
 }
+
+export const drawsSeed = ({ seed }: SamplingFields) => seed === undefined || seed === -1;

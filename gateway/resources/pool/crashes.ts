@@ -51,7 +51,7 @@ export class BanList {
 
 /** Leaves out what differs from one retry to the next. */
 function digest({ submission }: Pick<Job, 'submission'>): string {
-  const sampling = { ...submission.sampling, seed: undefined };
+  const sampling = { ...submission.sampling, seed: undefined, seedDrawn: undefined };
   const incidental = { requestId: '', abortId: '', traceparent: '', tracestate: '', tokensPerUpdate: 0 };
   const bytes = v1.Submission.encode({ ...submission, sampling, ...incidental });
   return createHash('sha256').update(bytes.finish()).digest('base64');

@@ -1,11 +1,14 @@
+import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import Long from 'long';
 import { pino } from 'pino';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
+import { describeModel } from '#worker/service/describe-model.js';
 import { ENGINE_FORMATS, logprobOf, mockEngine } from '../../support/mock-engine.js';
 import { until } from '../../support/processes.js';
-import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 import { serveBackend } from '../../support/worker-server.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
@@ -14,10 +17,17 @@ const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode
 const EOS = 2;
 const RAW = v1.LogprobsMode.LOGPROBS_MODE_RAW;
 const folder = tinyCheckpoint();
+const checkpointDir = temporaryFolder();
+mkdirSync(join(checkpointDir, 'adapters', 'aa'), { recursive: true });
 const regex = { kind: v1.GrammarKind.GRAMMAR_KIND_REGEX, source: 'a+' };
 
+const events =
+  (...all) =>
+  (_, response) =>
+    response.end(all.map((data) => `data: ${JSON.stringify(data)}\n\n`).join(''));
+
 async function start(t, format, { mock, ...options } = {}) {
-  const engine = await mockEngine(t, format, folder, mock);
+  const engine = await mockEngine(t, format, mock?.folder ?? folder, mock);
   const backend = await startRemoteBackend({
     engine: format.split(' ').at(-1),
     engineUrl: `${engine.url}/v1/`,
@@ -27,7 +37,8 @@ async function start(t, format, { mock, ...options } = {}) {
     logger: pino({ level: 'silent' }),
     ...options,
   });
-  const served = await serveBackend(t, backend);
+  const description = new v1.DescribeResponse({ vocabSize: 2000, maxModelLen: backend.maxModelLen });
+  const served = await serveBackend(t, backend, { description, checkpointDir });
   return { ...served, engine, backend, stream: served.client.generate() };
 }
 
@@ -254,17 +265,21 @@ for (const format of ['vllm', 'sglang']) {
 
 t.test("an engine's faults fail one sequence, and its loss fails the worker", async (t) => {
   const { engine, server, stream } = await start(t, 'vllm');
-  const event = (data) => (_, response) => response.end(`data: ${JSON.stringify(data)}\n\n`);
   for (const [answer, code, message] of [
     [
       (_, response) => response.writeHead(400).end('{"error": {"message": "too hot"}}'),
       ERROR_CODE_INVALID,
       '400: too hot',
     ],
-    [event({ error: { code: 500, message: 'out of memory' } }), ERROR_CODE_INTERNAL, 'out of memory'],
-    [event({ choices: [{ token_ids: [5] }] }), ERROR_CODE_INTERNAL, 'without its logprobs'],
-    [event({ choices: [{ token_ids: [], finish_reason: 'stop' }] }), ERROR_CODE_INTERNAL, 'no stop token'],
-    [event({ choices: [] }), ERROR_CODE_UNAVAILABLE, 'broke off'],
+    [events({ error: { code: 500, message: 'out of memory' } }), ERROR_CODE_INTERNAL, 'out of memory'],
+    [events({ choices: [{ token_ids: [5] }] }), ERROR_CODE_INTERNAL, 'without its logprobs'],
+    [events({ choices: [{ token_ids: [], finish_reason: 'stop' }] }), ERROR_CODE_INTERNAL, 'no stop token'],
+    [
+      events({ choices: [{ token_ids: [5], logprobs: { content: [{ token_id: 5, logprob: -9999 }] } }] }),
+      ERROR_CODE_INTERNAL,
+      'no probability',
+    ],
+    [events({ choices: [] }), ERROR_CODE_UNAVAILABLE, 'broke off'],
     [(_, response) => response.destroy(), ERROR_CODE_UNAVAILABLE, 'cannot be reached'],
   ]) {
     engine.answer = answer;
@@ -286,3 +301,113 @@ t.test("start-up takes the engine's context, and stops at another tokenizer or a
   );
   await t.rejects(start(t, 'vllm', { mock: { probedLogprob: 7 } }), /returns logits/);
 });
+
+t.test("SGLang's context is the longest prompt that it takes, which does not split a pool", async (t) => {
+  const describe = async (max_req_input_len) => {
+    const { backend } = await start(t, 'sglang', { mock: { serverInfo: { max_req_input_len } } });
+    return describeModel('m', {}, backend, [], '');
+  };
+  // Release 0.1.0 took the context less two tokens.
+  const { fingerprint } = describeModel('m', {}, { maxModelLen: 198 }, [], '');
+  for (const maxModelLen of [194, 120]) t.match(await describe(maxModelLen), { maxModelLen, fingerprint });
+});
+
+t.test('a tokenizer that was saved with padding, in a larger vocabulary, passes the check', async (t) => {
+  const padded = tinyCheckpoint();
+  const edit = (name, fields) => {
+    const file = join(padded, name);
+    writeFileSync(file, JSON.stringify({ ...JSON.parse(readFileSync(file)), ...fields }));
+  };
+  edit('config.json', { vocab_size: 4096 });
+  edit('tokenizer.json', {
+    padding: { strategy: { Fixed: 128 }, direction: 'Right', pad_id: 0, pad_type_id: 0, pad_token: '<pad>' },
+  });
+  const { stream } = await start(t, 'vllm', { folder: padded, mock: { folder: padded } });
+  t.same((await stream.run()).tokenIds, [13, 14, 15, 16]);
+});
+
+t.test("SGLang's odd endings add no token that was not sampled", async (t) => {
+  const { engine, stream } = await start(t, 'incremental sglang');
+  const event = (output_ids, completion_tokens, finish_reason) => ({
+    output_ids,
+    meta_info: { completion_tokens, finish_reason },
+  });
+  for (const [last, ending] of [
+    [event([EOS], 2, { type: 'stop', matched: 'NaN happened' }), { error: { code: ERROR_CODE_INTERNAL, message: 'NaN' } }],
+    [event([14, 15, 15], 3, { type: 'abort' }), { finishReason: FINISH_REASON_ABORT }],
+    [event([15], 3), { error: { message: 'counted other tokens' } }],
+    [event([12, 13, 14], 2, { type: 'length' }), { error: { message: 'counted other tokens' } }],
+  ]) {
+    engine.answer = events(event([13], 1), last);
+    const result = await stream.run({ sampling: { stopTokenIds: [EOS] } });
+    t.same(result.tokenIds, [13]);
+    t.match(result, ending);
+  }
+});
+
+t.test("SGLang's own pause is no loss of the engine", async (t) => {
+  const { engine, backend, stream } = await start(t, 'sglang');
+  engine.paused = true;
+  await backend.health.checkNow();
+  engine.paused = false;
+  t.same((await stream.run()).tokenIds, [13, 14, 15, 16]);
+});
+
+t.test('what would kill vLLM is refused, and the most that it takes is not', async (t) => {
+  const { stream } = await start(t, 'vllm');
+  const ids = (count) => Array.from({ length: count }, (_, index) => 100 + index);
+  for (const [param, most, sampling] of [
+    ['allowed_token_ids', 1024, (count) => ({ allowedTokenIds: ids(count) })],
+    ['logit_bias', 1024, (count) => ({ logitBias: ids(count).map((tokenId) => ({ tokenId, bias: 1 })) })],
+    ['min_tokens', 128, (count) => ({ minTokens: 1, stopTokenIds: [EOS, ...ids(count - 1)] })],
+  ]) {
+    const { error } = await stream.run({ sampling: sampling(most + 1) });
+    t.match(error, { code: ERROR_CODE_INVALID, param, message: `over ${most}` });
+    t.equal((await stream.run({ sampling: sampling(most) })).error, null);
+  }
+});
+
+t.test('a seed that the client did not give is sent only where samples would otherwise be equal', async (t) => {
+  for (const [format, deterministic] of [
+    ['vllm', false],
+    ['sglang', false],
+    ['sglang', true],
+  ]) {
+    const mock = { serverInfo: { enable_deterministic_inference: deterministic } };
+    const { engine, stream } = await start(t, format, { mock });
+    for (const seedDrawn of [false, true]) await stream.run({ sampling: { seedDrawn } });
+    const sent = engine.requests.map(({ sampling_params: all }) => 'seed' in all || 'sampling_seed' in all);
+    t.same(sent, [true, deterministic]);
+  }
+});
+
+for (const format of ['vllm', 'sglang']) {
+  t.test(`${format}: the engine's key is sent, and a wrong one stops start-up`, async (t) => {
+    const mock = { apiKey: 'secret' };
+    const { stream } = await start(t, format, { mock, engineApiKey: 'secret\n' });
+    t.same((await stream.run()).tokenIds, [13, 14, 15, 16]);
+    for (const engineApiKey of [undefined, 'other']) {
+      await t.rejects(start(t, format, { mock, engineApiKey }), { message: /401: give its key as --engine-api-key$/ });
+    }
+  });
+
+  t.test(`${format}: an adapter outlives a restart of the worker or of the engine`, async (t) => {
+    const { engine, backend, client, stream } = await start(t, format, {
+      adapterLimits: { count: 2, rank: 8 },
+    });
+    engine.adapters.add('tokenwire-aa');
+    await client.applyState({ state: { epoch: 1, adapters: [{ name: 'a', digest: 'aa', version: '1' }] } });
+    engine.adapters.clear();
+    t.same((await stream.run({ adapter: 'a' })).tokenIds, [13, 14, 15, 16]);
+    t.same(
+      engine.requests.map(({ model, lora_path }) => model ?? lora_path),
+      ['tokenwire-aa'],
+    );
+
+    engine.adapters.clear();
+    engine.loadProblem = 'the memory is already full';
+    const failed = await stream.run({ adapter: 'a' });
+    t.match(failed, { tokenIds: { length: 0 }, error: { code: ERROR_CODE_INTERNAL, message: 'already full' } });
+    await t.rejects(backend.stageAdapter('bb', '/kept/bb'), /400: the memory is already full .*--enable-lora/);
+  });
+}
