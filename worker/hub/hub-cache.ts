@@ -1,9 +1,10 @@
 import { createHash, randomUUID } from 'node:crypto';
-import { createWriteStream, existsSync, statSync } from 'node:fs';
-import { mkdir, readdir, readFile, rename, rm, symlink, writeFile } from 'node:fs/promises';
+import { constants, createWriteStream, existsSync, statSync } from 'node:fs';
+import { access, mkdir, readdir, readFile, rename, rm, symlink, writeFile } from 'node:fs/promises';
 import { dirname, join, relative } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
+import { lock } from 'proper-lockfile';
 import { COMMIT, type HubFile } from './hub-repository.js';
 
 /** A partial download that has not grown for this long belongs to a process that was killed. */
@@ -11,7 +12,7 @@ const ABANDONED_MS = 15 * 60_000;
 
 const stat = (path: string) => statSync(path, { throwIfNoEntry: false });
 
-/** Makes `path` appear whole or not at all, so that processes can fill one cache at once without a lock. */
+/** Makes `path` appear whole or not at all, also to Python, which knows nothing of our locks. */
 async function publish(path: string, create: (temporary: string) => Promise<void>): Promise<void> {
   const temporary = `${path}.${randomUUID()}.incomplete`;
   await mkdir(dirname(path), { recursive: true });
@@ -21,6 +22,17 @@ async function publish(path: string, create: (temporary: string) => Promise<void
   } finally {
     await rm(temporary, { force: true });
   }
+}
+
+/** Takes turns with other processes, so that a fleet on one volume downloads a file once. A dead one's lock goes stale. */
+async function inTurn(path: string, task: () => Promise<void>): Promise<void> {
+  await mkdir(dirname(path), { recursive: true });
+  // The wait below would never end for a folder that we may not write.
+  await access(dirname(path), constants.W_OK);
+  const retries = { forever: true, minTimeout: 20, maxTimeout: 1000 };
+  // Losing the lock costs only a second download.
+  const release = await lock(path, { realpath: false, retries, stale: 30_000, onCompromised() {} });
+  await task().finally(() => release().catch(() => {}));
 }
 
 /**
@@ -56,10 +68,12 @@ export class HubCache {
     if (stat(link)?.size === file.size) return;
     // The hash comes from the network and becomes a file name.
     const blob = join(this.root, 'blobs', file.hash.replace(/[^0-9a-f]/g, '_'));
-    if (stat(blob)?.size !== file.size) {
-      await publish(blob, async (temporary) => {
+    const whole = () => stat(blob)?.size === file.size;
+    if (!whole()) {
+      await inTurn(blob, async () => {
+        if (whole()) return;
         await this.removeAbandoned();
-        await save(await download(), temporary, file, advance);
+        await publish(blob, async (temporary) => save(await download(), temporary, file, advance));
       });
     }
     await publish(link, (temporary) => symlink(relative(dirname(link), blob), temporary));

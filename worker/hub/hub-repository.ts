@@ -1,4 +1,5 @@
 import type { Readable } from 'node:stream';
+import LinkHeader from 'http-link-header';
 import { type Dispatcher, EnvHttpProxyAgent, interceptors, request } from 'undici';
 import { z } from 'zod';
 import type { HubSettings } from './hub-settings.js';
@@ -24,58 +25,105 @@ const treeSchema = z.array(
   }),
 );
 
-/** One model on the Hugging Face Hub. The token is not sent on to another origin by a redirect. */
+const redirects = () => interceptors.redirect({ maxRedirections: 10 });
+
+/** Waits as `Retry-After` says, or else for five minutes in all, which is the window of the Hub's rate limit. */
+const whileBusy = (errorCodes: string[]) =>
+  interceptors.retry({
+    statusCodes: [408, 429, 500, 502, 503, 504],
+    errorCodes,
+    maxRetries: 12,
+    minTimeout: 250,
+    maxTimeout: 60_000,
+  });
+
+const CUT_OFF = [
+  'ECONNRESET',
+  'EPIPE',
+  'ETIMEDOUT',
+  'UND_ERR_SOCKET',
+  'UND_ERR_BODY_TIMEOUT',
+  'UND_ERR_HEADERS_TIMEOUT',
+];
+const UNREACHABLE = [
+  'ECONNREFUSED',
+  'ENOTFOUND',
+  'EAI_AGAIN',
+  'ENETUNREACH',
+  'EHOSTUNREACH',
+  'UND_ERR_CONNECT_TIMEOUT',
+];
+
+/** A large file may be cut off many times. */
+const resumes = () =>
+  interceptors.retry({
+    statusCodes: [],
+    errorCodes: CUT_OFF,
+    maxRetries: 100,
+    minTimeout: 5,
+    timeoutFactor: 1.5,
+    maxTimeout: 2000,
+  });
+
+/** One model on the Hugging Face Hub. The token is not sent on to another origin by a redirect or a link. */
 export class HubRepository {
-  private readonly agent = new EnvHttpProxyAgent();
-  private readonly listing = this.agent.compose(interceptors.redirect({ maxRedirections: 10 }));
-  /** A download that is cut off goes on from the byte that it reached. */
-  private readonly downloading = this.agent.compose(
-    interceptors.retry({ maxRetries: 3, minTimeout: 100, timeoutFactor: 4 }),
-    interceptors.redirect({ maxRedirections: 10 }),
-  );
+  private readonly agent = new EnvHttpProxyAgent({ headersTimeout: 60_000, bodyTimeout: 60_000 });
+  private readonly hurried = this.agent.compose(redirects());
+  private readonly patient = this.agent.compose(whileBusy(['ECONNRESET', 'UND_ERR_SOCKET']), redirects());
+  /** A download goes on from the byte that it reached. It asks the Hub again, since a redirect's address expires. */
+  private readonly downloading = this.agent.compose(whileBusy(UNREACHABLE), redirects(), resumes());
 
   constructor(
     private readonly id: string,
     private readonly settings: HubSettings,
   ) {}
 
-  async list(revision: string, signal: AbortSignal): Promise<{ commit: string; files: HubFile[] }> {
-    const json = async (path: string) =>
-      (await this.get(`api/models/${this.id}/${path}`, `revision "${revision}"`, this.listing, signal)).json();
-    const { sha } = revisionSchema.parse(await json(`revision/${encodeURIComponent(revision)}`));
-    const files = treeSchema
-      .parse(await json(`tree/${sha}?recursive=true`))
-      .filter((entry) => entry.type === 'file')
-      .map((entry) => ({ name: entry.path, size: entry.size, hash: entry.lfs?.oid ?? entry.oid }));
+  /** With a `deadline`, nothing is tried twice. */
+  async list(revision: string, deadline?: AbortSignal): Promise<{ commit: string; files: HubFile[] }> {
+    const get = (url: string) =>
+      this.get(url, `revision "${revision}"`, deadline ? this.hurried : this.patient, deadline);
+    const api = `${this.settings.endpoint}/api/models/${this.id}`;
+    const { sha } = revisionSchema.parse(
+      await (await get(`${api}/revision/${encodeURIComponent(revision)}`)).body.json(),
+    );
+    const files: HubFile[] = [];
+    for (let page: string | undefined = `${api}/tree/${sha}?recursive=true`; page; ) {
+      const { body, headers } = await get(page);
+      for (const { type, path, size, oid, lfs } of treeSchema.parse(await body.json())) {
+        if (type === 'file') files.push({ name: path, size, hash: lfs?.oid ?? oid });
+      }
+      const [next] = LinkHeader.parse(String(headers.link ?? '')).rel('next');
+      page = next && new URL(next.uri, page).href;
+    }
     return { commit: sha, files };
   }
 
-  open(commit: string, name: string): Promise<Readable> {
-    return this.get(
-      `${this.id}/resolve/${commit}/${name.split('/').map(encodeURIComponent).join('/')}`,
-      `file ${name}`,
-      this.downloading,
-    );
+  async open(commit: string, name: string): Promise<Readable> {
+    const path = `${this.id}/resolve/${commit}/${name.split('/').map(encodeURIComponent).join('/')}`;
+    return (await this.get(`${this.settings.endpoint}/${path}`, `file ${name}`, this.downloading)).body;
   }
 
   close(): Promise<void> {
     return this.agent.destroy();
   }
 
-  private async get(path: string, subject: string, dispatcher: Dispatcher, signal?: AbortSignal) {
+  private async get(url: string, subject: string, dispatcher: Dispatcher, signal?: AbortSignal) {
     const { endpoint, token } = this.settings;
-    const headers = { 'user-agent': 'tokenwire', ...(token && { authorization: `Bearer ${token}` }) };
-    const reply = await request(`${endpoint}/${path}`, { dispatcher, headers, signal }).catch((error) => {
+    const trusted = new URL(url).origin === new URL(endpoint).origin;
+    const headers = { 'user-agent': 'tokenwire', ...(token && trusted && { authorization: `Bearer ${token}` }) };
+    const reply = await request(url, { dispatcher, headers, signal }).catch((error) => {
+      if (error.statusCode >= 400) throw new Error(this.explain(error.statusCode, undefined, subject));
       throw new Error(`Cannot get ${this.id} from ${endpoint}: ${error.message || error.code}.`);
     });
-    if (reply.statusCode === 200) return reply.body;
+    if (reply.statusCode === 200) return reply;
     await reply.body.dump();
     throw new Error(this.explain(reply.statusCode, reply.headers['x-error-code'], subject));
   }
 
   private explain(status: number, code: unknown, subject: string): string {
-    const { endpoint, token } = this.settings;
-    const advice = token ? 'check that your token (HF_TOKEN) may read it' : 'set HF_TOKEN';
+    const { endpoint, token, anonymous } = this.settings;
+    const missing = anonymous ? 'unset HF_HUB_DISABLE_IMPLICIT_TOKEN' : 'set HF_TOKEN';
+    const advice = token ? 'check that your token (HF_TOKEN) may read it' : missing;
     if (code === 'GatedRepo') return `${this.id} is gated. Ask for access at ${endpoint}/${this.id}, and ${advice}.`;
     if (code === 'RevisionNotFound' || code === 'EntryNotFound') return `${this.id} has no ${subject}.`;
     if (![401, 403, 404].includes(status)) return `${endpoint} answered HTTP ${status} for ${subject} of ${this.id}.`;

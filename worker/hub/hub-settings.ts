@@ -5,6 +5,8 @@ import { join } from 'node:path';
 export interface HubSettings {
   endpoint: string;
   token?: string;
+  /** HF_HUB_DISABLE_IMPLICIT_TOKEN keeps any token back. */
+  anonymous: boolean;
   cacheFolder: string;
   offline: boolean;
 }
@@ -14,16 +16,20 @@ export function expandHome(path: string): string {
   return path.replace(/^~(?=$|[/\\])/, homedir);
 }
 
+const isOn = (value = '') => /^(1|on|yes|true)$/i.test(value);
+
 /** Reads the variables that Python's huggingface_hub reads, with its precedence, so that both find the same files. */
 export function readHubSettings(env: NodeJS.ProcessEnv): HubSettings {
   const home = expandHome(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
   const tokenFile = expandHome(env.HF_TOKEN_PATH || join(home, 'token'));
   const token =
     env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN || (existsSync(tokenFile) ? readFileSync(tokenFile, 'utf8') : '');
+  const anonymous = isOn(env.HF_HUB_DISABLE_IMPLICIT_TOKEN);
   return {
     endpoint: (env.HF_ENDPOINT || 'https://huggingface.co').replace(/\/+$/, ''),
-    token: token.trim() || undefined,
+    token: (!anonymous && token.trim()) || undefined,
+    anonymous,
     cacheFolder: expandHome(env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(home, 'hub')),
-    offline: /^(1|on|yes|true)$/i.test(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE || ''),
+    offline: isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE),
   };
 }

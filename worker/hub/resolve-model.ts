@@ -21,8 +21,8 @@ export interface ResolveOptions {
 const MODEL_ID = /^(\w[\w.-]*\/)?\w[\w.-]*$/;
 const WEIGHTS = 'model.safetensors';
 const INDEX = 'model.safetensors.index.json';
-/** How long the Hub has to list a model, when the cache could serve instead and when it could not. */
-const PATIENCE_MS = { cached: 3_000, uncached: 60_000 };
+/** How long the Hub has to list a model when the cache could serve instead. */
+const PATIENCE_MS = 3_000;
 
 /** Returns the folder of a model that is given as a folder or as a Hugging Face ID, downloading what is missing. */
 export async function resolveModel(model: string, options: ResolveOptions = {}): Promise<string> {
@@ -45,8 +45,7 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
 
   const repository = new HubRepository(model, settings);
   try {
-    const patience = AbortSignal.timeout(cached ? PATIENCE_MS.cached : PATIENCE_MS.uncached);
-    const listing = await repository.list(revision, patience);
+    const listing = await repository.list(revision, cached ? AbortSignal.timeout(PATIENCE_MS) : undefined);
     await download(model, listing, repository, cache, options);
     await cache.remember(revision, listing.commit);
     return cache.snapshot(listing.commit);

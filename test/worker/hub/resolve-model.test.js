@@ -17,9 +17,9 @@ const BASE = { 'config.json': '{}', 'tokenizer.json': '{"model": {}}', 'generati
 const SINGLE = { ...BASE, 'model.safetensors': WEIGHTS, 'pytorch_model.bin': 'x', 'README.md': 'x' };
 const hex = (algorithm, text) => createHash(algorithm).update(text).digest('hex');
 
-/** A Hub with one model. As on the real one, weights are fetched from another origin. */
+/** A Hub with one model. As on the real one, weights are fetched from another origin, and the list has pages. */
 async function mockHub(t, files = SINGLE) {
-  const hub = { files, commit: 'a'.repeat(40), downloads: [], storageTokens: new Set() };
+  const hub = { files, commit: 'a'.repeat(40), downloads: [], busy: () => false, storageTokens: new Set() };
   const storage = await loopbackServer(t, (request, response) => {
     hub.storageTokens.add(request.headers.authorization);
     const content = hub.files[request.url.slice(1)];
@@ -30,6 +30,8 @@ async function mockHub(t, files = SINGLE) {
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end();
     const [, route, rest] = new RegExp(`/${ID}/(revision|tree|resolve)/(.*)`).exec(request.url) ?? [];
     if (!route) return refuse(401, 'RepoNotFound');
+    const status = hub.busy(route);
+    if (status) return response.writeHead(status, { 'retry-after': '0.001' }).end();
     if (route === 'revision') {
       const known = ['main', 'refs%2Fpr%2F1', hub.commit].includes(rest);
       return known ? response.end(JSON.stringify({ sha: hub.commit })) : refuse(404, 'RevisionNotFound');
@@ -42,7 +44,10 @@ async function mockHub(t, files = SINGLE) {
         oid: hex('sha1', `blob ${text.length}\0${text}`),
         lfs: path.endsWith('.safetensors') ? { oid: hex('sha256', text) } : undefined,
       }));
-      return response.end(JSON.stringify(entries));
+      const from = Number(/cursor=(\d+)/.exec(rest)?.[1] ?? 0);
+      const next = `${url}/api/models/${ID}/tree/${hub.commit}?recursive=true&cursor=${from + 3}`;
+      if (from + 3 < entries.length) response.setHeader('link', `<${next}>; rel="next"`);
+      return response.end(JSON.stringify(entries.slice(from, from + 3)));
     }
     if (hub.gate && request.headers.authorization !== `Bearer ${hub.gate}`) return refuse(403, 'GatedRepo');
     const name = rest.slice(rest.indexOf('/') + 1);
@@ -88,7 +93,7 @@ t.test('a cached model follows its branch, is repaired, and starts without the n
   t.equal(await hub.resolve({}, { engine: 'vllm' }), folder, 'a remote engine needs no weights');
 });
 
-t.test('shards are those of the index, and several downloads at once agree', async (t) => {
+t.test('shards are those of the index, and several processes download each once', async (t) => {
   const index = JSON.stringify({ weight_map: { a: 'one.safetensors', b: 'two.safetensors', c: 'one.safetensors' } });
   const shards = { 'one.safetensors': WEIGHTS, 'two.safetensors': '2', 'consolidated.safetensors': 'x' };
   const hub = await mockHub(t, { ...BASE, ...shards, 'model.safetensors.index.json': index });
@@ -101,6 +106,7 @@ t.test('shards are those of the index, and several downloads at once agree', asy
   );
   t.equal(readFileSync(join(folder, 'one.safetensors'), 'utf8') === WEIGHTS, true);
   t.equal(readdirSync(join(hub.root, 'blobs')).length, 6);
+  t.equal(hub.downloads.length, 6);
 });
 
 t.test('a token opens a gated model, and goes to the Hub alone', async (t) => {
@@ -108,6 +114,8 @@ t.test('a token opens a gated model, and goes to the Hub alone', async (t) => {
   await t.rejects(hub.resolve(), /is gated. Ask for access at http.*owner\/model, and set HF_TOKEN/);
   writeFileSync(join(hub.home, 'token'), 'saved\n');
   await t.rejects(hub.resolve({ HF_TOKEN: 'other' }), /is gated.*check that your token/);
+  const anonymous = { HF_TOKEN: 'saved', HF_HUB_DISABLE_IMPLICIT_TOKEN: '1' };
+  await t.rejects(hub.resolve(anonymous), /is gated.*unset HF_HUB_DISABLE_IMPLICIT_TOKEN/);
   await hub.resolve();
   t.same([...hub.storageTokens], [undefined]);
 });
@@ -122,14 +130,32 @@ t.test('a download that is cut off goes on, and a wrong one is not kept', async 
     await t.rejects(hub.resolve(), message);
     t.equal(readdirSync(join(hub.root, 'blobs')).length, 3);
   }
-  hub.tamper = (content, { headers }, response) => {
-    const from = Number(/\d+/.exec(headers.range ?? '0'));
+  let requests = 0;
+  hub.tamper = (content, request, response) => {
+    if (++requests % 3 === 0) return response.writeHead(503, { 'retry-after': '0.001' }).end('busy');
+    const from = Number(/\d+/.exec(request.headers.range ?? '0'));
     const range = from > 0 && { 'content-range': `bytes ${from}-${content.length - 1}/${content.length}` };
     response.writeHead(range ? 206 : 200, { 'content-length': content.length - from, ...range });
-    if (range) response.end(content.slice(from));
-    else response.write(content.slice(0, 1e6), () => response.destroy());
+    const until = from + 250_000;
+    if (until >= content.length) response.end(content.slice(from));
+    else response.write(content.slice(from, until), () => request.socket.end());
   };
   t.equal(readFileSync(join(await hub.resolve(), 'model.safetensors')).length, WEIGHTS.length);
+});
+
+t.test('a busy Hub is asked again, unless the cache can serve', async (t) => {
+  const hub = await mockHub(t);
+  let asked = 0;
+  hub.busy = () => [false, 429, 503][++asked % 3];
+  const folder = await hub.resolve();
+  t.equal(readFileSync(join(folder, 'model.safetensors'), 'utf8') === WEIGHTS, true);
+
+  asked = 0;
+  hub.busy = () => ++asked && 429;
+  t.same([await hub.resolve(), asked], [folder, 1]);
+  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 429 for revision "main"/);
+  hub.busy = (route) => route === 'resolve' && 503;
+  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 503 for file/);
 });
 
 t.test('what cannot be found is named', async (t) => {
