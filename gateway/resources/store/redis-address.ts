@@ -1,5 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { isIP } from 'node:net';
+import type { ConnectionOptions } from 'node:tls';
 import type { RedisOptions } from 'ioredis';
 
 export interface RedisAddressOptions {
@@ -22,10 +23,10 @@ export function redisAddress(options: RedisAddressOptions): RedisOptions | undef
   const { host, port = 6379, secure, ...login } = parseUrl('--redis', redis);
   if (redisCa && !secure) throw new Error('--redis-ca needs a rediss:// URL.');
   login.password = options.redisPassword || login.password;
-  const tls = secure ? { ca: redisCa ? readFileSync(redisCa) : undefined } : undefined;
+  const tls = secure ? trusting(redisCa) : undefined;
 
   if (redisSentinel.length === 0) {
-    return { ...login, host, port, tls: tls && { ...tls, servername: isIP(host) ? undefined : host } };
+    return { ...login, host, port, tls: tls && Object.assign(tls, { servername: isIP(host) ? undefined : host }) };
   }
   return {
     ...login,
@@ -38,6 +39,22 @@ export function redisAddress(options: RedisAddressOptions): RedisOptions | undef
     tls,
     sentinelTLS: tls,
     enableTLSForSentinelMode: secure,
+  };
+}
+
+/** ioredis reads `ca` for each connection, so a renewed file needs no restart. */
+function trusting(file: string | undefined): ConnectionOptions {
+  if (!file) return {};
+  let ca = readFileSync(file);
+  return {
+    get ca() {
+      try {
+        ca = readFileSync(file);
+      } catch {
+        // It is being replaced.
+      }
+      return ca;
+    },
   };
 }
 

@@ -1,4 +1,3 @@
-import { once } from 'node:events';
 import { Redis, type RedisOptions } from 'ioredis';
 import type { Logger } from 'pino';
 import { ApiError } from '../../ground/errors.js';
@@ -18,12 +17,22 @@ export interface RedisStoreSettings {
 /** JSON ends a name unambiguously, and keeps apart the lone surrogates that UTF-8 would merge. */
 const quote = (name: string) => JSON.stringify(name);
 
+const unavailable = (problem: string) =>
+  new ApiError('unavailable', `The store (Redis) ${problem}.`, null, 'store_unavailable');
+
+/** Silence is counted in this many ticks and not on the clock, so that a stall of our own event loop is one tick. */
+const TICKS = 10;
+
 /** The store that gateways share. It connects in the background, and reconnects for as long as it is open. */
 export class RedisStore implements Store {
   private readonly redis: Redis;
   /** Calls wait for this, so that one made right after start-up does not find a healthy Redis unconnected. */
   private readonly firstAttempt: Promise<unknown>;
+  private attempted = () => {};
+  private readonly watch: NodeJS.Timeout;
   private lastProblem?: string;
+  /** Redis has refused the database's number, and has left this connection in database 0. */
+  private misplaced = false;
 
   constructor(
     private readonly settings: RedisStoreSettings,
@@ -38,8 +47,6 @@ export class RedisStore implements Store {
       enableOfflineQueue: false,
       maxRetriesPerRequest: 0,
       autoResendUnfulfilledCommands: false,
-      // Silence closes the connection, so only the calls that meet a freeze wait for it.
-      socketTimeout: timeoutMs,
       connectTimeout: timeoutMs,
       sentinelCommandTimeout: timeoutMs,
       disconnectTimeout: 0,
@@ -48,12 +55,24 @@ export class RedisStore implements Store {
       // The master has become a replica.
       reconnectOnError: (error) => error.message.includes('READONLY'),
     });
-    this.redis.on('error', (error) => this.report(error));
+    this.redis.on('connect', () => {
+      this.misplaced = false;
+    });
+    this.redis.on('error', (error: Error & { command?: { name: string } }) => {
+      // A failed login fails SELECT too, and is reported as what it is.
+      this.misplaced ||= error.command?.name === 'select' && !error.message.startsWith('NOAUTH');
+      this.report(error);
+    });
     this.redis.on('ready', () => {
+      if (this.misplaced) return;
       this.lastProblem = undefined;
       logger.info('redis connected');
     });
-    this.firstAttempt = Promise.allSettled([once(this.redis, 'ready', { signal: AbortSignal.timeout(timeoutMs) })]);
+    this.firstAttempt = new Promise<void>((resolve) => {
+      this.attempted = resolve;
+    });
+    this.redis.once('ready', this.attempted).once('error', this.attempted);
+    this.watch = this.watchSilence();
   }
 
   async append(key: string, items: Map<string, string>, options: AppendOptions = {}) {
@@ -100,7 +119,24 @@ export class RedisStore implements Store {
   }
 
   async close() {
+    clearInterval(this.watch);
+    this.attempted();
     this.redis.disconnect();
+  }
+
+  /** Closes a connection that owes a reply and stays silent, so that only the calls that meet a freeze wait for it. */
+  private watchSilence(): NodeJS.Timeout {
+    const { timeoutMs } = this.settings;
+    let [heard, ticks, silentTicks] = [0, 0, 0];
+    return setInterval(() => {
+      if (++ticks === TICKS) this.attempted();
+      const { stream, commandQueue } = this.redis;
+      silentTicks = commandQueue.length > 0 && stream.bytesRead === heard ? silentTicks + 1 : 0;
+      heard = stream?.bytesRead;
+      if (silentTicks < TICKS) return;
+      silentTicks = 0;
+      stream.destroy(new Error(`No reply for ${timeoutMs} ms`));
+    }, timeoutMs / TICKS);
   }
 
   private redisKey(name: string): string {
@@ -121,11 +157,17 @@ export class RedisStore implements Store {
 
   private async send<Reply>(command: () => Promise<Reply>): Promise<Reply> {
     await this.firstAttempt;
+    if (this.misplaced) {
+      // Only a new connection asks again.
+      if (this.redis.status === 'ready') this.redis.disconnect(true);
+      throw unavailable('refuses the database number in --redis');
+    }
     try {
       return await command();
     } catch (error) {
       if (this.redis.status === 'ready') this.report(error as Error);
-      throw new ApiError('unavailable', 'The store (Redis) is unavailable. Try again.', null, 'store_unavailable');
+      if (!/\bOOM command not allowed/.test((error as Error).message)) throw unavailable('is unavailable. Try again');
+      throw unavailable('is full. Delete sessions, or set its maxmemory above --store-total-mib');
     }
   }
 

@@ -1,5 +1,7 @@
 import { once } from 'node:events';
+import { copyFileSync } from 'node:fs';
 import { connect, createServer } from 'node:net';
+import { setImmediate } from 'node:timers/promises';
 import { Redis } from 'ioredis';
 import { pino } from 'pino';
 import t from 'tap';
@@ -133,12 +135,48 @@ t.test('a command whose reply is lost is not sent again', needsRedis, async (t) 
   t.same(await until(() => list(store)), ['a', 'b']);
 });
 
-t.test('a Redis that refuses a write is a 503 whose log holds no text', needsRedis, async (t) => {
-  const { url } = await start(t, { config: ['maxmemory 1'] });
+t.test('a full Redis says so, logs no text, and still reads, deletes and swaps', needsRedis, async (t) => {
+  const { url } = await start(t, { config: ['maxmemory-policy noeviction'] });
   const store = open(t, { redis: url });
-  await t.rejects(add(store, 'private words'), unavailable);
+  await add(store, 'a');
+  await client(t, url).config('SET', 'maxmemory', 1);
+  await t.rejects(add(store, 'private words'), { ...unavailable, message: /is full.*maxmemory/ });
   t.match(store.log(), /OOM/);
   t.notMatch(store.log(), /private words/);
+
+  t.same(
+    [await store.swapRegister('fleet', undefined, '1'), await store.swapRegister('fleet', '1', '2')],
+    [true, true],
+  );
+  t.same([await store.getRegister('fleet'), await list(store)], ['2', ['a']]);
+  t.same([await store.delete('key'), await store.delete('key'), await list(store)], [true, false, []]);
+});
+
+t.test('a database that Redis refuses is not replaced by database 0', needsRedis, async (t) => {
+  const { url } = await start(t, { config: ['user app on >secret ~* +@all -select'] });
+  const redis = client(t, url);
+  const [absent, forbidden] = [`${url}/16`, `${url.replace('//', '//app:secret@')}/1`].map((redis) =>
+    open(t, { redis }),
+  );
+  for (const store of [absent, forbidden]) {
+    for (const _call of [1, 2]) await t.rejects(add(store, 'a'), { ...unavailable, message: /database number/ });
+    t.notMatch(store.log(), /redis connected/);
+  }
+  await redis.acl('SETUSER', 'app', '+select');
+  await until(() => add(forbidden, 'b'));
+  t.same([await redis.dbsize(), await list(open(t, { redis: `${url}/1` }))], [0, ['b']]);
+});
+
+t.test('a stall of our own is no outage', needsRedis, async (t) => {
+  const { url } = await start(t);
+  const store = open(t, { redis: url, redisTimeout: 0.3 });
+  await until(() => list(store));
+  // From here the event loop comes to its timers before it reads a socket.
+  await setImmediate();
+  const adding = add(store, 'a');
+  await new Promise(process.nextTick);
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400);
+  t.equal(await adding, true);
 });
 
 t.test('passwords', needsRedis, async (t) => {
@@ -168,6 +206,12 @@ t.test('TLS, directly and through Sentinel', needs('redis-server', 'openssl'), a
   const untrusting = open(t, { redis: url });
   await t.rejects(list(untrusting), unavailable);
   t.match(untrusting.log(), /self.signed/);
+
+  const renewed = selfSignedCertificate('IP:127.0.0.1').cert;
+  const renewing = open(t, { redis: url, redisCa: renewed });
+  await t.rejects(list(renewing), unavailable);
+  copyFileSync(tls.cert, renewed);
+  t.same(await until(() => list(renewing)), ['a'], 'a renewed authority needs no restart');
 
   const config = ['tls-replication yes', `tls-ca-cert-file ${tls.cert}`, `sentinel monitor pool 127.0.0.1 ${port} 1`];
   const sentinel = await start(t, { tls, sentinel: true, config });
