@@ -1,5 +1,6 @@
 // Runs the containers of the chart and of the Compose file as local processes, with their own arguments and variables.
 import { copyFileSync, readFileSync } from 'node:fs';
+import { networkInterfaces } from 'node:os';
 import { join } from 'node:path';
 import t from 'tap';
 import { selfSignedCertificate } from '../support/certificate.js';
@@ -7,6 +8,7 @@ import { httpClient } from '../support/http-client.js';
 import { freePort, startGateway, startProcess, startWorker, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
 import { startRedis } from '../support/redis.js';
+import { tinyAdapter } from '../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { workerClient } from '../support/worker-client.js';
 import { DEPLOY, render } from './chart.js';
@@ -15,7 +17,7 @@ import { composeServices } from './compose.js';
 const SECRET = { TOKENWIRE_API_KEY: 'client', TOKENWIRE_ADMIN_KEY: 'admin', TOKENWIRE_REDIS_PASSWORD: 'p@ss/w$rd' };
 
 /** Stands in for the network and the volumes: each name leads to loopback, each port and mount to a local one. */
-async function localHost(folders) {
+async function localHost(folders, ipv6 = false) {
   const ports = {};
   for (const port of [8000, 50051, 9090, 6379]) ports[port] = await freePort();
   const localize = (arg, { hosts, mounts }) =>
@@ -30,7 +32,9 @@ async function localHost(folders) {
         if (!mounts.includes(path)) throw new Error(`${arg} lies on no volume`);
         folders[path] ??= temporaryFolder();
         return folders[path];
-      });
+      })
+      .replace(/=::$/, '=::1')
+      .replace(/dns:localhost/, ipv6 ? '[::1]' : '$&');
   return { ports, localize };
 }
 
@@ -50,7 +54,7 @@ async function runChart(t, values, folders) {
     weights,
     ...values,
   });
-  const { ports, localize } = await localHost(folders);
+  const { ports, localize } = await localHost(folders, values.ipv6);
   const hosts = Object.keys(objects).flatMap((key) => (key.startsWith('Service/') ? `${key.slice(8)}.rl.svc` : []));
 
   const [redis, worker, gateway] = ['StatefulSet/pool-redis', 'Deployment/pool-worker', 'Deployment/pool-gateway'].map(
@@ -136,6 +140,22 @@ t.test("the chart's containers under mutual TLS", needs('helm', 'redis-server', 
   const { ports } = await runChart(t, { grpcTlsSecret: 'grpc' }, folders);
   await rollsOutAndUpdates(t, `http://127.0.0.1:${ports[8000]}`, folders['/weights']);
   await t.rejects(workerClient(t, ports[50051]).health(), 'a client without TLS is refused');
+});
+
+const hasIpv6 = Object.values(networkInterfaces()).some((all) => all.some(({ address }) => address === '::1'));
+
+t.test("the chart's containers with an adapter, on IPv6 if there is any", needs('helm', 'redis-server'), async (t) => {
+  const folders = { '/models': tinyCheckpoint(), '/weights': temporaryFolder() };
+  tinyAdapter(folders['/models'], { folder: join(folders['/weights'], 'sql') });
+  const lora = { enabled: true, modules: { sql: '/weights/sql' } };
+  const { ports } = await runChart(t, { ipv6: hasIpv6, lora }, folders);
+  const url = `http://${hasIpv6 ? '[::1]' : '127.0.0.1'}:${ports[8000]}`;
+  await until(async () => (await fetch(`${url}/health`)).ok);
+  const request = { model: 'sql', prompt: [5], max_tokens: 4, ignore_eos: true };
+  t.match(await httpClient(url, 'client').ok('/v1/completions', request), {
+    model: 'sql',
+    usage: { completion_tokens: 4 },
+  });
 });
 
 t.test("the Compose file's containers", needs('docker-compose', 'redis-server'), async (t) => {

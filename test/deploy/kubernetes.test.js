@@ -30,6 +30,9 @@ const VARIANTS = {
     weights: { trainerClaim: 'trainer', trainerPath: '/mnt/run 1', checkpointClaim: 'checkpoints' },
     redis: { bundled: { storageClassName: 'fast' } },
     grpcTlsSecret: 'grpc',
+    ipv6: true,
+    podSecurityContext: { supplementalGroups: [2000] },
+    lora: { enabled: true, modules: { sql: '/mnt/run 1/sql' } },
     networkPolicy: { clients: trainers, scrapers: trainers },
   },
   'external-redis': { redis: { url: 'rediss://redis.example' }, worker: { device: 'cpu' } },
@@ -78,6 +81,7 @@ t.test('the chart passes helm lint, and its schema refuses mistakes', needs('hel
   t.throws(() => render({ worker: { replica: 3 } }), { stderr: /replica/ });
   t.throws(() => render({ worker: { device: 'gpu' } }), { stderr: /device/ });
   t.throws(() => render({ weights: { trainerClaim: 'trainer' } }), { stderr: /need both/ });
+  t.throws(() => render({ lora: { enabled: true } }), { stderr: /lora.enabled needs/ });
 });
 
 t.test('what the API server does not check', needs('helm'), async (t) => {
@@ -103,7 +107,10 @@ t.test('what the API server does not check', needs('helm'), async (t) => {
   const { periodSeconds, failureThreshold } = template.spec.containers[0].readinessProbe;
   t.ok(minReadySeconds > 30 + periodSeconds * failureThreshold, "it outlasts CoreDNS's cache and a failing probe");
   const external = render(VARIANTS['external-redis']);
-  t.equal(limits(external), undefined);
+  t.same(limits(external), { cpu: '2', memory: '18Gi' }, 'a worker on the CPU is held to its requests');
+  for (const name of ['gateway', 'worker']) {
+    t.same(objects[`Deployment/pool-${name}`].spec.template.spec.securityContext.supplementalGroups, [2000]);
+  }
   t.notMatch(Object.keys(external).join(), /redis/);
 });
 

@@ -1,7 +1,6 @@
 // The main thread's side of the engine thread.
 
 import { once } from 'node:events';
-import { availableParallelism } from 'node:os';
 import { Worker } from 'node:worker_threads';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
@@ -18,6 +17,7 @@ import {
   type ThreadData,
 } from './messages.js';
 import { unpackReport } from './packed-report.js';
+import { usableCores } from './usable-cores.js';
 
 export interface LocalBackendOptions extends EngineOptions {
   logger: Logger;
@@ -26,7 +26,7 @@ export interface LocalBackendOptions extends EngineOptions {
 /** Resolves once the model is loaded. Rejects with what is wrong with the checkpoint, the device or the sizes. */
 export async function startLocalBackend({ logger, ...given }: LocalBackendOptions): Promise<Backend> {
   // More threads than this only contend for memory, with models that are small enough for a CPU.
-  const share = Math.min(Math.floor(availableParallelism() / (given.workersOnHost ?? 1)), 16);
+  const share = Math.min(Math.floor(usableCores() / (given.workersOnHost ?? 1)), 16);
   const options = { ...given, threads: given.threads ?? Math.max(share, 1) };
   const workerData: ThreadData = { options, pulse: new BigInt64Array(new SharedArrayBuffer(8)) };
   setLibraryEnvironment();

@@ -2,13 +2,17 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 imagePullSecrets: []
-# Of gateways and workers. The user must be able to read the files that the trainer writes.
+# Listen on IPv6 as well as IPv4. Pods that have only an IPv6 address need it, and kernels without IPv6 refuse it.
+ipv6: false
+# The user must be able to read the files that the trainer writes, and to write to the checkpoint and model volumes.
+# Most shared volumes ignore fsGroup: give their owner as runAsUser, or their group in supplementalGroups.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 1000
   runAsGroup: 1000
   fsGroup: 1000
   fsGroupChangePolicy: OnRootMismatch
+  supplementalGroups: []
   seccompProfile: { type: RuntimeDefault }
 
 gateway:
@@ -59,7 +63,7 @@ worker:
   # How long sequences that no other worker can take may go on after SIGTERM.
   drainSeconds: 60
   # Loading, an update and sleep each hold the checkpoint in host memory, beside 2 GiB. This fits 8B parameters. For
-  # updates during sleep, count the checkpoint twice.
+  # updates during sleep, count the checkpoint twice. With `device: cpu`, a limit that is left out equals its request.
   resources:
     requests: { cpu: "2", memory: 18Gi }
   runtimeClassName: ""
@@ -78,6 +82,15 @@ weights:
   trainerPath: /weights
   # Where gateways keep a copy of each update for the workers.
   checkpointClaim: ""
+
+# LoRA adapters need the two claims above.
+lora:
+  enabled: false
+  # The most that are loaded at once, and the highest rank.
+  maxLoras: 8
+  maxRank: 64
+  # Those to load at start-up, as NAME: PATH on the trainer's volume.
+  modules: {}
 
 redis:
   # An external Redis. If empty, the chart runs one.

@@ -4,6 +4,12 @@
 {{- if ne (empty $weights.trainerClaim) (empty $weights.checkpointClaim) }}
 {{- fail "Weight updates need both weights.trainerClaim and weights.checkpointClaim." }}
 {{- end }}
+{{- if and .Values.lora.enabled (empty $weights.trainerClaim) }}
+{{- fail "lora.enabled needs weights.trainerClaim and weights.checkpointClaim." }}
+{{- end }}
+{{- if and .Values.lora.modules (not .Values.lora.enabled) }}
+{{- fail "lora.modules needs lora.enabled." }}
+{{- end }}
 {{- $workers := printf "%s.%s.svc" (include "tokenwire.name" (list . "worker")) .Release.Namespace }}
 {{- $redis := printf "redis://%s.%s.svc:6379" (include "tokenwire.name" (list . "redis")) .Release.Namespace }}
 apiVersion: apps/v1
@@ -29,7 +35,7 @@ spec:
       containers:
         - args:
             - gateway
-            - --host=0.0.0.0
+            - {{ .Values.ipv6 | ternary "--host=::" "--host=0.0.0.0" | quote }}
             - --port=8000
             - --worker=dns:{{ $workers }}:50051
             - {{ printf "--redis=%s" (.Values.redis.url | default $redis) | quote }}
@@ -40,6 +46,9 @@ spec:
             {{- if $weights.trainerClaim }}
             - {{ printf "--weights-root=%s" $weights.trainerPath | quote }}
             - --checkpoint-dir=/checkpoints
+            {{- end }}
+            {{- range $name, $path := .Values.lora.modules }}
+            - {{ printf "--lora-modules=%s=%s" $name $path | quote }}
             {{- end }}
             {{- if .Values.grpcTlsSecret }}
             - --worker-tls-ca=/grpc-tls/ca.crt

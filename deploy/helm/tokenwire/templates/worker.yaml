@@ -1,6 +1,7 @@
 {{- $self := list . "worker" }}
 {{- $values := .Values.worker }}
-{{- $gpu := eq $values.device "cuda" | ternary (dict "limits" (dict "nvidia.com/gpu" 1)) (dict) }}
+{{- /* A worker on the CPU sizes itself from its limits, and without any would take the whole node for its own. */}}
+{{- $limits := eq $values.device "cuda" | ternary (dict "nvidia.com/gpu" 1) (deepCopy ($values.resources.requests | default (dict))) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tokenwire.metadata" $self | nindent 2 }}
@@ -29,7 +30,7 @@ spec:
       containers:
         - args:
             - worker
-            - --host=0.0.0.0
+            - {{ .Values.ipv6 | ternary "--host=::" "--host=0.0.0.0" | quote }}
             - --port=50051
             - --metrics-port=9090
             - {{ printf "--model=%s" .Values.model | quote }}
@@ -37,6 +38,11 @@ spec:
             - --drain-timeout={{ int $values.drainSeconds }}
             {{- if .Values.weights.checkpointClaim }}
             - --checkpoint-dir=/checkpoints
+            {{- end }}
+            {{- if .Values.lora.enabled }}
+            - --enable-lora
+            - --max-loras={{ int .Values.lora.maxLoras }}
+            - --max-lora-rank={{ int .Values.lora.maxRank }}
             {{- end }}
             {{- if .Values.grpcTlsSecret }}
             - --grpc-cert=/grpc-tls/tls.crt
@@ -47,7 +53,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           ports: [{ name: grpc, containerPort: 50051 }, { name: metrics, containerPort: 9090 }]
-          resources: {{ mergeOverwrite $gpu $values.resources | toJson }}
+          resources: {{ mergeOverwrite (dict "limits" $limits) $values.resources | toJson }}
           {{- $ready := dict "grpc" (dict "port" 50051) }}
           {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
           {{- if .Values.grpcTlsSecret }}
