@@ -1,4 +1,5 @@
 // `tokenwire serve`: a gateway in this process, and workers in processes of their own.
+import { spawn } from 'node:child_process';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -25,6 +26,10 @@ function temporaryCheckpointDir(options: ServeOptions): string | undefined {
   if (!(options.weightsRoot?.length || options.loraModules?.length) || redisAddress(options)) return undefined;
   const folder = mkdtempSync(join(tmpdir(), 'tokenwire-checkpoints-'));
   process.on('exit', () => rmSync(folder, { recursive: true, force: true }));
+  // After SIGKILL no code of ours runs, but the pipe to this shell closes. It is in no process group of ours.
+  spawn('sh', ['-c', 'read -r _; rm -rf -- "$0"', folder], { detached: true, stdio: ['pipe', 'ignore', 'ignore'] })
+    .on('error', () => {})
+    .unref();
   return folder;
 }
 

@@ -73,13 +73,17 @@ export class Adapters {
     await this.prune(state);
   }
 
-  private async commit({ name, label }: AdapterLoad, files: Map<string, string>, first = false): Promise<string> {
+  private async commit(
+    { name, label, folder }: AdapterLoad,
+    files: Map<string, string>,
+    first = false,
+  ): Promise<string> {
     const { roster, logger, refresh, change } = this.deps;
     const [kept, started] = [this.kept as Checkpoints, performance.now()];
     await refresh();
     const most = this.mostAdapters();
     const base = first ? undefined : named(roster.state.adapters, name);
-    const checkpoint = await kept.keep(files);
+    const checkpoint = await kept.keep(files, folder);
     const { digest } = checkpoint;
     const decide = ({ adapters, unloadedAdapters }: v1.FleetState): StateChange => {
       const old = named(adapters, name);
@@ -101,7 +105,7 @@ export class Adapters {
       await stageEverywhere(roster, (channel) => channel.call(workerService.stageAdapter, { digest }));
     } catch (error) {
       if (checkpoint.created) await kept.remove(checkpoint);
-      throw error;
+      throw kept.blame(error, checkpoint, folder);
     }
     await kept.claim(digest);
     const state = await change(decide);

@@ -2,9 +2,11 @@
 // a rename, so it is whole or absent. An update claims the folder that it means to commit by rewriting its manifest,
 // and a folder is removed only if its manifest has not changed since the decision to remove it.
 import { createHash, randomUUID, subtle } from 'node:crypto';
+import { mkdirSync, rmdirSync } from 'node:fs';
 import { mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
-import { join } from 'node:path';
+import { join, resolve } from 'node:path';
 import { ApiError } from '../ground/errors.js';
+import { unreadable } from './weight-files.js';
 
 export const KEEP_CHECKPOINTS = 2;
 
@@ -32,14 +34,16 @@ export class Checkpoints {
     private readonly count = KEEP_CHECKPOINTS,
   ) {}
 
-  /** Copies files, given as paths by name. `created` is false if the same ones were already kept. */
-  async keep(files: Map<string, string>): Promise<Checkpoint & { created: boolean }> {
+  /** Copies the files of the user's `source`, given as paths by name. `created` is false if they were already kept. */
+  async keep(files: Map<string, string>, source: string): Promise<Checkpoint & { created: boolean }> {
     const scratch = this.scratchPath();
     const manifest = newManifest();
     try {
       await mkdir(scratch, { recursive: true });
       const listing = [];
-      for (const [name, path] of files) listing.push([name, await copyAndDigest(path, join(scratch, name))]);
+      for (const [name, path] of files) {
+        listing.push([name, await copyAndDigest(path, join(scratch, name), join(source, name))]);
+      }
       const digest = createHash('sha256').update(JSON.stringify(listing)).digest('hex');
       await writeFile(join(scratch, MANIFEST), manifest);
       try {
@@ -52,13 +56,33 @@ export class Checkpoints {
       }
     } catch (error) {
       if (error instanceof ApiError) throw error;
-      throw new ApiError(
-        'internal',
-        `The weights could not be copied to --checkpoint-dir: ${(error as Error).message}`,
-      );
+      throw new ApiError('internal', `${source} could not be copied. ${this.unwritable(error)}`);
     } finally {
-      await rm(scratch, { recursive: true, force: true });
+      // Its failure must not hide the cause. A later sweep tries again.
+      await rm(scratch, { recursive: true, force: true }).catch(() => {});
     }
+  }
+
+  /** Why no copy could be made, if that can be told before one is tried. */
+  problem(): string | undefined {
+    try {
+      const scratch = this.scratchPath();
+      mkdirSync(scratch, { recursive: true });
+      rmdirSync(scratch);
+      return undefined;
+    } catch (error) {
+      return this.unwritable(error);
+    }
+  }
+
+  /** A worker's complaint about a copy, in terms of the user's folder. The worker may mount the copy anywhere. */
+  blame(error: unknown, { digest }: Checkpoint, source: string): unknown {
+    // These are about the copy itself.
+    if (!(error instanceof ApiError) || /--checkpoint-dir|EACCES/.test(error.message)) return error;
+    const message = error.message
+      .replaceAll(resolve(this.folder, digest), `/${digest}`)
+      .replace(new RegExp(`(/\\S*)?/${digest}`, 'g'), () => source);
+    return new ApiError(error.kind, message, error.param, error.code);
   }
 
   /** Makes a kept checkpoint the newest, which no removal under way will take. Rejects if it is gone. */
@@ -124,16 +148,23 @@ export class Checkpoints {
     }
   }
 
+  private unwritable(error: unknown): string {
+    const user = `user ${process.getuid?.()} in groups ${process.getgroups?.().join(', ')}`;
+    const { code, message } = error as NodeJS.ErrnoException;
+    return `The gateway, as ${user}, cannot write to --checkpoint-dir ${this.folder} (${code ?? message}).`;
+  }
+
   private scratchPath(): string {
     return join(this.folder, `${SCRATCH_PREFIX}${Date.now()}-${randomUUID()}`);
   }
 }
 
 /** Digests the very bytes that it writes. Web Crypto does that off the event loop, which is busy with streams. */
-async function copyAndDigest(from: string, to: string): Promise<string> {
-  const source = await open(from);
+async function copyAndDigest(from: string, to: string, shownAs: string): Promise<string> {
+  const fail = (error: unknown) => Promise.reject(unreadable(shownAs, error as Error));
+  const source = await open(from).catch(fail);
   try {
-    const before = await source.stat();
+    const before = await source.stat().catch(fail);
     const hash = createHash('sha256');
     const chunks = async function* () {
       for await (const chunk of source.createReadStream({ highWaterMark: CHUNK_BYTES, autoClose: false })) {
@@ -142,10 +173,13 @@ async function copyAndDigest(from: string, to: string): Promise<string> {
         hash.update(Buffer.from(await digest));
       }
     };
-    await writeFile(to, chunks(), { flush: true });
-    const after = await source.stat();
+    await writeFile(to, chunks(), { flush: true }).catch((error) => {
+      if (error.syscall === 'read') return fail(error);
+      throw error;
+    });
+    const after = await source.stat().catch(fail);
     if (after.size === before.size && after.mtimeMs === before.mtimeMs) return hash.digest('hex');
-    throw new ApiError('invalid', `${from} changed while it was being copied.`, null, 'bad_checkpoint');
+    throw new ApiError('invalid', `${shownAs} changed while it was being copied.`, null, 'bad_checkpoint');
   } finally {
     await source.close();
   }

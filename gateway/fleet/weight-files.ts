@@ -10,6 +10,15 @@ const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsW
 const isWithin = (root: string, path: string) => join(path, sep).startsWith(join(root, sep));
 const refuse = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
 
+/** Why the gateway could not read one of the user's files, which is no fault of the server. */
+export function unreadable(path: string, { code }: NodeJS.ErrnoException): ApiError {
+  if (code === 'ENOENT' || code === 'ESTALE')
+    return refuse(`${path} is a broken link, or was deleted during the update.`);
+  const problem = `The gateway, as user ${process.getuid?.()}, cannot read ${path} (${code}).`;
+  if (code !== 'EACCES') return refuse(problem);
+  return refuse(`${problem} safetensors may save files with mode 0600: chmod them, or run both as one user.`);
+}
+
 const ADAPTER_FILES = ['adapter_config.json', 'adapter_model.safetensors'];
 
 export function findWeightFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
@@ -54,11 +63,10 @@ async function findFiles(folder: string, roots: string[], choose: (names: string
   const blobs = basename(dirname(real)) === 'snapshots' ? join(real, '../../blobs') : undefined;
   const files = new Map<string, string>();
   for (const name of choose(names).toSorted()) {
-    const path = await realpath(join(real, name)).catch(() => {
-      throw refuse(`${join(folder, name)} is a broken link, or has just been deleted.`);
-    });
+    const fail = (error: NodeJS.ErrnoException) => Promise.reject(unreadable(join(folder, name), error));
+    const path = await realpath(join(real, name)).catch(fail);
     if (!allowed(path) && dirname(path) !== blobs) throw outside(`What ${join(folder, name)} links to`);
-    if (!(await stat(path)).isFile()) throw refuse(`${join(folder, name)} is not a file.`);
+    if (!(await stat(path).catch(fail)).isFile()) throw refuse(`${join(folder, name)} is not a file.`);
     files.set(name, path);
   }
   return files;

@@ -1,3 +1,4 @@
+import { existsSync } from 'node:fs';
 import type { Logger } from 'pino';
 import { Counter, type Registry } from 'prom-client';
 import { type v1, workerService } from '../../proto/contract.js';
@@ -49,6 +50,12 @@ export class WeightUpdater {
     }
     this.roots = weightsRoot;
     this.checkpoints = checkpointDir ? new Checkpoints(checkpointDir, keepCheckpoints) : undefined;
+    // Neither stops start-up: a trainer may create its folder later, and generation needs neither.
+    for (const folder of weightsRoot.filter((root) => !existsSync(root))) {
+      deps.logger.warn({ folder }, '--weights-root does not exist, or the gateway may not see it');
+    }
+    const problem = weightsRoot.length > 0 && this.checkpoints?.problem();
+    if (problem) deps.logger.warn({ problem }, 'weight updates will fail');
     this.updates = new Counter({
       name: 'tokenwire_gateway_weight_updates_total',
       help: 'Weight updates through this gateway',
@@ -80,7 +87,7 @@ export class WeightUpdater {
     const files = await findWeightFiles(folder, this.roots);
     await deps.refresh();
     const base = roster.state;
-    const checkpoint = await checkpoints.keep(files);
+    const checkpoint = await checkpoints.keep(files, folder);
     const { digest } = checkpoint;
     // True of a repeated call, and of one that ran beside its own repetition.
     const isDone = (state: v1.FleetState) =>
@@ -101,7 +108,7 @@ export class WeightUpdater {
       decide(roster.state);
     } catch (error) {
       if (checkpoint.created) await checkpoints.remove(checkpoint);
-      throw error;
+      throw checkpoints.blame(error, checkpoint, folder);
     }
     await checkpoints.claim(digest);
     if (abort && !isDone(roster.state)) await deps.abortAll();

@@ -1,9 +1,9 @@
-import { readFileSync, rmSync } from 'node:fs';
+import { readdirSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { COMPLETIONS, foldChunks, httpClient } from '../support/http-client.js';
 import { startGateway, startServe, until } from '../support/processes.js';
-import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 
 const folder = tinyCheckpoint();
 const request = { prompt: 'Good day', seed: 1, max_tokens: 400, ignore_eos: true, return_token_ids: true };
@@ -45,6 +45,20 @@ t.test('serve restarts a worker that dies, drains on SIGTERM, and leaves no proc
   t.strictSame(foldChunks(chunks)[0].token_ids, expected);
   t.equal(await exit, 0);
   t.strictSame(workerPids(server).filter(isAlive), []);
+});
+
+t.test('serve warns of a missing --weights-root, and leaves no checkpoints after SIGKILL', async (t) => {
+  const TMPDIR = temporaryFolder();
+  const kept = () => readdirSync(TMPDIR).filter((name) => name.startsWith('tokenwire-checkpoints-'));
+  const root = join(TMPDIR, 'absent');
+  const server = await startServe(['--model', folder, '--threads', 1, '--weights-root', root], { env: { TMPDIR } });
+  t.match(
+    server.logs.find(({ folder }) => folder === root),
+    { msg: '--weights-root does not exist' },
+  );
+  t.equal(kept().length, 1);
+  await server.stop('SIGKILL');
+  await until(() => kept().length === 0);
 });
 
 t.test('a start-up problem is one message and a failing exit', async (t) => {
