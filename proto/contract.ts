@@ -47,8 +47,8 @@ export const workerService = {
 };
 
 /**
- * Options for both ends of a connection. The defaults are too small for a tokenizer or a long prompt's scores. There
- * are no keepalive pings, because heartbeats on the stream tell a hang.
+ * Options for both ends of a connection. The defaults are too small for a tokenizer or a long prompt's scores. Only
+ * workers send keepalive pings, because their heartbeats tell a gateway of a hang.
  */
 export const channelOptions = {
   'grpc.max_receive_message_length': 256 * 1024 * 1024,

@@ -1,8 +1,9 @@
 import { readFile } from 'node:fs/promises';
 import { type AddressInfo, isIPv6 } from 'node:net';
 import { setTimeout as delay } from 'node:timers/promises';
+import { createSecureContext } from 'node:tls';
 import { promisify } from 'node:util';
-import { type handleUnaryCall, Server, ServerCredentials, status } from '@grpc/grpc-js';
+import { experimental, type handleUnaryCall, Server, ServerCredentials, status } from '@grpc/grpc-js';
 import { HealthImplementation } from 'grpc-health-check';
 import type { Logger } from 'pino';
 import { channelOptions, type v1, workerService } from '../../proto/contract.js';
@@ -25,6 +26,8 @@ export interface ServerOptions extends ServiceOptions {
   credentials: ServerCredentials;
   metricsPort?: number;
   stepTimeoutMs: number;
+  /** How often a client is pinged. It has twice as long to answer. */
+  keepaliveMs?: number;
 }
 
 export interface WorkerServer {
@@ -39,19 +42,37 @@ export interface WorkerServer {
 /** How long gateways get to read their last messages. A health watcher never hangs up by itself. */
 const LINGER_MS = 2_000;
 
-export async function readServerCredentials({ grpcCert, grpcKey, grpcClientCa }: TlsFiles): Promise<ServerCredentials> {
+/** The files are read again every `refreshIntervalMs`, so that a renewed certificate needs no restart. */
+export async function readServerCredentials(files: TlsFiles, refreshIntervalMs = 10_000): Promise<ServerCredentials> {
+  const { grpcCert, grpcKey, grpcClientCa } = files;
   if (!grpcCert && !grpcKey && !grpcClientCa) return ServerCredentials.createInsecure();
   if (!grpcCert || !grpcKey) throw new Error('TLS needs both --grpc-cert and --grpc-key.');
-  const identity = { cert_chain: await readFile(grpcCert), private_key: await readFile(grpcKey) };
-  return ServerCredentials.createSsl(grpcClientCa ? await readFile(grpcClientCa) : null, [identity], !!grpcClientCa);
+  // A bad pair stops start-up here, where later it would only fail each connection.
+  createSecureContext({ cert: await readFile(grpcCert), key: await readFile(grpcKey) });
+  const watcher = new experimental.FileWatcherCertificateProvider({
+    certificateFile: grpcCert,
+    privateKeyFile: grpcKey,
+    caCertificateFile: grpcClientCa,
+    refreshIntervalMs,
+  });
+  return experimental.createCertificateProviderServerCredentials(
+    watcher,
+    grpcClientCa ? watcher : null,
+    !!grpcClientCa,
+  );
 }
 
 /** Puts a backend on the network: the gRPC service, its health, its heartbeats and its metrics. */
 export async function startWorkerServer(options: ServerOptions): Promise<WorkerServer> {
-  const { backend, host, stepTimeoutMs } = options;
+  const { backend, host, stepTimeoutMs, keepaliveMs = 20_000 } = options;
   const service = new WorkerService(options);
   const health = new HealthImplementation({ '': 'SERVING', liveness: 'SERVING' });
-  const server = new Server(channelOptions);
+  const server = new Server({
+    ...channelOptions,
+    // A gateway whose host has vanished closes nothing, and its sequences would run on.
+    'grpc.keepalive_time_ms': keepaliveMs,
+    'grpc.keepalive_timeout_ms': 2 * keepaliveMs,
+  });
   health.addToServer(server);
   addCalls(server, service, options);
 

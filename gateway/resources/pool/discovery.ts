@@ -39,6 +39,7 @@ export class Discovery {
     private readonly intervalMs: number,
     private readonly resolver: Resolver,
     private readonly logger: Logger,
+    private readonly isConnected: (endpoint: Endpoint) => boolean,
     private readonly onEndpoints: (endpoints: Endpoint[]) => void,
   ) {}
 
@@ -71,8 +72,10 @@ export class Discovery {
       const hosts = ipv4.length > 0 ? ipv4 : found.map(({ address }) => `[${address}]`);
       source.endpoints = hosts.map((host) => ({ address: `${host}:${port}`, name }));
     } catch (error) {
-      // A Service with no ready pod has no name. Any other failure says nothing about the workers.
-      if ((error as NodeJS.ErrnoException).code === 'ENOTFOUND') source.endpoints = [];
+      // A Service with no pod has no name, but a resolver that has just restarted says the same. So the workers that
+      // still answer stay, and the addresses of the others, which may be given to anyone, go.
+      if ((error as NodeJS.ErrnoException).code === 'ENOTFOUND')
+        source.endpoints = source.endpoints.filter(this.isConnected);
       else this.logger.warn({ name, reason: String(error) }, 'DNS lookup failed; keeping the last answer');
     }
   }

@@ -69,7 +69,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
       this.resolveModel = resolve;
     });
     const intervalMs = settings.dnsInterval * 1000;
-    this.discovery = new Discovery(intervalMs, resolver, logger, (endpoints) => this.list(endpoints));
+    const isConnected = ({ address }: Endpoint) => Boolean(this.members.get(address)?.connection?.status);
+    this.discovery = new Discovery(intervalMs, resolver, logger, isConnected, (endpoints) => this.list(endpoints));
     this.follow(settings.worker);
   }
 

@@ -1,4 +1,6 @@
-import { readFileSync } from 'node:fs';
+import { once } from 'node:events';
+import { copyFileSync, readFileSync } from 'node:fs';
+import { connect, createServer } from 'node:net';
 import { credentials, status } from '@grpc/grpc-js';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
@@ -30,6 +32,23 @@ t.test('a client that pings is not sent away, and open streams hold up no call',
   const streams = Array.from({ length: 150 }, () => client.generate());
   await until(() => streams.every(({ messages }) => messages.length > 3));
   t.equal((await client.abort({ all: true })).aborted, 0);
+});
+
+t.test('the sequences of a gateway that has vanished are cancelled', async (t) => {
+  const backend = scriptedBackend();
+  const { server } = await serveBackend(t, backend, { keepaliveMs: 200 });
+  let vanish;
+  const link = createServer((near) => {
+    const far = connect(server.port, '127.0.0.1');
+    for (const socket of [near, far]) t.teardown(() => socket.on('error', () => {}).destroy());
+    near.pipe(far).pipe(near);
+    vanish = () => near.unpipe(far);
+  });
+  await once(link.listen(0, '127.0.0.1').unref(), 'listening');
+  workerClient(t, link.address().port).generate().submit();
+  await until(() => backend.attempts.length === 1);
+  vanish();
+  t.same(await until(() => backend.calls.at(-1)), ['cancel', backend.attempts]);
 });
 
 async function startSequence(t) {
@@ -70,7 +89,8 @@ t.test('TLS, with and without client certificates', async (t) => {
   );
   const serve = async (grpcClientCa) => {
     const files = { grpcCert: own.cert, grpcKey: own.key, grpcClientCa };
-    return (await serveBackend(t, scriptedBackend(), { credentials: await readServerCredentials(files) })).server.port;
+    return (await serveBackend(t, scriptedBackend(), { credentials: await readServerCredentials(files, 20) })).server
+      .port;
   };
   const health = (port, identity) => {
     const pems = [own.cert, ...(identity ? [identity.key, identity.cert] : [])].map((file) => readFileSync(file));
@@ -79,8 +99,8 @@ t.test('TLS, with and without client certificates', async (t) => {
     }).health();
   };
   const [open, guarded] = [await serve(), await serve(gateway.cert)];
-  t.equal(await health(open), 'SERVING');
-  t.equal(await health(guarded, gateway), 'SERVING');
+  t.equal(await until(() => health(open)), 'SERVING');
+  t.equal(await until(() => health(guarded, gateway)), 'SERVING');
   for (const attempt of [
     () => health(guarded),
     () => health(guarded, stranger),
@@ -89,4 +109,10 @@ t.test('TLS, with and without client certificates', async (t) => {
     await t.rejects(attempt, { code: status.UNAVAILABLE });
   }
   await t.rejects(readServerCredentials({ grpcClientCa: gateway.cert }), /needs both/);
+  await t.rejects(readServerCredentials({ grpcCert: own.cert, grpcKey: stranger.key }), /mismatch/);
+
+  const renewed = selfSignedCertificate('DNS:worker');
+  for (const file of ['cert', 'key']) copyFileSync(renewed[file], own[file]);
+  copyFileSync(stranger.cert, gateway.cert);
+  t.equal(await until(() => health(guarded, stranger)), 'SERVING', 'renewed files need no restart');
 });

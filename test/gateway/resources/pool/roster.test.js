@@ -96,14 +96,22 @@ t.test('workers come and go with a DNS name, but not with a DNS outage', async (
   t.same((await early.done).outputs, [counted(4)]);
   t.same([asked[0], [...pool.roster.members.keys()]], ['workers', [worker.address]]);
 
-  await answerWith('EAI_AGAIN');
-  t.ok(pool.ready);
+  for (const failure of ['EAI_AGAIN', 'ENOTFOUND']) {
+    await answerWith(failure);
+    t.ok(pool.ready, failure);
+  }
 
   const late = runJob(pool, { maxTokens: 200 });
   await until(() => late.acceptances);
-  await answerWith('ENOTFOUND');
+  await answerWith([]);
   t.notOk(pool.ready);
   t.same((await late.done).outputs, [counted(200)], 'what runs on a removed worker may finish');
+  await until(() => pool.roster.members.size === 0);
+
+  await answerWith([loopback]);
+  await until(() => pool.ready);
+  await answerWith('ENOTFOUND');
+  worker.close();
   await until(() => pool.roster.members.size === 0);
 });
 
