@@ -50,6 +50,8 @@ export interface Orders {
   asleep: boolean;
   /** Whether queued sequences may start. */
   admitting: boolean;
+  /** Whether those that have output may start even so, as after a failover during a pause that waits for them. */
+  finishing?: boolean;
   /** What becomes of running sequences. Frozen ones keep their keys and values, even under new weights. */
   running: 'go on' | 'freeze' | 'requeue';
 }

@@ -16,6 +16,9 @@ import { type UpdaterDeps, type WeightOptions, type WeightUpdate, WeightUpdater 
 /** How long a report waits for a worker before it goes by the last heartbeat. */
 const SURVEY_MS = 1000;
 
+/** How long every gateway gets to notice a worker's loss and to move its sequences. */
+const FAILOVER_MS = 500;
+
 export interface Survey {
   workers: Worker[];
   state: v1.FleetState;
@@ -69,7 +72,18 @@ export class Fleet {
 
   /** PAUSE_MODE_UNSPECIFIED resumes. */
   async setPause(pause: v1.PauseMode): Promise<void> {
+    const { roster } = this.pool;
+    let workers = roster.workers();
     await this.change(() => ({ pause }));
+    if (pause !== v1.PauseMode.PAUSE_MODE_WAIT) return;
+    // A worker that was lost meanwhile has left its sequences to others, which may have answered already.
+    const gaveUp = ({ connection, status }: Worker) =>
+      !connection.status || (connection.status.draining && status.running > 0);
+    while (workers.some(gaveUp) && roster.state.pause === pause) {
+      await delay(FAILOVER_MS);
+      workers = roster.workers();
+      await this.propagation.settleAgain();
+    }
   }
 
   /** Resolves once the workers have given their devices' memory back. */

@@ -46,6 +46,12 @@ export class Propagation {
     throw new ApiError('unavailable', `The change is committed, but no worker has applied it. ${failure.message}`);
   }
 
+  /** Asks even the workers that have answered. */
+  settleAgain(): Promise<void> {
+    for (const { connection } of this.roster.workers()) this.sent.delete(connection);
+    return this.settle(this.roster.state);
+  }
+
   private send(worker: Worker): Promise<Outcome> {
     const { state } = this.roster;
     const last = this.sent.get(worker.connection);

@@ -5,6 +5,7 @@ import t from 'tap';
 import { COMPLETIONS, httpClient } from '../support/http-client.js';
 import { startServe, until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { workerClient } from '../support/worker-client.js';
 
 const root = temporaryFolder();
 const [plugin, held, released] = ['hold.mjs', 'held', 'released'].map((name) => join(root, name));
@@ -49,6 +50,24 @@ t.test('wait answers once the running sequence has finished, and admits no other
   t.same((await reply).choices[0].token_ids, expected);
   await ok('/resume', {});
   t.same((await later).choices[0].token_ids, expected);
+});
+
+t.test('wait also finishes a sequence that comes from a lost worker', async (t) => {
+  const expected = (await ok(COMPLETIONS, request)).choices[0].token_ids;
+  for (const file of [held, released]) rmSync(file, { force: true });
+  await ok('/pause?mode=wait', {});
+  const worker = workerClient(t, serve.logs.find(({ msg }) => msg === 'worker ready').port);
+  const stream = worker.generate();
+  const sequences = [{ attempt: 1 }, { attempt: 2, outputIds: expected.slice(0, 2) }];
+  const sampling = { maxTokens: 12, temperature: 0 };
+  stream.submit({ promptIds: request.prompt, sequences, sampling, logitsProcessors: ['hold'] });
+  const waiting = worker.applyState((await worker.getStatus()).status);
+  await until(() => existsSync(held));
+  release();
+  t.match((await waiting).status, { running: 0, queued: 1 });
+  t.same([(await stream.finished(2)).tokenIds, stream.attempt(1).tokenIds], [expected.slice(2), []]);
+  await ok('/resume', {});
+  await stream.finished(1);
 });
 
 t.test('in_place freezes a sequence, whose later tokens carry the new label', async (t) => {

@@ -65,7 +65,15 @@ function overflowsSampler({ allowed_token_ids = [], logit_bias = {}, min_tokens,
  * overrides what SGLang says of itself.
  */
 export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey, serverInfo } = {}) {
-  const engine = { requests: [], aborts: [], adapterCalls: [], adapters: new Set(), open: 0, group: 1, holdAt: Infinity };
+  const engine = {
+    requests: [],
+    aborts: [],
+    adapterCalls: [],
+    adapters: new Set(),
+    open: 0,
+    group: 1,
+    holdAt: Infinity,
+  };
   const sglang = format.endsWith('sglang');
 
   async function stream(body, response) {

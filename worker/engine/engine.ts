@@ -154,7 +154,7 @@ export class Engine {
 
   #turn(): void {
     if (this.#orders.running !== 'go on' || this.#awaitsConstraint()) return;
-    const step = this.#scheduler.next(this.#orders.admitting);
+    const step = this.#scheduler.next(this.#orders.admitting, this.#orders.finishing);
     if (!step) {
       if (this.#sequences.size === 0) this.#auditSoon();
       return;

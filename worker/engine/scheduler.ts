@@ -2,9 +2,10 @@
 //
 // A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
 // tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
-import type { CacheStatus } from '../backend.js';
+import type { CacheStatus, Orders } from '../backend.js';
 import type { Task } from '../model/runner.js';
 import type { BlockCopy } from '../onnx/device.js';
+import { AdmissionQueue } from './admission-queue.js';
 import type { BlockCache, Match, Table } from './block-cache.js';
 import { Queue } from './queue.js';
 import { goesBefore, type Sequence } from './sequence.js';
@@ -44,7 +45,7 @@ interface Prefill {
 export class Scheduler {
   readonly running = new Set<Sequence>();
   readonly #limits: SchedulerLimits;
-  readonly #queue = new Queue<Sequence>(goesBefore);
+  readonly #queue = new AdmissionQueue<Sequence>();
   readonly #suspended = new Queue<Sequence>(goesBefore);
   /** The sequences that have a table, best first. */
   readonly #active: Sequence[] = [];
@@ -118,8 +119,8 @@ export class Scheduler {
     return table?.length === length - 1;
   }
 
-  /** The caller must run the step and `commit` it before anything else. Without `admitting`, the queue stays as it is. */
-  next(admitting: boolean): Step | undefined {
+  /** The caller must run the step and `commit` it before anything else. The two flags are those of `Orders`. */
+  next(admitting: boolean, finishing = false): Step | undefined {
     this.#grow();
     const { pureDecode, scoredTokens } = this.#limits;
     const stepTokens = Math.floor(this.#stepTokens);
@@ -128,7 +129,7 @@ export class Scheduler {
     const prefill: Prefill = { work: [], opened: [], tokensLeft: prefillTokens, scoresLeft: scoredTokens };
     if (!(pureDecode && this.#prefilledLast && ready.length > 0)) {
       for (const sequence of this.#active) if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
-      this.#admit(prefill, admitting);
+      this.#admit(prefill, { admitting, finishing });
     }
     this.#prefilledLast = prefill.work.length > 0;
 
@@ -168,16 +169,16 @@ export class Scheduler {
   }
 
   /** Opens tables in order of priority and arrival, until the step is full or the next one does not fit. */
-  #admit(prefill: Prefill, admitting: boolean): void {
+  #admit(prefill: Prefill, orders: Pick<Orders, 'admitting' | 'finishing'>): void {
     const { cache } = this;
     const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.#limits.headroomTokens, maxLength);
     const growth = (sequence: Sequence) => cache.blocksFor(reach(sequence)) - (sequence.table?.blocks.length ?? 0);
     let promised: number | undefined;
     const waiting: Sequence[] = [];
-    let seats = admitting ? this.#limits.sequences - this.running.size : 0;
+    let seats = this.#limits.sequences - this.running.size;
 
     while (prefill.tokensLeft > 0 && prefill.scoresLeft > 0) {
-      const [queued, suspended] = [seats > 0 ? this.#queue.first() : undefined, this.#suspended.first()];
+      const [queued, suspended] = [seats > 0 ? this.#queue.next(orders) : undefined, this.#suspended.first()];
       const sequence = queued && !(suspended && goesBefore(suspended, queued)) ? queued : suspended;
       if (!sequence) break;
       const match = cache.match(sequence, sequence.salt, sequence.reusable);

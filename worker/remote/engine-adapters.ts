@@ -28,7 +28,8 @@ export class EngineAdapter {
     } catch (error) {
       if (!(error instanceof EngineError)) throw error;
       // The engine may have outlived a worker.
-      if (error.status === 400 && error.message.includes(this.name) && /already (been )?loaded/.test(error.message)) return;
+      if (error.status === 400 && error.message.includes(this.name) && /already (been )?loaded/.test(error.message))
+        return;
       throw new Refusal(`${error.message} (It needs ${needs}, and the worker's path to the kept adapters.)`);
     }
   }

@@ -3,8 +3,7 @@ import { v1 } from '../../proto/contract.js';
 import type { AdapterShelf } from '../adapter-shelf.js';
 import type { Backend, BackendCounters, BackendListener, Ending, Orders, StepReport } from '../backend.js';
 import { adapterNamed, initialOrders } from '../backend.js';
-import { Queue } from '../engine/queue.js';
-import { goesBefore } from '../engine/sequence.js';
+import { AdmissionQueue } from '../engine/admission-queue.js';
 import type { Refusal } from '../refusal.js';
 import { asRefusal } from '../refusal.js';
 import type { EngineAdapter } from './engine-adapters.js';
@@ -26,7 +25,7 @@ export class RemoteBackend implements Backend {
   readonly outputAsPrompt = true;
   private readonly sequences = new Map<number, RemoteSequence>();
   private readonly running = new Map<RemoteSequence, AbortController>();
-  private readonly queue = new Queue<RemoteSequence>(goesBefore);
+  private readonly queue = new AdmissionQueue<RemoteSequence>();
   private readonly totals: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
   /** The queued sequences that the engine has turned away since the rest began. */
   private readonly turnedAway = new Set<RemoteSequence>();
@@ -129,8 +128,11 @@ export class RemoteBackend implements Backend {
   /** Everything that happens in one turn of the event loop goes into one report. */
   private wake(): void {
     this.turn ??= setImmediate(() => {
-      const room = this.orders.admitting && !this.resting ? this.slots : 0;
-      for (let next = this.queue.first(); next && this.running.size < room; next = this.queue.first()) this.start(next);
+      while (!this.resting && this.running.size < this.slots) {
+        const next = this.queue.next(this.orders);
+        if (!next) break;
+        this.start(next);
+      }
       this.turn = undefined;
       this.report();
     });

@@ -99,8 +99,12 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       const positions = promptIds.slice(from).map((id, index) => {
         const entries = answer.prompt_logprobs?.[from + index];
         const own = entries?.[id];
-        if (typeof own?.logprob !== 'number') throw new Error(`The engine gave no score for prompt position ${from + index}.`);
-        const pairs = Object.entries(entries ?? {}).map(([key, { logprob }]): [number, number] => [Number(key), logprob]);
+        if (typeof own?.logprob !== 'number')
+          throw new Error(`The engine gave no score for prompt position ${from + index}.`);
+        const pairs = Object.entries(entries ?? {}).map(([key, { logprob }]): [number, number] => [
+          Number(key),
+          logprob,
+        ]);
         return { ...own, top: topLogprobs(pairs, sampling.promptLogprobs) };
       });
       return {

@@ -5,7 +5,7 @@ import { type Adapter, adapterNamed, type Backend, type Orders } from '../backen
 import { unavailable } from '../refusal.js';
 import type { SequenceTable } from './sequence-table.js';
 
-const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;
 
 /** A backend that cannot freeze a sequence requeues it. */
 export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined): Orders {
@@ -14,7 +14,8 @@ export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined):
   let running: Orders['running'] = 'go on';
   if (pause === PAUSE_MODE_KEEP) running = canFreeze ? 'freeze' : 'requeue';
   if (pause === PAUSE_MODE_RECOMPUTE || asleep) running = 'requeue';
-  return { checkpointDigest, weightVersion, adapters, asleep, admitting: !pause && !asleep, running };
+  const finishing = pause === PAUSE_MODE_WAIT && !asleep;
+  return { checkpointDigest, weightVersion, adapters, asleep, admitting: !pause && !asleep, finishing, running };
 }
 
 export class Control {
@@ -46,9 +47,9 @@ export class Control {
     await Promise.all([this.abortWhere((request) => aborts || this.isOrphan(request)), this.backend.apply(orders)]);
   }
 
-  /** Resolves once no sequence is running, or `waiting` is false. */
+  /** Resolves once no sequence is running or about to go on from its output, or `waiting` is false. */
   async settle(waiting: () => boolean): Promise<void> {
-    while (waiting() && this.table.running > 0) await once(this.table, 'change');
+    while (waiting() && (this.table.running > 0 || this.table.anyOutput)) await once(this.table, 'change');
   }
 
   /** Hands back whatever is queued, now or later, until no sequence is left. */

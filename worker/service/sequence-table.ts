@@ -45,6 +45,12 @@ export class SequenceTable extends EventEmitter<{ change: [] }> {
     return this.entries.size;
   }
 
+  /** Whether any sequence has output, be it from another worker. */
+  get anyOutput(): boolean {
+    for (const { record } of this.entries.values()) if (record.position > 0) return true;
+    return false;
+  }
+
   /** Queues all of a checked submission's sequences, or throws a `Refusal`. */
   submit(stream: GatewayStream, submission: v1.Submission): void {
     const request = new RequestRecord(submission, this.observer);

@@ -99,8 +99,8 @@ export class WorkerService {
   /** Resolves once the state is in force. A newer state, such as a resume, ends the wait for running sequences. */
   async applyState(state: v1.FleetState | null): Promise<void> {
     await this.fleet.apply(state);
-    const waiting = v1.PauseMode.PAUSE_MODE_WAIT;
-    await this.control.settle(() => state?.pause === waiting && this.fleet.state.pause === waiting);
+    const waits = (each: v1.FleetState | null) => each?.pause === v1.PauseMode.PAUSE_MODE_WAIT && !each.asleep;
+    await this.control.settle(() => waits(state) && waits(this.fleet.state));
   }
 
   /** Hands back the queue, lets running sequences finish or move until the deadline, and then ends every stream. */

@@ -82,6 +82,16 @@ t.test('a checkpoint that one worker refuses is committed nowhere', async (t) =>
   );
 });
 
+t.test("a worker's complaint names the user's folder, unless it is about the copy", async (t) => {
+  let complaint;
+  const stage = (digest) => failWith(grpc.INVALID_ARGUMENT, complaint.replace('COPY', `/mnt/kept/${digest}`));
+  const { fleet } = await cluster(t, { options: [{ stage }] });
+  complaint = 'COPY/model.safetensors is truncated.';
+  await t.rejects(fleet.updateWeights({ folder: one }), { message: `: ${one}/model.safetensors is truncated.` });
+  complaint = 'COPY does not exist. Gateways and workers must share one --checkpoint-dir.';
+  await t.rejects(fleet.updateWeights({ folder: one }), { message: /\/mnt\/kept\/\w{64} does not exist/ });
+});
+
 t.test('an update outlives a worker, but needs one', async (t) => {
   const { fleet, workers } = await cluster(t, { options: [{ stage: () => workers[0].close() }, {}] });
   t.equal(await fleet.updateWeights({ folder: one }), '1');
@@ -171,6 +181,28 @@ t.test('a pause in wait mode may outlast the control timeout', async (t) => {
   t.same([paused, workers[0].status().running, workers[0].submissions.length], [false, 1, 1]);
   finishing.open();
   await pausing;
+});
+
+t.test('a pause in wait mode follows a sequence whose worker is lost', async (t) => {
+  const dying = { script: ({ send }) => send({ tokenIds: [0] }), apply: gate().wait };
+  const finishing = gate();
+  const heir = {
+    script: (turn) => finishing.wait().then(() => counting(turn)),
+    apply: () => until(() => workers[1].status().running === 0),
+  };
+  const { gateway, workers } = await cluster(t, { options: [dying, heir] });
+  const [{ pool }, { fleet }] = [await gateway([workers[0]]), await gateway()];
+  const job = runJob(pool);
+  await until(() => job.outputs[0].length > 0);
+  pool.setWorkers(workers.map(({ address }) => address));
+  const pausing = fleet.setPause(PAUSE_MODE_WAIT).then(() => workers[1].status().running);
+  await until(() => pool.roster.workers().length === 2 && workers[1].status().state.pause);
+  workers[0].close();
+  await until(() => workers[1].submissions.length > 0);
+  workers[1].calls.length = 0;
+  await Promise.race([pausing, until(() => callsOf(workers[1], 'applyState').length > 0)]);
+  finishing.open();
+  t.same([await pausing, (await job.done).outputs], [0, [counted(4)]]);
 });
 
 t.test('of two updates at once one wins, unless they are the same', async (t) => {

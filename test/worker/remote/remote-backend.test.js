@@ -13,7 +13,7 @@ import { serveBackend } from '../../support/worker-server.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
 const { ERROR_CODE_INTERNAL, ERROR_CODE_INVALID, ERROR_CODE_UNAVAILABLE } = v1.ErrorCode;
-const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE } = v1.PauseMode;
+const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;
 const EOS = 2;
 const RAW = v1.LogprobsMode.LOGPROBS_MODE_RAW;
 const folder = tinyCheckpoint();
@@ -333,7 +333,10 @@ t.test("SGLang's odd endings add no token that was not sampled", async (t) => {
     meta_info: { completion_tokens, finish_reason },
   });
   for (const [last, ending] of [
-    [event([EOS], 2, { type: 'stop', matched: 'NaN happened' }), { error: { code: ERROR_CODE_INTERNAL, message: 'NaN' } }],
+    [
+      event([EOS], 2, { type: 'stop', matched: 'NaN happened' }),
+      { error: { code: ERROR_CODE_INTERNAL, message: 'NaN' } },
+    ],
     [event([14, 15, 15], 3, { type: 'abort' }), { finishReason: FINISH_REASON_ABORT }],
     [event([15], 3), { error: { message: 'counted other tokens' } }],
     [event([12, 13, 14], 2, { type: 'length' }), { error: { message: 'counted other tokens' } }],
@@ -343,6 +346,14 @@ t.test("SGLang's odd endings add no token that was not sampled", async (t) => {
     t.same(result.tokenIds, [13]);
     t.match(result, ending);
   }
+});
+
+t.test('a pause that waits lets a sequence with output go on, and no other', async (t) => {
+  const { engine, client, stream } = await start(t, 'vllm');
+  await client.applyState({ state: { epoch: 1, pause: PAUSE_MODE_WAIT } });
+  stream.submit();
+  t.same((await stream.run({ sequence: { outputIds: [13] } })).tokenIds, [14, 15, 16]);
+  t.equal(engine.requests.length, 1);
 });
 
 t.test("SGLang's own pause is no loss of the engine", async (t) => {
