@@ -40,14 +40,15 @@ const harmless = new Set(
   exclude_modules layers_to_transform layers_pattern fan_in_fan_out megatron_config megatron_core eva_config
   qalora_group_size ensure_weight_tying runtime_config`.split(/\s+/),
 );
-const isUnset = (value: unknown) => !value || (typeof value === 'object' && Object.keys(value).length === 0);
+export const isUnset = (value: unknown) => !value || (typeof value === 'object' && Object.keys(value).length === 0);
 
-function readConfig(folder: string): z.infer<typeof honoured> {
+/** `allowed` names further fields, which another engine honours. */
+export function readAdapterConfig(folder: string, allowed: string[] = []): z.infer<typeof honoured> {
   const config = Object(readModelJson(folder, ADAPTER_CONFIG));
   const { data, error } = honoured.safeParse(config);
   if (!data) throw new Refusal(`${ADAPTER_CONFIG}: ${error.issues[0]?.path.join('.')}: ${error.issues[0]?.message}.`);
   const other = Object.keys(config).find(
-    (key) => !(key in honoured.shape || harmless.has(key) || isUnset(config[key])),
+    (key) => !(key in honoured.shape || harmless.has(key) || allowed.includes(key) || isUnset(config[key])),
   );
   if (other) throw new Refusal(`${ADAPTER_CONFIG}: ${other} is not supported.`);
   return data;
@@ -68,7 +69,7 @@ function patterned(patterns: Record<string, number> | null | undefined, module: 
 export function readAdapter(folder: string, model: ModelConfig, mostRank: number): Map<string, LowRank> {
   const missing = [ADAPTER_CONFIG, WEIGHTS].find((name) => !existsSync(join(folder, name)));
   if (missing) throw new Refusal(`The adapter has no ${missing}.`);
-  const [config, shapes] = [readConfig(folder), weightShapes(model)];
+  const [config, shapes] = [readAdapterConfig(folder), weightShapes(model)];
   const pairs = new Map<string, Partial<Record<string, StoredTensor>>>();
   for (const [name, tensor] of listTensorsIn(folder, [WEIGHTS])) {
     // A live model's state has the adapter's own name before "weight".

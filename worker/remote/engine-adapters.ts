@@ -1,5 +1,6 @@
 import { v1 } from '../../proto/contract.js';
 import { AdapterShelf } from '../adapter-shelf.js';
+import { isUnset, readAdapterConfig } from '../checkpoint/adapter.js';
 import { internal, Refusal } from '../refusal.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import type { EngineDialect } from './engine-dialect.js';
@@ -61,6 +62,10 @@ export class EngineAdapter {
 
 export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
   const load = async (digest: string, folder: string) => {
+    // An engine would load such an adapter, and compute something else than PEFT does.
+    const config = readAdapterConfig(folder, ['target_parameters']);
+    const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
+    if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
     const adapter = new EngineAdapter(client, adapters, digest, folder);
     await adapter.load();
     return adapter;

@@ -44,6 +44,8 @@ export interface EngineDialect {
     routes: string;
     /** What the engine must be started with. */
     needs: string;
+    /** The fields of adapter_config.json that it would pass over. */
+    ignores: ('use_rslora' | 'rank_pattern' | 'alpha_pattern')[];
     /** Matches its answer to a request for an adapter that it lacks. */
     unknown: RegExp;
   };

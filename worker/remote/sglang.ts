@@ -45,7 +45,12 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
     longestPrompt: info.max_req_input_len,
     // /health samples a token, and so fails during SGLang's own pause. This route asks the scheduler too.
     aliveRoute: '/server_info',
-    adapters: { routes: '', needs: '--enable-lora', unknown: /adapter that has never been loaded/ },
+    adapters: {
+      routes: '',
+      needs: '--enable-lora',
+      ignores: ['use_rslora', 'rank_pattern', 'alpha_pattern'],
+      unknown: /adapter that has never been loaded/,
+    },
 
     check(submission) {
       const { sampling } = submission;

@@ -56,6 +56,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
     adapters: {
       routes: '/v1',
       needs: '--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank that fits',
+      ignores: [],
       unknown: /404: The model .* does not exist/,
     },
 

@@ -8,6 +8,7 @@ import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { ENGINE_FORMATS, logprobOf, mockEngine } from '../../support/mock-engine.js';
 import { until } from '../../support/processes.js';
+import { tinyAdapter } from '../../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 import { serveBackend } from '../../support/worker-server.js';
 
@@ -400,6 +401,19 @@ for (const format of ['vllm', 'sglang']) {
     for (const engineApiKey of [undefined, 'other']) {
       await t.rejects(start(t, format, { mock, engineApiKey }), { message: /401: give its key as --engine-api-key$/ });
     }
+  });
+
+  t.test(`${format}: an adapter that it would compute differently is refused`, async (t) => {
+    const { engine, backend } = await start(t, format, { adapterLimits: { count: 2, rank: 8 } });
+    const stage = (config) => backend.stageAdapter('cc', tinyAdapter(folder, { config }).folder);
+    await t.rejects(stage({ init_lora_weights: 'pissa' }), /init_lora_weights/);
+    if (format === 'sglang') {
+      await t.rejects(stage({ use_rslora: true }), /does not support use_rslora/);
+      await t.rejects(stage({ alpha_pattern: { q_proj: 2 } }), /does not support alpha_pattern/);
+    }
+    t.same(engine.adapterCalls, []);
+    await stage({ use_rslora: format === 'vllm', alpha_pattern: {} });
+    t.same([...engine.adapters], ['tokenwire-cc']);
   });
 
   t.test(`${format}: an adapter outlives a restart of the worker or of the engine`, async (t) => {
