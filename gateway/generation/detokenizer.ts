@@ -1,4 +1,5 @@
-import type { Token } from '../../tokenizer/vocabulary.js';
+import type { Token, Vocabulary } from '../../tokenizer/vocabulary.js';
+import { LazyList } from '../ground/json/stringify.js';
 
 /** Turns tokens into text one at a time, holding back the bytes of a character that is not yet complete. */
 export class Detokenizer {
@@ -21,9 +22,10 @@ export class Detokenizer {
 }
 
 /** Each token's share of the text. A character that is split over several tokens goes to the one that completes it. */
-export function textPerToken(tokens: Token[]): string[] {
+export function textPerToken(ids: number[], vocabulary: Vocabulary): LazyList<number> {
   const detokenizer = new Detokenizer();
-  return tokens.map(
-    (token, index) => detokenizer.push(token) + (index === tokens.length - 1 ? detokenizer.flush() : ''),
+  return new LazyList(
+    ids,
+    (id, index) => detokenizer.push(vocabulary.token(id)) + (index === ids.length - 1 ? detokenizer.flush() : ''),
   );
 }

@@ -5,6 +5,8 @@ export const limits = {
   /** All but the numbers in lists, which are bounded by the body's size and by `listItems`. */
   jsonValues: 2 ** 18,
   listItems: 2 ** 22,
+  /** In any object but `logit_bias`, which may name a whole vocabulary. */
+  objectMembers: 2 ** 14,
   promptCharacters: 8 * 1024 * 1024,
   n: 1024,
   prompts: 4096,
@@ -15,7 +17,7 @@ export const limits = {
   recordEntries: 2 ** 27,
   /** Tokens and alternatives in the stored turns of one request. */
   turnEntries: 2 ** 22,
-  detokenized: 2 ** 21,
+  detokenized: 2 ** 20,
   /** Token IDs in `logit_bias` and the like, times the prompts of a batch. */
   settingTokens: 2 ** 21,
   stopStrings: 128,

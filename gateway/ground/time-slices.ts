@@ -5,6 +5,7 @@ import { setImmediate } from 'node:timers/promises';
 const SLICE_MS = 4;
 /** Node accepts one connection in each turn of the loop, so while more are coming, slices wait for up to this long. */
 const ACCEPTING_MS = 40;
+const BURST = 64;
 
 /** A task returns true if it has resumed an async function, whose work must then count as its own. */
 type Task = () => unknown;
@@ -13,8 +14,12 @@ class Lane {
   private tasks: Task[] = [];
   private next = 0;
 
+  get size(): number {
+    return this.tasks.length - this.next;
+  }
+
   get empty(): boolean {
-    return this.next === this.tasks.length;
+    return this.size === 0;
   }
 
   add(task: Task): void {
@@ -35,7 +40,7 @@ class Lane {
 }
 
 /** Each lane has its own slice, so that a flood of new requests does not starve running ones, or the reverse. */
-const lanes = { arrivals: new Lane(), streams: new Lane(), bulk: new Lane() };
+const lanes = { arrivals: new Lane(), streams: new Lane(), crowd: new Lane(), bulk: new Lane() };
 let pumping = false;
 let accepted = false;
 
@@ -56,6 +61,9 @@ async function pump(): Promise<void> {
 export function noteConnection(): void {
   accepted = true;
 }
+
+/** The lane for a stream that starts now. Those that come in a burst share one, and so delay only each other. */
+export const streamLane = () => (lanes.arrivals.size + lanes.crowd.size > BURST ? 'crowd' : 'streams');
 
 /** Calls `task`, which must not throw, in a later slice. */
 export function inSlice(lane: keyof typeof lanes, task: () => void): void {

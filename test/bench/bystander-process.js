@@ -1,15 +1,29 @@
 // The parts of the bystander benchmark that must not share an event loop with the heavy client.
 //   worker FOLDER    a scripted worker that is as fast as a large pool, and sends its address
 //   client URL       one small stream and a probe. Each message is answered with their longest delays since the last.
+//   prober URL       the same for /ready and a control call, each on a new connection.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Client } from 'undici';
+import { Client, request } from 'undici';
 import { startTokenwireWorker } from './scripted-workers.js';
 
 const [role, target] = process.argv.slice(2);
 process.on('disconnect', () => process.exit(0));
 
 if (role === 'worker') process.send(await startTokenwireWorker(target, 10, { entriesPerStep: 20_000 }));
-else {
+else if (role === 'prober') {
+  const longest = { '/ready': 0, '/flush_cache': 0 };
+  process.on('message', () => process.send(longest));
+  process.send('ready');
+  for (const path of Object.keys(longest)) void probe(path);
+  async function probe(path) {
+    for (;;) {
+      const start = performance.now();
+      await (await request(target + path, { reset: true })).body.dump();
+      longest[path] = Math.max(longest[path], (performance.now() - start) / 1000);
+      await sleep(50);
+    }
+  }
+} else {
   let [heard, longest] = [
     { stream: performance.now(), probe: performance.now() },
     { stream: 0, probe: 0 },

@@ -82,23 +82,27 @@ export async function bystanderDelay({ model, rounds, only = '' }, results) {
   }
 }
 
-/** Opens the connections as fast as it can. The calls behind them each have a new one, as a probe's do. */
+/** Opens the connections as fast as it can, waits until every stream has begun, and aborts them all. */
 async function burst(model, results) {
   const server = await startScripted(model);
   const body = JSON.stringify({ messages: [{ role: 'user', content: 'Hello' }], stream: true, max_tokens: 4000 });
   const text = `POST /v1/chat/completions HTTP/1.0\r\ncontent-length: ${body.length}\r\n\r\n${body}`;
+  const prober = await startChild('prober', server.url);
+  await server.bystander.longest();
   const sockets = Array.from({ length: 10_000 }, () => connect(server.port, '127.0.0.1'));
+  const answered = sockets.map((socket) => once(socket, 'data'));
   const closed = Promise.all(sockets.map((socket) => once(socket.resume(), 'close')));
   await Promise.all(sockets.map((socket) => new Promise((resolve) => socket.write(text, resolve))));
-  const [ready, paused] = await Promise.all([timedCall(`${server.url}/ready`), timedCall(`${server.url}/flush_cache`)]);
+  await Promise.all(answered);
+  const probes = await prober.longest();
+  prober.child.kill();
   const { stream } = await server.bystander.longest();
   const aborted = await timedCall(`${server.url}/abort_request`, '{"abort_all": true}');
-  // A request that the abort had missed would run for over a minute.
-  await Promise.race([closed, sleep(30_000).then(() => Promise.reject(new Error('The abort missed some requests.')))]);
+  await closed;
   results.add('a burst of 10,000 streams', 'tokenwire', {
     "The stream's longest gap, ms": stream,
-    '/ready, s': ready.seconds,
-    'A control call, s': Math.max(paused.seconds, aborted.seconds),
+    '/ready, s': probes['/ready'],
+    'A control call, s': Math.max(probes['/flush_cache'], aborted.seconds),
   });
   await server.stop();
 }

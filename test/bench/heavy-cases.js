@@ -61,11 +61,12 @@ export const ALLOWED = {
     { prompt: words(1_950_000), truncate_prompt_tokens: 100, ...brief },
   ],
   '/tokenize of 8 Mi characters': () => ['/tokenize', { prompt: words(1_950_000), return_token_strs: true }],
-  '/detokenize of 2 Mi tokens': () => ['/detokenize', { tokens: ids(limits.detokenized), return_token_strs: true }],
-  '260,000 JSON values': () => [
+  '/detokenize of 1 Mi tokens': () => ['/detokenize', { tokens: ids(limits.detokenized), return_token_strs: true }],
+  'a bias on every token': () => [
     COMPLETIONS,
-    { prompt: [5], ...brief, ...Object.fromEntries(some(260_000, (at) => [`k${at}`, 1])) },
+    { prompt: [5], ...brief, logit_bias: Object.fromEntries(some(49_152, (id) => [id, 1])) },
   ],
+  '260,000 JSON values': () => [CHAT, { messages: turns(86_001, 1), truncate_prompt_tokens: 100, ...brief }],
 };
 
 export const REFUSED = {

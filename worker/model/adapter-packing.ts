@@ -2,6 +2,7 @@
 import { type LowRank, readAdapter } from '../checkpoint/adapter.js';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { type ModelWeight, weightShapes } from '../checkpoint/weights.js';
+import { widen } from '../onnx/floats.js';
 import { type AdapterLimits, adapterTensors, type Parameter } from '../operators/operators.js';
 import { Refusal } from '../refusal.js';
 import { type LoadResult, type PackedWeights, packWeights, type WeightLayout } from './packing.js';
@@ -43,8 +44,9 @@ export function packAdapter(
         : [form, form];
     const matrices = typeof form === 'object' ? sideBySide(parts) : padded(parts[0] as Part, limits.rank);
     for (const [side, tensor] of adapterTensors(name).entries()) {
-      parameters.set(tensor, { tensors: [tensor], form: forms[side] as Parameter['form'] });
-      weights.set(tensor, matrices[side] as ModelWeight);
+      const stack = (matrices[side] as ModelWeight[]).map((weight, at) => [`${tensor}.${at}`, weight] as const);
+      parameters.set(tensor, { tensors: stack.map(([part]) => part), form: forms[side] as Parameter['form'] });
+      for (const [part, weight] of stack) weights.set(part, weight);
     }
   }
   return packWeights({ ...layout, parameters }, weights);
@@ -55,27 +57,30 @@ type Part = LowRank & { outputs: number; inputs: number };
 const none: LowRank = { rank: 0, a: new Float32Array(), b: new Float32Array() };
 
 /** For the CPU, where modules share a matrix: all their A's, and their B's along a diagonal. */
-function sideBySide(parts: Part[]): ModelWeight[] {
-  const sum = (key: 'rank' | 'outputs') => parts.reduce((total, part) => total + part[key], 0);
-  const [ranks, { inputs }] = [sum('rank'), parts[0] as Part];
-  const [a, b] = [new Float32Array(ranks * inputs), new Float32Array(sum('outputs') * ranks)];
-  let [column, row] = [0, 0];
-  for (const part of parts) {
-    a.set(part.a, column * inputs);
-    for (let output = 0, from = 0; output < part.outputs; output++, row++) {
-      for (let at = 0; at < part.rank; at++) b[row * ranks + column + at] = part.b[from++] as number;
-    }
-    column += part.rank;
-  }
-  return [matrix(a, ranks), matrix(b, row)];
+function sideBySide(parts: Part[]): ModelWeight[][] {
+  const ranks = parts.reduce((total, { rank }) => total + rank, 0);
+  let column = 0;
+  const diagonal = parts.map(({ rank, b, outputs }): ModelWeight => {
+    const first = column;
+    column += rank;
+    const read = (bytes: Uint8Array, start: number) => {
+      const rows = widen('float32', bytes).fill(0);
+      let from = (start / 4 / ranks) * rank;
+      for (let row = first; row < rows.length; row += ranks) {
+        for (let at = 0; at < rank; at++) rows[row + at] = b[from++] as number;
+      }
+    };
+    return { type: 'float32', shape: [outputs, ranks], read };
+  });
+  return [parts.flatMap(({ a, rank }) => (rank > 0 ? matrix(a, rank) : [])), diagonal];
 }
 
 /** For a GPU: A and the transpose of B, each with `rows` rows, so that a slot is one range of its input. */
-function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeight[] {
+function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeight[][] {
   const [wideA, wideB] = [new Float32Array(rows * inputs), new Float32Array(rows * outputs)];
   wideA.set(a);
   for (let at = 0; at < b.length; at++) wideB[(at % rank) * outputs + Math.floor(at / rank)] = b[at] as number;
-  return [matrix(wideA, rows), matrix(wideB, rows)];
+  return [[matrix(wideA, rows)], [matrix(wideB, rows)]];
 }
 
 function matrix(values: Float32Array, rows: number): ModelWeight {

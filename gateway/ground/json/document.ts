@@ -7,6 +7,12 @@ export function isObject(value: unknown): value is Record<string, unknown> {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 
+export const excesses = {
+  items: `has a list that exceeds any context length; the limit is ${limits.listItems} items`,
+  members: `has an object with more than ${limits.objectMembers} members`,
+  values: `holds more than ${limits.jsonValues} JSON values besides lists' numbers`,
+};
+
 /**
  * JSON from a client. JSON.parse turns 1.0 into 1, reorders integer-like keys and rounds large integers, and each of
  * those changes a prompt or a sample. So `value` holds integers beyond 2^53 as bigints, and `source` gives any part as
@@ -50,17 +56,14 @@ export class JsonDocument {
     const holder = value as Record<string | number, unknown>;
     const keys = Array.isArray(value) ? undefined : Object.keys(value);
     const { length } = keys ?? (value as unknown[]);
-    if (length > limits.listItems)
-      this.refuse(
-        `has ${length} items in one place, which exceeds any context length; the limit is ${limits.listItems}`,
-      );
+    if (length > limits.listItems) this.refuse(excesses.items);
+    if (keys && length > limits.objectMembers && path.at(-1) !== 'logit_bias') this.refuse(excesses.members);
     for (let at = 0; at < length; at++) {
       const key = keys ? (keys[at] as string) : at;
       const item = holder[key];
       const exact = typeof item === 'number' && Math.abs(item) <= Number.MAX_SAFE_INTEGER;
       if (exact && !keys) continue;
-      if (++this.values > limits.jsonValues)
-        this.refuse(`holds more than ${limits.jsonValues} JSON values besides lists' numbers`);
+      if (++this.values > limits.jsonValues) this.refuse(excesses.values);
       path.push(key);
       const written = typeof item === 'number' && !exact ? this.source(path)?.text : undefined;
       if (written && /^-?\d{1,40}$/.test(written)) holder[key] = BigInt(written);

@@ -7,6 +7,7 @@ import { parse } from './jinja/parser.js';
 import { pythonStrip } from './jinja/python-strip.js';
 import { tryRender } from './jinja/render.js';
 import type { TextThreads } from './threads.js';
+import { expectLength } from './tokenizer.js';
 
 /** Up to this many characters of variables render in a millisecond or two, and cost less here than on a thread. */
 const largestInline = 2048;
@@ -81,6 +82,10 @@ export class ChatTemplate {
   ): Promise<string> {
     const source = this.source(tools.length > 0);
     if (!source) throw invalid('messages', 'this model has no chat template; start the gateway with --chat-template');
+    expectLength(
+      messages.reduce((sum, { content }) => sum + content.length, 0),
+      'messages',
+    );
     const knowsDeveloper = /["']developer["']/.test(source);
     const defaults = {
       ...this.specialTokens,

@@ -15,7 +15,7 @@ const largestInline = 65_536;
 /** More tokens than a cut could add to those before it. */
 const cutTokens = 256;
 
-function expectLength({ length }: string, param: string): void {
+export function expectLength(length: number, param: string): void {
   if (length <= limits.promptCharacters) return;
   throw invalid(param, `${length} characters exceed any context length; the limit is ${limits.promptCharacters}`);
 }
@@ -60,7 +60,7 @@ export class Tokenizer {
 
   /** The result is shared between callers, which must not change it. */
   encode(text: string, addSpecialTokens: boolean, param = 'prompt'): Promise<number[]> {
-    expectLength(text, param);
+    expectLength(text.length, param);
     const key = `${Number(addSpecialTokens)}${text}`;
     let ids = this.recent.get(key);
     if (!ids) {
@@ -79,7 +79,7 @@ export class Tokenizer {
    * the text. Cutting a text changes only its last few tokens.
    */
   async expectRoom(text: string, room: number, param: string): Promise<void> {
-    expectLength(text, param);
+    expectLength(text.length, param);
     for (let length = 6 * (room + cutTokens); 2 * length < text.length; length *= 2) {
       const count = (await this.encode(text.slice(0, length).toWellFormed(), false)).length - cutTokens;
       if (count <= room) continue;

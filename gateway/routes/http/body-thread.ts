@@ -1,6 +1,7 @@
 // Parses a large body on a text thread. Lists of token IDs go back as typed arrays, which cross as one block.
 import { ApiError } from '../../ground/errors.js';
-import { JsonDocument } from '../../ground/json/document.js';
+import { excesses, JsonDocument } from '../../ground/json/document.js';
+import { limits } from '../../ground/limits.js';
 
 const utf8 = new TextDecoder('utf-8', { fatal: true });
 export const BODY = 'The request body';
@@ -16,9 +17,27 @@ export function decodeBody(body: Uint8Array | undefined): string {
   }
 }
 
+const [QUOTE, BACKSLASH, COMMA, LIST, OBJECT] = Buffer.from('"\\,[{');
+
+/** Finds a body that is far past a limit, for which parsing would take seconds and a gigabyte. */
+function screen(body: Uint8Array): string | undefined {
+  // A member is a key and a value, so up to twice the limit may be counted.
+  for (let [at, opened, commas] = [0, 0, 0]; at < body.length; at++) {
+    const byte = body[at];
+    if (byte === COMMA && ++commas > limits.listItems) return excesses.items;
+    if (byte !== QUOTE && byte !== LIST && byte !== OBJECT) continue;
+    if (++opened > 2 * limits.jsonValues + 1) return excesses.values;
+    commas = 0;
+    if (byte === QUOTE) while (++at < body.length && body[at] !== QUOTE) at += Number(body[at] === BACKSLASH);
+  }
+  return undefined;
+}
+
 export function parseBody(
   body: Uint8Array,
 ): { value: unknown; gaps: Gap[]; integers: Int32Array } | { problem: string } {
+  const excess = screen(body);
+  if (excess) return { problem: `${BODY} ${excess}` };
   try {
     const { value } = new JsonDocument(decodeBody(body), BODY);
     const [gaps, lists]: [Gap[], number[][]] = [[], []];

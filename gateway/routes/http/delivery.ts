@@ -5,7 +5,7 @@ import { Cursor, type Delta, wholeDelta } from '../../generation/cursor.js';
 import type { Generation } from '../../generation/generation.js';
 import type { ApiError } from '../../ground/errors.js';
 import { LazyList } from '../../ground/json/stringify.js';
-import { inSlice, nextSlice } from '../../ground/time-slices.js';
+import { inSlice, nextSlice, streamLane } from '../../ground/time-slices.js';
 import { doneFrame, EventStream, frame } from './event-stream.js';
 import { sendJson } from './json-reply.js';
 import { toApiError } from './server.js';
@@ -56,6 +56,7 @@ function streamView(reply: FastifyReply, { generation, stored }: Source, view: V
   const { lastFrame = doneFrame } = view;
   let phase: 'tokens' | 'storing' | 'closing' | 'ended' = 'tokens';
   let scheduled = false;
+  const lane = streamLane();
 
   const fail = (cause: unknown) => {
     const error = toApiError(cause, reply.log);
@@ -96,7 +97,7 @@ function streamView(reply: FastifyReply, { generation, stored }: Source, view: V
     }
   };
   const schedule = () => {
-    if (!scheduled) inSlice('streams', task);
+    if (!scheduled) inSlice(lane, task);
     scheduled = true;
   };
   stream.write(() => view.open?.() ?? '');

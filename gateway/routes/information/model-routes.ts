@@ -110,7 +110,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
         prompt: await decode(false),
         text: await decode(true),
         token_strs: body.return_token_strs
-          ? shaped(lists, (ids) => textPerToken(ids.map((id) => tokenizer.vocabulary.token(id))))
+          ? shaped(lists, (ids) => textPerToken(ids, tokenizer.vocabulary))
           : undefined,
       };
       return sendJson(reply, answer, context.stallMs);

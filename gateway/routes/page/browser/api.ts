@@ -60,7 +60,7 @@ export class Outage extends Error {}
 
 /** A status report takes the gateway a second at most. */
 const PATIENCE_MS = { status: 3000, other: 30_000 };
-const TURNS_PER_CALL = 512;
+const PER_CALL = { turns: 1024, tokens: 2 ** 18 };
 
 /** The key is kept for this tab only. */
 export function useKey(key: string): void {
@@ -80,9 +80,15 @@ export function fetchSessions(
 
 export async function fetchSession(id: string): Promise<Session> {
   const session = await call<Session>(`sessions/${encodeURIComponent(id)}`);
-  for (let start = 0; start < session.turns.length; start += TURNS_PER_CALL) {
-    const turns = session.turns.slice(start, start + TURNS_PER_CALL);
-    const body = { tokens: turns.map((turn) => turn.prompt_token_ids.concat(turn.token_ids)), return_token_strs: true };
+  const idsOf = (turn: Turn) => turn.prompt_token_ids.concat(turn.token_ids);
+  for (const waiting = [...session.turns]; waiting.length > 0; ) {
+    let tokens = 0;
+    const full = waiting.findIndex((turn, at) => {
+      tokens += idsOf(turn).length;
+      return at > 0 && (at === PER_CALL.turns || tokens > PER_CALL.tokens);
+    });
+    const turns = waiting.splice(0, full < 0 ? Infinity : full);
+    const body = { tokens: turns.map(idsOf), return_token_strs: true };
     const { token_strs } = await call<{ token_strs: string[][] }>('detokenize', body);
     for (const [at, turn] of turns.entries()) turn.texts = token_strs[at] ?? [];
   }
