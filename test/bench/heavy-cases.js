@@ -30,6 +30,14 @@ export const ALLOWED = {
     JSON.stringify({ prompt: Array(8).fill(ids(125_000)), ...brief }).replace(/}$/, ',"seed":9007199254740993}'),
   ],
   'a batch of 4,096 texts': () => [COMPLETIONS, { prompt: some(4096, () => words(1000)), ...brief }],
+  'a batch of 4,096 on /generate': () => [
+    '/generate',
+    {
+      input_ids: Array(4096).fill(ids(2000)),
+      return_logprob: true,
+      sampling_params: Array(4096).fill({ max_new_tokens: 16 }),
+    },
+  ],
   '16,384 choices, streamed': () => [
     COMPLETIONS,
     { prompt: Array(16).fill(ids(2048)), n: 1024, max_tokens: 64, stream: true, return_token_ids: true },

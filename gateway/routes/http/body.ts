@@ -14,13 +14,14 @@ export function bodyReader(threads: TextThreads): (body: Buffer | undefined) => 
     const parsed = await onThread('parseBody', body);
     if ('problem' in parsed) throw new ApiError('invalid', parsed.problem);
     let next = 0;
-    await nextSlice();
     await forEachInSlices(parsed.gaps, ([holder, key, length]) => {
       const list = Array<number>(length);
       for (let at = 0; at < length; at++) list[at] = parsed.integers[next++] as number;
       holder[key] = list;
     });
-    const document = new JsonDocument(decodeBody(body), BODY, parsed);
+    await nextSlice();
+    // The thread has checked it, and this decoder is several times faster.
+    const document = new JsonDocument(body.toString().trimStart(), BODY, parsed);
     await nextSlice();
     return document;
   }

@@ -90,6 +90,8 @@ export async function createServer(
   server.addHook('preHandler', async (request, reply) => {
     const ignored = ignoredFields(request.document?.value, request.body);
     if (ignored.length > 0) reply.header('x-ignored-fields', headerList(ignored));
+    // Validating a large body is a slice's work.
+    if (request.document?.text.length > 2 ** 18) await nextSlice();
   });
 
   server.setSerializerCompiler(() => stringifyJson);

@@ -13,6 +13,7 @@ import {
 } from '../../../generation/settings/fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
 import { limits } from '../../../ground/limits.js';
+import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { clientFields, Envelope, streamOptionsField, usageOf } from '../../formats/envelope.js';
 import { type Echo, LogprobsFormat } from '../../formats/logprobs.js';
@@ -78,6 +79,7 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
       }),
     );
 
+    if (prompts.length > 1) await nextSlice();
     const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
     const tokens = new TokenFields(generation, body, context.spellings);
     const envelope = new Envelope({

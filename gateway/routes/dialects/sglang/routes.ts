@@ -17,6 +17,7 @@ import { requestedGrammar, structuredOutputFields } from '../../../generation/se
 import type { TokenRecord } from '../../../generation/token-record.js';
 import { ApiError, invalid } from '../../../ground/errors.js';
 import { limits } from '../../../ground/limits.js';
+import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { metaInfo } from '../../formats/meta-info.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
@@ -124,6 +125,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       });
     });
 
+    if (prompts.length > 1) await nextSlice();
     const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
     const many = !single || generation.records.length > 1;
     const result = (delta: Delta, index?: number) => ({
