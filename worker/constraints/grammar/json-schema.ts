@@ -1,10 +1,11 @@
+import { createHash } from 'node:crypto';
 import { Refusal } from '../../refusal.js';
 import { literal, oneOf, repeated } from './character-set.js';
 import { stringifyExact } from './exact-json.js';
 import { jsonNumber } from './json-number.js';
 import { stringOtherThan } from './json-string.js';
 import { listValues } from './listed-values.js';
-import { Rules } from './rules.js';
+import type { Rules } from './rules.js';
 import {
   areDisjoint,
   KEYWORDS_OF,
@@ -24,25 +25,39 @@ const MOST_SETS = 256;
  * XGrammar's own translation is not used, because it admits invalid texts under length, pattern and range keywords,
  * passes over others in silence, and does not bound white space.
  */
-export function translateSchema(root: unknown, compact: boolean): string {
-  const rules = new Rules();
-  return rules.grammar(new SchemaWriter(root, rules, compact).value(root));
+export function translateSchema(root: unknown, rules: Rules, compact: boolean): string {
+  return new SchemaWriter(root, rules, compact).value(root);
+}
+
+/**
+ * What can follow white space. Without it XGrammar would list every token that starts with a space, at each position
+ * of the white space, and try them all at each step.
+ */
+const AFTER_SPACE = String.raw`(= ["{}\[\]0-9tfn\-])`;
+const MOST_INDENT = 32;
+
+function indent(rules: Rules, most: number): string {
+  return most === 0 ? '""' : rules.name(String.raw`("" | [ \t] ${indent(rules, most - 1)}) ${AFTER_SPACE}`);
 }
 
 class SchemaWriter {
   /** White space inside brackets, and a comma with the white space after it. */
   private readonly padding: string;
   private readonly comma: string;
+  private readonly colon: string;
+  /** Tells this schema's references from those of others that share the rules. */
+  private readonly scope: string;
 
   constructor(
     private readonly root: unknown,
     private readonly rules: Rules,
     compact: boolean,
   ) {
-    // The lookahead spares XGrammar from trying every token that starts with a space, at every step.
-    const space = () => rules.name(String.raw`("" | " " | "\n" [ \t]{0,32}) (= ["{}\[\]0-9tfn\-])`);
-    this.padding = compact ? '' : space();
-    this.comma = `"," ${compact ? '" "?' : space()}`;
+    const space = rules.name(`("" | " ") ${AFTER_SPACE}`);
+    this.padding = compact ? '' : rules.name(String.raw`("" | " " | "\n" ${indent(rules, MOST_INDENT)}) ${AFTER_SPACE}`);
+    this.comma = `"," ${compact ? space : this.padding}`;
+    this.colon = `":" ${space}`;
+    this.scope = createHash('sha256').update(stringifyExact(root)).digest('base64');
   }
 
   value(source: unknown): string {
@@ -51,7 +66,8 @@ class SchemaWriter {
 
   /** The name of the rule for a schema. Equal schemas share one, which is also what ends a recursive `$ref`. */
   private rule(schema: Schema): string {
-    return this.rules.define(stringifyExact(schema), () => {
+    const text = stringifyExact(schema);
+    return this.rules.define(text.includes('"$ref"') ? `${this.scope} ${text}` : text, () => {
       const alternatives = this.alternatives(schema);
       if (alternatives.length === 0) throw new Refusal('a part of the schema allows no value');
       return alternatives.join(' | ');
@@ -161,23 +177,23 @@ class SchemaWriter {
     if (listed && required.some((name) => !listed.includes(name)))
       refuseKeyword('propertyNames', 'lacks a required name');
     const names = [...new Set([...named, ...(listed ?? [])])].filter((name) => !listed || listed.includes(name));
-    const member = (key: string, value: unknown) => this.rules.name(`${key} ":" " "? ${this.value(value)}`);
+    const member = (key: string, value: unknown) => `${key} ${this.colon} ${this.value(value)}`;
     const others = additionalProperties ?? (Object.keys(properties).length === 0 && required.length === 0);
     const otherKey = listed ? undefined : this.otherKey(keys, names);
-    const other = others === false || !otherKey ? undefined : member(otherKey(), others);
+    const other = others === false || !otherKey ? undefined : this.rules.name(member(otherKey(), others));
 
-    // `first` matches the members from one name on, and `rest` the same after a member has been written.
+    // `first` has the ways to write the members from one name on, and `rest` matches them after another member.
     let rest = other ? this.rules.name(`(${this.comma} ${other})*`) : '';
-    let first = other && `${other} ${rest}`;
+    let first = other ? [`${other} ${rest}`] : [];
     for (const name of names.toReversed()) {
       const value = Object.hasOwn(properties, name) ? properties[name] : (additionalProperties ?? true);
       const optional = !required.includes(name);
       if (optional && readSchema(value, this.root).enum?.length === 0) continue;
       const own = member(literal(JSON.stringify(name)), value);
-      first = this.rules.name(oneOf([`${own} ${rest}`, ...(optional && first ? [first] : [])]));
-      rest = this.rules.name(`(${this.comma} ${own})${optional ? '?' : ''} ${rest}`);
+      first = [`${own} ${rest}`, ...(optional ? first : [])];
+      rest = this.rules.name(`${this.comma} ${own} ${rest}${optional ? ` | ${rest || '""'}` : ''}`);
     }
-    const filled = first ? [`"{" ${this.padding} ${first} ${this.padding} "}"`] : [];
+    const filled = first.length > 0 ? [`"{" ${this.padding} ${oneOf(first)} ${this.padding} "}"`] : [];
     return [...filled, ...(required.length === 0 ? ['"{}"'] : [])].join(' | ');
   }
 

@@ -1,7 +1,7 @@
 import { Refusal } from '../../refusal.js';
 import type { TokenTable } from '../token-table.js';
 import { separateAlternatives } from './ebnf-text.js';
-import { type GrammarSource, translateGrammar } from './translate-grammar.js';
+import { fillPlaceholders, type GrammarSource, type Translated, translateGrammar } from './translate-grammar.js';
 import { type Compiler, type Disposable, loadXGrammar, type Matcher } from './xgrammar.js';
 
 /** What a grammar allows next. */
@@ -61,17 +61,17 @@ export class Matchers {
 
   /** The grammar in XGrammar's normal form. */
   private async parse(source: GrammarSource): Promise<string> {
-    let tag: string;
+    let translated: Translated;
     try {
-      tag = translateGrammar(source);
+      translated = translateGrammar(source);
     } catch (error) {
       throw new Refusal(error instanceof RangeError ? 'it is nested too deeply' : (error as Error).message);
     }
     try {
-      const grammar = await this.parser.Grammar.fromStructuralTag(tag);
-      const printed = grammar.toString();
-      grammar.dispose();
-      return printed;
+      const { Grammar } = this.parser;
+      const tag = print(await Grammar.fromStructuralTag(translated.tag));
+      const rules = print(await Grammar.fromEBNF(`tokenwire_root ::= ""\n${translated.rules}`, 'tokenwire_root'));
+      return `${fillPlaceholders(tag)}${rules}`;
     } catch (thrown) {
       const reason = this.parser.explain(thrown).trim().replace(/\.$/, '');
       this.parser = loadXGrammar();
@@ -87,4 +87,10 @@ export class Matchers {
     const tokenizer = await this.xgrammar.TokenizerInfo.createTokenizerInfo(tokens, 'raw', false, size + 1, size);
     return this.xgrammar.GrammarCompiler.createGrammarCompiler(tokenizer, false);
   }
+}
+
+function print(grammar: Disposable): string {
+  const printed = grammar.toString();
+  grammar.dispose();
+  return printed;
 }

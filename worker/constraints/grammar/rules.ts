@@ -1,4 +1,4 @@
-/** The rules of an EBNF grammar that is being written. */
+/** The rules of an EBNF grammar that is being written. Their names keep clear of those in a client's own EBNF. */
 export class Rules {
   private readonly names = new Map<string, string>();
   private readonly lines: string[] = [];
@@ -7,7 +7,7 @@ export class Rules {
   define(key: string, body: (name: string) => string): string {
     let name = this.names.get(key);
     if (!name) {
-      name = `r${this.names.size}`;
+      name = `tokenwire_${this.names.size}`;
       this.names.set(key, name);
       this.lines.push(`${name} ::= ${body(name)}`);
     }
@@ -19,7 +19,7 @@ export class Rules {
     return this.define(expression, () => expression);
   }
 
-  grammar(root: string): string {
-    return [`root ::= ${root}`, ...this.lines].join('\n');
+  toString(): string {
+    return this.lines.join('\n');
   }
 }

@@ -2,6 +2,7 @@ import { FORMATS } from './formats.js';
 import { jsonRun, jsonSpellings, QUOTE } from './json-string.js';
 import { matchingStrings, TooManyStates } from './pattern-automaton.js';
 import { anchoring, translateRegex } from './regex.js';
+import { wholeMatch } from './regex-automaton.js';
 import { Rules } from './rules.js';
 import { refuseKeyword, type Schema } from './schema-keywords.js';
 
@@ -26,7 +27,7 @@ export function schemaString(
     // Rules in a row compile faster than an automaton, and count to any bound.
     const simple = patterns.length === 0 ? forms : `${anchored}` === 'plain' ? patterns : undefined;
     const fitting = simple?.find(fits);
-    if (fitting !== undefined) return `${QUOTE} ${translateRegex(fitting, rules, jsonSpellings).ebnf} ${QUOTE}`;
+    if (fitting !== undefined) return `${QUOTE} ${wholeMatch(fitting, rules, jsonSpellings, QUOTE)}`;
     const form = forms?.[0] && anchored.every((each) => each === 'open') ? [`^(?:${forms[0]})$`] : [];
     strings = matchingStrings(rules, [...patterns, ...form], minLength, maxLength);
   } catch (error) {

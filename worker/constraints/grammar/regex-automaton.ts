@@ -1,0 +1,79 @@
+// Written as rules in a row, a pattern with loops leaves XGrammar unsure of most tokens, and an ambiguous one makes it
+// try each of them once for every way to match the text so far. A deterministic automaton has neither cost.
+import { type AST, visitRegExpAST } from '@eslint-community/regexpp';
+import { type CharacterSet, contains, spellings } from './character-set.js';
+import { type Language, Languages } from './languages.js';
+import { asOneCharacter, parseRegex, translateRegex } from './regex.js';
+import { Rules } from './rules.js';
+
+const MOST_STATES = 256;
+/** XGrammar passes over most of the vocabulary for each state that takes letters at large. */
+const MOST_WIDE_STATES = 48;
+
+type Edges = Map<Language, CharacterSet>;
+
+/** EBNF for a whole match and then `end`: an automaton if the pattern has loops and few states, or else rules in a row. */
+export function wholeMatch(source: string, rules: Rules, spell = spellings, end = '""'): string {
+  // This refuses what is not supported, so that the automaton meets only anchors that always hold.
+  translateRegex(source, new Rules(), spell);
+  const pattern = parseRegex(source);
+  const languages = new Languages();
+  const first = hasLoops(pattern) ? either(languages, pattern.alternatives) : undefined;
+  const states = first && explore(languages, first);
+  if (!states) return `${translateRegex(source, rules, spell).ebnf} ${end}`;
+
+  const ruleOf = (state: Language): string =>
+    rules.define(`state ${state.id} ${end} ${source}`, () => {
+      const edges = [...(states.get(state) as Edges)];
+      const moves = edges.flatMap(([next, set]) => spell(set).map((spelling) => `${spelling} ${ruleOf(next)}`));
+      return [...(languages.canEnd(state, false) ? [end] : []), ...moves].join(' | ');
+    });
+  return ruleOf(first);
+}
+
+/** Whether a group repeats, or more than one run has no fixed length. */
+function hasLoops(pattern: AST.Pattern): boolean {
+  let loops = 0;
+  visitRegExpAST(pattern, {
+    onQuantifierEnter({ element, min, max }) {
+      if (max > 1 && !asOneCharacter(element)) loops += 2;
+      else if (max > min + 1) loops += 1;
+    },
+  });
+  return loops > 1;
+}
+
+function either(languages: Languages, alternatives: AST.Alternative[]): Language {
+  const languageOf = (node: AST.Element): Language => {
+    const { element, min, max } = node.type === 'Quantifier' ? node : { element: node, min: 1, max: 1 };
+    const set = asOneCharacter(element);
+    if (set) return languages.run(set, min, max);
+    if (node.type === 'Quantifier') return languages.repeat(languageOf(element), min, max);
+    const isGroup = node.type === 'Group' || node.type === 'CapturingGroup';
+    return isGroup ? either(languages, node.alternatives) : languages.empty;
+  };
+  return languages.or(
+    alternatives.map(({ elements }) =>
+      elements.reduceRight((rest, element) => languages.sequence(languageOf(element), rest), languages.empty),
+    ),
+  );
+}
+
+/** Undefined if there are too many states. */
+function explore(languages: Languages, first: Language): Map<Language, Edges> | undefined {
+  const alphabet = languages.alphabet();
+  const states = new Map<Language, Edges>([[first, new Map()]]);
+  let wide = 0;
+  for (const [state, edges] of states) {
+    for (const characters of alphabet) {
+      const next = languages.after(state, characters[0]?.[0] as number, false);
+      if (next === languages.nothing) continue;
+      edges.set(next, [...(edges.get(next) ?? []), ...characters]);
+      if (!states.has(next)) states.set(next, new Map());
+    }
+    const taken = [...edges.values()].flat();
+    if ([...'est'].every((letter) => contains(taken, letter.charCodeAt(0)))) wide++;
+    if (states.size > MOST_STATES || wide > MOST_WIDE_STATES) return undefined;
+  }
+  return states;
+}
