@@ -1,12 +1,11 @@
 import type { v1 } from '../../proto/contract.js';
 import type { Constraint, Constraints, Restriction } from './constraint.js';
-import { GrammarCache } from './grammar/grammar-cache.js';
+import { GrammarCache, type GrammarOptions } from './grammar/grammar-cache.js';
 import { GrammarConstraint } from './grammar/grammar-constraint.js';
-import type { ThreadOptions } from './grammar/grammar-thread.js';
 import { loadPlugins } from './plugins.js';
 import { intersect } from './token-mask.js';
 
-export interface ConstraintsOptions extends ThreadOptions {
+export interface ConstraintsOptions extends GrammarOptions {
   /** As given to `--logits-processor`. */
   logitsProcessors: string[];
 }

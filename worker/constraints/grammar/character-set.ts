@@ -30,6 +30,11 @@ export function contains(set: CharacterSet, point: number): boolean {
   return set.some(([first, last]) => first <= point && point <= last);
 }
 
+/** Whether the set has the commonest letters, and so a good part of any vocabulary. */
+export function isWide(set: CharacterSet): boolean {
+  return setOf('est').every(([point]) => contains(set, point));
+}
+
 /** EBNF for exactly this text. */
 export function literal(text: string): string {
   return JSON.stringify(text);

@@ -1,5 +1,5 @@
-// Two rewrites of EBNF text that keep its meaning and avoid faults of XGrammar 0.1.27.
-import { type CharacterSet, complement, contains, oneOf, spellings } from './character-set.js';
+// Reads EBNF text, and rewrites it in two ways that keep its meaning and avoid faults of XGrammar 0.1.27.
+import { type CharacterSet, complement, contains, isWide, oneOf, spellings } from './character-set.js';
 
 const STRING = String.raw`"(?:\\.|[^"\\])*"`;
 const CLASS = String.raw`\[(?:\\.|[^\]\\])*\]`;
@@ -25,6 +25,12 @@ export function respellClasses(ebnf: string): string {
     const { negated, set } = readClass(token);
     return set.every(([, last]) => last < 0x80) ? token : oneOf(spellings(negated ? complement(set) : set));
   });
+}
+
+/** XGrammar passes over much of the vocabulary for each class that takes letters at large. */
+export function countWideClasses(printed: string): number {
+  const classes = printed.match(new RegExp(`${STRING}|${CLASS}`, 'gu'))?.filter((token) => token.startsWith('[')) ?? [];
+  return classes.map(readClass).filter(({ negated, set }) => isWide(negated ? complement(set) : set)).length;
 }
 
 /** A parenthesized sequence in the normal form that XGrammar prints, with its first element. */

@@ -2,8 +2,12 @@ import type { v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../refusal.js';
 import type { Constraint, Restriction } from '../constraint.js';
 import { allow } from '../token-mask.js';
-import type { CachedGrammar, GrammarCache } from './grammar-cache.js';
+import type { GrammarCache } from './grammar-cache.js';
 import type { GrammarThread } from './grammar-thread.js';
+import type { CachedGrammar } from './lane.js';
+
+/** An output is replayed in pieces, so that a long one neither holds up other grammars nor passes for a slow mask. */
+const REPLAY_TOKENS = 128;
 
 /** One sequence's place in a grammar. */
 export class GrammarConstraint implements Constraint {
@@ -35,20 +39,28 @@ export class GrammarConstraint implements Constraint {
   dispose(): void {
     if (this.disposed) return;
     this.disposed = true;
-    this.matcher?.thread.release(this.matcher.id);
+    this.matcher?.thread.release(this.grammar.id, this.matcher.id);
     this.cache.release(this.grammar);
   }
 
   private async restrict(outputIds: readonly number[], start: number): Promise<Restriction> {
-    const { mask, canGoOn, canEnd } = await this.cache.withThread(this.grammar, (thread) => {
+    const { mask, canGoOn, canEnd } = await this.cache.withThread(this.grammar, async (thread) => {
       if (this.disposed) throw new Error('The sequence has ended.');
       if (this.matcher?.thread !== thread) {
-        this.matcher?.thread.release(this.matcher.id);
+        this.matcher?.thread.release(this.grammar.id, this.matcher.id);
         this.matcher = { id: this.cache.nextId(), thread, fed: start };
       }
-      const tokens = outputIds.slice(this.matcher.fed);
+      const { id, fed } = this.matcher;
+      const grammar = this.grammar.id;
       this.matcher.fed = outputIds.length;
-      return thread.call('advance', this.matcher.id, this.grammar.id, tokens);
+      const replay: Promise<unknown>[] = [];
+      let from = fed;
+      for (; outputIds.length - from > REPLAY_TOKENS; from += REPLAY_TOKENS) {
+        replay.push(thread.call(grammar, 'feed', id, grammar, outputIds.slice(from, from + REPLAY_TOKENS)));
+      }
+      const allowed = thread.call(grammar, 'advance', id, grammar, outputIds.slice(from));
+      await Promise.all([...replay, allowed]);
+      return allowed;
     });
     const stops = canEnd ? this.stopsAt(outputIds.length) : [];
     if (canGoOn || stops.length > 0) return { mask: allow(mask, stops) };

@@ -1,69 +1,137 @@
 import { Worker } from 'node:worker_threads';
 import { Refusal } from '../../refusal.js';
 import type { Matchers } from './matchers.js';
+import type { PackedVocabulary } from './packed-vocabulary.js';
 
-export interface ThreadOptions {
-  folder: string;
-  vocabSize: number;
-  /** How long a grammar may take to compile, or to give one mask. */
-  grammarTimeoutMs?: number;
+type Method = 'compile' | 'feed' | 'advance' | 'release';
+
+export interface ThreadData {
+  vocabulary: PackedVocabulary;
+  /** The number of the call in progress, or 0. It is shared, since a busy thread can send no message. */
+  current: Int32Array;
+  servesSlow: boolean;
+}
+
+export interface Call {
+  id: number;
+  grammar: number;
+  method: Method;
+  args: unknown[];
 }
 
 export interface Answer {
+  id: number;
+  heapBytes: number;
   result?: unknown;
   refusal?: string;
+  misfit?: Misfit['why'];
+}
+
+export interface ThreadLimits {
+  /** A call that takes longer is refused. */
+  timeoutMs: number;
+  /** A compile or a mask that takes longer is a `Misfit`. Slow masks are welcome where `maskMs` is infinite. */
+  compileMs: number;
+  maskMs: number;
 }
 
 /** The thread ended over another call, so this one can be made again elsewhere. */
 export class Interrupted extends Error {}
 
+/** The grammar would hold up the others on this thread. With no reason given, its compile ran too long. */
+export class Misfit extends Error {
+  constructor(readonly why: { cost?: number; slowMasks?: boolean } = {}) {
+    super();
+  }
+}
+
+const WATCH_MS = 100;
+
+const refusal = (reason: string) => new Refusal(`The grammar cannot be used: ${reason}.`, 'grammar');
+
 /** `Matchers` on a thread of their own. A call that takes too long or breaks XGrammar ends the thread. */
 export class GrammarThread {
-  /** The grammars that are compiled here. */
-  readonly holds = new Set<number>();
   alive = true;
+  /** XGrammar's memory, which never shrinks. */
+  heapBytes = 0;
   private readonly worker: Worker;
-  private readonly calls: { resolve(result: unknown): void; reject(error: Error): void }[] = [];
-  private readonly watchdog: NodeJS.Timeout;
+  private readonly calls = new Map<
+    number,
+    { method: Method; resolve(result: unknown): void; reject(error: Error): void }
+  >();
+  private readonly current = new Int32Array(new SharedArrayBuffer(4));
+  private readonly watchdog = setTimeout(() => this.watch(), WATCH_MS);
+  private watched = { id: 0, since: 0 };
+  private lastId = 0;
 
-  constructor({ folder, vocabSize, grammarTimeoutMs = 30_000 }: ThreadOptions) {
-    this.worker = new Worker(new URL('./thread-main.js', import.meta.url), { workerData: { folder, vocabSize } });
+  constructor(
+    vocabulary: PackedVocabulary,
+    private readonly limits: ThreadLimits,
+  ) {
+    this.worker = new Worker(new URL('./thread-main.js', import.meta.url), {
+      workerData: { vocabulary, current: this.current, servesSlow: limits.maskMs === Infinity } satisfies ThreadData,
+      resourceLimits: { maxYoungGenerationSizeMb: 8 },
+    });
     this.worker.on('message', (answer: Answer) => this.settle(answer));
-    this.worker.on('error', (error) => this.end(`XGrammar failed on it (${error})`));
-    this.watchdog = setTimeout(() => {
-      if (this.calls.length > 0) this.end(`it takes more than ${grammarTimeoutMs / 1000} s to process`);
-    }, grammarTimeoutMs);
+    this.worker.on('error', (error) => {
+      // A thread that cannot start must fail a call too, or it would be started again without end.
+      const id = Atomics.load(this.current, 0) || this.calls.keys().next().value;
+      this.fail(id, refusal(`XGrammar failed on it (${error})`));
+    });
   }
 
-  call<Method extends keyof Matchers>(
-    method: Method,
-    ...args: Parameters<Matchers[Method]>
-  ): Promise<Awaited<ReturnType<Matchers[Method]>>> {
+  /** Calls for one grammar are answered in order. */
+  call<Name extends Method>(
+    grammar: number,
+    method: Name,
+    ...args: Parameters<Matchers[Name]>
+  ): Promise<Awaited<ReturnType<Matchers[Name]>>> {
     if (!this.alive) return Promise.reject(new Interrupted());
-    if (this.calls.length === 0) this.watchdog.refresh();
-    this.worker.postMessage([method, args]);
-    return new Promise((resolve, reject) => this.calls.push({ resolve, reject }));
+    if (this.calls.size === 0) this.watchdog.refresh();
+    this.lastId = (this.lastId % 2 ** 30) + 1;
+    const id = this.lastId;
+    this.worker.postMessage({ id, grammar, method, args } satisfies Call);
+    return new Promise((resolve, reject) => this.calls.set(id, { method, resolve, reject }));
   }
 
-  release(id: number): void {
-    this.holds.delete(id);
-    this.call('release', id).catch(() => {});
+  /** Frees a grammar, or one of its matchers. */
+  release(grammar: number, id = grammar): void {
+    this.call(grammar, 'release', id).catch(() => {});
   }
 
-  /** Refuses the call in progress for the given reason, and interrupts those behind it. */
-  async end(reason: string): Promise<void> {
+  /** Interrupts all calls. */
+  async end(): Promise<void> {
     this.alive = false;
-    this.holds.clear();
     clearTimeout(this.watchdog);
-    this.settle({ refusal: reason });
-    for (const call of this.calls.splice(0)) call.reject(new Interrupted());
+    for (const call of this.calls.values()) call.reject(new Interrupted());
+    this.calls.clear();
     await this.worker.terminate();
   }
 
-  private settle({ result, refusal }: Answer): void {
-    const call = this.calls.shift();
-    if (this.alive) this.watchdog.refresh();
-    if (refusal === undefined) call?.resolve(result);
-    else call?.reject(new Refusal(`The grammar cannot be used: ${refusal}.`, 'grammar'));
+  /** Only a call that the thread is seen working on ages: not one that waits, or whose answer waits to be read. */
+  private watch(): void {
+    const id = Atomics.load(this.current, 0);
+    if (id !== this.watched.id) this.watched = { id, since: performance.now() };
+    const method = this.calls.get(id)?.method;
+    const ms = method ? performance.now() - this.watched.since : 0;
+    const { timeoutMs, compileMs, maskMs } = this.limits;
+    if (ms > timeoutMs) this.fail(id, refusal(`it takes more than ${timeoutMs / 1000} s to process`));
+    else if (ms > (method === 'compile' ? compileMs : maskMs)) {
+      this.fail(id, new Misfit({ slowMasks: method !== 'compile' }));
+    } else if (this.calls.size > 0) this.watchdog.refresh();
+  }
+
+  private fail(id: number | undefined, error: Error): void {
+    if (id) this.calls.get(id)?.reject(error);
+    this.end();
+  }
+
+  private settle(answer: Answer): void {
+    const call = this.calls.get(answer.id);
+    this.calls.delete(answer.id);
+    this.heapBytes = answer.heapBytes;
+    if (answer.misfit) call?.reject(new Misfit(answer.misfit));
+    else if (answer.refusal !== undefined) call?.reject(refusal(answer.refusal));
+    else call?.resolve(answer.result);
   }
 }

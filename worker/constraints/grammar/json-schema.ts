@@ -54,7 +54,9 @@ class SchemaWriter {
     compact: boolean,
   ) {
     const space = rules.name(`("" | " ") ${AFTER_SPACE}`);
-    this.padding = compact ? '' : rules.name(String.raw`("" | " " | "\n" ${indent(rules, MOST_INDENT)}) ${AFTER_SPACE}`);
+    this.padding = compact
+      ? ''
+      : rules.name(String.raw`("" | " " | "\n" ${indent(rules, MOST_INDENT)}) ${AFTER_SPACE}`);
     this.comma = `"," ${compact ? space : this.padding}`;
     this.colon = `":" ${space}`;
     this.scope = createHash('sha256').update(stringifyExact(root)).digest('base64');

@@ -1,5 +1,6 @@
 import { Refusal } from '../../refusal.js';
 import type { TokenTable } from '../token-table.js';
+import { compileCost, TooCostly } from './compile-cost.js';
 import { separateAlternatives } from './ebnf-text.js';
 import { fillPlaceholders, type GrammarSource, type Translated, translateGrammar } from './translate-grammar.js';
 import { type Compiler, type Disposable, loadXGrammar, type Matcher } from './xgrammar.js';
@@ -23,18 +24,31 @@ export class Matchers {
 
   constructor(private readonly vocabulary: TokenTable) {}
 
-  async compile(id: number, source: GrammarSource): Promise<void> {
+  get heapBytes(): number {
+    return this.xgrammar.heapBytes() + this.parser.heapBytes();
+  }
+
+  /** Reads the vocabulary, which would otherwise count as the first grammar's time. */
+  async start(): Promise<Compiler> {
+    this.compiler ??= await this.createCompiler();
+    return this.compiler;
+  }
+
+  /** Throws `TooCostly`, and is still fit for use, if the grammar's `compileCost` is above `mostCost`. */
+  async compile(id: number, source: GrammarSource, mostCost = Infinity): Promise<void> {
     const ebnf = separateAlternatives(await this.parse(source));
+    const cost = compileCost(ebnf);
+    if (cost > mostCost) throw new TooCostly(cost);
     // A structural tag's own root is the last rule with such a name.
     const root = ebnf.match(/^root(_\d+)?(?= )/gm)?.at(-1) as string;
-    this.compiler ??= await this.createCompiler();
+    const compiler = await this.start();
     const grammar = await this.xgrammar.Grammar.fromEBNF(ebnf, root);
-    this.grammars.set(id, await this.compiler.compileGrammar(grammar));
+    this.grammars.set(id, await compiler.compileGrammar(grammar));
     grammar.dispose();
   }
 
   /** Feeds tokens to a matcher, which is created on its first use. */
-  async advance(id: number, grammar: number, tokens: number[]): Promise<Allowed> {
+  async feed(id: number, grammar: number, tokens: number[]): Promise<void> {
     let matcher = this.matchers.get(id);
     if (!matcher) {
       matcher = await this.xgrammar.GrammarMatcher.createGrammarMatcher(this.grammars.get(grammar) as Disposable);
@@ -43,6 +57,12 @@ export class Matchers {
     for (const token of tokens) {
       if (!matcher.acceptToken(token)) throw new Refusal(`the output has the token ${token}, which it does not allow`);
     }
+  }
+
+  /** Feeds tokens, and tells what may follow. */
+  async advance(id: number, grammar: number, tokens: number[]): Promise<Allowed> {
+    await this.feed(id, grammar, tokens);
+    const matcher = this.matchers.get(id) as Matcher;
     const bits = new Uint32Array((await matcher.getNextTokenBitmask()).buffer);
     const end = this.vocabulary.size;
     const lastWord = bits[end >> 5] as number;

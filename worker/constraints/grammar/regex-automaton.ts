@@ -1,7 +1,7 @@
 // Written as rules in a row, a pattern with loops leaves XGrammar unsure of most tokens, and an ambiguous one makes it
 // try each of them once for every way to match the text so far. A deterministic automaton has neither cost.
 import { type AST, visitRegExpAST } from '@eslint-community/regexpp';
-import { type CharacterSet, contains, spellings } from './character-set.js';
+import { type CharacterSet, isWide, spellings } from './character-set.js';
 import { type Language, Languages } from './languages.js';
 import { asOneCharacter, parseRegex, translateRegex } from './regex.js';
 import { Rules } from './rules.js';
@@ -71,8 +71,7 @@ function explore(languages: Languages, first: Language): Map<Language, Edges> | 
       edges.set(next, [...(edges.get(next) ?? []), ...characters]);
       if (!states.has(next)) states.set(next, new Map());
     }
-    const taken = [...edges.values()].flat();
-    if ([...'est'].every((letter) => contains(taken, letter.charCodeAt(0)))) wide++;
+    if (isWide([...edges.values()].flat())) wide++;
     if (states.size > MOST_STATES || wide > MOST_WIDE_STATES) return undefined;
   }
   return states;

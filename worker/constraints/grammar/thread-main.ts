@@ -1,20 +1,55 @@
-// The entry point of a grammar thread. It answers calls one at a time, in order.
-import { on } from 'node:events';
-import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
+// The entry point of a grammar thread. It answers calls one at a time.
+import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from 'node:worker_threads';
 import { Refusal } from '../../refusal.js';
-import { readTokenTable } from '../token-table.js';
-import type { Answer } from './grammar-thread.js';
+import { TooCostly } from './compile-cost.js';
+import { FairQueue } from './fair-queue.js';
+import type { Answer, Call, ThreadData } from './grammar-thread.js';
 import { Matchers } from './matchers.js';
+import { unpackVocabulary } from './packed-vocabulary.js';
 
 const port = parentPort as MessagePort;
-const matchers = new Matchers(await readTokenTable(workerData.folder, workerData.vocabSize));
+const { vocabulary, current, servesSlow } = workerData as ThreadData;
+const matchers = new Matchers(unpackVocabulary(vocabulary));
+const queue = new FairQueue<Call>();
+await matchers.start();
 
-for await (const [[method, args]] of on(port, 'message')) {
+let wake = () => {};
+port.on('message', (call: Call) => {
+  queue.add(call);
+  wake();
+});
+
+for (;;) {
+  // The event loop does not run between calls, so those that came meanwhile are fetched here.
+  for (let arrived = receiveMessageOnPort(port); arrived; arrived = receiveMessageOnPort(port)) {
+    queue.add(arrived.message);
+  }
+  // Masks that were asked for before the thread's turn to compile must not wait for that.
+  const call = queue.take(({ method }) => method === 'compile');
+  if (!call) {
+    await new Promise<void>((resolve) => {
+      wake = resolve;
+    });
+    continue;
+  }
+  Atomics.store(current, 0, call.id);
+  const outcome = await perform(call);
+  Atomics.store(current, 0, 0);
+  port.postMessage({ id: call.id, heapBytes: matchers.heapBytes, ...outcome } satisfies Answer);
+}
+
+async function perform({ grammar, method, args }: Call): Promise<Partial<Answer>> {
+  const matches = method === 'feed' || method === 'advance';
+  if (matches && !servesSlow && queue.isSlow(grammar)) return { misfit: { slowMasks: true } };
+  if (method === 'release' && args[0] === grammar) queue.forget(grammar);
+  const start = performance.now();
   try {
-    const result = await Reflect.apply(matchers[method as keyof Matchers], matchers, args);
-    port.postMessage({ result } satisfies Answer);
+    return { result: await Reflect.apply(matchers[method], matchers, args) };
   } catch (error) {
-    if (!(error instanceof Refusal)) throw error;
-    port.postMessage({ refusal: error.message } satisfies Answer);
+    if (error instanceof TooCostly) return { misfit: { cost: error.cost } };
+    if (error instanceof Refusal) return { refusal: error.message };
+    throw error;
+  } finally {
+    if (matches) queue.charge(grammar, performance.now() - start);
   }
 }

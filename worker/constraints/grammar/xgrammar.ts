@@ -30,6 +30,7 @@ interface Exports {
 export interface XGrammar extends Exports {
   /** The reason behind something that a call threw. The instance is unfit for use after any throw. */
   explain(thrown: unknown): string;
+  heapBytes(): number;
 }
 
 declare const WebAssembly: {
@@ -71,5 +72,5 @@ export function loadXGrammar(): XGrammar {
     const message = bytes.readUInt32LE(thrown + 4);
     return bytes.toString('utf8', message, bytes.indexOf(0, message));
   };
-  return { ...scope.exports, explain };
+  return { ...scope.exports, explain, heapBytes: () => memory?.buffer?.byteLength ?? 0 };
 }
