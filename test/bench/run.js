@@ -75,6 +75,6 @@ mode('bystander', 'what the heaviest requests do to a small stream and a probe',
   'only the cases whose names match',
 );
 mode('sessions', 'exporting and listing 10,000 sessions on Redis', sessionCost);
-mode('grammars', 'what compiling a grammar and computing its masks cost', grammarCost);
+mode('grammars', "a grammar's compile, masks and memory, and a bystander's delay", grammarCost);
 
 await program.parseAsync();

@@ -18,6 +18,9 @@ t.test('a regular expression agrees with JavaScript', async (t) => {
     ['[é-ü一-鿿]+', 'ñ中', 'è', 'あ'],
     ['[^é\\d]\\S\\s\\w?', 'è[ ', 'éa ', '1a '],
     ['[^b]{70,100}b?', 'é'.repeat(69), 'a'.repeat(70), `${'a'.repeat(100)}b`, 'a'.repeat(101)],
+    ['(\\w+[ ,.]*)+', 'a cat, b.', ' a', 'aé', ''],
+    ['(a|ab|é?)*[ab]*c[c中]*c', 'abéacc', 'bécc', 'céc', 'c中c'],
+    ['([ab]*a[ab]{9})+', `a${'b'.repeat(9)}`, 'b'.repeat(10)],
     ['🦊+(?:a|)', '🦊🦊', '🦊a', 'a'],
   ]) {
     const reference = new RegExp(`^(?:${source})$`, 'u');
@@ -122,20 +125,21 @@ t.test('a grammar starts after its tokens, step by step or on replay', async (t)
 });
 
 t.test('a grammar that takes too long is refused, and others run meanwhile', async (t) => {
-  const { prepare, allowed } = await constraintsRig(t, { grammarTimeoutMs: 4000 });
+  const { prepare, allowed } = await constraintsRig(t, { grammarTimeoutMs: 2500 });
   const [running] = await prepare({ grammar: regex('a*b') });
   // Each level doubles the work of merging the one above it.
   const $defs = Array.from({ length: 60 }, (_, level) => ({ allOf: Array(2).fill({ $ref: `#/$defs/${level + 1}` }) }));
   let pending = true;
   const endless = prepare({ grammar: grammar('JSON_SCHEMA', { $ref: '#/$defs/0', $defs: [...$defs, true] }) });
-  const refused = t.rejects(endless, /takes more than 4 s/).then(() => (pending = false));
+  const refused = t.rejects(endless, /takes more than 2.5 s/).then(() => (pending = false));
   const queued = prepare({ grammar: regex('b') });
 
   const output = [];
   while (output.length < 50) output.push(allowed(await running.next(output))[0]);
   await prepare({ grammar: regex('a*b') });
   t.ok(pending, 'masks and a cached grammar did not wait');
-  await refused;
   t.same(allowed(await (await queued)[0].next([])), [b]);
+  t.ok(pending, 'a new grammar did not wait for the refusal');
+  await refused;
   t.same(allowed(await running.next([...output, b])), [rig.eos], 'the sequence has moved to the new thread');
 });

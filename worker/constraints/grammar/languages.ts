@@ -22,6 +22,10 @@ export class Languages {
   readonly start = this.intern({ kind: 'start' });
   readonly everything = this.run(ANY_CHARACTER, 0, Infinity);
 
+  get size(): number {
+    return this.known.size;
+  }
+
   run(set: CharacterSet, least: number, most: number): Language {
     if (least > most || (set.length === 0 && least > 0)) return this.nothing;
     return most === 0 || set.length === 0

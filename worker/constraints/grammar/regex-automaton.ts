@@ -7,8 +7,9 @@ import { asOneCharacter, parseRegex, translateRegex } from './regex.js';
 import { Rules } from './rules.js';
 
 const MOST_STATES = 256;
-/** XGrammar passes over most of the vocabulary for each state that takes letters at large. */
-const MOST_WIDE_STATES = 48;
+/** These bound the work that is spent on a pattern before it is given up. */
+const MOST_CHARACTERS = 1000;
+const MOST_LANGUAGES = 5000;
 
 type Edges = Map<Language, CharacterSet>;
 
@@ -18,8 +19,9 @@ export function wholeMatch(source: string, rules: Rules, spell = spellings, end 
   translateRegex(source, new Rules(), spell);
   const pattern = parseRegex(source);
   const languages = new Languages();
-  const first = hasLoops(pattern) ? either(languages, pattern.alternatives) : undefined;
-  const states = first && explore(languages, first);
+  const mostWide = source.length > MOST_CHARACTERS ? 0 : wideStatesWorth(pattern);
+  const first = mostWide > 0 ? either(languages, pattern.alternatives) : undefined;
+  const states = first && explore(languages, first, mostWide);
   if (!states) return `${translateRegex(source, rules, spell).ebnf} ${end}`;
 
   const ruleOf = (state: Language): string =>
@@ -31,16 +33,20 @@ export function wholeMatch(source: string, rules: Rules, spell = spellings, end 
   return ruleOf(first);
 }
 
-/** Whether a group repeats, or more than one run has no fixed length. */
-function hasLoops(pattern: AST.Pattern): boolean {
-  let loops = 0;
+/**
+ * A state that takes letters at large costs a pass over the vocabulary. A group that repeats is worth many of those,
+ * several runs of no fixed length are worth a few, and any other pattern is fast as it is.
+ */
+function wideStatesWorth(pattern: AST.Pattern): number {
+  let [groups, runs] = [0, 0];
   visitRegExpAST(pattern, {
     onQuantifierEnter({ element, min, max }) {
-      if (max > 1 && !asOneCharacter(element)) loops += 2;
-      else if (max > min + 1) loops += 1;
+      if (max > 1 && !asOneCharacter(element)) groups++;
+      else if (max > min + 1) runs++;
     },
   });
-  return loops > 1;
+  if (groups > 0) return 48;
+  return runs > 1 ? 8 : 0;
 }
 
 function either(languages: Languages, alternatives: AST.Alternative[]): Language {
@@ -60,7 +66,7 @@ function either(languages: Languages, alternatives: AST.Alternative[]): Language
 }
 
 /** Undefined if there are too many states. */
-function explore(languages: Languages, first: Language): Map<Language, Edges> | undefined {
+function explore(languages: Languages, first: Language, mostWide: number): Map<Language, Edges> | undefined {
   const alphabet = languages.alphabet();
   const states = new Map<Language, Edges>([[first, new Map()]]);
   let wide = 0;
@@ -72,7 +78,7 @@ function explore(languages: Languages, first: Language): Map<Language, Edges> | 
       if (!states.has(next)) states.set(next, new Map());
     }
     if (isWide([...edges.values()].flat())) wide++;
-    if (states.size > MOST_STATES || wide > MOST_WIDE_STATES) return undefined;
+    if (states.size > MOST_STATES || wide > mostWide || languages.size > MOST_LANGUAGES) return undefined;
   }
   return states;
 }

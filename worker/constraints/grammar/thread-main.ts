@@ -13,17 +13,14 @@ const matchers = new Matchers(unpackVocabulary(vocabulary));
 const queue = new FairQueue<Call>();
 await matchers.start();
 
+/** What is about to be released. The calls that still wait for such a matcher are not worth their time. */
+const leaving = new Set<unknown>();
 let wake = () => {};
-port.on('message', (call: Call) => {
-  queue.add(call);
-  wake();
-});
+port.on('message', receive);
 
 for (;;) {
   // The event loop does not run between calls, so those that came meanwhile are fetched here.
-  for (let arrived = receiveMessageOnPort(port); arrived; arrived = receiveMessageOnPort(port)) {
-    queue.add(arrived.message);
-  }
+  for (let next = receiveMessageOnPort(port); next; next = receiveMessageOnPort(port)) receive(next.message);
   // Masks that were asked for before the thread's turn to compile must not wait for that.
   const call = queue.take(({ method }) => method === 'compile');
   if (!call) {
@@ -38,10 +35,19 @@ for (;;) {
   port.postMessage({ id: call.id, heapBytes: matchers.heapBytes, ...outcome } satisfies Answer);
 }
 
+function receive(call: Call): void {
+  if (call.method === 'release') leaving.add(call.args[0]);
+  queue.add(call);
+  wake();
+}
+
 async function perform({ grammar, method, args }: Call): Promise<Partial<Answer>> {
   const matches = method === 'feed' || method === 'advance';
+  const [subject] = args;
+  if (matches && leaving.has(subject)) return { refusal: 'its sequence has ended' };
   if (matches && !servesSlow && queue.isSlow(grammar)) return { misfit: { slowMasks: true } };
-  if (method === 'release' && args[0] === grammar) queue.forget(grammar);
+  if (method === 'release') leaving.delete(subject);
+  if (method === 'release' && subject === grammar) queue.forget(grammar);
   const start = performance.now();
   try {
     return { result: await Reflect.apply(matchers[method], matchers, args) };
