@@ -26,7 +26,10 @@ const CASES = {
   '512 tools': tools(512, 'hermes'),
   '512 tools, llama3_json': tools(512, 'llama3_json'),
   'an ambiguous regular expression': [grammar('REGEX', String.raw`(\w+[ ,.]*)+`), SENTENCE],
-  'the same in EBNF': [grammar('EBNF', 'root ::= ([a-zA-Z0-9_]+ [ ,.]*)+'), SENTENCE],
+  'the same with a bound, which has too many states': [
+    grammar('REGEX', String.raw`(\w+[ ,.]*){1,30}`),
+    'The cat sat on a mat',
+  ],
 };
 
 let schemas = 0;

@@ -38,7 +38,7 @@ t.test('512 tools work, and a small grammar does not wait for them', async (t) =
 t.test('a grammar with too many rules is refused by the limit', async (t) => {
   const rules = Array.from({ length: 15_000 }, (_, index) => `r${index} ::= "a"`);
   const source = grammar('EBNF', ['root ::= r0', ...rules].join('\n'));
-  await t.rejects(rig.prepare({ grammar: source }), { message: /the limit is 15000/, param: 'grammar' });
+  await t.rejects(rig.prepare({ grammar: source }), { message: /the limit of 15000 rules/, param: 'grammar' });
 });
 
 t.test('tools share rules, but each has its own references', async (t) => {

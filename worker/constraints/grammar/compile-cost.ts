@@ -11,13 +11,14 @@ export class TooCostly extends Error {
   }
 }
 
+export function limitRules(count: number): void {
+  if (count <= MOST_RULES) return;
+  throw new Refusal(`it needs more than the limit of ${MOST_RULES} rules. Use fewer tools, properties or choices`);
+}
+
 /** A guess from the normal form: about the milliseconds that compiling takes with a vocabulary of 50,000 tokens. */
 export function compileCost(printed: string): number {
   const rules = printed.match(/^\S+ ::= /gm)?.length ?? 0;
-  if (rules > MOST_RULES) {
-    throw new Refusal(
-      `it needs ${rules} rules, and the limit is ${MOST_RULES}. Use fewer tools, properties or choices`,
-    );
-  }
+  limitRules(rules);
   return printed.length / 500 + (rules / 100) ** 2 + 15 * countWideClasses(printed);
 }

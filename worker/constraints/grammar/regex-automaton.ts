@@ -7,11 +7,15 @@ import { asOneCharacter, parseRegex, translateRegex } from './regex.js';
 import { Rules } from './rules.js';
 
 const MOST_STATES = 256;
+/** For all of a grammar's patterns together, so that many of them still compile in time. */
+const MOST_WIDE_STATES = 128;
 /** These bound the work that is spent on a pattern before it is given up. */
 const MOST_CHARACTERS = 1000;
 const MOST_LANGUAGES = 5000;
 
 type Edges = Map<Language, CharacterSet>;
+
+const isWideState = (edges: Edges) => isWide([...edges.values()].flat());
 
 /** EBNF for a whole match and then `end`: an automaton if the pattern has loops and few states, or else rules in a row. */
 export function wholeMatch(source: string, rules: Rules, spell = spellings, end = '""'): string {
@@ -19,15 +23,17 @@ export function wholeMatch(source: string, rules: Rules, spell = spellings, end 
   translateRegex(source, new Rules(), spell);
   const pattern = parseRegex(source);
   const languages = new Languages();
-  const mostWide = source.length > MOST_CHARACTERS ? 0 : wideStatesWorth(pattern);
+  const worth = source.length > MOST_CHARACTERS ? 0 : wideStatesWorth(pattern);
+  const mostWide = Math.min(worth, MOST_WIDE_STATES - rules.wideStates);
   const first = mostWide > 0 ? either(languages, pattern.alternatives) : undefined;
   const states = first && explore(languages, first, mostWide);
   if (!states) return `${translateRegex(source, rules, spell).ebnf} ${end}`;
 
   const ruleOf = (state: Language): string =>
     rules.define(`state ${state.id} ${end} ${source}`, () => {
-      const edges = [...(states.get(state) as Edges)];
-      const moves = edges.flatMap(([next, set]) => spell(set).map((spelling) => `${spelling} ${ruleOf(next)}`));
+      const edges = states.get(state) as Edges;
+      if (isWideState(edges)) rules.wideStates++;
+      const moves = [...edges].flatMap(([next, set]) => spell(set).map((spelling) => `${spelling} ${ruleOf(next)}`));
       return [...(languages.canEnd(state, false) ? [end] : []), ...moves].join(' | ');
     });
   return ruleOf(first);
@@ -77,7 +83,7 @@ function explore(languages: Languages, first: Language, mostWide: number): Map<L
       edges.set(next, [...(edges.get(next) ?? []), ...characters]);
       if (!states.has(next)) states.set(next, new Map());
     }
-    if (isWide([...edges.values()].flat())) wide++;
+    if (isWideState(edges)) wide++;
     if (states.size > MOST_STATES || wide > mostWide || languages.size > MOST_LANGUAGES) return undefined;
   }
   return states;

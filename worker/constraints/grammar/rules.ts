@@ -1,5 +1,9 @@
+import { limitRules } from './compile-cost.js';
+
 /** The rules of an EBNF grammar that is being written. Their names keep clear of those in a client's own EBNF. */
 export class Rules {
+  /** How many costly states its automata have, as `wholeMatch` counts them. */
+  wideStates = 0;
   private readonly names = new Map<string, string>();
   private readonly lines: string[] = [];
 
@@ -9,6 +13,7 @@ export class Rules {
     if (!name) {
       name = `tokenwire_${this.names.size}`;
       this.names.set(key, name);
+      limitRules(this.names.size);
       this.lines.push(`${name} ::= ${body(name)}`);
     }
     return name;
