@@ -115,10 +115,10 @@ export class GrammarThread {
     const method = this.calls.get(id)?.method;
     const ms = method ? performance.now() - this.watched.since : 0;
     const { timeoutMs, compileMs, maskMs } = this.limits;
-    if (ms > timeoutMs) this.fail(id, refusal(`it takes more than ${timeoutMs / 1000} s to process`));
-    else if (ms > (method === 'compile' ? compileMs : maskMs)) {
-      this.fail(id, new Misfit({ slowMasks: method !== 'compile' }));
-    } else if (this.calls.size > 0) this.watchdog.refresh();
+    const laneMs = method === 'compile' ? compileMs : maskMs;
+    if (laneMs < timeoutMs && ms > laneMs) this.fail(id, new Misfit({ slowMasks: method !== 'compile' }));
+    else if (ms > timeoutMs) this.fail(id, refusal(`it takes more than ${timeoutMs / 1000} s to process`));
+    else if (this.calls.size > 0) this.watchdog.refresh();
   }
 
   private fail(id: number | undefined, error: Error): void {
