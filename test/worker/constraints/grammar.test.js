@@ -125,13 +125,13 @@ t.test('a grammar starts after its tokens, step by step or on replay', async (t)
 });
 
 t.test('a grammar that takes too long is refused, and others run meanwhile', async (t) => {
-  const { prepare, allowed } = await constraintsRig(t, { grammarTimeoutMs: 2500 });
+  const { prepare, allowed } = await constraintsRig(t, { grammarTimeoutMs: 2100 });
   const [running] = await prepare({ grammar: regex('a*b') });
   // Each level doubles the work of merging the one above it.
   const $defs = Array.from({ length: 60 }, (_, level) => ({ allOf: Array(2).fill({ $ref: `#/$defs/${level + 1}` }) }));
   let pending = true;
   const endless = prepare({ grammar: grammar('JSON_SCHEMA', { $ref: '#/$defs/0', $defs: [...$defs, true] }) });
-  const refused = t.rejects(endless, /takes more than 2.5 s/).then(() => (pending = false));
+  const refused = t.rejects(endless, /takes more than 2.1 s/).then(() => (pending = false));
   const queued = prepare({ grammar: regex('b') });
 
   const output = [];

@@ -4,7 +4,7 @@ import t from 'tap';
 import { FairQueue } from '#worker/constraints/grammar/fair-queue.js';
 import { Matchers } from '#worker/constraints/grammar/matchers.js';
 import { byteIds, constraintsRig, grammar } from '../../support/grammar-walks.js';
-import { callText, fourFields, manyTools, requiredCall } from '../../support/many-tools.js';
+import { callText, fourFields, requiredCall } from '../../support/many-tools.js';
 
 const rig = await constraintsRig(t);
 const regex = (source) => grammar('REGEX', source);
@@ -23,14 +23,15 @@ function watch(promise) {
 t.test('512 tools work, and a small grammar does not wait for them', async (t) => {
   // Both threads for small grammars start first, so that the order does not depend on a start.
   for (const letter of 'ab') await rig.accepts(regex(letter), letter);
-  const source = manyTools(512, 'hermes');
+  const schemas = Array.from({ length: 512 }, (_, index) => fourFields(index < 448 ? 0 : index));
+  const source = requiredCall(schemas, 'hermes');
   const compiling = rig.prepare({ grammar: source });
   const compiled = watch(compiling);
   t.ok(await rig.accepts(regex('ab'), 'ab'));
   t.notOk(compiled(), 'a small grammar went first');
   const [running] = await compiling;
   t.ok(await rig.accepts(source, `${callText(511, 'hermes')}\n${callText(0, 'hermes')}`));
-  t.notOk(await rig.accepts(source, callText(511, 'hermes', { query_51: '', limit_51: 1 })), "another tool's fields");
+  t.notOk(await rig.accepts(source, callText(511, 'hermes', { query_510: '', limit_510: 1 })), "another tool's fields");
   t.notOk(await rig.accepts(source, callText(512, 'hermes')));
   running.dispose();
 });

@@ -16,9 +16,9 @@ export function limitRules(count: number): void {
   throw new Refusal(`it needs more than the limit of ${MOST_RULES} rules. Use fewer tools, properties or choices`);
 }
 
-/** A guess from the normal form: about the milliseconds that compiling takes with a vocabulary of 50,000 tokens. */
-export function compileCost(printed: string): number {
+/** A guess from the normal form: about the milliseconds that compiling takes. */
+export function compileCost(printed: string, vocabSize: number): number {
   const rules = printed.match(/^\S+ ::= /gm)?.length ?? 0;
   limitRules(rules);
-  return printed.length / 500 + (rules / 100) ** 2 + 15 * countWideClasses(printed);
+  return printed.length / 500 + (rules / 100) ** 2 + (countWideClasses(printed) * vocabSize) / 3300;
 }

@@ -4,6 +4,8 @@ import { type CharacterSet, complement, contains, isWide, oneOf, spellings } fro
 const STRING = String.raw`"(?:\\.|[^"\\])*"`;
 const CLASS = String.raw`\[(?:\\.|[^\]\\])*\]`;
 const MEMBER = String.raw`\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\U[\da-fA-F]{8}|\\.|.`;
+const RANGE = new RegExp(`(${MEMBER})(?:-(${MEMBER}))?`, 'gsu');
+const BYTES = [...Array(256).keys()];
 const CONTROLS: Record<string, number> = { 0: 0, a: 7, b: 8, t: 9, n: 10, v: 11, f: 12, r: 13, e: 27 };
 
 function codePoint(member: string): number {
@@ -14,7 +16,7 @@ function codePoint(member: string): number {
 
 function readClass(text: string): { negated: boolean; set: CharacterSet } {
   const negated = text.startsWith('[^');
-  const ranges = text.slice(negated ? 2 : 1, -1).matchAll(new RegExp(`(${MEMBER})(?:-(${MEMBER}))?`, 'gsu'));
+  const ranges = text.slice(negated ? 2 : 1, -1).matchAll(RANGE);
   return { negated, set: [...ranges].map(([, first = '', last = first]) => [codePoint(first), codePoint(last)]) };
 }
 
@@ -30,7 +32,13 @@ export function respellClasses(ebnf: string): string {
 /** XGrammar passes over much of the vocabulary for each class that takes letters at large. */
 export function countWideClasses(printed: string): number {
   const classes = printed.match(new RegExp(`${STRING}|${CLASS}`, 'gu'))?.filter((token) => token.startsWith('[')) ?? [];
-  return classes.map(readClass).filter(({ negated, set }) => isWide(negated ? complement(set) : set)).length;
+  const wide = new Set(
+    [...new Set(classes)].filter((text) => {
+      const { negated, set } = readClass(text);
+      return isWide(negated ? complement(set) : set);
+    }),
+  );
+  return classes.filter((text) => wide.has(text)).length;
 }
 
 /** A parenthesized sequence in the normal form that XGrammar prints, with its first element. */
@@ -81,5 +89,5 @@ function firstBytes(terminal: string): number[] {
     return [...Buffer.from(String.fromCodePoint(codePoint(member))).subarray(0, 1)];
   }
   const { negated, set } = readClass(terminal);
-  return [...Array(256).keys()].filter((byte) => contains(set, byte) !== negated);
+  return BYTES.filter((byte) => contains(set, byte) !== negated);
 }

@@ -41,29 +41,33 @@ function indent(rules: Rules, most: number): string {
 }
 
 class SchemaWriter {
-  /** White space inside brackets, and a comma with the white space after it. */
-  private readonly padding: string;
-  private readonly comma: string;
-  private readonly colon: string;
   /** Tells this schema's references from those of others that share the rules. */
   private readonly scope: string;
 
   constructor(
     private readonly root: unknown,
     private readonly rules: Rules,
-    compact: boolean,
+    private readonly compact: boolean,
   ) {
-    const space = rules.name(`("" | " ") ${AFTER_SPACE}`);
-    this.padding = compact
-      ? ''
-      : rules.name(String.raw`("" | " " | "\n" ${indent(rules, MOST_INDENT)}) ${AFTER_SPACE}`);
-    this.comma = `"," ${compact ? space : this.padding}`;
-    this.colon = `":" ${space}`;
     this.scope = createHash('sha256').update(stringifyExact(root)).digest('base64');
   }
 
   value(source: unknown): string {
     return this.rule(readSchema(source, this.root));
+  }
+
+  /** White space inside brackets. */
+  private get padding(): string {
+    const body = () => String.raw`("" | " " | "\n" ${indent(this.rules, MOST_INDENT)}) ${AFTER_SPACE}`;
+    return this.compact ? '' : this.rules.define('padding', body);
+  }
+
+  private get space(): string {
+    return this.rules.name(`("" | " ") ${AFTER_SPACE}`);
+  }
+
+  private get comma(): string {
+    return `"," ${this.padding || this.space}`;
   }
 
   /** The name of the rule for a schema. Equal schemas share one, which is also what ends a recursive `$ref`. */
@@ -179,7 +183,7 @@ class SchemaWriter {
     if (listed && required.some((name) => !listed.includes(name)))
       refuseKeyword('propertyNames', 'lacks a required name');
     const names = [...new Set([...named, ...(listed ?? [])])].filter((name) => !listed || listed.includes(name));
-    const member = (key: string, value: unknown) => `${key} ${this.colon} ${this.value(value)}`;
+    const member = (key: string, value: unknown) => `${key} ":" ${this.space} ${this.value(value)}`;
     const others = additionalProperties ?? (Object.keys(properties).length === 0 && required.length === 0);
     const otherKey = listed ? undefined : this.otherKey(keys, names);
     const other = others === false || !otherKey ? undefined : this.rules.name(member(otherKey(), others));

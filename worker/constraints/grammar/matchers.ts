@@ -37,7 +37,7 @@ export class Matchers {
   /** Throws `TooCostly`, and is still fit for use, if the grammar's `compileCost` is above `mostCost`. */
   async compile(id: number, source: GrammarSource, mostCost = Infinity): Promise<void> {
     const ebnf = separateAlternatives(await this.parse(source));
-    const cost = compileCost(ebnf);
+    const cost = compileCost(ebnf, this.vocabulary.size);
     if (cost > mostCost) throw new TooCostly(cost);
     // A structural tag's own root is the last rule with such a name.
     const root = ebnf.match(/^root(_\d+)?(?= )/gm)?.at(-1) as string;
