@@ -27,7 +27,7 @@ export async function adapterCost({ model, rounds }, results) {
     return { lora_name: 'policy', lora_path: folder };
   };
   const weights = readFileSync(join(source, 'model.safetensors'));
-  await client.ok('/load_lora_adapter', adapter(0));
+  for (const seed of [-1, 0]) await client.ok('/load_lora_adapter', adapter(seed));
   for (let round = 1; round <= rounds; round++) {
     weights[weights.length - 4]++;
     writeFileSync(join(root, 'model.safetensors'), weights, { flush: true });

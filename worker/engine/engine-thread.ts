@@ -44,7 +44,7 @@ const constraints = await createConstraints({ ...options, vocabSize: config.voca
 const { model, sizes } = await startModel(runtime, device, spec, options);
 const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
 const adapterLoader = limits && new AdapterLoader();
-const shelf = new AdapterShelf(loadAdapter, ({ memory }) => freeHost(memory), limits?.count ?? 0);
+const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
   runner: model,
@@ -118,9 +118,9 @@ const commands: Commands = {
   async close() {
     port.off('message', obey);
     engine.close();
+    shelf.close();
     await Promise.all([staged.close(), constraints.close(), adapterLoader?.close()]);
     model.close();
-    shelf.close();
     // A plug-in may have left a timer or a socket open. This ends only the thread.
     process.exit(0);
   },

@@ -3,6 +3,7 @@ import { type LowRank, readAdapter } from '../checkpoint/adapter.js';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { type ModelWeight, weightShapes } from '../checkpoint/weights.js';
 import { widen } from '../onnx/floats.js';
+import type { HostMemory } from '../onnx/host-memory.js';
 import { type AdapterLimits, adapterTensors, type Parameter } from '../operators/operators.js';
 import { Refusal } from '../refusal.js';
 import { type LoadResult, type PackedWeights, packWeights, type WeightLayout } from './packing.js';
@@ -12,6 +13,8 @@ export interface AdapterOrder {
   config: ModelConfig;
   layout: WeightLayout;
   limits: AdapterLimits;
+  /** Memory that the result may take. */
+  spare?: HostMemory;
 }
 
 export function loadAdapter(order: AdapterOrder): LoadResult {
@@ -24,7 +27,7 @@ export function loadAdapter(order: AdapterOrder): LoadResult {
 }
 
 export function packAdapter(
-  { config, layout, limits }: Omit<AdapterOrder, 'folder'>,
+  { config, layout, limits, spare }: Omit<AdapterOrder, 'folder'>,
   changes: Map<string, LowRank>,
 ): PackedWeights {
   const shapes = weightShapes(config);
@@ -49,7 +52,7 @@ export function packAdapter(
       for (const [part, weight] of stack) weights.set(part, weight);
     }
   }
-  return packWeights({ ...layout, parameters }, weights);
+  return packWeights({ ...layout, parameters }, weights, spare);
 }
 
 type Part = LowRank & { outputs: number; inputs: number };

@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import { Piscina } from 'piscina';
 import type { ModelConfig } from '../checkpoint/config.js';
+import { freeHost, type HostMemory } from '../onnx/host-memory.js';
 import { Refusal } from '../refusal.js';
 import type { AdapterOrder } from './adapter-packing.js';
 import type { LoadResult, PackedWeights, WeightLayout } from './packing.js';
@@ -31,12 +32,25 @@ export class AdapterLoader {
     execArgv: [],
   });
 
+  /** A trainer's next adapter has the size of its last, so the last one's memory is kept for it. */
+  #spare?: HostMemory;
+
   async load(order: AdapterOrder): Promise<PackedWeights> {
-    return unwrap(await this.#thread.run(order));
+    const spare = this.#spare;
+    this.#spare = undefined;
+    const result = await this.#thread.run({ ...order, spare });
+    if (spare && ('refusal' in result || result.memory.address !== spare.address)) freeHost(spare);
+    return unwrap(result);
   }
 
-  close(): Promise<void> {
-    return this.#thread.close();
+  free({ memory }: PackedWeights): void {
+    if (this.#spare) freeHost(this.#spare);
+    this.#spare = memory;
+  }
+
+  async close(): Promise<void> {
+    await this.#thread.close();
+    if (this.#spare) freeHost(this.#spare);
   }
 }
 

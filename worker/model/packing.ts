@@ -1,7 +1,7 @@
 // Streams a checkpoint into host memory, a few rows at a time, in the form that the graph's inputs take.
 import { type ModelWeight, type Weights, weightNamed } from '../checkpoint/weights.js';
 import { narrow, widen } from '../onnx/floats.js';
-import { allocateHost, copyBytes, freeHost, type HostMemory } from '../onnx/host-memory.js';
+import { allocateHost, copyBytes, freeHost, type HostMemory, zeroed } from '../onnx/host-memory.js';
 import { byteLength, type FloatType, type Tensor } from '../onnx/tensor.js';
 import { kernelsOf } from '../operators/cpu-operators.js';
 import { encodeHeader, type Kernels, type MatrixHeader } from '../operators/kernels.js';
@@ -34,10 +34,11 @@ interface Target extends Omit<Tensor, 'data'> {
   write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
 }
 
-/** Zeroed host memory with a place for each of these tensors. */
-export function layOut(forms: Record<string, Omit<Tensor, 'data'>>): PackedWeights {
+/** Zeroed host memory with a place for each of these tensors. It is `spare`, if that has the right size. */
+export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: HostMemory): PackedWeights {
   const room = (form: Omit<Tensor, 'data'>) => Math.ceil(byteLength(form) / alignment) * alignment;
-  const memory = allocateHost(Object.values(forms).reduce((bytes, form) => bytes + room(form), 0));
+  const bytes = Object.values(forms).reduce((sum, form) => sum + room(form), 0);
+  const memory = spare?.bytes === bytes ? zeroed(spare) : allocateHost(bytes);
   const packed: PackedWeights = { memory, tensors: {} };
   let data = memory.address;
   for (const [name, { type, shape }] of Object.entries(forms)) {
@@ -47,18 +48,22 @@ export function layOut(forms: Record<string, Omit<Tensor, 'data'>>): PackedWeigh
   return packed;
 }
 
-export function packWeights({ parameters, library }: WeightLayout, weights: Weights): PackedWeights {
+export function packWeights(
+  { parameters, library }: WeightLayout,
+  weights: Weights,
+  spare?: HostMemory,
+): PackedWeights {
   const kernels = kernelsOf(library);
   const plans = [...parameters].map(([name, { tensors, form }]) => {
     const parts = tensors.map((tensor) => weightNamed(weights, tensor));
     return { name, parts, target: typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form) };
   });
-  const packed = layOut(Object.fromEntries(plans.map(({ name, target }) => [name, target])));
+  const packed = layOut(Object.fromEntries(plans.map(({ name, target }) => [name, target])), spare);
   try {
     for (const { name, parts, target } of plans) fill(target, packed.tensors[name]?.data as bigint, parts);
     return packed;
   } catch (error) {
-    freeHost(packed.memory);
+    if (packed.memory !== spare) freeHost(packed.memory);
     throw error;
   }
 }

@@ -23,18 +23,22 @@ export class JsonDocument {
   private index: SourceIndex | undefined;
   private values = 0;
 
-  /** `name` is what errors call the document. `parsed` has the value of another JsonDocument of the same text. */
+  /** `name` is what errors call the document. One that was parsed elsewhere is decoded only if its text is needed. */
   constructor(
-    readonly text: string,
+    private written: string | { value: unknown; decode(): string },
     private readonly name: string,
-    parsed?: { value: unknown },
   ) {
     try {
-      this.value = parsed ? parsed.value : JSON.parse(text);
+      this.value = typeof written === 'string' ? JSON.parse(written) : written.value;
     } catch (error) {
       throw new ApiError('invalid', `${name} is not valid JSON: ${(error as Error).message}`);
     }
-    if (!parsed) this.inspect(this.value, []);
+    if (typeof written === 'string') this.inspect(this.value, []);
+  }
+
+  get text(): string {
+    if (typeof this.written !== 'string') this.written = this.written.decode();
+    return this.written;
   }
 
   /** The value at `path`, before validation has dropped nulls and unknown fields. */

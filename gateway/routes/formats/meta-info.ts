@@ -4,6 +4,10 @@ import type { Delta } from '../../generation/cursor.js';
 import { LazyList } from '../../ground/json/stringify.js';
 import { givenPairs, pairsOf } from './logprobs.js';
 
+/** A short list is faster to write at once. */
+const listOf = (ids: number[], build: (id: number, index: number) => unknown) =>
+  ids.length > 4096 ? new LazyList(ids, build) : ids.map(build);
+
 /** SGLang's `meta_info`. Its lists cover the delta, and its counts all so far. With a vocabulary, tuples hold text. */
 export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Vocabulary) {
   const { prompt, input } = record;
@@ -39,8 +43,8 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
   const [input_token_ids_logprobs, output_token_ids_logprobs] = prompt.given.length > 0 ? beside(given) : [];
   return {
     ...info,
-    input_token_logprobs: scoredIds.map((id, index) => tuple(id, scores?.logprob(index - 1) ?? null)),
-    output_token_logprobs: outputIds.map((id, index) => tuple(id, record.logprobs[start + index] as number)),
+    input_token_logprobs: listOf(scoredIds, (id, index) => tuple(id, scores?.logprob(index - 1) ?? null)),
+    output_token_logprobs: listOf(outputIds, (id, index) => tuple(id, record.logprobs[start + index] as number)),
     output_token_logprobs_length: end,
     input_top_logprobs,
     output_top_logprobs,

@@ -20,10 +20,8 @@ export function bodyReader(threads: TextThreads): (body: Buffer | undefined) => 
       holder[key] = list;
     });
     await nextSlice();
-    // The thread has checked it, and this decoder is several times faster.
-    const document = new JsonDocument(body.toString().trimStart(), BODY, parsed);
-    await nextSlice();
-    return document;
+    // The thread has checked the bytes, and this decoder is several times faster.
+    return new JsonDocument({ value: parsed.value, decode: () => body.toString().trimStart() }, BODY);
   }
 
   return (body) => (body && body.length > LARGEST_INLINE ? readLarge(body) : new JsonDocument(decodeBody(body), BODY));

@@ -30,6 +30,7 @@ declare module 'fastify' {
     document: JsonDocument;
     /** When its body had come, on `performance`'s clock. */
     arrivedAt: number;
+    bodyBytes: number;
   }
 }
 
@@ -67,6 +68,7 @@ export async function createServer(
   server.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
   server.decorateRequest('document');
   server.decorateRequest('arrivedAt', 0);
+  server.decorateRequest('bodyBytes', 0);
   server.server.on('connection', noteConnection);
   const readBody = bodyReader(threads);
   server.addHook('onRequest', async (request, reply) => {
@@ -77,7 +79,9 @@ export async function createServer(
     request.arrivedAt = performance.now();
     // Probes and control calls do not queue behind a burst.
     if (!request.routeOptions.config.access) await nextSlice('arrivals');
-    request.document = await readBody(request.body as Buffer | undefined);
+    const body = request.body as Buffer | undefined;
+    request.bodyBytes = body?.length ?? 0;
+    request.document = await readBody(body);
     request.body = request.document.value;
   });
   server.setValidatorCompiler<z.ZodType>(({ schema }) => (input) => {
@@ -91,7 +95,7 @@ export async function createServer(
     const ignored = ignoredFields(request.document?.value, request.body);
     if (ignored.length > 0) reply.header('x-ignored-fields', headerList(ignored));
     // Validating a large body is a slice's work.
-    if (request.document?.text.length > 2 ** 18) await nextSlice();
+    if (request.bodyBytes > 2 ** 18) await nextSlice();
   });
 
   server.setSerializerCompiler(() => stringifyJson);

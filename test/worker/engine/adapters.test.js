@@ -90,6 +90,26 @@ t.test('a version shares no prefix with another, and a running sequence goes on 
   );
 });
 
+t.test('an adapter that takes over the memory of an earlier one keeps nothing of it', async (t) => {
+  const client = await start(t);
+  for (const [digest, modules] of [
+    ['q', /q_proj$/],
+    ['k', /k_proj$/],
+    ['v', /v_proj$/],
+  ]) {
+    const { folder, merged } = tinyAdapter(model, { modules });
+    await client.target.stageAdapter(digest, folder);
+    await client.serve({ a: digest });
+    if (digest !== 'v') continue;
+    const judge = await localEngine(merged(checkpoint));
+    t.ok(
+      largestGap((await client.generate({ ...scoring, adapter: 'a' })).scores, (await judge.generate(scoring)).scores) <
+        1e-4,
+    );
+    await judge.target.close();
+  }
+});
+
 t.test('what would change the arithmetic is refused by name', async (t) => {
   const read = (options) => readAdapter(tinyAdapter(model, options).folder, readModelConfig(model), 8);
   const renamed = (from, to) => (all) => all.map((tensor) => ({ ...tensor, name: tensor.name.replace(from, to) }));
