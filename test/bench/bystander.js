@@ -42,7 +42,10 @@ export async function startScripted(model, ...flags) {
   ]);
   await until(() => timedCall(`${gateway.url}/health`));
   const bystander = await startChild('client', gateway.url);
-  const stop = () => [worker, bystander].forEach(({ child }) => void child.kill()) ?? gateway.stop();
+  const stop = async () => {
+    await Promise.all([worker, bystander].map(({ child }) => child.kill() && once(child, 'exit')));
+    await gateway.stop();
+  };
   return { url: gateway.url, port: gateway.port, pid: gateway.child.pid, bystander, stop };
 }
 

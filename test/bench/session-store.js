@@ -48,4 +48,5 @@ export async function sessionCost({ model, rounds }, results) {
       await server.stop();
     }
   }
+  await writer.stop();
 }
