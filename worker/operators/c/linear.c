@@ -261,7 +261,7 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
   job.rows = x.length / job.matrix->inputs;
   job.tiles = pieces(job.rows, TILE_ROWS);
   job.bands = pieces(job.rows, BAND_ROWS);
-  for (size_t row = 0; job.slots && row < job.rows; row++) {
+  for (size_t row = 0; job.slots && job.adapters && row < job.rows; row++) {
     const Matrix *b = job.adapters[job.slots[row]].b;
     if (b && chunk_count(b) > job.middle_chunks) job.middle_chunks = chunk_count(b);
   }
