@@ -22,10 +22,10 @@ function chatBodies(count, words, fields) {
 
 const chat = (server, bodies, settings) => drive(server, '/v1/chat/completions', bodies, settings);
 
-async function startTokenwire(folder, stepMs) {
-  const { url, child } = await startGateway(['--worker', await startTokenwireWorker(folder, stepMs)]);
+async function startTokenwire(folder, stepMs, main) {
+  const { url, child } = await startGateway(['--worker', await startTokenwireWorker(folder, stepMs)], { main });
   await until(async () => (await fetch(`${url}/health`)).ok);
-  return { name: 'tokenwire', url, pid: child.pid, fields: { return_token_ids: true } };
+  return { name: main ? 'baseline' : 'tokenwire', url, pid: child.pid, fields: { return_token_ids: true } };
 }
 
 async function startShepherd(folder, stepMs, environment) {
@@ -44,10 +44,11 @@ async function startShepherd(folder, stepMs, environment) {
   return server;
 }
 
-export async function gatewayCpu({ model, rounds, shepherd }, results) {
+export async function gatewayCpu({ model, rounds, shepherd, baseline }, results) {
   const stepMs = 20;
   const folder = await resolveModel(model);
   const servers = [await startTokenwire(folder, stepMs)];
+  if (baseline) servers.push(await startTokenwire(folder, stepMs, baseline));
   if (shepherd) servers.push(await startShepherd(folder, stepMs, shepherd));
 
   const measure = async (server, stream, suffix = '') => {

@@ -60,15 +60,15 @@ mode('throughput', 'output tokens/s and time to first token (the default)', thro
 mode('sampling', 'what top_p, top_k and top-5 logprobs cost', samplingCost).addOption(tokenwire).addOption(peer);
 mode('footprint', 'start to ready, and peak memory', footprint).addOption(tokenwire).addOption(peer);
 mode('growth', 'time and memory at ten times the prompt, output, n and concurrency', growth).addOption(tokenwire);
-mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu).option(
-  '--shepherd <folder>',
-  'a Python environment with smg and smg-grpc-proto, to measure Shepherd Model Gateway too',
-);
+const baseline = new Option('--baseline <main.js>', "another build's dist/cli/main.js, to take turns with this one");
+mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu)
+  .addOption(baseline)
+  .option(
+    '--shepherd <folder>',
+    'a Python environment with smg and smg-grpc-proto, to measure Shepherd Model Gateway too',
+  );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
-mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).option(
-  '--baseline <main.js>',
-  "another build's dist/cli/main.js, to take turns with this one",
-);
+mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).addOption(baseline);
 mode('adapters', 'what an adapter of rank 16 costs in rollouts, and to replace', adapterCost);
 mode('bystander', 'what the heaviest requests do to a small stream and a probe', bystanderDelay).option(
   '--only <pattern>',
