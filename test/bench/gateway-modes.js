@@ -59,11 +59,17 @@ export async function gatewayCpu({ model, rounds, shepherd, baseline }, results)
   };
   const turns = [true, false].flatMap((stream) => servers.map((server) => [server, stream]));
   for (const [server, stream] of turns) await measure(server, stream, ', just started');
-  // V8 goes on compiling for about the first ten thousand requests.
-  for (const [server, stream] of alternate(turns, 20)) {
-    await chat(server, chatBodies(256, 20, { max_tokens: 8, ...server.fields }), { stream });
+  const warmUp = async (server, stream, bursts) => {
+    for (let burst = 0; burst < bursts; burst++) {
+      await chat(server, chatBodies(256, 20, { max_tokens: 8, ...server.fields }), { stream });
+    }
+  };
+  // V8 goes on compiling for about the first ten thousand requests, and drops some of that code while others run.
+  for (const [server, stream] of alternate(turns, 4)) await warmUp(server, stream, 5);
+  for (const [server, stream] of alternate(turns, rounds)) {
+    await warmUp(server, stream, 10);
+    await measure(server, stream);
   }
-  for (const [server, stream] of alternate(turns, rounds)) await measure(server, stream);
   results.compare(['tokenwire']);
 }
 
