@@ -63,6 +63,11 @@ export class Envelope {
     return `${this.chunkStart}${stringifyLater(body).slice(1)}\n\n`;
   }
 
+  /** A chunk of one choice, given as JSON, and nothing else. */
+  bareChunk(choice: string): string {
+    return `${this.chunkStart}"choices":[${choice}]}\n\n`;
+  }
+
   /** The chunks after every choice has finished. */
   closing(): string {
     const { tokens, streamOptions, usage } = this.options;

@@ -48,6 +48,12 @@ export class TokenFields {
     return { response_token_ids: this.sglang ? ids : undefined, token_ids: this.vllm ? ids : undefined };
   }
 
+  /** `output` as JSON members, each after a comma. */
+  outputJson({ record, start, end }: Delta): string {
+    const ids = end - start === 1 ? `[${record.ids[start]}]` : `[${record.ids.slice(start, end)}]`;
+    return (this.sglang ? `,"response_token_ids":${ids}` : '') + (this.vllm ? `,"token_ids":${ids}` : '');
+  }
+
   /** With `inVllm`, vLLM's spelling has the prompt here too, as on completions. */
   choicePrompt(record: TokenRecord, inVllm = false): RawJson | undefined {
     const wanted = this.sglang || this.flags.return_prompt_token_ids || (this.vllm && inVllm);

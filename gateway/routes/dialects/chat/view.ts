@@ -22,6 +22,8 @@ export class ChatView implements View {
   private readonly envelope: Envelope;
   private readonly format: LogprobsFormat;
   private readonly withLogprobs: boolean;
+  /** Whether a chunk before the last has nothing but text and IDs. */
+  private readonly plain: boolean;
   private reader: MessageReader;
   private opened = false;
   /** In a session, finish chunks wait until the turn is stored. */
@@ -37,6 +39,7 @@ export class ChatView implements View {
     this.tokens = new TokenFields(generation, body, options.spellings);
     this.format = new LogprobsFormat(generation.model.tokenizer.vocabulary, body.return_tokens_as_token_ids);
     this.withLogprobs = wantedLogprobs(body) !== undefined;
+    this.plain = !this.withLogprobs && !body.stream_options?.continuous_usage_stats;
     this.envelope = new Envelope({
       id: body.rid || `chatcmpl-${this.input.prompt.requestId}`,
       object: body.stream ? 'chat.completion.chunk' : 'chat.completion',
@@ -69,6 +72,8 @@ export class ChatView implements View {
   frames(delta: Delta): string {
     const opening = delta.start === 0 ? this.roleChunk(delta) : '';
     const parts = this.reader.parse(delta);
+    const only = parts.length === 1 ? parts[0] : undefined;
+    if (this.plain && !delta.finish && only?.kind === 'text') return opening + this.textChunk(delta, only.text);
     const fields = deltaFields(parts, this.reader.message(delta.record).toolCalls.length);
     if (!delta.finish || !this.exchange.session) return opening + this.chunk(delta, fields);
     this.heldFinishes += this.chunk({ ...delta, start: delta.end }, {});
@@ -104,6 +109,12 @@ export class ChatView implements View {
 
   private chunk(delta: Delta, fields: object): string {
     return this.envelope.chunk(Object.assign(this.choice(delta), { delta: fields }));
+  }
+
+  /** What `chunk` gives for nearly every token, without building and serializing its objects. */
+  private textChunk(delta: Delta, text: string): string {
+    const head = `{"index":${delta.record.index},"logprobs":null,"finish_reason":null${this.tokens.outputJson(delta)}`;
+    return this.envelope.bareChunk(`${head},"delta":{"content":${JSON.stringify(text)}}}`);
   }
 
   private choice(delta: Delta) {
