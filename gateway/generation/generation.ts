@@ -48,7 +48,7 @@ export class Generation {
       sequences: prompts.reduce((sum, { n }) => sum + n, 0),
       tokens: prompts.reduce((sum, { ids }) => sum + ids.length, 0),
     };
-    this.jobs = this.inputs.map((input) => ({ ...this.createJob(input), demand }));
+    this.jobs = this.inputs.map((input) => this.createJob(input, demand));
     this.unaccepted = prompts.length;
   }
 
@@ -98,15 +98,16 @@ export class Generation {
     });
   }
 
-  private createJob(input: PromptRecord): Job {
+  private createJob(input: PromptRecord, demand: Job['demand']): Job {
     const { prompt } = input;
     const { stream, affinity, arrivedAt, timeoutMs, traceparent, tracestate } = this.caller;
     const eos = prompt.settings.ignore_eos ? [] : this.model.description.eosTokenIds;
     const stopTokens = new Set([...eos, ...prompt.settings.stop_token_ids]);
     const tokensPerUpdate = stream || prompt.settings.stop.length > 0 ? 1 : unwatchedTokensPerUpdate;
     return {
-      submission: { ...toSubmission(prompt, [...stopTokens]), traceparent, tracestate, tokensPerUpdate },
+      submission: Object.assign(toSubmission(prompt, [...stopTokens]), { traceparent, tracestate, tokensPerUpdate }),
       choices: Array.from({ length: prompt.n }, (_, offset) => this.createChoice(input, offset, stopTokens)),
+      demand,
       affinity,
       arrivedAt,
       timeoutMs,

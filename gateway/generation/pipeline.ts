@@ -12,7 +12,7 @@ import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
-import { drawsSeed, fitContext, reshapes, resolveSettings } from './settings/settings.js';
+import { drawsSeed, fitContext, reshapes, resolveSettings, type Settings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
@@ -44,12 +44,15 @@ export function resolvePrompts(
   }
   model.tokenizer.check(grammar?.afterTokenIds ?? [], 'structured_outputs.after_token_ids');
   const scored = fields.prompt_logprobs === undefined ? undefined : { from: 1, top: fields.prompt_logprobs };
+  let fitted: Settings | undefined;
   return batch.map((untruncated, index) => {
     const { promptIds, lengths } = fitContext(untruncated, fields, defaults, model.description.maxModelLen);
+    // Nearly always a batch has one budget, and so one copy of the settings.
+    if (!fitted || fitted.max_tokens !== lengths.max_tokens) fitted = { ...settings, ...lengths };
     return {
       requestId,
       ids: promptIds,
-      settings: { ...settings, ...lengths },
+      settings: fitted,
       seedDrawn: drawsSeed(fields),
       // Counted across the batch, so that two equal prompts in it are two samples.
       firstChoice: firstChoice + index * n,
@@ -58,7 +61,7 @@ export function resolvePrompts(
       given,
       listsGiven: listed,
       exchangeId: options.exchangeId,
-      reshaped: reshapes({ ...settings, ...lengths }, grammar),
+      reshaped: reshapes(fitted, grammar),
       scoring: options.scoring ?? scored,
       grammar,
       markers,

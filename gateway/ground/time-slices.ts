@@ -6,6 +6,9 @@ const SLICE_MS = 4;
 /** Node accepts one connection in each turn of the loop, so while more are coming, slices wait for up to this long. */
 const ACCEPTING_MS = 40;
 const BURST = 64;
+/** A worker's message takes several turns to reach its stream, so after slices this long, those turns are the streams'. */
+const OVERRUN_MS = 30;
+const RESTING_TURNS = 4;
 
 /** A task returns true if it has resumed an async function, whose work must then count as its own. */
 type Task = () => unknown;
@@ -47,13 +50,15 @@ let accepted = false;
 async function pump(): Promise<void> {
   if (pumping) return;
   pumping = true;
-  for (let last = performance.now(); Object.values(lanes).some((lane) => !lane.empty); ) {
+  for (let [last, resting] = [performance.now(), 0]; Object.values(lanes).some((lane) => !lane.empty); ) {
     await setImmediate();
     const yields = accepted && performance.now() - last < ACCEPTING_MS;
     accepted = false;
     if (yields) continue;
-    for (const lane of Object.values(lanes)) if (!lane.empty) await lane.runSlice();
+    const start = performance.now();
+    for (const lane of resting > 0 ? [lanes.streams] : Object.values(lanes)) if (!lane.empty) await lane.runSlice();
     last = performance.now();
+    resting = resting > 0 ? resting - 1 : last - start > OVERRUN_MS ? RESTING_TURNS : 0;
   }
   pumping = false;
 }

@@ -22,7 +22,7 @@ const LAST_WORKER_MS = 30_000;
 
 /** How long an abort is kept for requests that had come before it, but were still being read or tokenized. */
 const ABORT_MS = 120_000;
-/** How many prompt tokens are handed to workers before others get a turn. Each job counts a hundred more. */
+/** How many prompt tokens are handed to workers before others get a turn. Each sequence counts a hundred more. */
 const DISPATCH_TOKENS = 1 << 18;
 
 const isNamed = ({ submission: { requestId, abortId } }: PooledJob, matches: (id: string) => boolean) =>
@@ -203,7 +203,7 @@ export class Pool implements JobRunner {
         break;
       }
       if (serving.length > 0) this.place(job, serving);
-      if (job.connection) tokens += 100 + job.submission.promptIds.length;
+      if (job.connection) tokens += 100 * job.sequences + job.submission.promptIds.length;
       if (!this.held.has(job) || ++waiting <= this.settings.maxHeldRequests || job.accepted) continue;
       job.fail(new ApiError('overloaded', 'No worker is available, and too many requests are waiting for one.'));
     }

@@ -46,13 +46,13 @@ export class ModelText {
   ) {
     const batch: number[][] = [];
     while (batch.length < prompts.length) {
-      if (batch.length > 0) await nextSlice();
       const group = prompts.slice(batch.length, batch.length + batchGroup);
       batch.push(
         ...(await Promise.all(
           group.map((prompt) => this.encodePrompt(prompt, param, options.addSpecialTokens, options.room)),
         )),
       );
+      if (prompts.length > batchGroup) await nextSlice();
     }
     return batch;
   }

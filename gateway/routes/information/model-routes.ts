@@ -78,7 +78,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
       const shaped = (show: (ids: number[]) => unknown) =>
         Array.isArray(prompt) ? new LazyList(lists, show) : show(lists[0] ?? []);
       const answer = {
-        tokens: shaped((ids) => ids),
+        tokens: shaped((ids) => new LazyList(ids, (id) => id)),
         count: shaped((ids) => ids.length),
         max_model_len: model.description.maxModelLen,
         token_strs: body.return_token_strs
