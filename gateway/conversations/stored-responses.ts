@@ -9,6 +9,7 @@
 import { ApiError } from '../ground/errors.js';
 import { RawJson } from '../ground/json/stringify.js';
 import { randomId } from '../ground/random-id.js';
+import { forEachInSlices } from '../ground/time-slices.js';
 import type { Store } from '../resources/store/store.js';
 import type { Message } from '../resources/text/conversation.js';
 import { digest } from './sessions/history.js';
@@ -96,14 +97,14 @@ export class StoredResponses {
     const items = new Map<string, string>();
     const links: Link[] = [];
     let last = '';
-    for (const message of messages) {
+    await forEachInSlices(messages, (message) => {
       const { role, content, name, reasoning, toolCalls = [], toolCallId } = message;
       const before = last;
       last = digest([before, role, content, name, reasoning, toolCalls, toolCallId]);
-      if (known.has(last)) continue;
+      if (known.has(last)) return;
       items.set(`message:${last}`, JSON.stringify(message));
       links.push([last, before]);
-    }
+    });
     await this.store.append(place.key, items.set('links', JSON.stringify(links)));
     const json = place.turn ? response.text.split(JSON.stringify(promptIds)) : [response.text];
     const stored: StoredResponse = { format: responseFormat, ...place, last, json };

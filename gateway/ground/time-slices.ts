@@ -44,23 +44,36 @@ class Lane {
 
 /** Each lane has its own slice, so that a flood of new requests does not starve running ones, or the reverse. */
 const lanes = { arrivals: new Lane(), streams: new Lane(), crowd: new Lane(), bulk: new Lane() };
+const order = Object.values(lanes);
 let pumping = false;
 let accepted = false;
 
 async function pump(): Promise<void> {
   if (pumping) return;
   pumping = true;
-  for (let [last, resting] = [performance.now(), 0]; Object.values(lanes).some((lane) => !lane.empty); ) {
+  for (let [last, resting] = [performance.now(), 0]; order.some((lane) => !lane.empty); ) {
     await setImmediate();
     const yields = accepted && performance.now() - last < ACCEPTING_MS;
     accepted = false;
     if (yields) continue;
-    const start = performance.now();
-    for (const lane of resting > 0 ? [lanes.streams] : Object.values(lanes)) if (!lane.empty) await lane.runSlice();
+    if (resting > 0) {
+      resting--;
+      await lanes.streams.runSlice();
+    } else if (await runRound()) resting = RESTING_TURNS;
     last = performance.now();
-    resting = resting > 0 ? resting - 1 : last - start > OVERRUN_MS ? RESTING_TURNS : 0;
   }
   pumping = false;
+}
+
+/** Gives each lane a slice. Returns true if that overran, and the lanes that are left then begin the next round. */
+async function runRound(): Promise<boolean> {
+  const start = performance.now();
+  for (const lane of [...order]) {
+    order.push(order.shift() as Lane);
+    if (!lane.empty) await lane.runSlice();
+    if (performance.now() - start > OVERRUN_MS) return true;
+  }
+  return false;
 }
 
 export function noteConnection(): void {

@@ -1,4 +1,5 @@
-// Runs on a text thread: a session's exchanges, as stored and in order, go in, and the reply's JSON comes out.
+// Runs on a text thread: a session's exchanges, as stored and in order, go in, and a line of JSON comes out.
+import { move } from 'piscina';
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
 import { turnId } from './session-format.js';
 import { parseExchange } from './session-record.js';
@@ -38,12 +39,15 @@ function turnsOf({ exchanges }: StoredSession) {
 
 type Turn = ReturnType<typeof turnsOf>[number];
 
-export function listTurns(session: StoredSession): string {
-  return stringifyJson({ ...summaryOf(session.id, session.state, session.showReward), turns: turnsOf(session) });
+/** The bytes are handed over, since a copy of a large text would stop the event loop. */
+const line = (value: object) => move(new TextEncoder().encode(`${stringifyJson(value)}\n`)) as Uint8Array;
+
+export function listTurns(session: StoredSession): Uint8Array {
+  return line({ ...summaryOf(session.id, session.state, session.showReward), turns: turnsOf(session) });
 }
 
 /** One trajectory for each leaf. A turn is trained on in the first one that passes through it. */
-export function listTrajectories(session: StoredSession): string {
+export function listTrajectories(session: StoredSession): Uint8Array {
   const turns = turnsOf(session);
   const byId = new Map<string | null, Turn>(turns.map((turn) => [turn.id, turn]));
   const parents = new Set(turns.map((turn) => turn.parent));
@@ -57,7 +61,7 @@ export function listTrajectories(session: StoredSession): string {
       for (const turn of path) claimed.add(turn);
       return trajectory;
     });
-  return stringifyJson({ ...summaryOf(session.id, session.state, session.showReward), trajectories });
+  return line({ ...summaryOf(session.id, session.state, session.showReward), trajectories });
 }
 
 function flatten(path: Turn[], claimed: Set<Turn>) {

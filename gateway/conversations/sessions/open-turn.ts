@@ -4,7 +4,7 @@ import type { Finish, TokenRecord } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
-import { forEachInSlices } from '../../ground/time-slices.js';
+import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
 import { type Conversation, type Message, withAnswer } from '../../resources/text/conversation.js';
 import { digest, extendHash, findLineage, hashChain, reasoningDigest } from './history.js';
@@ -101,7 +101,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       }
       const heads = new Map<string, TurnHead[]>();
       const prompt = digest([parent?.tokens, added]);
-      for (const { index, ids, finish } of exchange.records) {
+      await forEachInSlices(exchange.records, ({ index, ids, finish }) => {
         const message = withAnswer(messages, exchange.messages[index] as Message, ending)[own] as Message;
         const list = `history:${extendHash(chain[own] as string, message, tools)}`;
         const callIds = message.toolCalls?.map((call) => call.id) ?? [];
@@ -115,9 +115,12 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
           tokens: digest([prompt, ids]),
         };
         heads.set(list, [...(heads.get(list) ?? []), head]);
-      }
+      });
       const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
-      items.set(`exchange:${exchange.id}`, await toStored(exchange, placement, added));
+      const stored = await toStored(exchange, placement, added);
+      // Joining a large exchange and storing it are a slice's work each.
+      if (stored.length > 2 ** 20) await nextSlice();
+      items.set(`exchange:${exchange.id}`, stored);
       if (retry)
         items.set('ended', JSON.stringify({ id: exchange.id, turns: exchange.records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;

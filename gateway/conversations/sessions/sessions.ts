@@ -30,19 +30,19 @@ export class Sessions {
     this.onThread = threads.tasksOf<typeof exporters>(new URL('./export.js', import.meta.url));
   }
 
-  /** Returns JSON text. */
-  async export(id: string, exporter: keyof typeof exporters, showReward: boolean): Promise<string> {
+  /** Returns JSON. */
+  async export(id: string, exporter: keyof typeof exporters, showReward: boolean): Promise<Uint8Array> {
     const json = await this.exportIfThere(id, exporter, showReward);
     if (json === undefined) throw notFound(id);
     return json;
   }
 
   /** The trajectories of every session under a prefix, as lines of JSON. */
-  async *exportAll(prefix: string): AsyncGenerator<string> {
+  async *exportAll(prefix: string): AsyncGenerator<Uint8Array> {
     for await (const ids of this.pages(prefix)) {
       while (ids.length > 0) {
         const exports = ids.splice(0, EXPORTING).map((id) => this.exportIfThere(id, 'listTrajectories', true));
-        for (const json of await Promise.all(exports)) if (json !== undefined) yield `${json}\n`;
+        for (const json of await Promise.all(exports)) if (json !== undefined) yield json;
       }
     }
   }
@@ -114,7 +114,7 @@ export class Sessions {
     id: string,
     exporter: keyof typeof exporters,
     showReward: boolean,
-  ): Promise<string | undefined> {
+  ): Promise<Uint8Array | undefined> {
     const state = await readState(this.store, sessionKey(id));
     if (!state) return undefined;
     const lists = await this.store.read(

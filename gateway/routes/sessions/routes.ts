@@ -22,9 +22,7 @@ export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
   ] as const;
   for (const [url, exporter, summary] of exports) {
     server.get(url, { schema: { summary, params } }, async (request, reply) =>
-      reply
-        .type('application/json')
-        .send(Buffer.from(await sessions.export(request.params.session, exporter, request.isAdmin()))),
+      reply.type('application/json').send(await sessions.export(request.params.session, exporter, request.isAdmin())),
     );
   }
 

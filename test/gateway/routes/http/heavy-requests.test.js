@@ -111,6 +111,20 @@ t.test('a stream has its turn while a long queue of arrivals is worked off, in o
   t.same(order.filter(Number.isInteger), [...arrivals.keys()]);
 });
 
+t.test('after a slice that overran, the event loop turns before the next lane, and no lane starves', async (t) => {
+  const order = [];
+  const overrun = () => {
+    for (const end = performance.now() + 35; performance.now() < end; );
+    order.push('arrival');
+    setImmediate(() => order.push('loop'));
+  };
+  for (let count = 0; count < 3; count++) inSlice('arrivals', overrun);
+  inSlice('bulk', () => void order.push('bulk'));
+  await nextSlice('arrivals');
+  t.match(order.join(), /bulk.*arrival/);
+  t.notMatch(order.join(), /arrival,(arrival|bulk)/);
+});
+
 t.test("a full memory store takes about its limit, whatever its items' sizes and scripts", async (t) => {
   setFlagsFromString('--expose-gc');
   const used = () => runInNewContext('gc')() ?? process.memoryUsage().heapUsed;
