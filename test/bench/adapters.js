@@ -1,5 +1,5 @@
 /** What an adapter of rank 16 on every projection costs: in rollouts, and to replace. */
-import { readFileSync, writeFileSync } from 'node:fs';
+import { appendFileSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { resolveModel } from '#worker/hub/resolve-model.js';
 import { httpClient } from '../support/http-client.js';
@@ -24,6 +24,8 @@ export async function adapterCost({ model, rounds }, results) {
   };
   const adapter = (seed) => {
     const { folder } = tinyAdapter(source, { seed, rank: 16, gain: 0.01, folder: join(root, 'adapter') });
+    // As with the full weights below, the trainer's own write is on the disk before the clock starts.
+    appendFileSync(join(folder, 'adapter_model.safetensors'), '', { flush: true });
     return { lora_name: 'policy', lora_path: folder };
   };
   const weights = readFileSync(join(source, 'model.safetensors'));

@@ -89,6 +89,9 @@ function plain(parts: ModelWeight[], type: FloatType): Target {
   };
 }
 
+/** Every piece passes through this. An adapter has hundreds of small tensors, and new memory for each is slow. */
+let buffer = new Uint8Array(2 * pieceBytes);
+
 function fill({ header, write }: Target, address: bigint, parts: ModelWeight[]): void {
   if (header) copyBytes(address, header, header.byteLength);
   let written = 0;
@@ -96,7 +99,7 @@ function fill({ header, write }: Target, address: bigint, parts: ModelWeight[]):
     const [rows = 0, ...row] = shape;
     const rowBytes = byteLength({ type, shape: row });
     const step = Math.min(Math.ceil(pieceBytes / rowBytes), rows);
-    const buffer = new Uint8Array(step * rowBytes);
+    if (buffer.length < step * rowBytes) buffer = new Uint8Array(step * rowBytes);
     for (let first = 0; first < rows; first += step) {
       const count = Math.min(step, rows - first);
       const piece = buffer.subarray(0, count * rowBytes);
