@@ -80,6 +80,8 @@ export function noteConnection(): void {
   accepted = true;
 }
 
+export const inBurst = () => lanes.arrivals.size > BURST;
+
 /** The lane for a stream that starts now. Those that come in a burst share one, and so delay only each other. */
 export const streamLane = () => (lanes.arrivals.size + lanes.crowd.size > BURST ? 'crowd' : 'streams');
 

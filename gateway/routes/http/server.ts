@@ -9,7 +9,7 @@ import type { JsonDocument } from '../../ground/json/document.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
 import { randomId } from '../../ground/random-id.js';
-import { nextSlice, noteConnection } from '../../ground/time-slices.js';
+import { inBurst, nextSlice, noteConnection } from '../../ground/time-slices.js';
 import { ignoredFields, validate } from '../../ground/validation.js';
 import type { TextThreads } from '../../resources/text/threads.js';
 import { bodyReader } from './body.js';
@@ -73,12 +73,18 @@ export async function createServer(
   const readBody = bodyReader(threads);
   server.addHook('onRequest', async (request, reply) => {
     reply.header('x-request-id', request.id);
+    if (request.routeOptions.config.access || !inBurst()) return;
+    // Node reads all of a burst's sockets in one turn of the loop, so their bodies are left for later.
+    const at = performance.now();
+    await nextSlice('arrivals');
+    if (request.raw.complete) request.arrivedAt = at;
   });
   server.addHook('preValidation', async (request) => {
     if (!request.routeOptions.schema?.body) return;
-    request.arrivedAt = performance.now();
+    const queued = request.arrivedAt > 0;
+    request.arrivedAt ||= performance.now();
     // Probes and control calls do not queue behind a burst.
-    if (!request.routeOptions.config.access) await nextSlice('arrivals');
+    if (!request.routeOptions.config.access && !queued) await nextSlice('arrivals');
     const body = request.body as Buffer | undefined;
     request.bodyBytes = body?.length ?? 0;
     request.document = await readBody(body);

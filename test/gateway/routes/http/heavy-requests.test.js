@@ -1,8 +1,11 @@
 // Large requests give what small ones do, at a bounded cost. Their delays are measured by `npm run bench -- bystander`.
+import { once } from 'node:events';
+import { request } from 'node:http';
+import { json } from 'node:stream/consumers';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import t from 'tap';
-import { inSlice, nextSlice } from '#gateway/ground/time-slices.js';
+import { inBurst, inSlice, nextSlice } from '#gateway/ground/time-slices.js';
 import { MemoryStore } from '#gateway/resources/store/memory-store.js';
 import { Tokenizer } from '#gateway/resources/text/tokenizer.js';
 import { tokens } from '../../../support/engine-client.js';
@@ -95,6 +98,25 @@ t.test('an abort holds for requests that had come, but had not reached a worker'
   release();
   t.equal((await pending).choices[0].finish_reason, 'abort');
   t.not((await gateway.ok(COMPLETIONS, { prompt: [5] })).choices[0].finish_reason, 'abort');
+});
+
+t.test('in a burst, control calls go first, and an abort holds for a request whose body is still unread', async (t) => {
+  let released = false;
+  const work = () => {
+    for (const end = performance.now() + 4; !released && performance.now() < end; );
+  };
+  for (let count = 0; count < 5000; count++) inSlice('arrivals', work);
+  const sent = request(gateway.url + COMPLETIONS, { method: 'POST' }).end('{"prompt": [5]}');
+  await once(sent, 'finish');
+  await gateway.ok('/ready');
+  await gateway.ok('/abort_requests', {});
+  const later = gateway.ok(COMPLETIONS, { prompt: [5] });
+  await gateway.ok('/ready');
+  t.ok(inBurst());
+  released = true;
+  const [reply] = await once(sent, 'response');
+  t.equal((await json(reply)).choices[0].finish_reason, 'abort');
+  t.not((await later).choices[0].finish_reason, 'abort');
 });
 
 t.test('a stream has its turn while a long queue of arrivals is worked off, in order', async (t) => {
