@@ -1,5 +1,5 @@
 import type { Option } from 'commander';
-import { STORE_DEFAULTS } from '../gateway/resources/store/open-store.js';
+import { STORE_DEFAULTS } from '../gateway/resources/store/limits.js';
 import { flag, integer, listFlag } from './flags.js';
 import { pemFile } from './text-file.js';
 

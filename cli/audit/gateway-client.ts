@@ -1,5 +1,4 @@
 import { randomUUID } from 'node:crypto';
-import { request } from 'undici';
 import { z } from 'zod';
 import { type RecordedTurn, versionAt, versionSpans } from './trajectories.js';
 
@@ -80,6 +79,8 @@ export class GatewayClient {
   }
 
   private async call<Reply>(path: string, schema: z.ZodType<Reply>, body?: object): Promise<Reply> {
+    // Every command loads this file, and the others would start later for it.
+    const { request } = await import('undici');
     const reply = await request(this.base + path, {
       method: body ? 'POST' : 'GET',
       headers: { 'content-type': body && 'application/json', authorization: this.apiKey && `Bearer ${this.apiKey}` },

@@ -5,7 +5,8 @@ import { dirname, join, relative } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import { lock } from 'proper-lockfile';
-import { COMMIT, type HubFile } from './hub-repository.js';
+import type { HubFile } from './hub-repository.js';
+import { COMMIT } from './hub-settings.js';
 
 /** A partial download that has not grown for this long belongs to a process that was killed. */
 const ABANDONED_MS = 15 * 60_000;

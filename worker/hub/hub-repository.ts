@@ -2,7 +2,7 @@ import type { Readable } from 'node:stream';
 import LinkHeader from 'http-link-header';
 import { type Dispatcher, EnvHttpProxyAgent, interceptors, request } from 'undici';
 import { z } from 'zod';
-import type { HubSettings } from './hub-settings.js';
+import { COMMIT, type HubSettings } from './hub-settings.js';
 
 /** A file at the top of a repository. */
 export interface HubFile {
@@ -11,8 +11,6 @@ export interface HubFile {
   /** SHA-256 for a large file and the git object ID for a small one. The cache names its blobs by it. */
   hash: string;
 }
-
-export const COMMIT = /^[0-9a-f]{40}$/;
 
 const revisionSchema = z.object({ sha: z.string().regex(COMMIT) });
 const treeSchema = z.array(

@@ -11,6 +11,8 @@ export interface HubSettings {
   offline: boolean;
 }
 
+export const COMMIT = /^[0-9a-f]{40}$/;
+
 /** Expands a leading `~`, which no shell has done for a path from a .env file or a container's definition. */
 export function expandHome(path: string): string {
   return path.replace(/^~(?=$|[/\\])/, homedir);

@@ -3,7 +3,7 @@ import { join, resolve } from 'node:path';
 import { Presets, SingleBar } from 'cli-progress';
 import type { Logger } from 'pino';
 import { HubCache } from './hub-cache.js';
-import { type HubFile, HubRepository } from './hub-repository.js';
+import type { HubFile, HubRepository } from './hub-repository.js';
 import { expandHome, readHubSettings } from './hub-settings.js';
 import { ADAPTER_CONFIG, REQUIRED_FILES, readModelJson, TEXT_FILES } from './model-files.js';
 
@@ -43,7 +43,9 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
     throw new Error(`HF_HUB_OFFLINE is set, and ${settings.cacheFolder} holds no whole copy of ${model}@${revision}.`);
   }
 
-  const repository = new HubRepository(model, settings);
+  // Its HTTP client takes a while to load, and a folder needs none.
+  const hub = await import('./hub-repository.js');
+  const repository = new hub.HubRepository(model, settings);
   try {
     const listing = await repository.list(revision, cached ? AbortSignal.timeout(PATIENCE_MS) : undefined);
     await download(model, listing, repository, cache, options);

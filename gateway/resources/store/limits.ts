@@ -2,6 +2,15 @@ import { ApiError } from '../../ground/errors.js';
 
 export const MIB = 2 ** 20;
 
+/** Durations are in seconds. */
+export const STORE_DEFAULTS = {
+  storeTtl: 86_400,
+  storeRecordMib: 64,
+  storeTotalMib: 1024,
+  redisPrefix: 'tokenwire',
+  redisTimeout: 2,
+};
+
 /** What bounds a store. Registers are outside all three. */
 export interface StoreLimits {
   /** How long a record lasts after its last append. */

@@ -1,18 +1,9 @@
 import type { Logger } from 'pino';
-import { MIB } from './limits.js';
+import { MIB, STORE_DEFAULTS } from './limits.js';
 import { MemoryStore } from './memory-store.js';
 import { type RedisAddressOptions, redisAddress } from './redis-address.js';
 import { RedisStore } from './redis-store.js';
 import type { Store } from './store.js';
-
-/** Durations are in seconds. */
-export const STORE_DEFAULTS = {
-  storeTtl: 86_400,
-  storeRecordMib: 64,
-  storeTotalMib: 1024,
-  redisPrefix: 'tokenwire',
-  redisTimeout: 2,
-};
 
 export type StoreOptions = RedisAddressOptions & Partial<typeof STORE_DEFAULTS>;
 

@@ -21,7 +21,8 @@ t.test('memory levels off over 200,000 distinct words', async (t) => {
   const tokenizer = new Tokenizer({ 'tokenizer.json': JSON.stringify(tinyTokenizer()) }, 1000);
   const heapAfter = async (from, to) => {
     for (let at = from; at < to; at += 500) {
-      await Promise.all(Array.from({ length: 500 }, (_, offset) => tokenizer.encode(word(at + offset), false)));
+      const text = (_, index) => [0, 1, 2, 3, 4].map((offset) => word(at + 5 * index + offset)).join(' ');
+      await Promise.all(Array.from({ length: 100 }, text).map((each) => tokenizer.encode(each, false)));
     }
     collectGarbage();
     // Native objects let go of what they hold a turn later.
