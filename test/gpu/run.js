@@ -12,11 +12,5 @@ Object.assign(process.env, ...environments, { LD_LIBRARY_PATH });
 const all = readdirSync('test/gpu').flatMap((file) => (file.endsWith('.test.js') ? `test/gpu/${file}` : []));
 const command = given.includes('--bench')
   ? ['test/bench/stand-ins.js', ...given.filter((word) => word !== '--bench')]
-  : [
-      'scripts/test.js',
-      '--timeout=300',
-      '--exclude=none',
-      ...given,
-      ...(given.some((word) => word.endsWith('.js')) ? [] : all),
-    ];
+  : ['scripts/test.js', '--timeout=300', ...given, ...(given.some((word) => word.endsWith('.js')) ? [] : all)];
 process.exit(spawnSync(process.execPath, command, { stdio: 'inherit' }).status ?? 1);

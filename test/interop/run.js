@@ -41,5 +41,5 @@ if (process.argv.includes('--install-only')) process.exit(0);
 
 const all = readdirSync('test/interop').filter((file) => file.endsWith('.test.js'));
 const files = process.argv.length > 2 ? process.argv.slice(2) : all.map((file) => `test/interop/${file}`);
-process.argv.splice(2, Infinity, '--timeout=900', '--exclude=', ...files);
+process.argv.splice(2, Infinity, '--timeout=900', ...files);
 await import('../../scripts/test.js');

@@ -11,14 +11,13 @@ import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 const ROOT = fileURLToPath(new URL('../..', import.meta.url));
 const INSTALL = ['install', '--prefer-offline', '--no-audit', '--no-fund', '--loglevel=error'];
 
-/** Runs with the variable that the README sets. tap patches spawn to pass its loaders on, so only `env` can drop them. */
-const run = (cwd, ...command) =>
-  promisify(execFile)('env', ['NODE_OPTIONS=', 'ONNXRUNTIME_NODE_INSTALL=skip', ...command], { cwd });
+/** Runs with the variable that the README sets. */
+const run = (cwd, ...command) => promisify(execFile)('env', ['ONNXRUNTIME_NODE_INSTALL=skip', ...command], { cwd });
 
 /** A new repository that holds the working tree, so that changes count before they are committed. */
 async function snapshot() {
   const folder = temporaryFolder();
-  const filter = (path) => !['node_modules', 'dist', '.git', '.cache', '.tap'].includes(basename(path));
+  const filter = (path) => !['node_modules', 'dist', '.git', '.cache'].includes(basename(path));
   cpSync(ROOT, folder, { recursive: true, filter });
   await run(folder, 'git', 'init');
   await run(folder, 'git', 'add', '.');

@@ -10,8 +10,7 @@ import { startGateway, startWorker, until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { buildRelease, needsRelease, ROOT } from './release.js';
 
-const run = async (...command) =>
-  (await promisify(execFile)('env', ['NODE_OPTIONS=', ...command], { cwd: ROOT })).stdout;
+const run = async (command, ...args) => (await promisify(execFile)(command, args, { cwd: ROOT })).stdout;
 const missing = (old, current) => old.filter((item) => !current.includes(item));
 
 /** Every route, and under it the path of every field and choice of value that its requests and replies have. */

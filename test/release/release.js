@@ -19,7 +19,7 @@ export function buildRelease() {
   const archive = execFileSync('git', ['archive', RELEASE], { cwd: ROOT, maxBuffer: 2 ** 30 });
   execFileSync('tar', ['-x', '-C', folder], { input: archive });
   symlinkSync(join(ROOT, 'node_modules'), join(folder, 'node_modules'));
-  execFileSync('env', ['NODE_OPTIONS=', process.execPath, 'scripts/build.js'], { cwd: folder });
+  execFileSync(process.execPath, ['scripts/build.js'], { cwd: folder });
   return { folder, main: join(folder, 'dist/cli/main.js') };
 }
 

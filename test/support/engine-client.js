@@ -5,9 +5,6 @@ import { v1 } from '#proto/contract.js';
 import { startLocalBackend } from '#worker/engine/local-backend.js';
 import { ordersFor } from '#worker/service/control.js';
 
-// Otherwise every engine and loader thread starts tap's loaders, which takes longer than loading the model.
-process.env.NODE_OPTIONS = '';
-
 /** Repeatable token IDs that every tiny checkpoint has. */
 export function tokens(seed, length, vocabSize = 250) {
   let state = Math.imul(seed + 1, 0x9e3779b9);

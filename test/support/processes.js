@@ -27,8 +27,7 @@ function killGroup(pid) {
  * `output()` is all that it has printed. `stop(signal)` resolves to the exit code, or to the signal that ended it.
  */
 export function startProcess(command, args, { env, ...options } = {}) {
-  // tap patches spawn to put its loaders back into NODE_OPTIONS. env sets it after that, and execs, so the pid holds.
-  const child = spawn('env', [`NODE_OPTIONS=${env?.NODE_OPTIONS ?? ''}`, command, ...args.map(String)], {
+  const child = spawn(command, args.map(String), {
     stdio: ['ignore', 'pipe', 'pipe'],
     detached: true,
     env: { ...process.env, ...env },
