@@ -62,6 +62,19 @@ for (const [architecture, dtype, config] of [
   });
 }
 
+t.test('with a window in every layer, each position of a ragged prefill is within 0.05 of the CPU', async (t) => {
+  const model = tinyCheckpoint({ architecture: 'mistral' });
+  const engines = await Promise.all([localEngine(model, { device: 'webgpu', kvMemory: 2 ** 20 }), localEngine(model)]);
+  t.teardown(() => Promise.all(engines.map(({ target }) => target.close())));
+  const scored = [12, 32, 33, 34, 64, 300].map(async (length) => {
+    const request = { promptIds: tokens(length, length), maxTokens: 0, scoreFrom: 1 };
+    const [actual, expected] = await Promise.all(engines.map((engine) => engine.generate(request)));
+    const gap = largestGap(actual.scores, expected.scores);
+    t.ok(gap < 0.05, `${length} tokens: ${gap}`);
+  });
+  await Promise.all(scored);
+});
+
 t.test(
   'adapters in one batch are within 0.05 of their merged checkpoints, through a replacement and a wake',
   async (t) => {

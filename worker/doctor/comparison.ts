@@ -19,7 +19,7 @@ export type Pair = [actual: Scored | undefined, expected: Scored | undefined];
 
 /**
  * About twice what rounding alone gives on the generated model. transformers in bfloat16 has a mean gap of 0.019 and a
- * largest of 0.14. WebGPU, whose attention also sums in float16, has 0.008 and 0.05.
+ * largest of 0.14. WebGPU, whose attention also sums in float16, has 0.006 and 0.04.
  */
 export const limitsOf = {
   float32: { mean: 1e-4, largest: 1e-3 },

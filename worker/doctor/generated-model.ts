@@ -22,12 +22,12 @@ export function generatedConfig(like: Likeness, maxPositions: number): ModelConf
   const kvHeads = Math.min(like.kvHeads, 2);
   const sizes = { vocabSize: 1009, hiddenSize: 64, intermediateSize: 128, layers: 2, maxPositions };
   const features = { tiedEmbeddings: false, qkvBias: true, outputBias: false, mlpBias: false, qkNorm };
-  // In so narrow a window, one position more or less shows.
+  // The window spans several of a kernel's tiles, and is still so narrow that one position more or less shows.
   const attention = {
     heads: (like.heads / like.kvHeads) * kvHeads,
     kvHeads,
     headSize,
-    windows: like.windows && [0, 5],
+    windows: like.windows && [19, 0],
   };
   return { ...sizes, ...features, ...attention, normEpsilon: 1e-5, ropeTheta: 10_000 };
 }

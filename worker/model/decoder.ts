@@ -8,7 +8,7 @@ import type { Session } from '../onnx/session.js';
 import { byteLength, type Tensor } from '../onnx/tensor.js';
 import { type AdapterLimits, type Operators, updated } from '../operators/operators.js';
 import { DecodeGraphs } from './decode-graphs.js';
-import { raggedFeeds, type Span, slotFeed, spareBlocks } from './feeds.js';
+import { cutSpans, raggedFeeds, type Span, slotFeed, spareBlocks } from './feeds.js';
 import { cacheNames, modelGraph } from './model-graph.js';
 import { ropeTables } from './rope.js';
 
@@ -117,7 +117,8 @@ export class Decoder {
     } else {
       // Not every kernel of a GPU takes an empty tensor.
       const computed = wanted.length === 0 && this.device.gpu !== undefined ? [0] : wanted;
-      const feeds = raggedFeeds(spans, computed, spareBlocks(this.#blocks).blank);
+      const longest = this.spec.config.windows && this.spec.operators.longestWindowedSpan;
+      const feeds = raggedFeeds(longest ? cutSpans(spans, longest) : spans, computed, spareBlocks(this.#blocks).blank);
       if (this.spec.adapters) feeds.slots = slotFeed(spans);
       this.#session.run(feeds, { logits: this.#rows(computed.length) });
     }

@@ -22,6 +22,17 @@ export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => 
 export const slotFeed = (spans: Span[]) =>
   hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
 
+/** The same tokens in shorter spans. One run can take them all, as attention stores every key before it reads any. */
+export function cutSpans(spans: Span[], longest: number): Span[] {
+  return spans.flatMap((span) =>
+    Array.from({ length: Math.ceil(span.tokens.length / longest) }, (_, piece) => ({
+      ...span,
+      start: span.start + piece * longest,
+      tokens: span.tokens.slice(piece * longest, (piece + 1) * longest),
+    })),
+  );
+}
+
 export function raggedFeeds(spans: Span[], wanted: number[], blank: number): Tensors {
   const width = tableWidth(spans);
   const table = new Int32Array(spans.length * width).fill(blank);

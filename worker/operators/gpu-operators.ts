@@ -15,6 +15,7 @@ export class GpuOperators implements Operators {
   readonly name = 'onnxruntime';
   readonly blockSize: number;
   readonly prefillTokens: number;
+  readonly longestWindowedSpan?: number;
 
   constructor(
     readonly precision: FloatType,
@@ -22,6 +23,8 @@ export class GpuOperators implements Operators {
   ) {
     // With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy.
     [this.blockSize, this.prefillTokens] = gpu === 'webgpu' ? [64, 256] : [256, 2048];
+    // From 32 tokens on, WebGPU gives a windowed layer to a shader whose logprobs are off by over 1 on Mesa's adapter.
+    if (gpu === 'webgpu') this.longestWindowedSpan = 31;
   }
 
   embed(graph: ModelGraph, tokenIds: string, tensor: string): string {

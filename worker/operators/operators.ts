@@ -105,6 +105,8 @@ export interface Operators {
   readonly blockSize: number;
   /** How many tokens a step should prefill. */
   readonly prefillTokens: number;
+  /** The longest span for which attention with a sliding window is right, if there is a limit. */
+  readonly longestWindowedSpan?: number;
   /** The operators that onnxruntime must be taught. */
   readonly custom?: CustomOperator[];
   /** The C library that packs matrices, if one computes with them. */
