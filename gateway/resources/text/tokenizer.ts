@@ -12,7 +12,7 @@ import { limits } from '../../ground/limits.js';
  * token. So a text of more characters than this is encoded from a thread with a tokenizer of its own.
  */
 const largestInline = 65_536;
-/** More tokens than a cut could add to those before it. */
+/** More tokens than a cut could add to those on one side of it. */
 const cutTokens = 256;
 
 export function expectLength(length: number, param: string): void {
@@ -76,16 +76,25 @@ export class Tokenizer {
 
   /**
    * Refuses a text of which the start alone has too many tokens, so that the cost follows from the context and not from
-   * the text. Cutting a text changes only its last few tokens.
+   * the text. It is counted piece by piece, since a cut changes only the few tokens on either side of it.
    */
   async expectRoom(text: string, room: number, param: string): Promise<void> {
     expectLength(text.length, param);
-    for (let length = 6 * (room + cutTokens); 2 * length < text.length; length *= 2) {
-      const count = (await this.encode(text.slice(0, length).toWellFormed(), false)).length - cutTokens;
-      if (count <= room) continue;
-      const message = `This model's maximum context length is ${room} tokens, but the first ${length} of the prompt's ${text.length} characters have over ${count}.`;
-      throw new ApiError('invalid', message, 'prompt', 'context_length_exceeded');
+    const likelyEnough = 6 * (room + 2 * cutTokens);
+    if (text.length <= 2 * likelyEnough) return;
+    let size = Math.min(largestInline, likelyEnough);
+    let read = 0;
+    let count = 0;
+    while (count <= room) {
+      if (read + size >= text.length) return;
+      const tokens = (await this.encode(text.slice(read, read + size).toWellFormed(), false)).length;
+      count += Math.max(0, tokens - 2 * cutTokens);
+      read += size;
+      // Where tokens are long, the allowance for the cuts would take up most of a piece's count.
+      if (tokens < 16 * cutTokens) size *= 2;
     }
+    const message = `This model's maximum context length is ${room} tokens, but the first ${read} of the prompt's ${text.length} characters have over ${count}.`;
+    throw new ApiError('invalid', message, 'prompt', 'context_length_exceeded');
   }
 
   /** Decodes a whole text from its start. */

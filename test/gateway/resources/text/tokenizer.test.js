@@ -52,3 +52,25 @@ t.test('long texts get the IDs that the library gives, each its own and whatever
     t.ok(isDeepStrictEqual(encoded[index], expected), `${text.length} characters`);
   }
 });
+
+t.test('a text is refused early only if the library finds it too long, however long its tokens are', async (t) => {
+  const long = (length) => `<${'x'.repeat(length - 2)}>`;
+  const json = tinyTokenizer();
+  for (const length of [16, 50, 200]) {
+    const last = json.added_tokens.at(-1);
+    json.added_tokens.push({ ...last, id: last.id + 1, content: long(length) });
+  }
+  const library = NativeTokenizer.fromString(JSON.stringify(json));
+  const tokenizer = new Tokenizer({ 'tokenizer.json': JSON.stringify(json) }, 1000);
+  // A cut in one of these tokens leaves its letters, each a token.
+  for (const [unit, times] of [
+    [long(16), 20_000],
+    [`${long(50).repeat(2)}😀`, 3000],
+    [long(200), 6000],
+  ]) {
+    const text = unit.repeat(times);
+    const { length } = (await library.encode(text, null, { addSpecialTokens: false })).getIds();
+    await t.resolves(tokenizer.expectRoom(text, length, 'prompt'), `${text.length} characters fit ${length} tokens`);
+    await t.rejects(tokenizer.expectRoom(text, Math.floor(length / 10), 'prompt'), { code: 'context_length_exceeded' });
+  }
+});
