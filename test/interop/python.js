@@ -13,10 +13,13 @@ export const templateFile = (name) => join(TRL_FOLDER, `trl/chat_templates/${nam
 /** Python stays off the network, so it reads a Hub model from where Tokenwire has downloaded it. */
 const OFFLINE = { HF_HUB_OFFLINE: '1', HF_DATASETS_OFFLINE: '1', OPENAI_AGENTS_DISABLE_TRACING: '1' };
 
+/** uv installs no bytecode. Where an image forbids writing it, every process would compile torch and transformers anew. */
+const CHEAP = { PYTHONDONTWRITEBYTECODE: '', OMP_NUM_THREADS: '1' };
+
 /** Starts a Python process that ends with the test `t`. */
 export function startPython(t, args, { environment = 'main', ...options } = {}) {
   const python = join(environmentFolder(environment), 'bin/python');
-  const started = startProcess(python, args, { env: { ...OFFLINE, OMP_NUM_THREADS: '1' }, ...options });
+  const started = startProcess(python, args, { env: { ...OFFLINE, ...CHEAP }, ...options });
   t.teardown(() => started.stop());
   return started;
 }
