@@ -11,6 +11,8 @@ import { COMMIT } from './hub-settings.js';
 /** A partial download that has not grown for this long belongs to a process that was killed. */
 const ABANDONED_MS = 15 * 60_000;
 
+const HASH = /^([0-9a-f]{40}|[0-9a-f]{64})$/;
+
 const stat = (path: string) => statSync(path, { throwIfNoEntry: false });
 
 /** Makes `path` appear whole or not at all, also to Python, which knows nothing of our locks. */
@@ -64,11 +66,12 @@ export class HubCache {
   }
 
   /** Puts a file into a snapshot. `download` is called only if the cache lacks its bytes, or has too few of them. */
-  async add(commit: string, file: HubFile, download: () => Promise<Readable>, advance: (bytes: number) => void) {
-    const link = join(this.snapshot(commit), file.name);
+  async add(file: HubFile, download: () => Promise<Readable>, advance: (bytes: number) => void) {
+    const link = join(this.snapshot(file.commit), file.name);
     if (stat(link)?.size === file.size) return;
-    // The hash comes from the network and becomes a file name.
-    const blob = join(this.root, 'blobs', file.hash.replace(/[^0-9a-f]/g, '_'));
+    // Any other ETag may be the same for two files, and is no safe file name.
+    const key = HASH.test(file.etag) ? file.etag : createHash('sha256').update(JSON.stringify(file)).digest('hex');
+    const blob = join(this.root, 'blobs', key);
     const whole = () => stat(blob)?.size === file.size;
     if (!whole()) {
       await inTurn(blob, async () => {
@@ -90,11 +93,15 @@ export class HubCache {
 }
 
 async function save(body: Readable, path: string, file: HubFile, advance: (bytes: number) => void): Promise<void> {
-  const hash = file.hash.length === 64 ? createHash('sha256') : createHash('sha1').update(`blob ${file.size}\0`);
+  // Forty digits are git's ID of the file, or on some mirrors its plain SHA-1.
+  const hashes =
+    file.etag.length === 64
+      ? [createHash('sha256')]
+      : [createHash('sha1').update(`blob ${file.size}\0`), createHash('sha1')];
   let received = 0;
   async function* count(chunks: AsyncIterable<Buffer>) {
     for await (const chunk of chunks) {
-      hash.update(chunk);
+      for (const hash of hashes) hash.update(chunk);
       received += chunk.length;
       advance(received);
       yield chunk;
@@ -105,5 +112,6 @@ async function save(body: Readable, path: string, file: HubFile, advance: (bytes
     const reason = cause ? ` (${cause.message})` : '';
     throw new Error(`The download of ${file.name} was truncated at ${received} of ${file.size} bytes${reason}.`);
   }
-  if (hash.digest('hex') !== file.hash) throw new Error(`The download of ${file.name} does not match its checksum.`);
+  if (HASH.test(file.etag) && !hashes.some((hash) => hash.digest('hex') === file.etag))
+    throw new Error(`The download of ${file.name} does not match its checksum.`);
 }

@@ -21,7 +21,7 @@ export interface ResolveOptions {
 const MODEL_ID = /^(\w[\w.-]*\/)?\w[\w.-]*$/;
 const WEIGHTS = 'model.safetensors';
 const INDEX = 'model.safetensors.index.json';
-/** How long the Hub has to list a model when the cache could serve instead. */
+/** How long the Hub has to describe a file when the cache could serve instead. */
 const PATIENCE_MS = 3_000;
 
 /** Returns the folder of a model that is given as a folder or as a Hugging Face ID, downloading what is missing. */
@@ -45,12 +45,11 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
 
   // Its HTTP client takes a while to load, and a folder needs none.
   const hub = await import('./hub-repository.js');
-  const repository = new hub.HubRepository(model, settings);
+  const repository = new hub.HubRepository(model, settings, cached ? PATIENCE_MS : undefined);
   try {
-    const listing = await repository.list(revision, cached ? AbortSignal.timeout(PATIENCE_MS) : undefined);
-    await download(model, listing, repository, cache, options);
-    await cache.remember(revision, listing.commit);
-    return cache.snapshot(listing.commit);
+    const latest = await download(model, revision, repository, cache, options);
+    await cache.remember(revision, latest);
+    return cache.snapshot(latest);
   } catch (error) {
     if (!cached) throw error;
     options.logger?.warn({ model, commit, reason: (error as Error).message }, 'using the cached model');
@@ -73,32 +72,45 @@ async function isUsable(folder: string, options: ResolveOptions): Promise<boolea
   return [...REQUIRED_FILES, ...weights].every(has);
 }
 
+/** Returns the commit that the revision names. All files come from it, even if the branch moves meanwhile. */
 async function download(
   model: string,
-  { commit, files }: { commit: string; files: HubFile[] },
+  revision: string,
   repository: HubRepository,
   cache: HubCache,
   options: ResolveOptions,
-): Promise<void> {
-  const has = (name: string) => files.some((file) => file.name === name);
-  const fetchAll = async (names: string[]) => {
-    const missing = names.find((name) => !has(name));
+): Promise<string> {
+  const config = await repository.find(revision, 'config.json');
+  if (!config) throw repository.absent();
+  const { commit } = config;
+  const findAll = async (names: string[]) =>
+    (await Promise.all(names.map((name) => repository.find(commit, name)))).filter((file) => file !== undefined);
+  const fetchAll = async (names: string[], found: HubFile[]) => {
+    const missing = names.find((name) => !found.some((file) => file.name === name));
     if (missing) throw new Error(`${model} has no ${missing}. Tokenwire needs safetensors weights and tokenizer.json.`);
-    for (const file of files.filter(({ name }) => names.includes(name))) {
+    for (const file of found.filter(({ name }) => names.includes(name))) {
       const bar = progressBar(file.name, options.progress);
       const megabytes = (bytes: number) => Math.ceil(bytes / 1e6);
       const open = async () => {
-        const body = await repository.open(commit, file.name);
+        const body = await repository.open(file);
         if (file.size >= 1e6) bar.start(megabytes(file.size), 0);
         return body;
       };
-      await cache.add(commit, file, open, (bytes) => bar.update(megabytes(bytes))).finally(() => bar.stop());
+      await cache.add(file, open, (bytes) => bar.update(megabytes(bytes))).finally(() => bar.stop());
     }
   };
+  const files = [config, ...(await findAll([...TEXT_FILES, ADAPTER_CONFIG, INDEX, WEIGHTS]))];
+  const names = files.map(({ name }) => name);
   // Optional files come first, so that a download that is interrupted never leaves a snapshot that looks whole.
-  await fetchAll([...TEXT_FILES, ADAPTER_CONFIG, INDEX].filter((name) => has(name) && !REQUIRED_FILES.includes(name)));
-  await fetchAll(REQUIRED_FILES);
-  if (!options.engine) await fetchAll(await weightFiles(cache.snapshot(commit), has));
+  const optional = names.filter((name) => name !== WEIGHTS && !REQUIRED_FILES.includes(name));
+  await fetchAll(optional, files);
+  await fetchAll(REQUIRED_FILES, files);
+  if (options.engine) return commit;
+  const weights = await weightFiles(cache.snapshot(commit), (name) => names.includes(name));
+  const outside = weights.find((name) => name.split(/[/\\]/).includes('..'));
+  if (outside) throw new Error(`${INDEX} of ${model} names ${outside}, which lies outside the model.`);
+  await fetchAll(weights, names.includes(WEIGHTS) ? files : await findAll(weights));
+  return commit;
 }
 
 function progressBar(name: string, stream: NodeJS.WritableStream = process.stderr): SingleBar {

@@ -17,7 +17,7 @@ const BASE = { 'config.json': '{}', 'tokenizer.json': '{"model": {}}', 'generati
 const SINGLE = { ...BASE, 'model.safetensors': WEIGHTS, 'pytorch_model.bin': 'x', 'README.md': 'x' };
 const hex = (algorithm, text) => createHash(algorithm).update(text).digest('hex');
 
-/** A Hub with one model. As on the real one, weights are fetched from another origin, and the list has pages. */
+/** A Hub with one model. It has no file list. As on the real one, weights lie on another origin. */
 async function mockHub(t, files = SINGLE) {
   const hub = { files, commit: 'a'.repeat(40), downloads: [], busy: () => false, storageTokens: new Set() };
   const storage = await loopbackServer(t, (request, response) => {
@@ -28,32 +28,24 @@ async function mockHub(t, files = SINGLE) {
   });
   const { url, stop } = await loopbackServer(t, (request, response) => {
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end();
-    const [, route, rest] = new RegExp(`/${ID}/(revision|tree|resolve)/(.*)`).exec(request.url) ?? [];
-    if (!route) return refuse(401, 'RepoNotFound');
-    const status = hub.busy(route);
+    const [, moved, revision, name] = new RegExp(`^(/moved)?/${ID}/resolve/([^/]+)/(.*)`).exec(request.url) ?? [];
+    const { authorization } = request.headers;
+    if (!name) return hub.mirror ? response.writeHead(404).end() : refuse(401, 'RepoNotFound');
+    if (authorization === 'Bearer expired') return response.writeHead(401).end();
+    const status = hub.busy(request.method);
     if (status) return response.writeHead(status, { 'retry-after': '0.001' }).end();
-    if (route === 'revision') {
-      const known = ['main', 'refs%2Fpr%2F1', hub.commit].includes(rest);
-      return known ? response.end(JSON.stringify({ sha: hub.commit })) : refuse(404, 'RevisionNotFound');
-    }
-    if (route === 'tree') {
-      const entries = Object.entries(hub.files).map(([path, text]) => ({
-        type: 'file',
-        path,
-        size: text.length,
-        oid: hex('sha1', `blob ${text.length}\0${text}`),
-        lfs: path.endsWith('.safetensors') ? { oid: hex('sha256', text) } : undefined,
-      }));
-      const from = Number(/cursor=(\d+)/.exec(rest)?.[1] ?? 0);
-      const next = `${url}/api/models/${ID}/tree/${hub.commit}?recursive=true&cursor=${from + 3}`;
-      if (from + 3 < entries.length) response.setHeader('link', `<${next}>; rel="next"`);
-      return response.end(JSON.stringify(entries.slice(from, from + 3)));
-    }
-    if (hub.gate && request.headers.authorization !== `Bearer ${hub.gate}`) return refuse(403, 'GatedRepo');
-    const name = rest.slice(rest.indexOf('/') + 1);
-    hub.downloads.push(name);
-    if (name.endsWith('.safetensors')) response.writeHead(302, { location: `${storage.url}/${name}` }).end();
-    else response.end(hub.files[name]);
+    if (hub.gate && authorization !== `Bearer ${hub.gate}`) return refuse(authorization ? 403 : 401, 'GatedRepo');
+    if (!['main', 'refs%2Fpr%2F1', hub.commit].includes(revision)) return refuse(404, 'RevisionNotFound');
+    const text = hub.files[name];
+    if (text === undefined) return hub.mirror ? response.writeHead(404).end() : refuse(404, 'EntryNotFound');
+    if (request.method === 'GET' && !moved) hub.downloads.push(name);
+    if (!moved) response.setHeader('x-repo-commit', hub.commit);
+    const send = (etag) => response.writeHead(200, { etag, 'content-length': text.length }).end(text);
+    if (hub.mirror) return send(hub.mirror(text));
+    if (moved) return send(`W/"${hex('sha1', `blob ${text.length}\0${text}`)}"`);
+    if (!name.endsWith('.safetensors')) return response.writeHead(307, { location: `/moved${request.url}` }).end();
+    const linked = { 'x-linked-etag': `"${hex('sha256', text)}"`, 'x-linked-size': text.length };
+    response.writeHead(302, { location: `${storage.url}/${name}`, ...linked }).end();
   });
   const home = temporaryFolder();
   const progress = new PassThrough();
@@ -109,6 +101,27 @@ t.test('shards are those of the index, and several processes download each once'
   t.equal(hub.downloads.length, 6);
 });
 
+t.test('a mirror needs only to serve files by name, whatever its ETags are', async (t) => {
+  const index = JSON.stringify({ weight_map: { a: 'one.safetensors', b: 'two.safetensors' } });
+  const files = { ...BASE, 'one.safetensors': '1', 'two.safetensors': '2', 'model.safetensors.index.json': index };
+  for (const mirror of [(text) => `"${hex('sha1', text)}"`, (text) => `"5f3a-${text.length}"`]) {
+    const hub = Object.assign(await mockHub(t, files), { mirror });
+    const folder = await hub.resolve();
+    t.same(
+      Object.fromEntries(readdirSync(folder).map((name) => [name, readFileSync(join(folder, name), 'utf8')])),
+      files,
+    );
+    await t.rejects(hub.resolve({}, {}, 'owner/typo'), /"owner\/typo" is neither a folder nor a model/);
+  }
+});
+
+t.test('an expired token does not close a public model', async (t) => {
+  const hub = await mockHub(t);
+  t.equal(await hub.resolve({ HF_TOKEN: 'expired' }), join(hub.root, 'snapshots', hub.commit));
+  hub.gate = 'valid';
+  await t.rejects(hub.resolve({ HF_TOKEN: 'expired', HF_HOME: temporaryFolder() }), /is gated.*check that your token/);
+});
+
 t.test('a token opens a gated model, and goes to the Hub alone', async (t) => {
   const hub = Object.assign(await mockHub(t), { gate: 'saved' });
   await t.rejects(hub.resolve(), /is gated. Ask for access at http.*owner\/model, and set HF_TOKEN/);
@@ -153,14 +166,16 @@ t.test('a busy Hub is asked again, unless the cache can serve', async (t) => {
   asked = 0;
   hub.busy = () => ++asked && 429;
   t.same([await hub.resolve(), asked], [folder, 1]);
-  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 429 for revision "main"/);
-  hub.busy = (route) => route === 'resolve' && 503;
-  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 503 for file/);
+  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 429 for config.json/);
+  hub.busy = (method) => method === 'GET' && 503;
+  await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 503 for generation_config.json/);
 });
 
 t.test('what cannot be found is named', async (t) => {
   const hub = await mockHub(t, { ...BASE, 'pytorch_model.bin': 'x' });
   await t.rejects(hub.resolve(), /owner\/model has no model.safetensors/);
+  hub.files['model.safetensors.index.json'] = JSON.stringify({ weight_map: { a: '../a.safetensors' } });
+  await t.rejects(hub.resolve(), /names ..\/a.safetensors, which lies outside the model/);
   await t.rejects(hub.resolve({}, { revision: 'v9' }), /has no revision "v9"/);
   await t.rejects(hub.resolve({}, {}, 'owner/typo'), /"owner\/typo" is neither a folder nor a model/);
   for (const path of ['./absent', '/absent/model', ''])
