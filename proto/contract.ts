@@ -5,6 +5,20 @@ import { tokenwire } from './generated/worker.js';
 
 export import v1 = tokenwire.v1;
 
+/** Goes up with each release that changes what a message or a call means. */
+export const CONTRACT_VERSION = 2;
+
+/** The metadata in which every call names its version. */
+export const CONTRACT_KEY = 'tokenwire-contract';
+
+/** Why two ends cannot work together. The first contract had no number on the wire. */
+export function contractMismatch(versions: { gateway: number; worker: number }): string {
+  return (
+    `The gateway has version ${versions.gateway || 1} of the gRPC contract, and the worker has version ${versions.worker || 1}. ` +
+    'Run one release of Tokenwire in a pool. To upgrade, start a new pool beside the old one, and move the traffic over.'
+  );
+}
+
 interface Codec<Decoded, Plain> {
   encode(message: Plain): Writer;
   decode(bytes: Uint8Array): Decoded;

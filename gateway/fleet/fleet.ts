@@ -89,10 +89,7 @@ export class Fleet {
   /** Resolves once the workers have given their devices' memory back. */
   async sleep(abort: boolean): Promise<void> {
     const unable = (await this.survey()).workers.find(({ status }) => !status.canSleep);
-    if (unable) {
-      const reason = 'only workers of this release that run the model themselves can';
-      throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep: ${reason}.`);
-    }
+    if (unable) throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep: it fronts another engine.`);
     if (abort) await this.abort('all');
     await this.change(() => ({ asleep: true }));
     // A trainer is about to count on that memory.

@@ -4,7 +4,14 @@ import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { Server, ServerCredentials } from '@grpc/grpc-js';
-import { channelOptions, compareFleetStates, initialFleetState, v1, workerService } from '#proto/contract.js';
+import {
+  CONTRACT_VERSION,
+  channelOptions,
+  compareFleetStates,
+  initialFleetState,
+  v1,
+  workerService,
+} from '#proto/contract.js';
 import { tinyCheckpoint } from './tiny-checkpoint.js';
 
 const FILES = [
@@ -26,7 +33,9 @@ function describeFolder(folder) {
   const generationConfig = JSON.parse(files['generation_config.json'] ?? '{}');
   return {
     model: folder,
+    contractVersion: CONTRACT_VERSION,
     fingerprint: 'mock',
+    hasCheckpointDir: true,
     vocabSize: config.vocab_size,
     maxModelLen: config.max_position_embeddings,
     eosTokenIds: [...new Set([config.eos_token_id ?? [], generationConfig.eos_token_id ?? []].flat())],
@@ -65,6 +74,8 @@ export async function startMockWorker({
   const fields = {
     instance: randomUUID(),
     slots: 16,
+    mostSequences: Infinity,
+    mostQueuedTokens: Infinity,
     state: initialFleetState,
     device: 'mock',
     heartbeatMs: HEARTBEAT_MS,

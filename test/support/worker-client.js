@@ -1,8 +1,8 @@
 /** Speaks the worker's gRPC contract directly, as a gateway would. */
 import { promisify } from 'node:util';
-import { credentials, makeGenericClientConstructor } from '@grpc/grpc-js';
+import { credentials, Metadata, makeGenericClientConstructor } from '@grpc/grpc-js';
 import { service as healthService } from 'grpc-health-check';
-import { channelOptions, workerService } from '#proto/contract.js';
+import { CONTRACT_KEY, CONTRACT_VERSION, channelOptions, workerService } from '#proto/contract.js';
 import { until } from './processes.js';
 
 /** A valid submission with one sequence, attempt 1, unless `fields` say otherwise. */
@@ -16,17 +16,24 @@ export function submission({ sampling, ...fields } = {}) {
   };
 }
 
-/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. */
-export function workerClient(t, port, channelCredentials = credentials.createInsecure(), options = {}) {
+/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. `options` are the channel's, but for `contract`. */
+export function workerClient(
+  t,
+  port,
+  channelCredentials = credentials.createInsecure(),
+  { contract = CONTRACT_VERSION, ...options } = {},
+) {
+  const metadata = new Metadata();
+  if (contract) metadata.set(CONTRACT_KEY, String(contract));
   const Client = makeGenericClientConstructor({ ...workerService, check: healthService.Check }, 'Worker');
   const client = new Client(`127.0.0.1:${port}`, channelCredentials, { ...channelOptions, ...options });
   t.teardown(() => client.close());
-  const unary = (name) => (request) => promisify(client[name].bind(client))(request ?? {});
+  const unary = (name) => (request) => promisify(client[name].bind(client))(request ?? {}, metadata);
   return {
     ...Object.fromEntries(Object.keys(workerService).map((name) => [name, unary(name)])),
     health: async (service = '') => (await unary('check')({ service })).status,
     generate() {
-      const stream = recordStream(client.generate());
+      const stream = recordStream(client.generate(metadata));
       t.teardown(() => stream.call.cancel());
       return stream;
     },

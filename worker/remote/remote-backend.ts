@@ -43,7 +43,6 @@ export class RemoteBackend implements Backend {
     private readonly health: EngineHealth,
     readonly slots: number,
     readonly maxModelLen: number,
-    readonly statedContext: number,
     private readonly adapters: AdapterShelf<EngineAdapter>,
     readonly adapterLimits: Backend['adapterLimits'],
   ) {

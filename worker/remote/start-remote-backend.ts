@@ -38,14 +38,13 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     const dialect = await DIALECTS[name](client);
     const { data } = await client.json<{ data: { max_model_len?: number }[] }>('/v1/models');
     const context = (data[0]?.max_model_len ?? Infinity) - dialect.reservedTokens;
-    const stated = Math.min(context, options.maxModelLen ?? Infinity);
     // A sequence that moves comes back with its output as prompt, so all of it must fit there.
-    const maxModelLen = Math.min(stated, dialect.longestPrompt ?? Infinity);
+    const maxModelLen = Math.min(context, options.maxModelLen ?? Infinity, dialect.longestPrompt ?? Infinity);
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
     const { adapterLimits, maxNumSeqs = 256 } = options;
     const adapters = engineAdapters(client, dialect, adapterLimits?.count ?? 0);
     const engine = { name, dialect, eosTokenIds };
-    return new RemoteBackend(engine, health, maxNumSeqs, maxModelLen, stated, adapters, adapterLimits);
+    return new RemoteBackend(engine, health, maxNumSeqs, maxModelLen, adapters, adapterLimits);
   } catch (error) {
     await health.close();
     throw error;

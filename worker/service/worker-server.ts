@@ -3,10 +3,17 @@ import { type AddressInfo, isIPv6 } from 'node:net';
 import { setTimeout as delay } from 'node:timers/promises';
 import { createSecureContext } from 'node:tls';
 import { promisify } from 'node:util';
-import { experimental, type handleUnaryCall, Server, ServerCredentials, status } from '@grpc/grpc-js';
+import { experimental, type handleUnaryCall, type Metadata, Server, ServerCredentials, status } from '@grpc/grpc-js';
 import { HealthImplementation } from 'grpc-health-check';
 import type { Logger } from 'pino';
-import { channelOptions, type v1, workerService } from '../../proto/contract.js';
+import {
+  CONTRACT_KEY,
+  CONTRACT_VERSION,
+  channelOptions,
+  contractMismatch,
+  type v1,
+  workerService,
+} from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
 import { CannotStage } from './fleet-member.js';
 import type { GenerateCall } from './gateway-stream.js';
@@ -132,7 +139,11 @@ function addCalls(server: Server, service: WorkerService, { backend, description
     { ...workerService, generate },
     {
       describe: unary(logger, async () => description),
-      generate: (call: GenerateCall) => service.generate(call),
+      generate: (call: GenerateCall) => {
+        const refusal = otherContract(call.metadata);
+        if (refusal) call.emit('error', refusal);
+        else service.generate(call);
+      },
       abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.control.abort(request) })),
       flushCache: unary(logger, () => backend.flushCache()),
       prepareWake: unary(logger, async () => backend.prepareWake?.()),
@@ -147,18 +158,28 @@ function addCalls(server: Server, service: WorkerService, { backend, description
   );
 }
 
+/** A gateway of another version would misread this worker, and one of the first version does not check for itself. */
+function otherContract(metadata: Metadata) {
+  const gateway = Number(metadata.get(CONTRACT_KEY)[0]);
+  if (gateway === CONTRACT_VERSION) return undefined;
+  return { code: status.FAILED_PRECONDITION, details: contractMismatch({ gateway, worker: CONTRACT_VERSION }) };
+}
+
 function unary<Request>(
   logger: Logger,
   answer: (request: Request) => Promise<unknown>,
 ): handleUnaryCall<Request, unknown> {
-  return (call, reply) =>
-    answer(call.request).then(
+  return (call, reply) => {
+    const refusal = otherContract(call.metadata);
+    if (refusal) return reply(refusal);
+    void answer(call.request).then(
       (response) => reply(null, response ?? {}),
       (error: Error) => {
         logger.warn({ call: call.getPath(), reason: error.message }, 'call failed');
         reply({ code: statusOf(error), details: error.message });
       },
     );
+  };
 }
 
 function statusOf(error: Error): status {

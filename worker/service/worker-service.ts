@@ -68,7 +68,6 @@ export class WorkerService {
       mostSequences: backend.slots + maxQueuedRequests,
       mostQueuedTokens: maxQueuedTokens,
       adapterLimits: backend.adapterLimits,
-      scoresGivenTokens: !backend.outputAsPrompt,
       canSleep: Boolean(backend.prepareWake),
     });
   }

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
-import { type ChannelCredentials, Client, type ClientUnaryCall, credentials } from '@grpc/grpc-js';
-import { channelOptions, workerService } from '../../../proto/contract.js';
+import { type ChannelCredentials, Client, type ClientUnaryCall, credentials, Metadata } from '@grpc/grpc-js';
+import { CONTRACT_KEY, CONTRACT_VERSION, channelOptions, workerService } from '../../../proto/contract.js';
 import type { Endpoint } from './discovery.js';
 import type { PoolOptions, PoolSettings } from './options.js';
 
@@ -17,6 +17,9 @@ export function readChannelCredentials({ workerTlsCa, workerTlsCert, workerTlsKe
   const read = (file: string | undefined) => (file ? readFileSync(file) : null);
   return credentials.createSsl(read(workerTlsCa), read(workerTlsKey), read(workerTlsCert));
 }
+
+const metadata = new Metadata();
+metadata.set(CONTRACT_KEY, String(CONTRACT_VERSION));
 
 /** One TCP connection to one worker process: its Generate stream and its other calls, which all end together. */
 export class Channel {
@@ -39,7 +42,7 @@ export class Channel {
       'grpc.service_config_disable_resolution': 1,
     });
     const { path, requestSerialize, responseDeserialize } = workerService.generate;
-    this.stream = this.client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
+    this.stream = this.client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize, metadata);
   }
 
   call<Request, Response>(method: UnaryMethod<Request, Response>, request: Request): Promise<Response> {
@@ -50,6 +53,7 @@ export class Channel {
         requestSerialize,
         responseDeserialize,
         request,
+        metadata,
         { deadline: Date.now() + this.timeoutMs },
         (error, reply) => {
           this.calls.delete(call);

@@ -47,7 +47,7 @@ export function canContinue(
   job: Pick<Job, 'submission' | 'choices'>,
 ): boolean {
   const { promptIds, sampling } = job.submission;
-  if (sampling?.givenTokenIds?.length && !worker.status.scoresGivenTokens) return false;
+  if (sampling?.givenTokenIds?.length && worker.status.outputAsPrompt) return false;
   if (promptIds.length + (sampling?.maxTokens ?? 0) > worker.maxModelLen) return false;
   return !(worker.status.outputAsPrompt && settingBoundToOutput(job.submission) && hasOutput(job));
 }

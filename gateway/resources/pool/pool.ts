@@ -245,7 +245,7 @@ export class Pool implements JobRunner {
   /** A request that the whole pool could not hold when idle is not worth a retry. */
   private fullError({ demand }: PooledJob, serving: Worker[]): ApiError {
     const total = (limit: 'mostSequences' | 'mostQueuedTokens') =>
-      serving.reduce((sum, { status }) => sum + (status[limit] || Infinity), 0);
+      serving.reduce((sum, { status }) => sum + status[limit], 0);
     const whole = demand && serving.length >= this.roster.members.size;
     const flag =
       whole &&

@@ -1,6 +1,12 @@
 import { EventEmitter } from 'node:events';
 import type { Logger } from 'pino';
-import { compareFleetStates, initialFleetState, type v1 } from '../../../proto/contract.js';
+import {
+  CONTRACT_VERSION,
+  compareFleetStates,
+  contractMismatch,
+  initialFleetState,
+  type v1,
+} from '../../../proto/contract.js';
 import { readChannelCredentials } from './channel.js';
 import { Connection } from './connection.js';
 import { Discovery, type Endpoint, type Resolver } from './discovery.js';
@@ -128,8 +134,7 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   /** Takes the state if it is newer than the one known. */
   adopt(state: v1.FleetState): void {
     const previous = this.state;
-    // A worker of release 0.1.0 reports a state without its adapters.
-    if ((compareFleetStates(state, previous) || state.adapters.length - previous.adapters.length) <= 0) return;
+    if (compareFleetStates(state, previous) <= 0) return;
     this.state = state;
     this.emit('state', previous);
   }
@@ -185,6 +190,9 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
   }
 
   private check(model: v1.DescribeResponse): void {
+    if (model.contractVersion !== CONTRACT_VERSION) {
+      throw new Error(contractMismatch({ gateway: CONTRACT_VERSION, worker: model.contractVersion }));
+    }
     this.described ??= model;
     this.resolveModel(model);
     if (model.fingerprint === this.described.fingerprint) return;

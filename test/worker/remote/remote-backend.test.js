@@ -5,7 +5,6 @@ import { pino } from 'pino';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
-import { describeModel } from '#worker/service/describe-model.js';
 import { ENGINE_FORMATS, logprobOf, mockEngine } from '../../support/mock-engine.js';
 import { until } from '../../support/processes.js';
 import { tinyAdapter } from '../../support/tiny-adapter.js';
@@ -303,14 +302,11 @@ t.test("start-up takes the engine's context, and stops at another tokenizer or a
   await t.rejects(start(t, 'vllm', { mock: { probedLogprob: 7 } }), /returns logits/);
 });
 
-t.test("SGLang's context is the longest prompt that it takes, which does not split a pool", async (t) => {
-  const describe = async (max_req_input_len) => {
+t.test("SGLang's context is the longest prompt that it takes", async (t) => {
+  for (const max_req_input_len of [194, 120]) {
     const { backend } = await start(t, 'sglang', { mock: { serverInfo: { max_req_input_len } } });
-    return describeModel('m', {}, backend, [], '');
-  };
-  // Release 0.1.0 took the context less two tokens.
-  const { fingerprint } = describeModel('m', {}, { maxModelLen: 198 }, [], '');
-  for (const maxModelLen of [194, 120]) t.match(await describe(maxModelLen), { maxModelLen, fingerprint });
+    t.equal(backend.maxModelLen, max_req_input_len);
+  }
 });
 
 t.test('a tokenizer that was saved with padding, in a larger vocabulary, passes the check', async (t) => {

@@ -26,6 +26,27 @@ t.test('heartbeats go on through a long step, and stop when it passes the timeou
   t.not((await stream.ended).code, status.OK);
 });
 
+t.test('a gateway of another contract, or one that names none, can make no call', async (t) => {
+  const backend = scriptedBackend();
+  const { server } = await serveBackend(t, backend);
+  for (const [contract, named] of [
+    [null, 1],
+    [99, 99],
+  ]) {
+    const client = workerClient(t, server.port, undefined, { contract });
+    const refusal = {
+      code: status.FAILED_PRECONDITION,
+      details: new RegExp(`gateway has version ${named} .* new pool`),
+    };
+    await t.rejects(client.describe(), refusal);
+    await t.rejects(client.applyState({ state: { epoch: 1 } }), refusal);
+    const stream = client.generate();
+    t.match(await stream.ended, refusal);
+    t.same([stream.messages, backend.calls], [[], []]);
+    t.equal(await client.health(), 'SERVING');
+  }
+});
+
 t.test('a client that pings is not sent away, and open streams hold up no call', async (t) => {
   const { server } = await serveBackend(t, scriptedBackend(), { heartbeatMs: 100 });
   const client = workerClient(t, server.port, undefined, { 'grpc.keepalive_time_ms': 10 });

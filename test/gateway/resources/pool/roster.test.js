@@ -25,6 +25,20 @@ t.test('a worker with another fingerprint is refused, each time that it connects
   await until(() => pool.roster.workers().length === 2);
 });
 
+t.test('a worker of another contract is refused, and neither its model nor its state is taken', async (t) => {
+  for (const [contractVersion, named] of [
+    [0, 1],
+    [99, 99],
+  ]) {
+    const other = await mockWorker(t, { describe: { contractVersion } });
+    other.report({ state: { epoch: 9 } });
+    const { pool } = await startPool(t, [], { worker: [other.address] });
+    await until(() => problemOf(pool, other) !== 'connecting');
+    t.match(problemOf(pool, other), new RegExp(`worker has version ${named}\\..* start a new pool beside the old`));
+    t.same([pool.ready, pool.roster.described, pool.roster.state.epoch], [false, undefined, 0]);
+  }
+});
+
 t.test('workers with other starting weights stay out until they are the only ones', async (t) => {
   const start = async (seed) => {
     const worker = await startWorker(['--model', tinyCheckpoint({ seed }), '--threads', 1, '--max-num-seqs', 1]);
