@@ -36,11 +36,18 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   engine?: 'sglang' | 'vllm';
   engineUrl?: string;
   engineApiKey?: string;
+  engineAdminKey?: string;
+  engineArg: string[];
+  /** Set by `tokenwire serve`: the GPUs of the engine that this worker starts, if it starts several. */
+  engineGpus?: string;
   /** Set by `tokenwire serve`: the model's folder, which it has resolved. */
   folder?: string;
   /** Set by `tokenwire serve`: how many workers share the device, be it one GPU or this host's cores and memory. */
   workersOnHost?: number;
 }
+
+export const adapterLimitsOf = (options: WorkerOptions) =>
+  options.enableLora ? { count: options.maxLoras, rank: options.maxLoraRank } : undefined;
 
 function bytes(text: string): number {
   const [, amount, prefix = '', binary] = /^\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*$/i.exec(text) ?? [];
@@ -107,7 +114,14 @@ export const workerFlags: Option[] = [
   flag('--grpc-cert <file>', "the worker's TLS certificate chain").argParser(pemFile),
   flag('--grpc-key <file>', "the worker's TLS private key").argParser(pemFile),
   flag('--grpc-client-ca <file>', 'accept only gateways with a certificate from this authority').argParser(pemFile),
-  flag('--engine <name>', 'run the model on an existing engine').choices(['sglang', 'vllm']),
-  flag('--engine-url <url>', "that engine's HTTP address").argParser(httpUrl),
+  flag('--engine <name>', 'run the model on this engine, which is started unless it has a URL').choices([
+    'sglang',
+    'vllm',
+  ]),
+  flag('--engine-url <url>', 'the HTTP address of an engine that runs already').argParser(httpUrl),
   flag('--engine-api-key <key>', 'the key that the engine was given as --api-key'),
+  flag('--engine-admin-key <key>', 'the key that SGLang was given as --admin-api-key'),
+  flag('--engine-arg <word>', "one word of the engine's own command line; may be repeated")
+    .argParser((word, previous: string[]) => [...previous, word])
+    .default([], 'none'),
 ];
