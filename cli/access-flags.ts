@@ -5,5 +5,5 @@ import { flag, listFlag, switchFlag } from './flags.js';
 export const accessFlags: Option[] = [
   listFlag('--api-key', 'key', 'keys, one of which clients must send as a bearer token'),
   flag('--admin-key <key>', 'the key that control routes need; it also works as an API key'),
-  switchFlag('--open-control-routes', 'serve control routes on a non-loopback address without an admin key'),
+  switchFlag('--open-control-routes', 'without an admin key, serve control routes to everyone who may generate'),
 ];

@@ -38,6 +38,7 @@ interface StoredResponse extends Place {
 type Link = [hash: string, before: string];
 
 export const newChainKey = () => chainPrefix + randomId();
+export const isChainKey = (key: string) => key.startsWith(chainPrefix);
 
 function notFound(id: string, param: string | null): ApiError {
   return new ApiError(
@@ -49,7 +50,15 @@ function notFound(id: string, param: string | null): ApiError {
 }
 
 export class StoredResponses {
-  constructor(private readonly store: Store) {}
+  constructor(
+    private readonly store: Store,
+    private readonly shows: (key: string) => boolean = () => true,
+  ) {}
+
+  /** A view in which only the responses of some shared records exist. */
+  only(shows: (key: string) => boolean): StoredResponses {
+    return new StoredResponses(this.store, shows);
+  }
 
   /** Fails if the store is down. */
   async probe(): Promise<void> {
@@ -66,7 +75,7 @@ export class StoredResponses {
   async delete(id: string): Promise<void> {
     const { key, links } = await this.read(id);
     await this.store.delete(`response:${id}`);
-    if (links.length === 1 && key.startsWith(chainPrefix)) await this.store.delete(key);
+    if (links.length === 1 && isChainKey(key)) await this.store.delete(key);
   }
 
   /** The conversation through a response, without any instructions, which are not carried over. */
@@ -116,6 +125,7 @@ export class StoredResponses {
     const [[json] = []] = await this.store.read(`response:${id}`, ['response']);
     if (json === undefined) throw notFound(id, param);
     const stored = readFormat<StoredResponse>(json, responseFormat);
+    if (!this.shows(stored.key)) throw notFound(id, param);
     const links = await this.readLinks(stored.key);
     if (!links.flat().some(([hash]) => hash === stored.last)) throw notFound(id, param);
     return { ...stored, links };

@@ -62,7 +62,7 @@ export async function startCluster(
   const workerFlags = [...shared, '--model', model, '--threads', 1, '--max-num-seqs', 16, '--heartbeat-interval', 0.2];
   const workers = await Promise.all([0, 1, 2].map(() => restartable(t, startWorker, [...workerFlags, ...workerArgs])));
   const gatewayFlags = [...shared, '--weights-root', weightsRoot, '--redis', redis.url, '--heartbeat-timeout', 2];
-  gatewayFlags.push('--worker', ...workers.map(({ address }) => address), ...gatewayArgs);
+  gatewayFlags.push('--open-control-routes', '--worker', ...workers.map(({ address }) => address), ...gatewayArgs);
   const gateways = await Promise.all([0, 1].map(() => restartable(t, startGateway, gatewayFlags)));
 
   /** Resolves once every gateway has every worker serving. */

@@ -31,6 +31,7 @@ export async function startNginx(t, port, gateways, idleTimeout = '60s') {
         location / {
           proxy_pass http://$ready; proxy_http_version 1.1; proxy_buffering off; proxy_read_timeout 1h;
           proxy_set_header Connection ""; proxy_set_header Host $http_host; client_max_body_size 0;
+          proxy_set_header X-Forwarded-For $remote_addr;
         }
       }
     }`;

@@ -5,6 +5,8 @@ import { ApiError } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
 import type { HttpServer } from '../http/server.js';
 
+/** An agent must not read its group's answers, or delete its own failure. */
+const config = { access: 'admin' } as const;
 const params = z.object({ session: nameField });
 
 export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
@@ -21,12 +23,12 @@ export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
     ['/sessions/:session/trajectories', 'listTrajectories', "Export one trajectory for each leaf of a session's tree"],
   ] as const;
   for (const [url, exporter, summary] of exports) {
-    server.get(url, { schema: { summary, params } }, async (request, reply) =>
-      reply.type('application/json').send(await sessions.export(request.params.session, exporter, request.isAdmin())),
+    server.get(url, { config, schema: { summary, params } }, async (request, reply) =>
+      reply.type('application/json').send(await sessions.export(request.params.session, exporter, true)),
     );
   }
 
-  server.delete('/sessions/:session', { schema: { summary: 'Delete a session', params } }, async (request) => {
+  server.delete('/sessions/:session', { config, schema: { summary: 'Delete a session', params } }, async (request) => {
     const id = request.params.session;
     await sessions.delete(id);
     return { id, object: 'session', deleted: true };

@@ -46,7 +46,8 @@ export function addTrainerRoutes(
         body: patch,
       },
     },
-    async ({ params, body, document }) => {
+    async (request) => {
+      const { params, body, document } = request;
       const metadata = document.source(['metadata'])?.text;
       if (metadata && metadata.length > limits.metadataCharacters) {
         throw invalid('metadata', `exceeds the limit of ${limits.metadataCharacters} characters`);
@@ -57,7 +58,8 @@ export function addTrainerRoutes(
         fields &&
         stringifyJson({ ...fields, seed: fields.seed === undefined ? undefined : new RawJson(`${fields.seed}`) });
       const reward = body.reward === undefined ? undefined : Number(body.reward);
-      return sessions.update(params.session, { ...body, reward, metadata, sampling });
+      const summary = await sessions.update(params.session, { ...body, reward, metadata, sampling });
+      return { ...summary, key: request.sessionKey(params.session) };
     },
   );
 

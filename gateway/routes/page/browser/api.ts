@@ -43,7 +43,6 @@ export interface Turn {
 
 export interface Summary {
   id: string;
-  /** Absent without the admin key. */
   reward?: number | null;
   group: string | number | null;
   closed: boolean;
@@ -110,7 +109,8 @@ async function call<Reply>(path: string, body?: object, patience = PATIENCE_MS.o
     signal: AbortSignal.timeout(patience),
   }).catch(unanswered);
   if (reply.ok) return JSON.parse(await reply.text().catch(unanswered), exactSeeds);
-  if (reply.status === 401) throw new Error(key ? 'The gateway refused this key.' : 'Enter an API key above.');
+  const needed = path.startsWith('sessions') ? 'the admin key' : 'an API key or the admin key';
+  if (reply.status === 401) throw new Error(`${key ? 'The gateway refused this key. ' : ''}Enter ${needed} above.`);
   const failure = await reply.json().catch(() => undefined);
   throw new (reply.status > 501 ? Outage : Error)(failure?.error?.message ?? `The gateway answered ${reply.status}.`);
 }

@@ -55,7 +55,7 @@ t.test('on Redis', needsRedis, async (t) => {
     );
     t.equal(text.match(/9007199254740993/g).length, 5);
     t.equal(session.reward, 0.5);
-    for (const path of [at('pin'), `${at('pin')}/trajectories`]) t.notOk('reward' in (await agent.ok(path)));
+    for (const path of [at('pin'), `${at('pin')}/trajectories`]) t.equal((await agent.call(path)).status, 403);
 
     for (const call of [
       [at('pin'), { reward: 9 }, PATCH],
@@ -198,7 +198,7 @@ t.test('an evicted session is lost for good, and closed ones go first', async (t
     '--url',
     agent.url,
     '--api-key',
-    'agent',
+    'trainer',
   ]);
   t.equal(await audit.exited, 1);
   t.match(audit.output(), /evicted/);

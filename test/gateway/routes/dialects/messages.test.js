@@ -17,6 +17,7 @@ const gateway = await scriptedGateway(t, {
   refuse: () => refusal,
 });
 const login = { headers: { 'x-api-key': 'key' } };
+const trainer = { headers: { 'x-api-key': 'admin' } };
 const clientAt = (base, options) =>
   new Anthropic({ baseURL: gateway.url + base, apiKey: 'key', authToken: null, maxRetries: 0, ...options });
 const { messages: api } = clientAt('');
@@ -254,7 +255,7 @@ t.test("Claude Code's requests continue every turn", async (t) => {
     ];
     history.push(note, assistant(resent), resultsOf(reply));
   }
-  const { trajectories } = await gateway.ok('/sessions/coder/trajectories', undefined, login);
+  const { trajectories } = await gateway.ok('/sessions/coder/trajectories', undefined, trainer);
   t.strictSame(
     trajectories.map(({ token_ids }) => token_ids),
     [through],
@@ -276,7 +277,7 @@ t.test("the SDK's tool runner plays an episode on its sampled IDs", async (t) =>
     const last = await clientAt(`/sessions/run-${stream}`).beta.messages.toolRunner({ ...common, tools, stream });
     t.match(last.content, [text('It rains.')]);
     t.strictSame(inputs, [{ city: 'Oslo' }, {}]);
-    const { trajectories } = await gateway.ok(`/sessions/run-${stream}/trajectories`, undefined, login);
+    const { trajectories } = await gateway.ok(`/sessions/run-${stream}/trajectories`, undefined, trainer);
     t.strictSame(
       trajectories.map(({ token_ids, loss_mask }) => token_ids.filter((_, position) => loss_mask[position])),
       [outputs.flat()],

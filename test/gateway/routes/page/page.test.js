@@ -57,7 +57,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   );
   page.on('request', (request) => origins.add(new URL(request.url()).origin));
   const enter = async (label, text) => {
-    await page.getByLabel(label).fill(text);
+    await page.getByLabel(label, { exact: true }).fill(text);
     await page.keyboard.press('Enter');
   };
   const texts = (selector) => page.locator(selector).allTextContents();
@@ -65,16 +65,19 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   await t.test('shows nothing without the key', async (t) => {
     const reply = await page.goto(`${server.url}/ui/#session=demo`);
     t.match(reply.headers()['content-security-policy'], "default-src 'none'");
-    await page.locator('#session-note', { hasText: 'Enter an API key' }).waitFor();
-    await enter('API key', 'clé🔑');
+    await page.locator('#session-note', { hasText: 'Enter the admin key' }).waitFor();
+    await enter('Key', 'clé🔑');
     await page.locator('#workers-note', { hasText: 'not ASCII' }).waitFor();
-    await enter('API key', 'wrong');
+    await enter('Key', 'wrong');
     await page.locator('#workers-note', { hasText: 'refused this key' }).waitFor();
     t.equal(await page.locator('td, .token').count(), 0);
   });
 
   await t.test('shows the workers and the tree, with markup as text', async (t) => {
-    await enter('API key', ' key ');
+    await enter('Key', 'key');
+    for (const note of ['#list-note', '#session-note'])
+      await page.locator(note, { hasText: 'needs the admin key' }).waitFor();
+    await enter('Key', ' admin ');
     await page.getByText('3 turns · 2 trajectories').waitFor();
     await page.getByText('1 worker · 0 running').waitFor();
     t.match(await texts('#workers td'), [
@@ -87,7 +90,6 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
       '0%',
       '0',
     ]);
-    await page.locator('#list-note', { hasText: 'admin key' }).waitFor();
     t.same(await texts('.branch h3'), ['Turn 2', 'Turn 2']);
     t.equal((await texts('.episode > .column > .turn .sampled')).join(''), `${MARKUP}<|im_end|>`);
     t.match((await texts('.given')).join(''), MARKUP);
@@ -135,7 +137,6 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
       );
       await call(url, { group, reward, closed: true }, { method: 'PATCH' });
     }
-    await enter('API key', 'admin');
     await enter('Prefix', 's/');
     await page.getByText('3 sessions').waitFor();
     t.same((await texts('#list td')).slice(0, 5), ['s/a', MARKUP, '1', '1', 'closed']);
