@@ -1,12 +1,13 @@
 // `tokenwire serve`: a gateway in this process, and workers in processes of their own.
-import { spawn } from 'node:child_process';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import type { Option } from 'commander';
 import { redisAddress } from '../gateway/resources/store/redis-address.js';
+import { afterExit } from './after-exit.js';
 import { flag, integer } from './flags.js';
 import { type GatewayCommandOptions, listen } from './gateway.js';
+import { gpuShares } from './gpu-shares.js';
 import { createLogger } from './logging.js';
 import { countGpus, Supervisor } from './supervisor.js';
 import type { WorkerOptions } from './worker-flags.js';
@@ -16,9 +17,10 @@ export interface ServeOptions extends Omit<GatewayCommandOptions, 'worker' | 'ho
 }
 
 export const serveFlags: Option[] = [
-  flag('--workers <count>', 'how many worker processes (default: one per GPU, or one on the CPU)').argParser(
-    integer(1, 256),
-  ),
+  flag(
+    '--workers <count>',
+    'how many worker processes (default: one per GPU, or one on the CPU or --engine)',
+  ).argParser(integer(1, 256)),
 ];
 
 /** Without Redis the fleet's state ends with this process, so its checkpoints may too. */
@@ -26,10 +28,7 @@ function temporaryCheckpointDir(options: ServeOptions): string | undefined {
   if (!(options.weightsRoot?.length || options.loraModules?.length) || redisAddress(options)) return undefined;
   const folder = mkdtempSync(join(tmpdir(), 'tokenwire-checkpoints-'));
   process.on('exit', () => rmSync(folder, { recursive: true, force: true }));
-  // After SIGKILL no code of ours runs, but the pipe to this shell closes. It is in no process group of ours.
-  spawn('sh', ['-c', 'read -r _; rm -rf -- "$0"', folder], { detached: true, stdio: ['pipe', 'ignore', 'ignore'] })
-    .on('error', () => {})
-    .unref();
+  afterExit('rm -rf -- "$0"', folder);
   return folder;
 }
 
@@ -48,6 +47,8 @@ export async function runServe(options: ServeOptions): Promise<void> {
     anyGpu ? countGpus(options.ortLibrary) : 0,
   ]);
   const count = options.workers ?? Math.max(gpus, 1);
+  if (options.engineUrl && count > 1) throw new Error('An --engine-url takes one worker. Drop --workers.');
+  const engineGpus = options.engine ? gpuShares(count) : [];
   const workers = Array.from({ length: count }, (_, index) => ({
     ...options,
     folder,
@@ -55,6 +56,7 @@ export async function runServe(options: ServeOptions): Promise<void> {
     port: 0,
     metricsPort: options.metricsPort && options.metricsPort + index,
     device: gpus > 0 ? `cuda:${index % gpus}` : options.device,
+    engineGpus: engineGpus[index],
     workersOnHost: Math.ceil(count / Math.max(gpus, 1)),
   }));
   await supervisor.start(workers, (addresses) => gateway.pool.setWorkers(addresses));

@@ -2,7 +2,7 @@
 import type { Logger } from 'pino';
 import type { Backend } from '../worker/backend.js';
 import { createLogger } from './logging.js';
-import type { WorkerOptions } from './worker-flags.js';
+import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
 
 /** Resolves once the worker is ready. From then on a signal, a failure or the parent's exit ends the process. */
 export async function runWorker(options: WorkerOptions): Promise<void> {
@@ -15,18 +15,24 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
   process.on('disconnect', () => exit(0));
   if (process.send && !process.connected) exit(0);
 
-  const { backend, server } = await start(options, logger);
+  const { backend, server, engine } = await start(options, logger);
+  let exiting = false;
   exit = (code) => {
+    exiting = true;
     // Even process.exit waits for the engine thread, which may never return from native code.
     setTimeout(() => process.kill(process.pid, 'SIGKILL'), code === 0 ? 10_000 : 1_000);
-    backend.close().then(() => process.exit(code));
+    backend
+      .close()
+      .then(engine?.stop)
+      .then(() => process.exit(code));
   };
   drain = () => {
     drain = () => {};
     logger.info('worker draining');
     server.close(options.drainTimeout * 1000).then(() => exit(0));
   };
-  server.failure.then((error) => {
+  Promise.race([server.failure, engine?.ended ?? server.failure]).then((error) => {
+    if (exiting) return;
     logger.error({ err: error }, 'worker failed');
     exit(1);
   });
@@ -37,6 +43,7 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 }
 
 async function start(options: WorkerOptions, logger: Logger) {
+  const { startEngine } = await import('./engine-process.js');
   const { weightsDigest } = await import('../worker/checkpoint/weights-digest.js');
   const { pluginName } = await import('../worker/constraints/plugins.js');
   const { resolveModel } = await import('../worker/hub/resolve-model.js');
@@ -44,14 +51,21 @@ async function start(options: WorkerOptions, logger: Logger) {
   const { describeModel } = await import('../worker/service/describe-model.js');
   const { readServerCredentials, startWorkerServer } = await import('../worker/service/worker-server.js');
 
-  if (!options.engine !== !options.engineUrl) throw new Error('--engine and --engine-url go together.');
+  if (options.engineUrl && !options.engine) throw new Error('--engine-url needs --engine.');
+  if (options.engineArg.length > 0 && (options.engineUrl || !options.engine)) {
+    throw new Error('--engine-arg is for an --engine that the worker starts, without --engine-url.');
+  }
   if (options.engine && (options.quantize || options.logitsProcessor.length > 0)) {
     throw new Error('--quantize and --logits-processor do not work with --engine.');
   }
   const credentials = await readServerCredentials(options);
   const folder = options.folder ?? (await resolveModel(options.model, { ...options, logger }));
   const facts = await readModelFacts(folder);
-  const backend = await startBackend(options, folder, facts.eosTokenIds, logger);
+  const engine =
+    options.engine && !options.engineUrl ? await startEngine(options.engine, options, folder, logger) : undefined;
+  const starting = startBackend(engine?.options ?? options, folder, facts.eosTokenIds, logger);
+  const backend = await Promise.race([starting, engine?.ended ?? starting]);
+  if (backend instanceof Error) throw backend;
   try {
     const plugins = options.logitsProcessor.map(pluginName);
     const startingWeights = options.engine ? '' : weightsDigest(folder);
@@ -65,7 +79,7 @@ async function start(options: WorkerOptions, logger: Logger) {
       stepTimeoutMs: options.stepTimeout * 1000,
       logger,
     });
-    return { backend, server };
+    return { backend, server, engine };
   } catch (error) {
     await backend.close();
     throw error;
@@ -79,7 +93,7 @@ async function startBackend(
   logger: Logger,
 ): Promise<Backend> {
   const { engine, engineUrl } = options;
-  const adapterLimits = options.enableLora ? { count: options.maxLoras, rank: options.maxLoraRank } : undefined;
+  const adapterLimits = adapterLimitsOf(options);
   if (engine && engineUrl) {
     const { device, threads, kvMemory, gpuMemoryUtilization, enforceEager, ortLibrary } = options;
     const given = {

@@ -48,3 +48,14 @@ export const renamed = (flag: string): Rule => byValue((value) => ours(`--${flag
 /** Only the values that ask for what happens here anyway pass. */
 export const only = (neutral: string[], way: string): Rule =>
   byValue((value) => (neutral.includes(value.trim()) ? idle('is so already') : refused(way)));
+
+export const builtIn = idle('needs no flag');
+export const alwaysOn = toggle(builtIn, idle('cannot be turned off, and changes no token'));
+
+/** How a JSON setting says nothing. */
+export const EMPTY = ['{}', ''];
+
+export const byName = (...tables: Rules[]) =>
+  new Map<string, Rule>(
+    tables.flatMap(Object.entries).flatMap(([names, rule]) => names.split(/\s+/).map((name) => [name, rule] as const)),
+  );

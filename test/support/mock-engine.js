@@ -52,6 +52,25 @@ function sglangFormat(select) {
   };
 }
 
+const SGLANG_INFO = {
+  max_req_input_len: 194,
+  enable_deterministic_inference: false,
+  device: 'cpu',
+  admin_api_key: '<redacted>',
+  incremental_streaming_output: true,
+  enable_lora: true,
+  max_lora_rank: 64,
+};
+const VLLM_INFO = {
+  vllm_config: {
+    model_config: { logprobs_mode: 'processed_logprobs', max_logprobs: 21, enable_sleep_mode: false },
+    device_config: { device_type: 'cpu' },
+    lora_config: { max_lora_rank: 64 },
+    weight_transfer_config: null,
+  },
+  vllm_env: { VLLM_ALLOW_RUNTIME_LORA_UPDATING: true },
+};
+
 /** vLLM dies of such a request. */
 function overflowsSampler({ allowed_token_ids = [], logit_bias = {}, min_tokens, stop_token_ids }) {
   const listed = Math.max(allowed_token_ids.length, Object.keys(logit_bias).length);
@@ -62,9 +81,9 @@ function overflowsSampler({ allowed_token_ids = [], logit_bias = {}, min_tokens,
  * `requests` holds the bodies of streamed requests, and `open` counts those in progress. Each sends `group` tokens
  * an event, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer, which is its
  * third argument. `adapters` holds the names of those that are loaded, and `paused` is SGLang's own pause. `serverInfo`
- * overrides what SGLang says of itself.
+ * overrides what the engine says of itself.
  */
-export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey, serverInfo } = {}) {
+export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey, serverInfo, port } = {}) {
   const engine = {
     requests: [],
     aborts: [],
@@ -94,7 +113,8 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey,
   const routes = {
     '/health': () => '',
     '/v1/models': () => ({ data: [{ max_model_len: 200 }] }),
-    '/server_info': () => ({ max_req_input_len: 194, enable_deterministic_inference: false, ...serverInfo }),
+    '/server_info': () => ({ ...SGLANG_INFO, ...serverInfo }),
+    '/server_info?config_format=json': () => ({ ...VLLM_INFO, ...serverInfo }),
     '/abort_request': ({ rid }) => engine.aborts.push(rid),
     // transformers pads only when it is asked to, whatever the file says.
     '/tokenize': async ({ prompt }) => {
@@ -109,34 +129,39 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey,
       ),
     }),
   };
-  const server = await loopbackServer(t, async (request, response) => {
-    const body = request.method === 'POST' ? await json(request) : {};
-    const refuse = (status, answer) => response.writeHead(status).end(JSON.stringify(answer));
-    const guarded = sglang ? request.url !== '/health' : /^\/(v1|inference)/.test(request.url);
-    if (apiKey && guarded && request.headers.authorization !== `Bearer ${apiKey}`) return refuse(401, { error: 'No' });
-    if (sglang && engine.paused && request.url === '/health') return refuse(503);
-    if (request.url.endsWith('load_lora_adapter')) {
-      const name = body.lora_name;
-      engine.adapterCalls.push({ path: request.url, ...body });
-      if (request.url.includes('unload')) engine.adapters.delete(name);
-      else if (engine.loadProblem || engine.adapters.has(name)) {
-        const message = engine.loadProblem ?? `${name} ${sglang ? 'is already loaded' : 'has already been loaded'}`;
-        return refuse(400, sglang ? { success: false, error_message: message } : { error: { message, code: 400 } });
-      } else engine.adapters.add(name);
-      return response.end('Success');
-    }
-    const adapter = body.model ?? body.lora_path;
-    if (adapter && !engine.adapters.has(adapter)) {
-      if (!sglang) return refuse(404, { error: { message: `The model \`${adapter}\` does not exist.`, code: 404 } });
-      const error = { message: `LoRA adapter that has never been loaded: ${adapter}`, code: 400 };
-      return response.end(`data: ${JSON.stringify({ error })}\n\n`);
-    }
-    if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
-    if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
-    engine.requests.push({ path: request.url, headers: request.headers, ...body });
-    engine.open++;
-    response.on('close', () => engine.open--);
-    await (engine.answer ?? stream)(body, response, stream);
-  });
+  const server = await loopbackServer(
+    t,
+    async (request, response) => {
+      const body = request.method === 'POST' ? await json(request) : {};
+      const refuse = (status, answer) => response.writeHead(status).end(JSON.stringify(answer));
+      const guarded = sglang ? request.url !== '/health' : /^\/(v1|inference)/.test(request.url);
+      if (apiKey && guarded && request.headers.authorization !== `Bearer ${apiKey}`)
+        return refuse(401, { error: 'No' });
+      if (sglang && engine.paused && request.url === '/health') return refuse(503);
+      if (request.url.endsWith('load_lora_adapter')) {
+        const name = body.lora_name;
+        engine.adapterCalls.push({ path: request.url, ...body });
+        if (request.url.includes('unload')) engine.adapters.delete(name);
+        else if (engine.loadProblem || engine.adapters.has(name)) {
+          const message = engine.loadProblem ?? `${name} ${sglang ? 'is already loaded' : 'has already been loaded'}`;
+          return refuse(400, sglang ? { success: false, error_message: message } : { error: { message, code: 400 } });
+        } else engine.adapters.add(name);
+        return response.end('Success');
+      }
+      const adapter = body.model ?? body.lora_path;
+      if (adapter && !engine.adapters.has(adapter)) {
+        if (!sglang) return refuse(404, { error: { message: `The model \`${adapter}\` does not exist.`, code: 404 } });
+        const error = { message: `LoRA adapter that has never been loaded: ${adapter}`, code: 400 };
+        return response.end(`data: ${JSON.stringify({ error })}\n\n`);
+      }
+      if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
+      if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
+      engine.requests.push({ path: request.url, headers: request.headers, ...body });
+      engine.open++;
+      response.on('close', () => engine.open--);
+      await (engine.answer ?? stream)(body, response, stream);
+    },
+    port,
+  );
   return Object.assign(engine, server);
 }

@@ -6,6 +6,7 @@ import { readTextFiles } from '../hub/model-files.js';
 import { engineAdapters } from './engine-adapters.js';
 import { EngineClient } from './engine-client.js';
 import { EngineHealth } from './engine-health.js';
+import { checkRequirements } from './engine-requirements.js';
 import { RemoteBackend } from './remote-backend.js';
 import { sglangDialect } from './sglang.js';
 import { vllmDialect } from './vllm.js';
@@ -34,6 +35,7 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
   const health = new EngineHealth(client, options.healthTimeoutMs);
   try {
     await health.untilUp(logger);
+    await checkRequirements(client, options, logger);
     await checkTokenizer(client, options);
     const dialect = await DIALECTS[name](client);
     const { data } = await client.json<{ data: { max_model_len?: number }[] }>('/v1/models');

@@ -167,6 +167,29 @@ t.test('nothing that could change a result is dropped in silence', async (t) => 
   t.strictSame(read('--tokenizer a/b --model a/b').idle, ['--tokenizer']);
 });
 
+t.test('an engine that the line starts gets the flags about running the model', async (t) => {
+  const passed = (line) => read(line).settings.engineArg;
+  for (const words of [
+    '--tensor-parallel-size 8 -dp 2 --dtype bfloat16 --seed -1',
+    '--a-newer-flag one two --another=3 -O3 -cc.mode=3 --no-enable-prefix-caching',
+    `--weight-transfer-config '{"backend": "nccl"}' --quantization fp8`,
+  ]) {
+    t.strictSame(passed(`m ${words} --engine vllm`), wordsOf(words), words);
+  }
+  t.match(read('--engine=sglang --trust-remote-code m --context-length 8k --port 9 --admin-api-key k').settings, {
+    model: 'm',
+    maxModelLen: 8000,
+    port: '9',
+    adminKey: 'k',
+    engineArg: ['--trust-remote-code'],
+  });
+  // The engine would take these, and no request would ever meet them.
+  for (const words of ['--default-chat-template-kwargs {"a":1}', '--config c.yaml', '--ssl-keyfile k']) {
+    t.throws(() => read(`m --engine vllm ${words}`), /cannot be honoured/, words);
+  }
+  t.throws(() => read('m --engine vllm --engine-url http://127.0.0.1:1 -tp 8'), /cannot be honoured/);
+});
+
 t.test('mistakes fail', async (t) => {
   const mistakes = {
     'm --max-modle-len 5': /unknown option '--max-modle-len'/,

@@ -1,0 +1,143 @@
+// What an engine must have been started with. A large engine takes minutes to start, so all that it lacks is named at once.
+import type { Logger } from 'pino';
+import { type EngineClient, EngineError } from './engine-client.js';
+import { vllmRank } from './engine-launch.js';
+
+interface Requirement {
+  /** A flag or a variable, as the operator would write it. */
+  setting: string;
+  /** What needs it. Without this, the worker cannot run at all. */
+  onlyFor?: string;
+  /** Undefined if the engine does not show it. */
+  met: boolean | undefined;
+}
+
+interface Wanted {
+  engine: 'vllm' | 'sglang';
+  adapterLimits?: { rank: number };
+}
+
+interface VllmInfo {
+  vllm_config: {
+    model_config: { logprobs_mode: string; max_logprobs: number; enable_sleep_mode: boolean };
+    device_config: { device_type: string };
+    scheduler_config?: { stream_interval: number };
+    lora_config: { max_lora_rank: number } | null;
+    weight_transfer_config: object | null;
+  };
+  vllm_env: { VLLM_ALLOW_RUNTIME_LORA_UPDATING?: boolean };
+}
+
+interface SglangInfo {
+  device?: string;
+  stream_interval?: number;
+  incremental_streaming_output?: boolean;
+  enable_memory_saver?: boolean;
+  enable_weights_cpu_backup?: boolean;
+  enable_lora?: boolean | null;
+  max_lora_rank?: number | null;
+  admin_api_key?: string | null;
+}
+
+/** OpenAI's limit, and the gateway's default. */
+const USUAL_ALTERNATIVES = 20;
+
+/** An engine that gathers tokens would send some of the old weights' after a switch. */
+const streamsEachToken = (interval = 1): Requirement => ({ setting: '--stream-interval 1', met: interval === 1 });
+
+/** Undefined if the engine answers with one of these statuses. */
+function unless<Answer>(statuses: number[], call: Promise<Answer>): Promise<Answer | undefined> {
+  return call.catch((error) => {
+    if (error instanceof EngineError && statuses.includes(error.status)) return undefined;
+    throw error;
+  });
+}
+
+async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Requirement[]> {
+  const info = await unless([404], client.json<VllmInfo>('/server_info?config_format=json'));
+  // Its answer to a wrong key is 401.
+  const sample = { token_ids: [1], sampling_params: { max_tokens: 1 } };
+  const scalesOut = await unless([403, 404], client.text('/inference/v1/generate', sample));
+  const config = info?.vllm_config;
+  const model = config?.model_config;
+  const requirements: Requirement[] = [
+    { setting: 'VLLM_SERVER_DEV_MODE=1', met: Boolean(info) },
+    { setting: '--enable-scale-out', met: scalesOut !== undefined },
+    streamsEachToken(config?.scheduler_config?.stream_interval),
+    { setting: '--logprobs-mode processed_logprobs', met: model && model.logprobs_mode === 'processed_logprobs' },
+    {
+      setting: `--max-logprobs ${USUAL_ALTERNATIVES + 1}`,
+      onlyFor: `top_logprobs up to ${USUAL_ALTERNATIVES}`,
+      met: model && (model.max_logprobs < 0 || model.max_logprobs > USUAL_ALTERNATIVES),
+    },
+  ];
+  if (config?.device_config.device_type !== 'cpu') {
+    requirements.push(
+      { setting: '--enable-sleep-mode', onlyFor: 'sleep on GPUs', met: model?.enable_sleep_mode },
+      {
+        setting: `--weight-transfer-config '{"backend":"nccl"}'`,
+        onlyFor: 'NCCL',
+        met: config && Boolean(config.weight_transfer_config),
+      },
+    );
+  }
+  if (adapterLimits) {
+    const { rank } = adapterLimits;
+    requirements.push(
+      {
+        setting: 'VLLM_ALLOW_RUNTIME_LORA_UPDATING=1',
+        met: info && Boolean(info.vllm_env.VLLM_ALLOW_RUNTIME_LORA_UPDATING),
+      },
+      { setting: '--enable-lora', met: config && Boolean(config.lora_config) },
+      {
+        setting: `--max-lora-rank ${vllmRank(rank)}`,
+        onlyFor: `adapters up to rank ${rank}`,
+        met: config && (config.lora_config?.max_lora_rank ?? 0) >= rank,
+      },
+    );
+  }
+  return requirements;
+}
+
+async function sglang(client: EngineClient, { adapterLimits }: Wanted): Promise<Requirement[]> {
+  const info = await client.json<SglangInfo>('/server_info');
+  const requirements: Requirement[] = [
+    { setting: '--admin-api-key KEY, which the worker gets as --engine-admin-key', met: Boolean(info.admin_api_key) },
+    streamsEachToken(info.stream_interval),
+    {
+      setting: '--incremental-streaming-output',
+      onlyFor: 'long outputs, which it otherwise repeats whole with each token',
+      met: Boolean(info.incremental_streaming_output),
+    },
+  ];
+  if (info.device !== 'cpu') {
+    requirements.push(
+      { setting: '--enable-memory-saver', onlyFor: 'sleep', met: Boolean(info.enable_memory_saver) },
+      { setting: '--enable-weights-cpu-backup', onlyFor: 'sleep', met: Boolean(info.enable_weights_cpu_backup) },
+    );
+  }
+  if (adapterLimits) {
+    const { rank } = adapterLimits;
+    requirements.push(
+      { setting: '--enable-lora --lora-target-modules all', met: Boolean(info.enable_lora) },
+      {
+        setting: `--max-lora-rank ${rank}`,
+        onlyFor: `adapters up to rank ${rank}`,
+        met: (info.max_lora_rank ?? 0) >= rank,
+      },
+    );
+  }
+  return requirements;
+}
+
+/** Throws if the worker cannot run on this engine, and warns if only some things will not work. */
+export async function checkRequirements(client: EngineClient, wanted: Wanted, logger: Logger): Promise<void> {
+  const missing = (await { vllm, sglang }[wanted.engine](client, wanted)).filter(({ met }) => !met);
+  const lines = missing.map(({ setting, onlyFor, met }) =>
+    [setting, onlyFor && `(for ${onlyFor})`, met === undefined && '(unless it has that already)']
+      .filter(Boolean)
+      .join(' '),
+  );
+  if (missing.some(({ onlyFor }) => !onlyFor)) throw new Error(['Start the engine again with:', ...lines].join('\n  '));
+  if (missing.length > 0) logger.warn({ missing: lines }, 'the engine was started without these');
+}
