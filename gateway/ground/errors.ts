@@ -3,6 +3,7 @@ const kinds = {
   unauthorized: [401, 'authentication_error'],
   forbidden: [403, 'permission_error'],
   notFound: [404, 'not_found_error'],
+  stalled: [408, 'timeout_error'],
   conflict: [409, 'conflict_error'],
   tooLarge: [413, 'invalid_request_error'],
   unsupportedMedia: [415, 'invalid_request_error'],
@@ -11,6 +12,7 @@ const kinds = {
   unsupported: [501, 'not_implemented_error'],
   unavailable: [503, 'service_unavailable_error'],
   timeout: [504, 'timeout_error'],
+  storeFull: [507, 'insufficient_storage_error'],
 } as const;
 
 export type ErrorKind = keyof typeof kinds;

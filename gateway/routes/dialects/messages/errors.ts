@@ -13,6 +13,8 @@ const types: Record<ErrorKind, string> = {
   unsupported: 'api_error',
   unavailable: 'overloaded_error',
   timeout: 'timeout_error',
+  stalled: 'timeout_error',
+  storeFull: 'api_error',
 };
 
 /** Anthropic's error shape. Its clients tell an overflow by the words "prompt is too long", and shorten their history. */
