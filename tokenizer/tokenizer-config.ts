@@ -19,12 +19,11 @@ export interface TokenizerConfig {
   listed: ConfiguredToken[];
   /** These are added as special tokens, unless they are added tokens already. */
   mentioned: ConfiguredToken[];
+  /** A special token's text is encoded like any other. */
+  splitsSpecial: boolean;
 }
 
 const STANDARD = ['bos', 'eos', 'unk', 'sep', 'pad', 'cls', 'mask'].map((role) => `${role}_token`);
-
-/** Each changes the IDs of some texts. */
-const UNSUPPORTED = ['split_special_tokens', 'sanitize_control_tokens', 'fix_mistral_regex'];
 
 const asToken = (value: unknown): ConfiguredToken | undefined =>
   typeof value === 'string'
@@ -35,8 +34,6 @@ const asToken = (value: unknown): ConfiguredToken | undefined =>
 
 export function readTokenizerConfig(files: ModelFiles): TokenizerConfig {
   const config = jsonFile(files, 'tokenizer_config.json');
-  const refused = UNSUPPORTED.find((key) => config[key] === true);
-  if (refused) throw new Error(`tokenizer_config.json: ${refused} is not supported.`);
 
   // The two older files count only where this key is absent, and then outrank the config.
   const decoder = config.added_tokens_decoder as Record<number, ConfiguredToken> | undefined;
@@ -65,5 +62,6 @@ export function readTokenizerConfig(files: ModelFiles): TokenizerConfig {
           .sort(([, a], [, b]) => a - b)
           .map(([content]) => ({ content, special: isMentioned(content), keepsSettings: true })),
     mentioned,
+    splitsSpecial: config.split_special_tokens === true,
   };
 }

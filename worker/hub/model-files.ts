@@ -1,5 +1,6 @@
-import { readFileSync } from 'node:fs';
+import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { withMistralRegex } from '../../tokenizer/mistral-regex.js';
 import { jsonFile, type ModelFiles, parsePythonJson } from '../../tokenizer/model-files.js';
 import { Refusal } from '../refusal.js';
 
@@ -40,7 +41,9 @@ export function readTextFiles(folder: string): ModelFiles {
     const text = readModelFile(folder, name);
     if (text !== undefined) files[name] = text;
   }
-  return files;
+  return withMistralRegex(files, () =>
+    existsSync(join(folder, 'config.json')) ? readModelJson(folder, 'config.json') : undefined,
+  );
 }
 
 /** One of a model's JSON files. An optional file that is absent reads as an empty object. */

@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
+import type { ControlTokens } from './control-tokens.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
 import { parse } from './jinja/parser.js';
 import { pythonStrip } from './jinja/python-strip.js';
@@ -29,6 +30,7 @@ export class ChatTemplate {
     private readonly sources: TemplateSources,
     private readonly specialTokens: Record<string, string>,
     threads: TextThreads,
+    private readonly controlTokens?: ControlTokens,
   ) {
     this.onThread = threads.tasksOf<{ tryRender: typeof tryRender }>(new URL('./jinja/render.js', import.meta.url));
   }
@@ -99,7 +101,9 @@ export class ChatTemplate {
       tools: tools.length > 0 ? tools.map((tool) => tool.definition) : undefined,
       add_generation_prompt: ending === 'generate',
     };
-    const input = { source, variables: [defaults, variables ?? {}, prompt].map(stringifyJson) };
+    const given = [variables ?? {}, prompt].map(stringifyJson);
+    const marked = given.map((json) => this.controlTokens?.mark(json, source) ?? json);
+    const input = { source, variables: [stringifyJson(defaults), ...marked] };
     const size = input.variables.reduce((total, json) => total + json.length, 0);
     const text = size > largestInline ? await this.onThread('tryRender', input) : tryRender(input);
     if (typeof text !== 'string') {

@@ -3,8 +3,8 @@
 import { workerData } from 'piscina';
 import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
 
-const { native } = loadTokenizer(workerData);
+const { encoder } = loadTokenizer(workerData);
 
 /** A typed array crosses between threads as one block, where a list is rebuilt item by item. */
 export default async ([text, addSpecialTokens]: [string, boolean]) =>
-  Uint32Array.from(await encodeNative(native, text, addSpecialTokens));
+  Uint32Array.from(await encodeNative(encoder, text, addSpecialTokens));

@@ -1,6 +1,7 @@
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
 import { nextSlice } from '../../ground/time-slices.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
+import { ControlTokens } from './control-tokens.js';
 import type { Conversation } from './conversation.js';
 import type { TextThreads } from './threads.js';
 import { Tokenizer } from './tokenizer.js';
@@ -12,21 +13,28 @@ export class ModelText {
   readonly tokenizer: Tokenizer;
   readonly tokenizerConfig: Record<string, unknown>;
   readonly template: ChatTemplate;
+  private readonly controlTokens: ControlTokens | undefined;
 
   /** `chatTemplate` is Jinja source that replaces the model's own. */
   constructor(files: ModelFiles, vocabSize: number, chatTemplate: string | undefined, threads: TextThreads) {
     this.tokenizer = new Tokenizer(files, vocabSize);
     this.tokenizerConfig = jsonFile(files, 'tokenizer_config.json');
+    const { sanitize_control_tokens: sanitizes, chat_control_tokens: listed } = this.tokenizerConfig;
+    this.controlTokens = sanitizes ? new ControlTokens(files, Array.isArray(listed) ? listed : undefined) : undefined;
     this.template = new ChatTemplate(
       chatTemplate === undefined
         ? templateSources(files, this.tokenizerConfig.chat_template)
         : { default: chatTemplate },
       this.tokenizer.namedTokens,
       threads,
+      this.controlTokens,
     );
   }
 
-  /** The IDs of a prompt that is text or IDs already. A text that is far longer than `room` tokens is refused early. */
+  /**
+   * The IDs of a prompt that is text or IDs already. A text that is far longer than `room` tokens is refused early.
+   * The text of `messages` is the template's.
+   */
   async encodePrompt(
     prompt: string | number[],
     param: string,
@@ -35,7 +43,9 @@ export class ModelText {
   ): Promise<number[]> {
     if (typeof prompt !== 'string') return this.tokenizer.check(prompt, param);
     await this.tokenizer.expectRoom(prompt, room, param);
-    return this.tokenizer.check(await this.tokenizer.encode(prompt, addSpecialTokens, param), param);
+    const encode = (text: string, first: boolean) => this.tokenizer.encode(text, first && addSpecialTokens, param);
+    const marks = param === 'messages' ? this.controlTokens : undefined;
+    return this.tokenizer.check(await (marks ? marks.encode(prompt, encode) : encode(prompt, true)), param);
   }
 
   /** A few at a time, so that other requests get their turn at the tokenizer. */

@@ -33,6 +33,7 @@ export class Tokenizer {
   /** Such as `bos_token`. */
   readonly namedTokens: Record<string, string>;
   private readonly native: NativeTokenizer;
+  private readonly encoder: NativeTokenizer;
   private readonly thread: Piscina<[string, boolean], Uint32Array>;
   /** A group of samples repeats its prompt, usually while the first is still being tokenized. */
   private readonly recent = new LRUCache<string, Promise<number[]>>({
@@ -43,6 +44,7 @@ export class Tokenizer {
   constructor(files: ModelFiles, vocabSize: number) {
     const loaded = loadTokenizer(files);
     this.native = loaded.native;
+    this.encoder = loaded.encoder;
     this.namedTokens = loaded.named;
     this.thread = new Piscina({
       filename: new URL('./encoder-thread.js', import.meta.url).href,
@@ -67,7 +69,7 @@ export class Tokenizer {
       ids =
         text.length > largestInline
           ? this.thread.run([text, addSpecialTokens]).then(toList)
-          : encodeNative(this.native, text, addSpecialTokens);
+          : encodeNative(this.encoder, text, addSpecialTokens);
       this.recent.set(key, ids);
       ids.catch(() => this.recent.delete(key));
     }
