@@ -109,7 +109,6 @@ t.test('pushes', async (t) => {
   await call('unload_adapter', ['pushed']);
   t.match(await call('score', [[[20, 21]]], { adapter: 'pushed' }), { error: 'ServerError', message: /pushed/ });
   t.match(await python('bad_pushes', both), {
-    untied: /ties the two/,
     other_rope: /HTTP 400/,
     adapter_dropped: /Use push_adapter/,
     merged: /unmerge_adapter/,

@@ -2,7 +2,7 @@
 import { closeSync, ftruncateSync, openSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
 import { readModelConfig } from '#worker/checkpoint/config.js';
-import { weightShapes } from '#worker/checkpoint/weights.js';
+import { headName, weightShapes } from '#worker/checkpoint/weights.js';
 import { uniform } from '#worker/doctor/generated-model.js';
 import { narrow } from '#worker/onnx/floats.js';
 import { safetensorsHead, tinyCheckpoint } from './tiny-checkpoint.js';
@@ -28,7 +28,9 @@ export const SHAPES = {
 export function shapedCheckpoint(shape, { zeros = false, config: overrides } = {}) {
   const { architecture, config } = SHAPES[shape];
   const folder = tinyCheckpoint({ architecture, dtype: 'BF16', config: { ...config, ...overrides }, shards: 0 });
-  const tensors = [...weightShapes(readModelConfig(folder))].map(([name, dimensions]) => ({
+  const shapes = weightShapes(readModelConfig(folder));
+  if (readModelConfig(folder).tiedEmbeddings) shapes.delete(headName);
+  const tensors = [...shapes].map(([name, dimensions]) => ({
     name,
     shape: dimensions,
     bytes: dimensions.reduce((bytes, length) => bytes * length, 2),

@@ -120,16 +120,21 @@ export function arithmeticOf({ maxPositions, ...arithmetic }: ModelConfig): Omit
   return arithmetic;
 }
 
-/** Refuses a checkpoint whose config.json, if it has one, calls for other arithmetic than the running model's. */
-export function checkSameModel(folder: string, running: ModelConfig): void {
+/**
+ * The configuration to read a checkpoint with: the running model's, with the tying of the folder's config.json, if it has
+ * one. One that calls for any other arithmetic is refused.
+ */
+export function checkSameModel(folder: string, running: ModelConfig): ModelConfig {
   const file = join(folder, 'config.json');
-  if (!existsSync(file)) return;
+  if (!existsSync(file)) return running;
   const show = (value: unknown) => JSON.stringify(value) ?? 'none';
-  const differences = Object.entries(arithmeticOf(readModelConfig(folder))).flatMap(([name, value]) => {
+  const { tiedEmbeddings, ...fixed } = arithmeticOf(readModelConfig(folder));
+  const differences = Object.entries(fixed).flatMap(([name, value]) => {
     const own = running[name as keyof ModelConfig];
     return isDeepStrictEqual(value, own) ? [] : `${name} is ${show(value)}, not ${show(own)}`;
   });
   if (differences.length > 0) throw new Refusal(`${file} describes another model: ${differences.join('; ')}.`);
+  return { ...running, tiedEmbeddings };
 }
 
 function withoutNulls(value: unknown): unknown {

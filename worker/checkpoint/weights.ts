@@ -11,14 +11,15 @@ export interface ModelWeight {
   read(bytes: Uint8Array, start: number): void;
 }
 
-/** A model's tensors, under transformers' names. */
+/** A model's tensors, under transformers' names. A tied head is the same object as the embedding. */
 export type Weights = ReadonlyMap<string, ModelWeight>;
 
 export const embeddingName = 'model.embed_tokens.weight';
 export const headName = 'lm_head.weight';
 
-const floatTypes: Record<string, FloatType> = { F32: 'float32', F16: 'float16', BF16: 'bfloat16' };
+export const floatTypes: Record<string, FloatType> = { F32: 'float32', F16: 'float16', BF16: 'bfloat16' };
 
+/** Every model has a head of its own here, since an update may untie it. */
 export function weightShapes(config: ModelConfig): Map<string, number[]> {
   const { vocabSize, hiddenSize, intermediateSize, headSize } = config;
   const shapes = new Map([[embeddingName, [vocabSize, hiddenSize]]]);
@@ -41,22 +42,24 @@ export function weightShapes(config: ModelConfig): Map<string, number[]> {
     linear(`${layer}.mlp.down_proj`, hiddenSize, intermediateSize, config.mlpBias);
   }
   shapes.set('model.norm.weight', [hiddenSize]);
-  if (!config.tiedEmbeddings) shapes.set(headName, [vocabSize, hiddenSize]);
+  shapes.set(headName, [vocabSize, hiddenSize]);
   return shapes;
 }
 
 /** Checks names, shapes, types and file sizes now, and each tensor's values when it is read. */
 export function openWeights(folder: string, config: ModelConfig): Weights {
   const stored = listTensors(folder);
-  const head = stored.get(headName);
-  if (config.tiedEmbeddings && head) {
-    // Trainers save a tied matrix under either name, or both.
-    stored.set(embeddingName, stored.get(embeddingName) ?? head);
-    stored.delete(headName);
-  }
+  const [embedding, head] = [stored.get(embeddingName), stored.get(headName)];
+  // Trainers save a tied matrix under either name, or both. Two that differ are both used, as in transformers.
+  const tied = config.tiedEmbeddings && (!embedding || !head || areEqual(embedding, head));
+  if (tied && head && !embedding) stored.set(embeddingName, head);
 
   const weights = new Map<string, ModelWeight>();
   for (const [name, shape] of weightShapes(config)) {
+    if (tied && name === headName) {
+      weights.set(name, weightNamed(weights, embeddingName));
+      continue;
+    }
     const tensor = stored.get(name);
     if (!tensor) throw new Refusal(`The checkpoint in ${folder} lacks the tensor ${name}.`);
     weights.set(name, checkedWeight(name, shape, tensor));
@@ -67,15 +70,6 @@ export function openWeights(folder: string, config: ModelConfig): Weights {
     throw new Refusal(`${file} has the tensor ${name}, which is no part of this model.`);
   }
   return weights;
-}
-
-/** Refuses a tied model's checkpoint that has an output matrix of its own, which tying would drop. */
-export function checkTied(folder: string, config: ModelConfig): void {
-  if (!config.tiedEmbeddings) return;
-  const stored = listTensors(folder);
-  const [embedding, head] = [stored.get(embeddingName), stored.get(headName)];
-  if (!embedding || !head || areEqual(embedding, head)) return;
-  throw new Refusal(`${headName} in ${head.file} differs from ${embeddingName}, but this model ties the two.`);
 }
 
 export function checkedWeight(name: string, shape: number[], { file, ...tensor }: StoredTensor): ModelWeight {
@@ -98,7 +92,7 @@ export function checkedWeight(name: string, shape: number[], { file, ...tensor }
 const exponentBits = { float32: 0x7f800000, bfloat16: 0x7f807f80, float16: 0x7c007c00 };
 
 /** A value is NaN or infinite if all bits of its exponent are set. Adding one to the exponent then reaches the sign. */
-function allFinite(bytes: Uint8Array, type: FloatType): boolean {
+export function allFinite(bytes: Uint8Array, type: FloatType): boolean {
   const words = new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length >> 2);
   const exponents = exponentBits[type];
   const [ones, signs] = [exponents & ~(exponents << 1), (exponents << 1) & ~exponents];

@@ -3,16 +3,14 @@
 import { parentPort, workerData } from 'node:worker_threads';
 import { checkSameModel } from '../checkpoint/config.js';
 import { checkWritten } from '../checkpoint/damage.js';
-import { checkTied, openWeights } from '../checkpoint/weights.js';
+import { openWeights } from '../checkpoint/weights.js';
 import { Refusal } from '../refusal.js';
 import type { LoadOrder } from './loader.js';
 import { type LoadResult, packWeights } from './packing.js';
 
 const { folder, config, layout, update }: LoadOrder = workerData;
 try {
-  checkSameModel(folder, config);
-  const weights = openWeights(folder, config);
-  checkTied(folder, config);
+  const weights = openWeights(folder, checkSameModel(folder, config));
   if (update) checkWritten(weights);
   parentPort?.postMessage(packWeights(layout, weights) satisfies LoadResult);
 } catch (error) {

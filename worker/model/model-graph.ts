@@ -74,7 +74,7 @@ export function modelGraph(config: ModelConfig, operators: Operators, adapterLim
     });
     hidden = operators.linear(graph, inner, { modules: [`${layer}.mlp.down_proj`], residual: hidden, adapters });
   }
-  const head = (config.tiedEmbeddings ? embeddingName : headName).replace('.weight', '');
+  const head = headName.replace('.weight', '');
   const logits = operators.linear(graph, hidden, { modules: [head], norm: norm('model.norm') });
   graph.output('logits', 'float32', precision === 'float32' ? logits : graph.cast(logits, 'float32'));
   return graph;

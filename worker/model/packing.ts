@@ -1,4 +1,5 @@
 // Streams a checkpoint into host memory, a few rows at a time, in the form that the graph's inputs take.
+import { isDeepStrictEqual } from 'node:util';
 import { type ModelWeight, type Weights, weightNamed } from '../checkpoint/weights.js';
 import { narrow, widen } from '../onnx/floats.js';
 import { allocateHost, copyBytes, freeHost, type HostMemory, zeroed } from '../onnx/host-memory.js';
@@ -34,6 +35,13 @@ interface Target extends Omit<Tensor, 'data'> {
   write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
 }
 
+interface Plan {
+  name: string;
+  parts: ModelWeight[];
+  form: Parameter['form'];
+  target: Target;
+}
+
 /** Zeroed host memory with a place for each of these tensors. It is `spare`, if that has the right size. */
 export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: HostMemory): PackedWeights {
   const room = (form: Omit<Tensor, 'data'>) => Math.ceil(byteLength(form) / alignment) * alignment;
@@ -54,18 +62,28 @@ export function packWeights(
   spare?: HostMemory,
 ): PackedWeights {
   const kernels = kernelsOf(library);
-  const plans = [...parameters].map(([name, { tensors, form }]) => {
+  const plans = [...parameters].map(([name, { tensors, form }]): Plan => {
     const parts = tensors.map((tensor) => weightNamed(weights, tensor));
-    return { name, parts, target: typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form) };
+    return { name, parts, form, target: typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form) };
   });
-  const packed = layOut(Object.fromEntries(plans.map(({ name, target }) => [name, target])), spare);
+  // A tied head shares the embedding's memory, unless it takes another form.
+  const originals = plans.map((plan) => plans.find((other) => hasSameBytes(plan, other)) as Plan);
+  const packed = layOut(Object.fromEntries(originals.map(({ name, target }) => [name, target])), spare);
   try {
-    for (const { name, parts, target } of plans) fill(target, packed.tensors[name]?.data as bigint, parts);
+    for (const { name, parts, target } of new Set(originals)) fill(target, packed.tensors[name]?.data as bigint, parts);
+    for (const [at, { name }] of plans.entries()) {
+      packed.tensors[name] = packed.tensors[originals[at]?.name as string] as Tensor<bigint>;
+    }
     return packed;
   } catch (error) {
     if (packed.memory !== spare) freeHost(packed.memory);
     throw error;
   }
+}
+
+function hasSameBytes(a: Plan, b: Plan): boolean {
+  const sameParts = a.parts.length === b.parts.length && a.parts.every((part, at) => part === b.parts[at]);
+  return sameParts && isDeepStrictEqual(a.form, b.form);
 }
 
 function matrix(parts: ModelWeight[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {

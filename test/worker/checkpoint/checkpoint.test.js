@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import t from 'tap';
 import { checkSameModel, readModelConfig } from '#worker/checkpoint/config.js';
 import { listTensors } from '#worker/checkpoint/safetensors.js';
-import { checkTied, headName, openWeights } from '#worker/checkpoint/weights.js';
+import { embeddingName, headName, openWeights } from '#worker/checkpoint/weights.js';
 import { byteLength } from '#worker/onnx/tensor.js';
 import { safetensorsHead, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
@@ -77,7 +77,7 @@ t.test('one file, shards, and shards without an index hold the same weights', as
   t.throws(() => readAll(folder), /is in both .*old.safetensors/);
 });
 
-t.test('a tied model takes a saved copy of its output matrix, but no other matrix', async (t) => {
+t.test('a tied model has one matrix, unless its head differs by as much as a bit', async (t) => {
   // Large enough to be compared in several parts.
   const options = { config: { vocab_size: 20_000 } };
   const tied = { ...config, vocabSize: 20_000, tiedEmbeddings: true };
@@ -86,13 +86,17 @@ t.test('a tied model takes a saved copy of its output matrix, but no other matri
   );
   const copy = (bytes) => bytes.copy(bytes, to.offset, from.offset, from.offset + from.bytes);
   const [copied, single] = [edited(options, copy), tinyCheckpoint({ ...options, tied: true })];
-  for (const folder of [copied, single]) t.doesNotThrow(() => checkTied(folder, tied));
+  const matrices = (folder) => {
+    const weights = openWeights(folder, tied);
+    return new Set([weights.get(embeddingName), weights.get(headName)]).size;
+  };
+  t.same([copied, single].map(matrices), [1, 1]);
   t.same(readAll(copied, tied), readAll(single, tied));
   const lastBitOff = edited(options, (bytes) => {
     copy(bytes);
     bytes[to.offset + to.bytes - 4] ^= 1;
   });
-  t.throws(() => checkTied(lastBitOff, tied), /lm_head.weight .* differs from model.embed_tokens.weight/);
+  t.equal(matrices(lastBitOff), 2);
 });
 
 t.test('another config.json may differ only in what changes no number', async (t) => {
@@ -104,7 +108,7 @@ t.test('another config.json may differ only in what changes no number', async (t
   t.throws(() => checkSameModel(tinyCheckpoint(), { ...config, llama3Rope: { factor: 8 } }), /llama3Rope is none/);
   t.throws(check({ config: { num_attention_heads: 2, num_key_value_heads: 1, head_dim: 32 } }), /heads is 2, not 4/);
   t.throws(check({ config: { hidden_act: 'gelu' } }), /hidden_act/);
-  t.throws(check({ tied: true }), /tiedEmbeddings/);
+  t.same(check({ tied: true })(), { ...config, tiedEmbeddings: true });
 });
 
 t.test('a missing or damaged file is named', async (t) => {

@@ -101,17 +101,15 @@ def push_second_adapter(server, model):
 
 def bad_pushes(server, model):
     client = tokenwire.Client(**server)
-    untied, other_rope, merged = changed(model, 1), changed(model, 1), changed(model, 1, lora=True)
-    untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight + 1)
+    plain, other_rope, merged = changed(model, 1), changed(model, 1), changed(model, 1, lora=True)
     other_rope.config.rope_parameters["rope_theta"] *= 2
     merged.merge_adapter()
     attempts = {
-        "untied": lambda: client.push_weights(untied),
         "other_rope": lambda: client.push_weights(other_rope),
         "adapter_dropped": lambda: client.push_weights(changed(model, 1, lora=True)),
         "merged": lambda: client.push_weights(merged, without_adapter=True),
-        "no_adapter": lambda: client.push_adapter("pushed", untied),
-        "no_root": lambda: tokenwire.Client(server["url"]).push_weights(untied),
+        "no_adapter": lambda: client.push_adapter("pushed", plain),
+        "no_root": lambda: tokenwire.Client(server["url"]).push_weights(plain),
     }
     failures = {}
     for name, attempt in attempts.items():
