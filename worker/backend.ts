@@ -79,10 +79,8 @@ export interface Backend {
   /** How many sequences can run at once. */
   readonly slots: number;
   readonly maxModelLen: number;
-  /** The model's own context length, if no flag has set `maxModelLen`. */
-  readonly modelPositions?: number;
-  /** Another engine's context, which its memory may have cut down to `maxModelLen`. */
-  readonly statedContext?: number;
+  /** As in `DescribeResponse`. */
+  readonly precision?: string;
   /** As in `WorkerStatus`. */
   readonly outputAsPrompt?: boolean;
   /** Whether it obeys the order to freeze. */
@@ -96,7 +94,8 @@ export interface Backend {
   cancel(attempts: number[]): void;
   /** Ends sequences after every token that they have sampled. With `queuedOnly`, those that are running stay. */
   end(attempts: number[], ending: Ending, queuedOnly?: boolean): Promise<void>;
-  flushCache(): Promise<void>;
+  /** Forgets every prefix. With `recompute`, running sequences compute their keys and values again too. */
+  flushCache(recompute?: boolean): Promise<void>;
   /**
    * Loads the safetensors files in `folder` beside the serving weights, in place of any that were staged, or rejects
    * with a `Refusal`. Calls do not overlap, and staging the same digest again is cheap. A backend that cannot change its

@@ -12,7 +12,8 @@ import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
-import { drawsSeed, fitContext, reshapes, resolveSettings, type Settings } from './settings/settings.js';
+import { columnModes } from './settings/logprobs-modes.js';
+import { drawsSeed, fitContext, resolveSettings, type Settings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
 export interface PromptOptions
@@ -61,7 +62,8 @@ export function resolvePrompts(
       given,
       listsGiven: listed,
       exchangeId: options.exchangeId,
-      reshaped: reshapes(fitted, grammar),
+      modes: columnModes(fitted, grammar),
+      returnsLossMask: fields.return_loss_mask ?? false,
       scoring: options.scoring ?? scored,
       grammar,
       markers,

@@ -1,5 +1,6 @@
 import type { v1 } from '../../proto/contract.js';
 import { type Alternatives, AlternativesList, finite } from './alternatives.js';
+import type { ColumnModes } from './settings/logprobs-modes.js';
 import type { Settings } from './settings/settings.js';
 import type { Grammar } from './settings/structured-output.js';
 
@@ -18,9 +19,9 @@ export interface Prompt {
   /** Tokens whose logprobs come with every logprob and score, and whether they are listed as its alternatives. */
   given: number[];
   listsGiven: boolean;
-  /** Its logprobs differ from the model's own. */
-  reshaped: boolean;
-  /** The ID of its exchange in a session, which wants raw logprobs too, and can abort it. */
+  modes: ColumnModes;
+  returnsLossMask: boolean;
+  /** The ID of its exchange in a session, which wants every column, and can abort it. */
   exchangeId: string | undefined;
   /** Scores are wanted from this position on, each with this many alternatives. */
   scoring: { from: number; top: number } | undefined;

@@ -5,9 +5,16 @@ import type { Prompt } from './prompt-record.js';
 
 type Scalar = string | number | boolean;
 
+const logprobsModes = {
+  processed: v1.LogprobsMode.LOGPROBS_MODE_PROCESSED,
+  tempered: v1.LogprobsMode.LOGPROBS_MODE_TEMPERED,
+  raw: v1.LogprobsMode.LOGPROBS_MODE_RAW,
+};
+
 /** A prompt as the gRPC contract spells it. */
 export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submission'] {
-  const { settings } = prompt;
+  const { settings, modes } = prompt;
+  const inSession = Boolean(prompt.exchangeId);
   return {
     requestId: prompt.requestId,
     abortId: prompt.exchangeId,
@@ -37,10 +44,11 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       forcedTokenIds: settings.forced_token_ids,
       logitBias: Object.entries(settings.logit_bias ?? {}).map(([id, bias]) => ({ tokenId: Number(id), bias })),
       logprobs: prompt.logprobs,
-      logprobsMode:
-        settings.logprobs_mode === 'raw' ? v1.LogprobsMode.LOGPROBS_MODE_RAW : v1.LogprobsMode.LOGPROBS_MODE_PROCESSED,
+      logprobsMode: logprobsModes[settings.logprobs_mode],
       givenTokenIds: prompt.given,
-      rawLogprobs: prompt.exchangeId ? prompt.reshaped : undefined,
+      rawLogprobs: inSession && modes.logprobs !== 'raw',
+      temperedLogprobs: inSession && modes.logprobs !== 'tempered' && modes.tempered === 'tempered',
+      forcedPositions: inSession || prompt.returnsLossMask,
       promptLogprobs: prompt.scoring?.top,
     },
   };

@@ -18,6 +18,9 @@ export interface VersionSpan {
   /** With an adapter, `version` is its label, and this is that of the weights under it. */
   adapter?: string;
   base_version?: string;
+  /** The oldest versions whose keys and values the tokens read, where those are not the weights that sampled them. */
+  context_version?: string;
+  base_context_version?: string;
 }
 
 export const finishReasons = {
@@ -33,8 +36,10 @@ export const finishReasons = {
 export class TokenRecord {
   readonly ids: number[] = [];
   readonly logprobs: number[] = [];
-  /** Shorter than the others if a worker did not send them. */
-  private readonly rawLogprobs: number[] = [];
+  /** Logprobs of other modes than the reply's. They are shorter than the IDs if a worker did not send them. */
+  private readonly others = { raw: [] as number[], tempered: [] as number[] };
+  /** The positions at which the policy had no choice, in order, if they were asked for. */
+  readonly forcedPositions: number[] = [];
   readonly alternatives: AlternativesList;
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
@@ -43,6 +48,7 @@ export class TokenRecord {
   private span: VersionSpan | undefined;
   // Copied out of the prompt, because every token reads them.
   private readonly budget: number;
+  private readonly forcedByRequest: number;
   private readonly wantedLogprobs: number | undefined;
   private readonly wantsAlternatives: boolean;
   private readonly adapter: string | undefined;
@@ -58,6 +64,7 @@ export class TokenRecord {
     this.prompt = input.prompt;
     this.output = new OutputText(this.prompt, stopTokens, vocabulary);
     this.budget = this.prompt.settings.max_tokens;
+    this.forcedByRequest = this.prompt.settings.forced_token_ids?.length ?? 0;
     this.wantedLogprobs = this.prompt.logprobs;
     this.alternatives = new AlternativesList(this.prompt.logprobs ?? 0, this.prompt.given.length);
     this.wantsAlternatives = this.alternatives.wanted;
@@ -75,10 +82,21 @@ export class TokenRecord {
     return this.output.whole(this.ids);
   }
 
-  /** The model's own logprobs, if they are known. */
-  get raw(): number[] | undefined {
-    if (!this.prompt.reshaped) return this.logprobs;
-    return this.rawLogprobs.length === this.ids.length ? this.rawLogprobs : undefined;
+  /** These logprobs, if they are known. Columns that must be equal are one list. */
+  column(name: 'raw' | 'tempered'): number[] | undefined {
+    const { modes } = this.prompt;
+    if (modes[name] === modes.logprobs) return this.logprobs;
+    const values = this.others[modes[name] === 'raw' ? 'raw' : name];
+    return values.length === this.ids.length ? values : undefined;
+  }
+
+  /** The loss mask of the positions from `start` up to `end`, if the reply is to have it. */
+  lossMask(start = 0, end = this.ids.length): number[] | undefined {
+    if (!this.prompt.returnsLossMask) return undefined;
+    const mask = Array<number>(end - start).fill(1);
+    const forced = this.forcedPositions.slice(this.forcedPositions.findLastIndex((position) => position < start) + 1);
+    for (const position of forced) if (position < end) mask[position - start] = 0;
+    return mask;
   }
 
   /** The version that sampled the last token. */
@@ -88,20 +106,24 @@ export class TokenRecord {
 
   /** Takes tokens until the record finishes, and drops the rest. */
   append(update: v1.SequenceUpdate, weightVersion: string): void {
-    const { tokenIds, logprobs, rawLogprobs, topLogprobs, finishReason, adapterVersion } = update;
+    const { tokenIds, logprobs, rawLogprobs, temperedLogprobs, topLogprobs, finishReason, adapterVersion } = update;
     if (this.adapter && !adapterVersion && tokenIds.length > 0) throw new Error('A worker ignored the adapter');
     if (this.wantedLogprobs !== undefined && logprobs.length !== tokenIds.length) {
       throw new Error(`A worker sent ${tokenIds.length} tokens with ${logprobs.length} logprobs`);
     }
+    const forced = update.forcedPositions.length > 0 ? new Set(update.forcedPositions) : undefined;
     for (let offset = 0; offset < tokenIds.length && !this.finish; offset++) {
       if (this.wantedLogprobs !== undefined) this.logprobs.push(finite(logprobs[offset] as number));
-      if (offset < rawLogprobs.length) this.rawLogprobs.push(finite(rawLogprobs[offset] as number));
+      if (offset < rawLogprobs.length) this.others.raw.push(finite(rawLogprobs[offset] as number));
+      if (offset < temperedLogprobs.length) this.others.tempered.push(finite(temperedLogprobs[offset] as number));
       if (this.wantsAlternatives) this.alternatives.push(topLogprobs[offset]);
-      this.stamp(weightVersion, adapterVersion).end++;
+      if (this.ids.length < this.forcedByRequest || forced?.has(this.ids.length))
+        this.forcedPositions.push(this.ids.length);
+      this.stamp(weightVersion, update).end++;
       this.push(tokenIds[offset] as number);
     }
     if (this.finish || !finishReason) return;
-    if (this.ids.length === 0) this.stamp(weightVersion, adapterVersion);
+    if (this.ids.length === 0) this.stamp(weightVersion, update);
     const { stop, length } = finishReasons;
     this.finish = {
       reason: finishReason === stop ? 'stop' : finishReason === length ? 'length' : 'abort',
@@ -109,18 +131,23 @@ export class TokenRecord {
     };
   }
 
-  private stamp(weightVersion: string, adapterVersion: string): VersionSpan {
-    const { adapter } = this;
-    const [version, base] = adapter ? [adapterVersion, weightVersion] : [weightVersion, undefined];
-    if (this.span?.version !== version || this.span.base_version !== base) {
-      this.span = {
-        version,
-        start: this.ids.length,
-        end: this.ids.length,
-        ...(adapter && { adapter, base_version: base }),
-      };
-      this.versions.push(this.span);
-    }
+  private stamp(weightVersion: string, update: v1.SequenceUpdate): VersionSpan {
+    const { adapter, span } = this;
+    const version = adapter ? update.adapterVersion : weightVersion;
+    const base = adapter ? weightVersion : undefined;
+    const context = (adapter ? update.adapterContextVersion : update.contextVersion) || undefined;
+    const baseContext = (adapter && update.contextVersion) || undefined;
+    const sameWeights = span?.version === version && span.base_version === base;
+    if (sameWeights && span.context_version === context && span.base_context_version === baseContext) return span;
+    this.span = {
+      version,
+      start: this.ids.length,
+      end: this.ids.length,
+      ...(adapter && { adapter, base_version: base }),
+      ...(context && { context_version: context }),
+      ...(baseContext && { base_context_version: baseContext }),
+    };
+    this.versions.push(this.span);
     return this.span;
   }
 

@@ -1,16 +1,20 @@
 // Each sampling parameter does the same on chat, completions and responses, with a real worker.
 import t from 'tap';
+import { largestGap } from '../support/engine-client.js';
 import { CHAT, COMPLETIONS, httpClient, RESPONSES, user } from '../support/http-client.js';
 import { startGateway, startWorker } from '../support/processes.js';
+import { logSoftmax } from '../support/reference-sampler.js';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
 
 const EOS = 2;
 const folder = tinyCheckpoint({ generationConfig: { top_k: 1, repetition_penalty: 1.3, eos_token_id: [EOS, 9] } });
 const worker = await startWorker(['--model', folder, '--threads', 1, '--logits-processor', 'thinking-budget']);
 const gateways = await Promise.all(
-  [['--generation-config', 'none'], []].map((flags) => startGateway(['--worker', worker.address, ...flags])),
+  [['--generation-config', 'none'], [], ['--generation-config', 'none', '--max-logprobs', -1]].map((flags) =>
+    startGateway(['--worker', worker.address, ...flags]),
+  ),
 );
-const [neutral, configured] = gateways.map(({ url }) => httpClient(url));
+const [neutral, configured, unlimited] = gateways.map(({ url }) => httpClient(url));
 t.teardown(() => Promise.all([worker, ...gateways].map((process) => process.stop())));
 
 const messages = [user('Good day')];
@@ -158,12 +162,74 @@ t.test('a processed logprob is of the distribution that was drawn from', async (
   close((await top({ temperature: 0, top_k: 2 }))[0], first);
 });
 
+t.test('tempered logprobs are those of the logits over the temperature, whatever else shaped the draw', async (t) => {
+  const shapes = [
+    { temperature: 0.7 },
+    { temperature: 0.7, top_k: 3 },
+    { temperature: 1.5, regex: '[a-c]{9}', presence_penalty: 2 },
+    { temperature: 1, top_p: 0.5 },
+    { temperature: 0, logit_bias: { [cat]: 100 } },
+    { temperature: 0.7, top_k: 3, logprobs_mode: 'raw' },
+    { temperature: 0.7, top_k: 3, logprobs_mode: 'tempered' },
+  ];
+  for (const [index, shape] of shapes.entries()) {
+    const fields = { ...shape, seed: 1, max_tokens: 4, ignore_eos: true };
+    await neutral.ok(`/sessions/tempered${index}${CHAT}`, { messages, ...fields });
+    const [{ token_ids, tempered_logprobs, raw_logprobs }] = (
+      await neutral.ok(`/sessions/tempered${index}/trajectories`)
+    ).trajectories;
+    const scoring = { prompt: token_ids, echo: true, logprobs: 1024, max_tokens: 0, return_tokens_as_token_ids: true };
+    const rows = (await unlimited.ok(COMPLETIONS, scoring)).choices[0].logprobs.top_logprobs.slice(-4);
+    const at = (temperature) =>
+      rows.map((row, position) => {
+        const own = row[`token_id:${token_ids[prompt.length + position]}`];
+        const logits = Object.values(row);
+        return logSoftmax(logits.map((logit) => logit / temperature))[logits.indexOf(own)];
+      });
+    t.ok(largestGap(tempered_logprobs.slice(-4), at(shape.temperature || 1)) < 1e-5, JSON.stringify(shape));
+    t.ok(largestGap(raw_logprobs.slice(-4), at(1)) < 1e-5);
+    if (shape.logprobs_mode) continue;
+    const { meta_info } = await neutral.ok('/generate', {
+      input_ids: prompt,
+      sampling_params: fields,
+      return_logprob: true,
+    });
+    t.same(
+      meta_info.output_token_logprobs.map(([logprob]) => logprob),
+      tempered_logprobs.slice(-4),
+      'as on /generate',
+    );
+  }
+});
+
+t.test('the loss mask is 0 where the policy had no choice, in exports and on every route', async (t) => {
+  const budget = { logits_processors: ['thinking-budget'], vllm_xargs: { thinking_budget: 2 } };
+  const cases = [
+    [{ ...thinks, ...budget, max_tokens: 5 }, [0, 1, 1, 0, 1]],
+    [{ ...plain, regex: '[!#]~[!#]{2}', max_tokens: 3 }, [1, 0, 1]],
+    [{ allowed_token_ids: [cat, EOS], logit_bias: { [EOS]: 100 }, min_tokens: 2 }, [0, 0, 1]],
+    [{ ...plain, top_k: 1, max_tokens: 2 }, [1, 1]],
+  ];
+  for (const [index, [settings, mask]] of cases.entries()) {
+    await neutral.ok(`/sessions/mask${index}${CHAT}`, { messages, ...settings });
+    const { trajectories } = await neutral.ok(`/sessions/mask${index}/trajectories`);
+    const fields = { ...settings, return_loss_mask: true };
+    const found = [
+      trajectories[0].loss_mask.slice(prompt.length),
+      (await neutral.ok(CHAT, { messages, ...fields })).choices[0].loss_mask,
+      (await neutral.stream(COMPLETIONS, { prompt, ...fields })).flatMap(({ choices }) => choices[0].loss_mask),
+      (await neutral.ok(RESPONSES, { input: messages, ...fields })).sglext.completion_loss_mask[0],
+      (await neutral.ok('/generate', { input_ids: prompt, sampling_params: fields })).meta_info.loss_mask,
+      (await neutral.ok('/inference/v1/generate', { token_ids: prompt, sampling_params: fields })).choices[0].loss_mask,
+    ];
+    t.same(found, Array(found.length).fill(mask), JSON.stringify(settings));
+  }
+});
+
 t.test('given tokens are scored at each position, as the whole distribution has them', async (t) => {
-  const gateway = await startGateway(['--worker', worker.address, '--generation-config', 'none', '--max-logprobs', -1]);
-  t.teardown(() => gateway.stop());
   const given = [cat, 7, EOS];
   const settings = { seed: 3, max_tokens: 5, ignore_eos: true, temperature: 0.7, return_tokens_as_token_ids: true };
-  const { choices } = await httpClient(gateway.url).ok(COMPLETIONS, {
+  const { choices } = await unlimited.ok(COMPLETIONS, {
     prompt,
     ...settings,
     echo: true,

@@ -43,7 +43,7 @@ export class EngineClient {
   submit({ promptIds, priority, cacheSalt, choiceIndex, outputIds = [], scoreFrom, choices, grammar, ...fields }) {
     const records = Array.from({ length: choices ?? 1 }, () => {
       const record = { attempt: this.#records.size + 1, tokenIds: [...outputIds], logprobs: [], versions: [] };
-      Object.assign(record, { topLogprobs: [], scores: [], ranks: [], scoreTops: [], scoreFrom });
+      Object.assign(record, { topLogprobs: [], contexts: [], scores: [], ranks: [], scoreTops: [], scoreFrom });
       record.done = new Promise((resolve) => Object.defineProperty(record, 'finish', { value: resolve }));
       this.#records.set(record.attempt, record);
       return record;
@@ -103,6 +103,7 @@ function fold(record, update, version) {
   record.logprobs.push(...logprobs);
   record.topLogprobs.push(...topLogprobs);
   record.versions.push(...tokenIds.map(() => version));
+  record.contexts.push(...tokenIds.map(() => [update.contextVersion, update.adapterContextVersion].join()));
   if (finishReason) record.finish(Object.assign(record, { finishReason, error }));
 }
 

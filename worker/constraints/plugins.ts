@@ -91,7 +91,9 @@ function restrictionOf(steering: Steering, vocabSize: number): Restriction {
     throw new Error(`${id} is not a token ID.`);
   };
   const maskOf = (ids: Iterable<number>) => allow(new Uint32Array(Math.ceil(vocabSize / 32)), Array.from(ids, checked));
-  const masks = [steering.allow && maskOf(steering.allow), steering.ban && maskOf(steering.ban).map((word) => ~word)];
+  // The last word has bits beyond the vocabulary, which stay clear.
+  const others = (word: number, at: number) => ~word & (-1 >>> Math.max(32 * (at + 1) - vocabSize, 0));
+  const masks = [steering.allow && maskOf(steering.allow), steering.ban && maskOf(steering.ban).map(others)];
   const [mask, other] = masks.filter((each) => each !== undefined);
   const bias = steering.bias && new Map(steering.bias);
   for (const [id, value] of bias ?? []) {

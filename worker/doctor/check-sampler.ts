@@ -31,13 +31,18 @@ function sampleAll(sampler: Sampler, vocabSize: number): Scored[] {
   const counts = new Map(Array.from({ length: Math.floor(vocabSize / 5) }, (_, id) => [id * 5, id % 3]));
   const plain = [{ temperature: 0 }, { temperature: 0.7 }, { logprobsMode: v1.LogprobsMode.LOGPROBS_MODE_RAW }, {}];
   const adjusted = [
-    sampleRow({ topP: 0.5 }),
+    sampleRow({ topP: 0.5, temperature: 0.7, logprobsMode: v1.LogprobsMode.LOGPROBS_MODE_TEMPERED }),
     sampleRow({ topP: 0.9, minP: 0.5 }),
     sampleRow({ allowedTokenIds: [7, 9, vocabSize - 1], logitBias: [new v1.LogitBias({ tokenId: 7, bias: 2 })] }),
     { ...sampleRow({ repetitionPenalty: 1.3, frequencyPenalty: 0.5 }), counts },
   ];
   // CUDA's TopK has another kernel for each of these ranges.
   const cutoffs = [3, 20, 50, 200, 1000, 5000].map((topK) => [{ topK }, { topK, topP: 0.8 }, {}, {}].map(sampleRow));
-  const batches = [plain.map(sampleRow), adjusted, ...cutoffs];
+  // Where masks leave fewer tokens than are asked for, some of those kernels fill up the list with padding.
+  const few = { allowedTokenIds: [7, 9, vocabSize - 1] };
+  const padded = [20, 50, 300].map((k) =>
+    [{ ...few, logprobs: k }, { ...few, topK: k }, { ...few, topK: k, topP: 0.8 }, { logprobs: k }].map(sampleRow),
+  );
+  const batches = [plain.map(sampleRow), adjusted, ...cutoffs, ...padded];
   return batches.flatMap((batch) => sampler.sample(hostTensor(logits, [rows, vocabSize]), batch));
 }

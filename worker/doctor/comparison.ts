@@ -46,7 +46,9 @@ export function compare(name: string, pairs: Pair[], limits: Gaps): CheckResult 
   const gaps = pairs.flatMap(([actual, expected]) => {
     if (!actual || !expected || actual.fault || actual.tokenId !== expected.tokenId) return Infinity;
     const found = logprobs(actual);
-    return logprobs(expected).map((logprob, at) => Math.abs(logprob - (found[at] ?? Infinity)));
+    const wanted = logprobs(expected);
+    if (found.length !== wanted.length) return Infinity;
+    return wanted.map((logprob, at) => Math.abs(logprob - (found[at] as number)));
   });
   const [mean, largest] = [gaps.reduce((a, b) => a + b) / gaps.length, Math.max(...gaps)];
   return {

@@ -98,7 +98,7 @@ const commands: Commands = {
   submit: (encoded) => engine.submit(v1.Submission.decode(encoded)),
   cancel: (attempts) => engine.cancel(attempts),
   end: (...parameters) => engine.end(...parameters),
-  flushCache: () => engine.flushCache(),
+  flushCache: (recompute) => engine.flushCache(recompute),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
   stageAdapter: (digest, folder) => shelf.stage(digest, folder),
   prepareWake: wake,

@@ -89,8 +89,9 @@ export class Engine {
     this.#report();
   }
 
-  flushCache(): void {
-    this.#scheduler.flush();
+  flushCache(recompute = false): void {
+    this.#scheduler.flush(() => recompute);
+    this.#wake();
   }
 
   /** `newWeights` says that the runner's weights have just been replaced. */
@@ -98,6 +99,7 @@ export class Engine {
     // A report has one label, so every token of the old weights must leave now.
     this.#outbox.release(this.#sequences.values());
     this.#report();
+    for (const sequence of this.#scheduler.running) this.#noteContext(sequence, orders, newWeights);
     this.#orders = orders;
     for (const sequence of this.#sequences.values()) this.#bindAdapter(sequence);
     if (newWeights || orders.asleep) {
@@ -123,6 +125,16 @@ export class Engine {
 
   #find(attempts: number[]): Sequence[] {
     return [...new Set(attempts)].flatMap((attempt) => this.#sequences.get(attempt) ?? []);
+  }
+
+  /** Notes which of the weights behind a sequence's blocks the next orders replace. The note goes with the blocks. */
+  #noteContext(sequence: Sequence, next: Orders, newWeights: boolean): void {
+    if (!sequence.table) return;
+    const adapter = adapterNamed(this.#orders.adapters, sequence.submission.adapter);
+    if (newWeights) sequence.context = { contextVersion: this.#orders.weightVersion, ...sequence.context };
+    if (adapter && adapter.digest !== adapterNamed(next.adapters, adapter.name)?.digest) {
+      sequence.context = { adapterContextVersion: adapter.version, ...sequence.context };
+    }
   }
 
   /** To a sequence, a new version of its adapter is what new weights are. */

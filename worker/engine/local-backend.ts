@@ -41,18 +41,12 @@ export async function startLocalBackend({ logger, ...given }: LocalBackendOption
     );
   }
   if (slots < (given.maxNumSeqs ?? 0)) logger.warn(`The KV cache fits only ${slots} sequences. Raise --kv-memory.`);
-  return new LocalBackend(
-    thread,
-    workerData.pulse,
-    facts,
-    given.maxModelLen ? undefined : modelPositions,
-    given.adapterLimits,
-    logger,
-  );
+  return new LocalBackend(thread, workerData.pulse, facts, given.adapterLimits, logger);
 }
 
 class LocalBackend implements Backend {
   readonly device: string;
+  readonly precision: string;
   readonly slots: number;
   readonly maxModelLen: number;
   readonly canFreeze = true;
@@ -70,13 +64,13 @@ class LocalBackend implements Backend {
     thread: Worker,
     pulse: BigInt64Array,
     facts: EngineFacts,
-    readonly modelPositions: number | undefined,
     readonly adapterLimits: Backend['adapterLimits'],
     private readonly logger: Logger,
   ) {
     const cache = { capacityTokens: facts.kvTokens, usedTokens: 0, preemptions: 0 };
     this.#counters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0, cache };
     this.device = facts.device;
+    this.precision = facts.precision;
     this.slots = facts.slots;
     this.maxModelLen = facts.maxModelLen;
     this.#thread = thread;
@@ -109,8 +103,8 @@ class LocalBackend implements Backend {
     return this.#ask('end', attempts, ending, queuedOnly);
   }
 
-  flushCache(): Promise<void> {
-    return this.#ask('flushCache');
+  flushCache(recompute?: boolean): Promise<void> {
+    return this.#ask('flushCache', recompute);
   }
 
   stage(digest: string, folder: string): Promise<void> {

@@ -30,7 +30,7 @@ export interface Commands {
   submit(encoded: Uint8Array): void;
   cancel(attempts: number[]): void;
   end(attempts: number[], ending: Ending, queuedOnly?: boolean): void;
-  flushCache(): void;
+  flushCache(recompute?: boolean): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
   stageAdapter(digest: string, folder: string): Promise<void>;
   prepareWake(): void;

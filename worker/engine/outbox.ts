@@ -1,5 +1,6 @@
 import type { v1 } from '../../proto/contract.js';
 import type { BackendCounters, Ending, StepReport } from '../backend.js';
+import { isForced } from '../constraints/forced-token.js';
 import type { Scored } from '../model/sample-row.js';
 import type { Sequence } from './sequence.js';
 
@@ -7,6 +8,8 @@ type Update = v1.SequenceUpdate.$Properties & {
   tokenIds: number[];
   logprobs: number[];
   rawLogprobs: number[];
+  temperedLogprobs: number[];
+  forcedPositions: number[];
   topLogprobs: v1.TopLogprobs.$Properties[];
 };
 type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
@@ -39,14 +42,21 @@ export class Outbox {
   }
 
   /** Comes before the sequence appends the token. */
-  token(sequence: Sequence, { tokenId, logprob, rawLogprob, top }: Scored): void {
+  token(sequence: Sequence, { tokenId, logprob, rawLogprob, temperedLogprob, top }: Scored): void {
     const { sampling, tokensPerUpdate } = sequence.submission;
-    const { tokenIds, logprobs, rawLogprobs, topLogprobs } = this.#open(sequence);
+    const update = this.#open(sequence);
+    const { tokenIds, logprobs, rawLogprobs, temperedLogprobs, forcedPositions, topLogprobs } = update;
+    if (sequence.context) Object.assign(update, sequence.context);
     tokenIds.push(tokenId);
     if (sampling.logprobs !== null) logprobs.push(logprob);
     if (rawLogprob !== undefined) rawLogprobs.push(rawLogprob);
+    if (temperedLogprob !== undefined) temperedLogprobs.push(temperedLogprob);
+    if (sampling.forcedPositions && isForced(sampling, sequence.outputIds.length, sequence.restriction?.mask)) {
+      forcedPositions.push(sequence.outputIds.length);
+    }
     if (top) topLogprobs.push(top);
-    if (tokenIds.length >= tokensPerUpdate) this.#due.add(sequence);
+    // An update has one context, and an older one ends whenever the sequence gives up its blocks.
+    if (tokenIds.length >= tokensPerUpdate || sequence.context) this.#due.add(sequence);
     if (!sequence.sampled) this.#promptRead(sequence);
     this.counters.outputTokens++;
   }
@@ -90,6 +100,8 @@ export class Outbox {
       tokenIds: [],
       logprobs: [],
       rawLogprobs: [],
+      temperedLogprobs: [],
+      forcedPositions: [],
       topLogprobs: [],
     };
     this.#updates.set(sequence, update);

@@ -6,18 +6,28 @@ export interface PackedReport extends StepReport {
   plain: Float64Array;
 }
 
+const packedFields = new Set(['attempt', 'start', 'tokenIds', 'logprobs']);
+
 export function packReport(report: StepReport): PackedReport {
   const numbers: number[] = [];
   const updates = report.updates.filter((update) => {
-    const { attempt, start, tokenIds, logprobs, topLogprobs, promptScores, cachedTokens, finishReason } = update;
-    if (!tokenIds || !logprobs || topLogprobs?.length || promptScores || finishReason) return true;
-    if (cachedTokens !== undefined || update.rawLogprobs?.length) return true;
+    const { attempt, start, tokenIds, logprobs } = update;
+    if (!tokenIds || !logprobs || hasMore(update)) return true;
     numbers.push(attempt as number, start as number, tokenIds.length, logprobs.length);
     for (const id of tokenIds) numbers.push(id);
     for (const logprob of logprobs) numbers.push(logprob);
     return false;
   });
   return { ...report, updates, plain: new Float64Array(numbers) };
+}
+
+/** Whether it says anything that is not packed, whatever the field. */
+function hasMore(update: StepReport['updates'][number]): boolean {
+  for (const name in update) {
+    const value = update[name as keyof typeof update];
+    if (!packedFields.has(name) && value !== undefined && !(Array.isArray(value) && value.length === 0)) return true;
+  }
+  return false;
 }
 
 export function unpackReport({ plain, ...report }: PackedReport): StepReport {

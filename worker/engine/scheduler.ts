@@ -239,6 +239,7 @@ export class Scheduler {
     if (!sequence.table) return;
     this.cache.release(sequence.table);
     sequence.table = undefined;
+    sequence.context = undefined;
     this.#active.splice(this.#active.lastIndexOf(sequence), 1);
   }
 

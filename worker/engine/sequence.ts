@@ -17,6 +17,8 @@ export class Sequence {
 
   /** Its blocks, while it has any. */
   table?: Table;
+  /** The labels of the oldest weights whose keys and values are in those blocks, if they no longer serve. */
+  context?: Pick<v1.SequenceUpdate.$Properties, 'contextVersion' | 'adapterContextVersion'>;
   /** The first prompt position to score. Cleared with the first token, as all scores have been sent by then. */
   scoreFrom?: number;
   /** Where the scores that have been sent end. */

@@ -3,6 +3,12 @@
 import { hostTensor, type Tensor } from '../onnx/tensor.js';
 import type { SampleRow } from './sample-row.js';
 
+/** Whether the mask and edit stages leave the row's logits as the model gave them. */
+export function unadjusted({ sampling, restriction, counts, outputLength }: SampleRow): boolean {
+  const masked = restriction?.mask || sampling.allowedTokenIds.length > 0 || outputLength < sampling.minTokens;
+  return !(masked || restriction?.bias || sampling.logitBias.length > 0 || counts?.size);
+}
+
 /** The intersection of each row's allowed IDs and constraint mask, or undefined if no row has either. */
 export function maskInputs(rows: SampleRow[], vocabSize: number): Record<string, Tensor> | undefined {
   if (!rows.some((row) => row.restriction?.mask || row.sampling.allowedTokenIds.length > 0)) return undefined;

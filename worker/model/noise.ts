@@ -12,11 +12,8 @@ export interface DrawKey {
 }
 
 const wordsPerDraw = 16;
-/**
- * Workers of release 0.1.0 key their noise by the position in the output, with this bit clear. So a sequence that moves
- * between them and later ones never meets the same noise twice.
- */
-const wholeSequenceBit = 2 ** 31;
+/** Part of every key, so another value would give each seed another sample. */
+const positionOffset = 2 ** 31;
 const rotate = (word: number, bits: number) => (word << bits) | (word >>> (32 - bits));
 
 /** Threefry-2x32 with 20 rounds: encrypts the two words at `at` in place. */
@@ -54,7 +51,7 @@ export function entropy(draws: DrawKey[]): Tensor {
   const key = new Int32Array(2);
   draws.forEach(({ seed, choiceIndex, position }, row) => {
     key[0] = choiceIndex;
-    key[1] = wholeSequenceBit + position;
+    key[1] = positionOffset + position;
     threefry(seed.low, seed.high, key);
     fillRandomly(words, row * wordsPerDraw, wordsPerDraw, key[0], key[1]);
   });

@@ -16,9 +16,10 @@ export interface SampleRow extends DrawKey {
 export interface Scored {
   tokenId: number;
   logprob: number;
-  /** 1 for the most likely token. Only given with raw logprobs. */
+  /** 1 for the most likely token. Only given with the model's own logprobs. */
   rank?: number;
   rawLogprob?: number;
+  temperedLogprob?: number;
   top?: { tokenIds: number[]; logprobs: number[]; givenLogprobs?: number[] };
   /** If set, the numbers mean nothing: the model's logits were not finite, or no token was left to draw. */
   fault?: 'model' | 'settings';

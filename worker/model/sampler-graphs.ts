@@ -193,7 +193,7 @@ export function scoreGraph(vocabSize: number): Graph {
   graph.output('logit', 'float32', logit);
   graph.output('better', 'float32', graph.reduce('Sum', graph.indicator('Greater', logits, logit)));
   graph.output('peak', 'float32', peak);
-  const mass = graph.op('Exp', [graph.op('Sub', [graph.padded(logits), peak])]);
+  const mass = graph.op('Exp', [graph.tempered(graph.padded(logits), peak, graph.float('coldness'))]);
   graph.output('total', 'float32', graph.exactSum(graph.perGroup('Sum', mass)));
   graph.output('checksum', 'float32', graph.reduce('Sum', logits));
   return graph;

@@ -5,7 +5,7 @@ import type { Device } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';
 import type { Session } from '../onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../onnx/tensor.js';
-import { editInputs, maskInputs } from './adjustments.js';
+import { editInputs, maskInputs, unadjusted } from './adjustments.js';
 import { coldness, runLargestCutoffs, thresholds } from './filters.js';
 import { entropy } from './noise.js';
 import type { SampleRow, Scored } from './sample-row.js';
@@ -20,50 +20,75 @@ interface Distribution {
   result: Scored;
 }
 
+/** A token to score in one row of the model's own logits, at the temperature `1 / coldness`. */
+type Target = Omit<Distribution, 'logprob'> & { coldness: number };
+
+const { LOGPROBS_MODE_RAW, LOGPROBS_MODE_TEMPERED } = v1.LogprobsMode;
+
 /** OpenAI's limit. */
 const usualAlternatives = 20;
+/** The lowest finite float32. CUDA's TopK pads with it, under no token's ID, and sorts it above masked tokens. */
+const topKPadding = -(2 ** 128 - 2 ** 104);
 
 export class Sampler {
-  readonly #stages: Stages;
-  readonly #vocabSize: number;
-  readonly #masked: bigint;
-  readonly #edited: bigint;
+  private readonly stages: Stages;
+  private readonly vocabSize: number;
+  private readonly masked: bigint;
+  private readonly edited: bigint;
 
   constructor(runtime: Runtime, device: Device, vocabSize: number, maxRows: number) {
-    this.#vocabSize = vocabSize;
-    this.#masked = device.allocate(maxRows * vocabSize * 4);
-    this.#edited = device.allocate(maxRows * vocabSize * 4);
-    this.#stages = createStages(runtime, device.gpu, vocabSize);
+    this.vocabSize = vocabSize;
+    this.masked = device.allocate(maxRows * vocabSize * 4);
+    this.edited = device.allocate(maxRows * vocabSize * 4);
+    this.stages = createStages(runtime, device.gpu, vocabSize);
   }
 
   /** Draws one token for each row of `raw`. */
   sample(raw: Tensor, rows: SampleRow[]): Scored[] {
-    const masked = adjust(this.#stages.mask, raw, maskInputs(rows, this.#vocabSize), this.#masked);
-    const logits = adjust(this.#stages.edit, masked, editInputs(rows, this.#vocabSize), this.#edited);
-    const drawn = this.#draw(raw, logits, rows, thresholds(this.#stages, logits, rows));
+    const masked = adjust(this.stages.mask, raw, maskInputs(rows, this.vocabSize), this.masked);
+    const logits = adjust(this.stages.edit, masked, editInputs(rows, this.vocabSize), this.edited);
+    const leastKept = thresholds(this.stages, logits, rows);
+    const drawn = this.draw(raw, logits, rows, leastKept);
 
-    const wantsRaw = ({ row, result }: Distribution) => {
-      const { logprobs, logprobsMode } = (rows[row] as SampleRow).sampling;
-      return !result.fault && logprobs !== null && logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW;
-    };
-    this.#addAlternatives(
-      logits,
-      drawn.filter((distribution) => !wantsRaw(distribution)),
-    );
-    this.#rescore(raw, drawn.filter(wantsRaw));
-    const both = drawn.filter(({ row, result }) => (rows[row] as SampleRow).sampling.rawLogprobs && !result.fault);
-    const scores = this.score(
-      raw,
-      both.map(({ row, result }) => ({ row, tokenId: result.tokenId, alternatives: 0 })),
-    );
-    for (const [at, { result }] of both.entries()) result.rawLogprob = scores[at]?.logprob;
+    const processed: Distribution[] = [];
+    const rescored: Target[] = [];
+    const columns = { rawLogprob: new Map<Scored, Target>(), temperedLogprob: new Map<Scored, Target>() };
+    for (const distribution of drawn) {
+      const { row, result } = distribution;
+      if (result.fault) continue;
+      const { sampling } = rows[row] as SampleRow;
+      const tempered = coldness(sampling);
+      // A draw from the model's own logits has given the tempered logprobs already.
+      const plain = leastKept[row] === -Infinity && unadjusted(rows[row] as SampleRow);
+      const want = (name: keyof typeof columns, coldness: number) => {
+        if (plain && coldness === tempered) result[name] = result.logprob;
+        else columns[name].set(result, { row, coldness, alternatives: 0, result: { ...result } });
+      };
+      if (sampling.rawLogprobs) want('rawLogprob', 1);
+      if (sampling.temperedLogprobs) want('temperedLogprob', tempered);
+      const mode = sampling.logprobs === null ? undefined : sampling.logprobsMode;
+      if (mode === LOGPROBS_MODE_RAW) rescored.push({ ...distribution, coldness: 1 });
+      else if (mode === LOGPROBS_MODE_TEMPERED && !plain) rescored.push({ ...distribution, coldness: tempered });
+      else processed.push(distribution);
+    }
+    this.addAlternatives(logits, processed);
+    this.rescore(raw, rescored);
+    // A run each, so that none has more rows than `runLargest` has made room for.
+    for (const name of ['rawLogprob', 'temperedLogprob'] as const) {
+      this.rescore(raw, [...columns[name].values()]);
+      for (const [result, target] of columns[name]) result[name] = target.result.logprob;
+    }
     return drawn.map(({ result }) => result);
   }
 
   /** The model's own logprob of given tokens, each in one row of `raw`. */
   score(raw: Tensor, wanted: { row: number; tokenId: number; alternatives: number; given?: number[] }[]): Scored[] {
-    const targets = wanted.map(({ tokenId, ...target }) => ({ ...target, result: { tokenId, logprob: 0 } }));
-    this.#rescore(raw, targets);
+    const targets = wanted.map(({ tokenId, ...target }) => ({
+      ...target,
+      coldness: 1,
+      result: { tokenId, logprob: 0 },
+    }));
+    this.rescore(raw, targets);
     return targets.map(({ result }) => result);
   }
 
@@ -74,21 +99,21 @@ export class Sampler {
     const row: SampleRow = { sampling, seed: sampling.seed, choiceIndex: 0, position: 0, outputLength: 0 };
     const [logits, batch] = [{ ...raw, shape: raw.shape.with(0, rows) }, Array<SampleRow>(rows).fill(row)];
     this.sample(logits, batch);
-    this.#draw(logits, logits, batch, Array<number>(rows).fill(0));
-    runLargestCutoffs(this.#stages, logits, sampling);
+    this.draw(logits, logits, batch, Array<number>(rows).fill(0));
+    runLargestCutoffs(this.stages, logits, sampling);
     const everyRow = (alternatives: number) =>
       Array.from({ length: raw.shape[0] as number }, (_, row) => {
-        return { row, alternatives, logprob: () => 0, result: { tokenId: 0, logprob: 0 } };
+        return { row, alternatives, coldness: 1, logprob: () => 0, result: { tokenId: 0, logprob: 0 } };
       });
-    this.#rescore(raw, everyRow(0));
-    this.#addAlternatives(raw, everyRow(usualAlternatives));
+    this.rescore(raw, everyRow(0));
+    this.addAlternatives(raw, everyRow(usualAlternatives));
   }
 
   close(): void {
-    for (const stage of Object.values(this.#stages)) stage.close();
+    for (const stage of Object.values(this.stages)) stage.close();
   }
 
-  #draw(raw: Tensor, logits: Tensor, rows: SampleRow[], leastKept: number[]): Distribution[] {
+  private draw(raw: Tensor, logits: Tensor, rows: SampleRow[], leastKept: number[]): Distribution[] {
     const forced = rows.map(({ sampling, outputLength }) => sampling.forcedTokenIds[outputLength]);
     const integers = (values: number[]) => int64s(values, [rows.length, 1]);
     const inputs = {
@@ -102,7 +127,7 @@ export class Sampler {
       entropy: entropy(rows),
     };
     const token = hostTensor(new BigInt64Array(rows.length), [rows.length, 1]);
-    const stage = leastKept.some(Number.isFinite) ? this.#stages.filteredDraw : this.#stages.draw;
+    const stage = leastKept.some(Number.isFinite) ? this.stages.filteredDraw : this.stages.draw;
     const found = runRows(stage, inputs, rows.length, ['logit', 'peak', 'total', 'checksum'], { token });
 
     return rows.map(({ sampling }, row) => {
@@ -118,29 +143,35 @@ export class Sampler {
     });
   }
 
-  /** Gives each result the raw logprob, rank and alternatives of its token. */
-  #rescore(raw: Tensor, targets: Pick<Distribution, 'row' | 'alternatives' | 'given' | 'result'>[]): void {
+  /** Gives each result the logprob, rank and alternatives of its token. */
+  private rescore(raw: Tensor, targets: Target[]): void {
     if (targets.length === 0) return;
     const tokenIds = targets.map(({ result }) => result.tokenId);
-    const inputs = { logits: raw, rows: rowList(targets), token: int64s(tokenIds, [targets.length, 1]) };
-    const found = runRows(this.#stages.score, inputs, targets.length, ['logit', 'better', 'peak', 'total', 'checksum']);
+    const inputs = {
+      logits: raw,
+      rows: rowList(targets),
+      token: int64s(tokenIds, [targets.length, 1]),
+      coldness: column(targets.map(({ coldness }) => coldness)),
+    };
+    const found = runRows(this.stages.score, inputs, targets.length, ['logit', 'better', 'peak', 'total', 'checksum']);
     const distributions = targets.map((target, at) => {
-      const logprob = (value: number) => value - (found.peak[at] as number) - Math.log(found.total[at] as number);
+      const logprob = (value: number) =>
+        (value - (found.peak[at] as number)) * target.coldness - Math.log(found.total[at] as number);
       target.result.logprob = logprob(found.logit[at] as number);
       target.result.rank = (found.better[at] as number) + 1;
       if (!Number.isFinite(found.checksum[at])) target.result.fault = 'model';
       return { ...target, logprob };
     });
-    this.#addAlternatives(raw, distributions);
+    this.addAlternatives(raw, distributions);
   }
 
-  #addAlternatives(logits: Tensor, distributions: Distribution[]): void {
-    this.#addBest(logits, distributions);
+  private addAlternatives(logits: Tensor, distributions: Distribution[]): void {
+    this.addBest(logits, distributions);
     const batch = distributions.filter(({ given, result }) => given?.length && !result.fault);
     if (batch.length === 0) return;
-    const at = Int32Array.from(batch.flatMap(({ row, given = [] }) => given.map((id) => row * this.#vocabSize + id)));
+    const at = Int32Array.from(batch.flatMap(({ row, given = [] }) => given.map((id) => row * this.vocabSize + id)));
     const values = hostTensor(new Float32Array(at.length));
-    this.#stages.given.run({ logits, at: hostTensor(at) }, { values });
+    this.stages.given.run({ logits, at: hostTensor(at) }, { values });
     let next = 0;
     for (const { given = [], logprob, result } of batch) {
       const givenLogprobs = given.map(() => logprob(values.data[next++] as number));
@@ -148,16 +179,19 @@ export class Sampler {
     }
   }
 
-  #addBest(logits: Tensor, distributions: Distribution[]): void {
+  private addBest(logits: Tensor, distributions: Distribution[]): void {
     const batch = distributions.filter(({ alternatives, result }) => alternatives > 0 && !result.fault);
     if (batch.length === 0) return;
-    const k = Math.min(Math.max(...batch.map(({ alternatives }) => alternatives)), this.#vocabSize);
+    const k = Math.min(Math.max(...batch.map(({ alternatives }) => alternatives)), this.vocabSize);
     const values = hostTensor(new Float32Array(batch.length * k), [batch.length, k]);
     const ids = hostTensor(new BigInt64Array(batch.length * k), [batch.length, k]);
-    this.#stages.top.run({ logits, rows: rowList(batch), k: int64s([k]) }, { values, ids });
+    this.stages.top.run({ logits, rows: rowList(batch), k: int64s([k]) }, { values, ids });
     for (const [at, { alternatives, logprob, result }] of batch.entries()) {
       const best = [...values.data.subarray(at * k, at * k + Math.min(alternatives, k))];
-      const finite = best.map(logprob).filter((value) => Number.isFinite(Math.fround(value)));
+      const finite = best
+        .filter((logit) => logit > topKPadding)
+        .map(logprob)
+        .filter((value) => Number.isFinite(Math.fround(value)));
       result.top = {
         tokenIds: Array.from(ids.data.subarray(at * k, at * k + finite.length), Number),
         logprobs: finite,

@@ -63,19 +63,31 @@ export function refuser(engine: string) {
   };
 }
 
-/** Which stages of sampling a request uses. Where it uses none, raw and processed logprobs are the same. */
-export function stagesOf({ sampling, grammar }: v1.Submission) {
+/** The stages of sampling that can lie between the model's logits and a logprob. */
+export type Stage = 'adjustments' | 'temperature' | 'filters';
+
+export const stagesByMode: Record<'raw' | 'tempered' | 'processed', Stage[]> = {
+  raw: [],
+  tempered: ['temperature'],
+  processed: ['adjustments', 'temperature', 'filters'],
+};
+
+export function modeOf({ logprobsMode }: v1.Sampling): keyof typeof stagesByMode {
+  if (logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW) return 'raw';
+  return logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_TEMPERED ? 'tempered' : 'processed';
+}
+
+/** Whether two kinds of logprob are the same numbers, as they differ only in stages that the request does not use. */
+export function sameLogprobs({ sampling, grammar }: v1.Submission, one: Stage[], other: Stage[]): boolean {
   const { temperature, presencePenalty, frequencyPenalty, repetitionPenalty, logitBias, allowedTokenIds } = sampling;
   const penalized = presencePenalty !== 0 || frequencyPenalty !== 0 || repetitionPenalty !== 1;
   const masked = Boolean(grammar) || allowedTokenIds.length > 0 || sampling.minTokens > 0;
-  return {
-    reshaped: penalized || masked || logitBias.length > 0 || (temperature !== 0 && temperature !== 1),
-    filtered: temperature !== 0 && (sampling.topK > 0 || sampling.topP < 1 || sampling.minP > 0),
+  const used = {
+    adjustments: penalized || masked || logitBias.length > 0,
+    temperature: temperature !== 0 && temperature !== 1,
+    filters: temperature !== 0 && (sampling.topK > 0 || sampling.topP < 1 || sampling.minP > 0),
   };
-}
-
-export function wantsRawLogprobs({ logprobsMode }: v1.Sampling): boolean {
-  return logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW;
+  return stagesByMode.processed.every((stage) => !used[stage] || one.includes(stage) === other.includes(stage));
 }
 
 /** False for null, and for the -9999 that vLLM writes in place of minus infinity and NaN. */

@@ -5,10 +5,11 @@ import {
   commonParameters,
   type EngineDialect,
   type Leg,
+  modeOf,
   refuser,
   type SampledToken,
-  stagesOf,
-  wantsRawLogprobs,
+  sameLogprobs,
+  stagesByMode,
 } from './engine-dialect.js';
 
 type Logprob = [logprob: number, id: number];
@@ -62,9 +63,9 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       refuse(stacked, 'top_p', 'together with top_k or min_p (SGLang applies them in another order)');
       if (sampling.logprobs === null) return;
       // SGLang takes its logprobs after the temperature and before the filters.
-      const { reshaped, filtered } = stagesOf(submission);
-      if (wantsRawLogprobs(sampling)) refuse(reshaped, 'logprobs_mode', '"raw" with a temperature, penalty or mask');
-      else refuse(filtered, 'logprobs_mode', '"processed" with top_p, top_k or min_p');
+      const wanted = modeOf(sampling);
+      const same = sameLogprobs(submission, stagesByMode[wanted], ['adjustments', 'temperature']);
+      refuse(!same, 'logprobs_mode', `"${wanted}" with these settings`);
     },
 
     async *generate(leg) {

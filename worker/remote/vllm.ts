@@ -5,10 +5,11 @@ import {
   type EngineDialect,
   isLogprob,
   type Leg,
+  modeOf,
   refuser,
-  stagesOf,
+  sameLogprobs,
+  stagesByMode,
   topLogprobs,
-  wantsRawLogprobs,
 } from './engine-dialect.js';
 
 /** Older versions write the token as "token_id:41". */
@@ -62,10 +63,10 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
 
     check(submission) {
       const { sampling } = submission;
-      const { reshaped, filtered } = stagesOf(submission);
-      const wanted = wantsRawLogprobs(sampling) ? 'raw' : 'processed';
-      const differs = sampling.logprobs !== null && wanted !== mode && (reshaped || filtered);
-      refuse(differs, 'logprobs_mode', `"${wanted}" here, unless vLLM runs with --logprobs-mode ${wanted}_logprobs`);
+      const wanted = modeOf(sampling);
+      const differs = sampling.logprobs !== null && !sameLogprobs(submission, stagesByMode[wanted], stagesByMode[mode]);
+      const advice = wanted === 'tempered' ? '' : `, unless vLLM runs with --logprobs-mode ${wanted}_logprobs`;
+      refuse(differs, 'logprobs_mode', `"${wanted}" here${advice}`);
       refuse(sampling.temperature > 0 && sampling.temperature < 0.01, 'temperature', 'between 0 and 0.01');
       refuse(
         sampling.logitBias.some(({ bias }) => Math.abs(bias) > 100),

@@ -5,6 +5,7 @@ import { turnId } from './session-format.js';
 import { parseExchange } from './session-record.js';
 import type { SessionState } from './session-state.js';
 import { summaryOf } from './summary.js';
+import { columnsOf } from './turn-columns.js';
 
 interface StoredSession {
   id: string;
@@ -23,7 +24,7 @@ function turnsOf({ exchanges }: StoredSession) {
       prompt_token_ids: exchange.promptIds,
       token_ids: turn.tokenIds,
       logprobs: turn.logprobs,
-      raw_logprobs: turn.rawLogprobs === 'same' ? turn.logprobs : turn.rawLogprobs,
+      ...columnsOf(turn, exchange.sampling),
       weight_versions: turn.versions,
       finish_reason: turn.finish.reason,
       sampling: new RawJson(exchange.sampling),
@@ -73,14 +74,14 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
   });
   const perToken = (output: (turn: Turn) => number[]) =>
     path.flatMap((turn) => turn.prompt_token_ids.map(() => 0).concat(output(turn)));
+  const ifKnown = (name: 'tempered_logprobs' | 'raw_logprobs') =>
+    path.every((turn) => turn[name]) ? perToken((turn) => turn[name] ?? []) : undefined;
   return {
     token_ids: path.flatMap((turn) => turn.prompt_token_ids.concat(turn.token_ids)),
-    loss_mask: perToken((turn) => {
-      const forced = JSON.parse(turn.sampling.text).forced_token_ids?.length ?? 0;
-      return turn.token_ids.map((_, position) => (claimed.has(turn) || position < forced ? 0 : 1));
-    }),
+    loss_mask: perToken((turn) => (claimed.has(turn) ? turn.loss_mask.map(() => 0) : turn.loss_mask)),
     logprobs: perToken((turn) => turn.logprobs),
-    raw_logprobs: path.every((turn) => turn.raw_logprobs) ? perToken((turn) => turn.raw_logprobs ?? []) : undefined,
+    tempered_logprobs: ifKnown('tempered_logprobs'),
+    raw_logprobs: ifKnown('raw_logprobs'),
     weight_versions: placed.flatMap(({ turn, start }) =>
       turn.weight_versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),
     ),

@@ -20,6 +20,7 @@ import {
 } from './session-format.js';
 import type { Ending } from './session-state.js';
 import type { TokenPaths } from './token-paths.js';
+import { storedColumns } from './turn-columns.js';
 
 export interface TurnRequest {
   /** The store's key for the session. */
@@ -175,7 +176,7 @@ async function toStored(
     const turn: StoredTurn = {
       tokenIds: record.ids,
       logprobs: record.logprobs,
-      rawLogprobs: record.raw === record.logprobs ? 'same' : record.raw,
+      ...storedColumns(record),
       alternatives: record.alternatives.toArray(),
       versions: record.versions,
       finish: record.finish as Finish,

@@ -63,14 +63,17 @@ function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice
     ranks: scores.map((score) => score.rank),
     topLogprobs: scores.flatMap((score): Alternatives | [] => score.top ?? []),
   };
-  for (const { version, base_version, start, end } of turn.versions) {
+  for (const { version, base_version, context_version, base_context_version, start, end } of turn.versions) {
     const update = new v1.SequenceUpdate({
       start,
       adapterVersion: version,
+      adapterContextVersion: context_version,
+      contextVersion: base_version === undefined ? context_version : base_context_version,
       cachedTokens,
       promptScores,
       tokenIds: turn.tokenIds.slice(start, end),
       logprobs: turn.logprobs.slice(start, end),
+      forcedPositions: turn.forcedPositions?.filter((position) => position >= start && position < end),
       topLogprobs: turn.alternatives.slice(start, end),
       finishReason: end === turn.tokenIds.length ? finishReasons[turn.finish.reason] : undefined,
     });

@@ -38,8 +38,11 @@ export interface Placement {
 export interface StoredTurn {
   tokenIds: number[];
   logprobs: number[];
-  /** Absent if they are not known. */
+  /** Absent if they are not known. `same` stands for `logprobs`, and `raw` for `rawLogprobs`. */
   rawLogprobs?: number[] | 'same';
+  temperedLogprobs?: number[] | 'same' | 'raw';
+  /** Where the policy had no choice. Turns from before release 0.2.0 have neither this nor `temperedLogprobs`. */
+  forcedPositions?: number[];
   alternatives: Alternatives[];
   versions: VersionSpan[];
   finish: Finish;

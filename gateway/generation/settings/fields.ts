@@ -69,7 +69,8 @@ export const samplingFields = z
     spaces_between_special_tokens: z.boolean().describe('As with any tokenizer.json, no spaces are ever added'),
     logits_processors: z.array(nameField).max(16),
     vllm_xargs: z.record(z.string(), z.union([scalar, z.array(scalar)], 'expected a scalar or a flat list of them')),
-    logprobs_mode: z.enum(['processed', 'raw', 'processed_logprobs', 'raw_logprobs']),
+    logprobs_mode: z.enum(['processed', 'tempered', 'raw', 'processed_logprobs', 'raw_logprobs']),
+    return_loss_mask: z.boolean().describe('Return 0 for each output token that was forced, and 1 for the others'),
     cache_salt: z.string().max(1024),
     priority: z.int32(),
     custom_params: z.record(z.string(), z.unknown()).refine((value) => !value.return_top_p_token_ids, {

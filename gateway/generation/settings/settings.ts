@@ -5,6 +5,8 @@ import type { Model } from '../model.js';
 import type { ModelDefaults } from './defaults.js';
 import { requestedBudget, type SamplingFields } from './fields.js';
 
+export type LogprobsMode = 'processed' | 'tempered' | 'raw';
+
 /** Below this, dividing by the temperature overflows, and the draw is greedy in all but name. */
 const leastTemperature = 1e-5;
 
@@ -43,7 +45,7 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
     vllm_xargs: fields.vllm_xargs,
     include_stop_str_in_output: Boolean(fields.include_stop_str_in_output || fields.no_stop_trim),
     skip_special_tokens: fields.skip_special_tokens ?? true,
-    logprobs_mode: fields.logprobs_mode?.startsWith('raw') ? 'raw' : 'processed',
+    logprobs_mode: (fields.logprobs_mode?.replace('_logprobs', '') ?? 'processed') as LogprobsMode,
     truncate_prompt_tokens: fields.truncate_prompt_tokens,
     truncation_side: fields.truncation_side,
     lora_path: model.resolveAdapter(name, fields.lora_path),
@@ -51,15 +53,6 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
 }
 
 export type Settings = ReturnType<typeof resolveSettings> & { max_tokens: number; min_tokens: number };
-
-/** Whether the logprobs that a request gets differ from the model's own. */
-export function reshapes(settings: Settings, grammar: unknown): boolean {
-  const { temperature, top_p, top_k, min_p, presence_penalty, frequency_penalty, repetition_penalty } = settings;
-  const tempered = temperature !== 0 && (temperature !== 1 || top_p < 1 || top_k > 0 || min_p > 0);
-  const penalized = presence_penalty || frequency_penalty || repetition_penalty !== 1 || settings.logit_bias;
-  const masked = grammar || settings.allowed_token_ids || settings.min_tokens || settings.logits_processors?.length;
-  return settings.logprobs_mode !== 'raw' && Boolean(tempered || penalized || masked);
-}
 
 function resolveBias(model: Model, bias: Record<string, number>): Record<number, number> {
   return Object.fromEntries(

@@ -28,6 +28,7 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
     cached_tokens: input.cachedTokens,
     weight_version: record.weightVersion,
     weight_versions: record.versions,
+    loss_mask: record.lossMask(start, end),
   };
   if (prompt.logprobs === undefined) return info;
 

@@ -9,6 +9,8 @@ const spans = z.array(
     end: z.int(),
     adapter: z.string().optional(),
     base_version: z.string().optional(),
+    context_version: z.string().optional(),
+    base_context_version: z.string().optional(),
   }),
 );
 const stop = z.union([z.int(), z.string()]).nullable();
@@ -40,6 +42,7 @@ const choice = z.looseObject({
   stop_reason: stop,
   response_token_ids: ids.optional(),
   token_ids: ids.optional(),
+  loss_mask: ids.optional(),
   prompt_token_ids: ids.optional(),
 });
 

@@ -9,11 +9,13 @@ export function soleChoiceFields(generation: Generation, body: TokenFlags & Samp
   const record = generation.records[0] as TokenRecord;
   const sglext = new TokenFields(generation, body).sglext();
   const format = new LogprobsFormat(generation.model.tokenizer.vocabulary, body.return_tokens_as_token_ids);
+  const lossMask = record.lossMask();
   return {
-    sglext: sglext && {
+    sglext: (sglext || lossMask) && {
       ...sglext,
       // At most text has a place for logprobs in the output, and a trainer needs those of reasoning and calls too.
       completion_logprobs: withLogprobs ? [record.logprobs] : undefined,
+      completion_loss_mask: lossMask && [lossMask],
       matched_stop: record.finish?.matched,
     },
     prompt_logprobs: format.prompt(record.input, body.prompt_logprobs),

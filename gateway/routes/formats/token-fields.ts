@@ -41,17 +41,26 @@ export class TokenFields {
     this.inSglext = this.sglang || on('sglext');
   }
 
-  /** A choice's new output IDs. */
+  /** A choice's new output IDs, and their loss mask. */
   output({ record, start, end }: Delta) {
     const all = end - start > 16 && end - start === record.ids.length && record.finish;
     const ids = this.sglang || this.vllm ? (all ? this.outputOf(record) : record.ids.slice(start, end)) : undefined;
-    return { response_token_ids: this.sglang ? ids : undefined, token_ids: this.vllm ? ids : undefined };
+    return {
+      response_token_ids: this.sglang ? ids : undefined,
+      token_ids: this.vllm ? ids : undefined,
+      loss_mask: record.lossMask(start, end),
+    };
   }
 
   /** `output` as JSON members, each after a comma. */
   outputJson({ record, start, end }: Delta): string {
     const ids = end - start === 1 ? `[${record.ids[start]}]` : `[${record.ids.slice(start, end)}]`;
-    return (this.sglang ? `,"response_token_ids":${ids}` : '') + (this.vllm ? `,"token_ids":${ids}` : '');
+    const mask = record.lossMask(start, end);
+    return (
+      (this.sglang ? `,"response_token_ids":${ids}` : '') +
+      (this.vllm ? `,"token_ids":${ids}` : '') +
+      (mask ? `,"loss_mask":[${mask}]` : '')
+    );
   }
 
   /** With `inVllm`, vLLM's spelling has the prompt here too, as on completions. */

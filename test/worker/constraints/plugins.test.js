@@ -1,8 +1,10 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
+import { v1 } from '#proto/contract.js';
+import { loadPlugins } from '#worker/constraints/plugins.js';
 import { byteIds, constraintsRig, grammar } from '../../support/grammar-walks.js';
-import { temporaryFolder } from '../../support/tiny-checkpoint.js';
+import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 function pluginFile(name, source) {
   const file = join(temporaryFolder(), `${name}.mjs`);
@@ -42,6 +44,12 @@ t.test('masks intersect and biases add', async (t) => {
     ]),
   );
   t.same(rig.allowed(await first({ ...telling({ now }), grammar: grammar('REGEX', 'a|z') })), byteIds('a'));
+});
+
+t.test('a ban allows nothing beyond the vocabulary', async (t) => {
+  const start = await loadPlugins([told('now')], tinyCheckpoint(), 45);
+  const [[ban]] = await start(new v1.Submission({ ...telling({ now: { ban: [0] } }), sequences: [{}] }));
+  t.same([...ban.next([]).mask], [2 ** 32 - 2, 2 ** 13 - 1]);
 });
 
 t.test('a plug-in gets the prompt and typed arguments, and may refuse them', async (t) => {

@@ -90,6 +90,22 @@ t.test('a version shares no prefix with another, and a running sequence goes on 
   );
 });
 
+t.test('a sequence that keeps its blocks under a new version says so, and leaves no prefix', async (t) => {
+  const client = await start(t);
+  const running = client.submit({ promptIds, adapter: 'all', maxTokens: 400, tokensPerUpdate: 32 });
+  await client.until(() => running.tokenIds.length > 0);
+  await client.serve({ all: 'some' }, { pause: 3 });
+  const switched = running.tokenIds.length;
+  await client.serve({ all: 'some' });
+  const { tokenIds, contexts } = await running.done;
+  t.same(contexts, [...Array(switched).fill(','), ...Array(400 - switched).fill(',all')]);
+  const again = { promptIds: [...promptIds, ...tokenIds], adapter: 'all', maxTokens: 1 };
+  t.equal((await client.generate(again)).cachedTokens, 0);
+  await client.target.stageAdapter('all', adapters.all.folder);
+  await client.serve({ all: 'all' });
+  t.ok((await client.generate(again)).cachedTokens < promptIds.length + switched, 'nor under the old version');
+});
+
 t.test('an adapter that takes over the memory of an earlier one keeps nothing of it', async (t) => {
   const client = await start(t);
   for (const [digest, modules] of [

@@ -82,9 +82,41 @@ for (const [name, pause] of Object.entries({ keep: PAUSE_MODE_KEEP, recompute: P
     await stopAfterTokens(records, 'next');
     t.equal(records[0].versions.indexOf('next'), frozen);
     t.equal((await gapToLabels(records[0])) < 1e-4, pause !== PAUSE_MODE_KEEP, 'only keep mixes the weights');
+    const later = pause === PAUSE_MODE_KEEP ? 'default,' : ',';
+    t.same(
+      records[0].contexts,
+      records[0].versions.map((version) => (version === 'next' ? later : ',')),
+      'and says so',
+    );
+    const mixed = await client.generate({ promptIds: [...promptIds, ...records[0].tokenIds], maxTokens: 1 });
+    t.equal(mixed.cachedTokens === 0, pause === PAUSE_MODE_KEEP, 'mixed keys and values are not kept as a prefix');
     t.ok((await gapToLabels(await client.generate({ promptIds }))) < 1e-4, 'no old prefix serves a new request');
   });
 }
+
+t.test('a context is that of the oldest weights, until a flush has it computed again', async (t) => {
+  const [record, ...others] = await busy();
+  await backend.apply(state('next', PAUSE_MODE_KEEP));
+  await stage('default');
+  await backend.apply({ ...state('default', PAUSE_MODE_KEEP), weightVersion: 'third' });
+  await stage('next');
+  await backend.apply(state('next', PAUSE_MODE_KEEP));
+  await backend.apply(state('next'));
+  await backend.flushCache();
+  const flushed = record.tokenIds.length;
+  await client.until(() => record.tokenIds.length > flushed);
+  await backend.flushCache(true);
+  const recomputed = record.tokenIds.length;
+  await client.until(() => record.tokenIds.length > recomputed + 2);
+  await stopAfterTokens([record, ...others], 'next');
+  t.same([record.contexts[recomputed - 1], record.contexts[recomputed]], ['default,', ',']);
+  const scoring = {
+    promptIds: [...promptIds, ...record.tokenIds],
+    maxTokens: 0,
+    scoreFrom: promptIds.length + recomputed,
+  };
+  t.same(record.logprobs.slice(recomputed), (await judges[1].generate(scoring)).scores);
+});
 
 t.test('a pause in mode wait lets running sequences go on, across an update too, and admits none', async (t) => {
   const records = await busy();

@@ -2,16 +2,18 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
+import { isForced } from '#worker/constraints/forced-token.js';
 import { threefry } from '#worker/model/noise.js';
 import { Sampler } from '#worker/model/sampler.js';
 import { Cpu } from '#worker/onnx/cpu.js';
 import { Runtime } from '#worker/onnx/runtime.js';
+import { Session } from '#worker/onnx/session.js';
 import { hostTensor } from '#worker/onnx/tensor.js';
 import { largestGap, sampling, tokens } from '../../support/engine-client.js';
 import { logSoftmax, referenceDistribution } from '../../support/reference-sampler.js';
 
 const runtime = new Runtime({ threads: 1 });
-const RAW = v1.LogprobsMode.LOGPROBS_MODE_RAW;
+const { LOGPROBS_MODE_RAW: RAW, LOGPROBS_MODE_TEMPERED: TEMPERED } = v1.LogprobsMode;
 // Neither a multiple of 8 nor of the group width, so that masks and groups have a ragged end.
 const V = 45;
 const sampler = new Sampler(runtime, new Cpu(), V, 4000);
@@ -50,6 +52,16 @@ function assertSameDistribution(result, logprobs) {
   );
   const expected = result.top.tokenIds.map((id) => logprobs[id]);
   assert(largestGap([result.logprob, ...result.top.logprobs], [logprobs[result.tokenId], ...expected]) < 1e-4);
+}
+
+/** The same draw has the same token in every mode, and its columns are those modes' logprobs to the bit. */
+function assertOtherModes(each, { tokenId }) {
+  const changes = [{ logprobsMode: TEMPERED }, { logprobsMode: RAW }, { rawLogprobs: true, temperedLogprobs: true }];
+  const [tempered, raw, both] = sample(
+    changes.map((change) => ({ ...each, settings: { ...each.settings, ...change } })),
+  );
+  assertSameDistribution(tempered, logSoftmax(each.logits.map((logit) => logit / (each.settings.temperature || 1))));
+  assert.deepEqual([tempered.tokenId, both.temperedLogprob, both.rawLogprob], [tokenId, tempered.logprob, raw.logprob]);
 }
 
 t.test('Threefry gives the published answers', async (t) => {
@@ -105,6 +117,7 @@ t.test(
         assertSameDistribution(result, logprobs);
         assert.deepEqual(sample([cases[at]])[0], result);
         if (cases[at].settings.temperature === 0) assert.equal(logprobs[result.tokenId], Math.max(...logprobs));
+        assertOtherModes(cases[at], result);
         compared++;
       }
     });
@@ -199,6 +212,36 @@ t.test("raw mode and scoring give the model's own logprobs", async (t) => {
   ]);
   t.match(scored, { rank: 5, top: { tokenIds: order.slice(0, 2) } });
   t.ok(Math.abs(scored.logprob - raw[order[4]]) < 1e-5);
+});
+
+t.test('a token counts as forced exactly where the masks leave no other', async (t) => {
+  const few = fc.array(fc.constantFrom(0, 31, 32, 44), { maxLength: 3 });
+  const maskOf = (ids) =>
+    Uint32Array.from([0, 1], (at) => ids.reduce((word, id) => word | (id >> 5 === at && 1 << id), 0));
+  const settings = fc.record({ allowedTokenIds: few, stopTokenIds: few, minTokens: fc.nat(1) });
+  let forced = 0;
+  const property = fc.property(settings, fc.option(few.map(maskOf), { nil: undefined }), (each, mask) => {
+    const { logprobs } = referenceDistribution(randomLogits(1, V), each, { restriction: { mask } });
+    const alone = logprobs.filter(Number.isFinite).length === 1;
+    forced += alone;
+    return isForced(sampling({ ...each, topK: 1 }), 0, mask) === alone;
+  });
+  fc.assert(property, { seed: 1, numRuns: 400 });
+  t.ok(forced > 50);
+});
+
+t.test("the padding of CUDA's TopK is no alternative", async (t) => {
+  // Its radix kernel sorts the lowest float32, under an ID that was never written, above minus infinity.
+  const { run } = Session.prototype;
+  const { restore } = t.capture(Session.prototype, 'run', function (inputs, outputs) {
+    run.call(this, inputs, outputs);
+    for (const [at, value] of outputs.ids ? outputs.values.data.entries() : []) {
+      if (value === -Infinity) [outputs.values.data[at], outputs.ids.data[at]] = [-3.4028234663852886e38, 7n];
+    }
+  });
+  const [{ top }] = sample([{ logits: randomLogits(1, V), settings: { allowedTokenIds: [3, 4], logprobs: 40 } }]);
+  restore();
+  t.same(top.tokenIds.toSorted(), [3, 4]);
 });
 
 t.test('a forced token gets the logprob that it would have been drawn with', async (t) => {

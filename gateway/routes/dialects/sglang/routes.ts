@@ -102,6 +102,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
         priority: body.priority,
         cache_salt: body.cache_salt ?? body.extra_key,
         lora_path: pick('lora_path', body.lora_path, index) ?? undefined,
+        logprobs_mode: 'tempered' as const,
         ...params,
         max_tokens: params.max_new_tokens ?? params.max_tokens,
         min_tokens: params.min_new_tokens ?? params.min_tokens,

@@ -62,6 +62,7 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
       index: delta.record.index,
       token_ids: delta.record.ids.slice(delta.start, delta.end),
       logprobs: input.prompt.logprobs === undefined ? null : { content: entries(delta) },
+      loss_mask: delta.record.lossMask(delta.start, delta.end),
       finish_reason: delta.finish?.reason ?? null,
       stop_reason: stopFields(delta, generation)?.stop_reason,
       weight_versions: delta.finish && delta.record.versions,

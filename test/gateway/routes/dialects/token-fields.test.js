@@ -1,5 +1,6 @@
 import OpenAI from 'openai';
 import t from 'tap';
+import { v1 } from '#proto/contract.js';
 import { CHAT, COMPLETIONS, foldChunks, ROUTES, user } from '../../../support/http-client.js';
 import { ABORT, byteIds, EOS, logprobAt, scriptedGateway } from '../../../support/scripted-gateway.js';
 
@@ -156,6 +157,32 @@ t.test('version spans are contiguous, and end with the record', async (t) => {
     { version: '1', start: 2, end: 3 },
   ];
   t.strictSame(metadata, { weight_version: '1', weight_versions });
+});
+
+t.test('forced positions and old contexts outlive a move, end at a stop string, and are replayed', async (t) => {
+  gateway.play(({ sequence, send }) => {
+    const said = (text) => ({ tokenIds: byteIds(text), logprobs: [...text].map(() => -1), weightVersion: '2' });
+    if (sequence.outputIds.length > 0) return send({ ...said('cdef'), forcedPositions: [3, 4, 5] });
+    send({ ...said('ab'), forcedPositions: [0], contextVersion: '1' });
+    send({ error: { code: v1.ErrorCode.ERROR_CODE_UNAVAILABLE } });
+  });
+  const loss_mask = [0, 1, 1, 0];
+  const weight_versions = [
+    { version: '2', start: 0, end: 2, context_version: '1' },
+    { version: '2', start: 2, end: 4 },
+  ];
+  const request = { messages, stop: 'd', return_loss_mask: true, ...ids };
+  for (const _ of ['first', 'retry']) {
+    const reply = await gateway.ok(`/sessions/moved${CHAT}`, request, { headers: { 'idempotency-key': 'k' } });
+    t.strictSame([reply.choices[0].loss_mask, reply.metadata.weight_versions], [loss_mask, weight_versions]);
+  }
+  const [trajectory] = (await gateway.ok('/sessions/moved/trajectories')).trajectories;
+  t.strictSame(trajectory.loss_mask, [...chatPrompt.map(() => 0), ...loss_mask]);
+  t.equal(trajectory.weight_versions[0].context_version, '1');
+  t.strictSame(
+    (await gateway.stream(CHAT, request)).flatMap(({ choices }) => choices[0]?.loss_mask ?? []),
+    loss_mask,
+  );
 });
 
 t.test('an abort keeps each token once', async (t) => {
