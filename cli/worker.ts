@@ -44,6 +44,7 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 
 async function start(options: WorkerOptions, logger: Logger) {
   const { startEngine } = await import('./engine-process.js');
+  const { arithmeticDigest } = await import('../worker/checkpoint/arithmetic-digest.js');
   const { weightsDigest } = await import('../worker/checkpoint/weights-digest.js');
   const { pluginName } = await import('../worker/constraints/plugins.js');
   const { resolveModel } = await import('../worker/hub/resolve-model.js');
@@ -68,12 +69,16 @@ async function start(options: WorkerOptions, logger: Logger) {
   if (backend instanceof Error) throw backend;
   try {
     const plugins = options.logitsProcessor.map(pluginName);
-    const startingWeights = options.engine ? '' : weightsDigest(folder);
+    const weights = {
+      arithmetic: arithmeticDigest(folder),
+      startingWeights: options.engine ? '' : weightsDigest(folder),
+      hasCheckpointDir: Boolean(options.checkpointDir),
+    };
     const server = await startWorkerServer({
       ...options,
       backend,
       folder,
-      description: describeModel(options.model, facts, backend, plugins, startingWeights),
+      description: describeModel(options.model, facts, backend, plugins, weights),
       credentials,
       heartbeatMs: Math.round(options.heartbeatInterval * 1000),
       stepTimeoutMs: options.stepTimeout * 1000,

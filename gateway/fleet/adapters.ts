@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { ADAPTER_FOLDER, v1, workerService } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import { Checkpoints } from './checkpoints.js';
-import { highestOf, nextLabel, type StateChange } from './desired-state.js';
+import { expectNewLabel, highestOf, nextLabel, type StateChange } from './desired-state.js';
 import { stageEverywhere } from './staging.js';
 import { findAdapterFiles } from './weight-files.js';
 import type { UpdaterDeps, WeightOptions } from './weight-updater.js';
@@ -39,7 +39,7 @@ export class Adapters {
   /** Returns the adapter's label. */
   async load(load: AdapterLoad): Promise<string> {
     const { weightsRoot = [] } = this.options;
-    if (weightsRoot.length > 0) return this.commit(load, await findAdapterFiles(load.folder, weightsRoot));
+    if (weightsRoot.length > 0) return this.commit(load, weightsRoot);
     throw new ApiError('forbidden', 'Loading adapters is off. Start the gateway with --weights-root.');
   }
 
@@ -50,7 +50,7 @@ export class Adapters {
       const known = () => named([...roster.state.adapters, ...roster.state.unloadedAdapters], module.name);
       while (!roster.ready) await once(roster, 'change');
       if (known()) continue;
-      await this.commit(module, await findAdapterFiles(module.folder, ['/']), true).catch((error) => {
+      await this.commit(module, ['/'], true).catch((error) => {
         // Another gateway was starting too.
         if (!known()) throw new Error(`--lora-modules ${module.name}: ${error.message}`);
       });
@@ -73,17 +73,13 @@ export class Adapters {
     await this.prune(state);
   }
 
-  private async commit(
-    { name, label, folder }: AdapterLoad,
-    files: Map<string, string>,
-    first = false,
-  ): Promise<string> {
+  private async commit({ name, label, folder }: AdapterLoad, roots: string[], first = false): Promise<string> {
     const { roster, logger, refresh, change } = this.deps;
     const [kept, started] = [this.kept as Checkpoints, performance.now()];
     await refresh();
     const most = this.mostAdapters();
     const base = first ? undefined : named(roster.state.adapters, name);
-    const checkpoint = await kept.keep(files, folder);
+    const checkpoint = await this.deps.intake.take(kept, folder, () => findAdapterFiles(folder, roots));
     const { digest } = checkpoint;
     const decide = ({ adapters, unloadedAdapters }: v1.FleetState): StateChange => {
       const old = named(adapters, name);
@@ -91,6 +87,7 @@ export class Adapters {
       if (old?.digest !== base?.digest || old?.version !== base?.version) {
         throw new ApiError('conflict', `Another change to the adapter "${name}" was committed meanwhile.`);
       }
+      expectNewLabel(label, old?.version);
       if (!old && adapters.length >= most) {
         throw new ApiError('invalid', `${most} adapters are loaded. Unload one, or raise --max-loras.`, 'lora_name');
       }
@@ -107,7 +104,7 @@ export class Adapters {
       if (checkpoint.created) await kept.remove(checkpoint);
       throw kept.blame(error, checkpoint, folder);
     }
-    await kept.claim(digest);
+    await kept.claim(checkpoint);
     const state = await change(decide);
     const { version } = named(state.adapters, name) as v1.Adapter;
     logger.info({ adapter: name, version, digest, ms: Math.round(performance.now() - started) }, 'adapter loaded');

@@ -25,7 +25,13 @@ export interface Checkpoint {
   manifest: string;
 }
 
-const newManifest = () => JSON.stringify({ format: FORMAT, claim: randomUUID() });
+/** Where a checkpoint was copied from, and the state of each file there. */
+export interface Source {
+  folder: string;
+  files: Record<string, { mtimeMs: number; digest: string }>;
+}
+
+const newManifest = (source?: Source) => JSON.stringify({ format: FORMAT, claim: randomUUID(), source });
 const hasCode = (error: unknown, ...codes: string[]) => codes.includes((error as NodeJS.ErrnoException).code ?? '');
 
 export class Checkpoints {
@@ -34,24 +40,31 @@ export class Checkpoints {
     private readonly count = KEEP_CHECKPOINTS,
   ) {}
 
-  /** Copies the files of the user's `source`, given as paths by name. `created` is false if they were already kept. */
-  async keep(files: Map<string, string>, source: string): Promise<Checkpoint & { created: boolean }> {
+  /**
+   * Copies the files of the user's `source`, given as paths by name. `verify` gets their digests, and may refuse the copy
+   * before anyone sees it. `created` is false if they were already kept.
+   */
+  async keep(
+    files: Map<string, string>,
+    source: string,
+    verify?: (digests: Map<string, string>) => Promise<Source>,
+  ): Promise<Checkpoint & { created: boolean }> {
     const scratch = this.scratchPath();
-    const manifest = newManifest();
     try {
       await mkdir(scratch, { recursive: true });
-      const listing = [];
+      const listing: [string, string][] = [];
       for (const [name, path] of files) {
         listing.push([name, await copyAndDigest(path, join(scratch, name), join(source, name))]);
       }
       const digest = createHash('sha256').update(JSON.stringify(listing)).digest('hex');
+      const manifest = newManifest(await verify?.(new Map(listing)));
       await writeFile(join(scratch, MANIFEST), manifest);
       try {
         await rename(scratch, join(this.folder, digest));
         return { digest, manifest, created: true };
       } catch (error) {
         if (!hasCode(error, 'ENOTEMPTY', 'EEXIST')) throw error;
-        await this.claim(digest);
+        await this.claim({ digest, manifest });
         return { digest, manifest, created: false };
       }
     } catch (error) {
@@ -86,8 +99,8 @@ export class Checkpoints {
   }
 
   /** Makes a kept checkpoint the newest, which no removal under way will take. Rejects if it is gone. */
-  async claim(digest: string): Promise<void> {
-    await writeFile(join(this.folder, digest, MANIFEST), newManifest()).catch((error) => {
+  async claim({ digest, manifest }: Checkpoint): Promise<void> {
+    await writeFile(join(this.folder, digest, MANIFEST), newManifest(JSON.parse(manifest).source)).catch((error) => {
       if (!hasCode(error, 'ENOENT')) throw error;
       throw new ApiError('conflict', 'Another weight update ran at the same time and removed this one. Try again.');
     });
@@ -123,13 +136,23 @@ export class Checkpoints {
     );
   }
 
+  /** Those of the kept checkpoints that have one on record. */
+  async sources(): Promise<Source[]> {
+    return (await this.list()).flatMap(({ manifest }) => JSON.parse(manifest).source ?? []);
+  }
+
+  /** The newest first. */
+  private async list(): Promise<(Checkpoint & { claimedAt: number })[]> {
+    const digests = (await readdir(this.folder)).filter((name) => /^[0-9a-f]{64}$/.test(name));
+    const found = await Promise.all(digests.map((digest) => this.read(digest)));
+    return found.flatMap((checkpoint) => checkpoint ?? []).sort((a, b) => b.claimedAt - a.claimedAt);
+  }
+
   /** `choose` gets the newest first. */
   private async sweep(choose: (kept: (Checkpoint & { claimedAt: number })[]) => Checkpoint[]): Promise<void> {
-    const names = await readdir(this.folder);
-    const found = await Promise.all(names.filter((name) => /^[0-9a-f]{64}$/.test(name)).map((name) => this.read(name)));
-    const kept = found.flatMap((checkpoint) => checkpoint ?? []).sort((a, b) => b.claimedAt - a.claimedAt);
-    for (const checkpoint of choose(kept)) await this.remove(checkpoint);
+    for (const checkpoint of choose(await this.list())) await this.remove(checkpoint);
 
+    const names = await readdir(this.folder);
     for (const name of names.filter((name) => name.startsWith(SCRATCH_PREFIX))) {
       const age = Date.now() - Number.parseInt(name.slice(SCRATCH_PREFIX.length), 10);
       if (age > SCRATCH_MS) await rm(join(this.folder, name), { recursive: true, force: true });
@@ -164,7 +187,6 @@ async function copyAndDigest(from: string, to: string, shownAs: string): Promise
   const fail = (error: unknown) => Promise.reject(unreadable(shownAs, error as Error));
   const source = await open(from).catch(fail);
   try {
-    const before = await source.stat().catch(fail);
     const hash = createHash('sha256');
     const chunks = async function* () {
       for await (const chunk of source.createReadStream({ highWaterMark: CHUNK_BYTES, autoClose: false })) {
@@ -177,9 +199,7 @@ async function copyAndDigest(from: string, to: string, shownAs: string): Promise
       if (error.syscall === 'read') return fail(error);
       throw error;
     });
-    const after = await source.stat().catch(fail);
-    if (after.size === before.size && after.mtimeMs === before.mtimeMs) return hash.digest('hex');
-    throw new ApiError('invalid', `${shownAs} changed while it was being copied.`, null, 'bad_checkpoint');
+    return hash.digest('hex');
   } finally {
     await source.close();
   }

@@ -5,6 +5,7 @@ import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.
 import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
+import { KeptIdentity } from './kept-identity.js';
 
 const REGISTER = 'fleet';
 const SYNC_MS = 500;
@@ -68,6 +69,13 @@ export function highestOf(highestLabel: string, label: string): string {
   return /^\d+$/.test(label) && BigInt(label) > BigInt(highestLabel) ? label : highestLabel;
 }
 
+/** A label that is serving cannot come to mean other weights: tokens of both would carry it, side by side. */
+export function expectNewLabel(label: string | undefined, serving: string | undefined): void {
+  if (label === undefined || label !== serving) return;
+  const problem = `Version "${label}" is serving, from other files than these. Give a new weight_version, or none.`;
+  throw new ApiError('conflict', problem, 'weight_version', 'label_in_use');
+}
+
 function parse(text: string): v1.FleetState {
   try {
     return new v1.FleetState(stored.parse(JSON.parse(text)));
@@ -84,7 +92,8 @@ export class DesiredState {
   private timer: NodeJS.Timeout | undefined;
   private closed = false;
   private lastProblem: string | undefined;
-  private readonly storeRead: () => void;
+  private storeRead: (() => void) | undefined;
+  private readonly identity: KeptIdentity;
 
   constructor(
     private readonly store: Store,
@@ -92,6 +101,13 @@ export class DesiredState {
     private readonly logger: Logger,
   ) {
     this.storeRead = roster.awaitStore();
+    this.identity = new KeptIdentity(store, roster);
+    // Should this fail, the next round does it and says why.
+    roster.on('identity', () =>
+      this.pull()
+        .then(() => this.identity.sync())
+        .catch(() => {}),
+    );
     void this.sync();
   }
 
@@ -99,7 +115,9 @@ export class DesiredState {
   async pull(): Promise<string | undefined> {
     const text = await this.store.getRegister(REGISTER);
     if (text !== undefined) this.roster.adopt(parse(text));
-    this.storeRead();
+    if (this.storeRead) await this.identity.sync();
+    this.storeRead?.();
+    this.storeRead = undefined;
     return text;
   }
 
@@ -140,6 +158,7 @@ export class DesiredState {
       if (compareFleetStates(state, text === undefined ? initialFleetState : parse(text)) > 0) {
         await this.store.swapRegister(REGISTER, text, serialize(state));
       }
+      await this.identity.sync();
       this.lastProblem = undefined;
     } catch (error) {
       const problem = (error as Error).message;

@@ -9,6 +9,7 @@ import type { Worker } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
 import { Adapters } from './adapters.js';
 import { DesiredState, type StateChange } from './desired-state.js';
+import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
 import { Propagation } from './propagation.js';
 import { type UpdaterDeps, type WeightOptions, type WeightUpdate, WeightUpdater } from './weight-updater.js';
@@ -39,6 +40,7 @@ export class Fleet {
       roster: pool.roster,
       logger,
       registry,
+      intake: new Intake(),
       refresh: () => Promise.all([this.survey(), this.desired.pull()]),
       abortAll: () => this.abort('all'),
       change: (decide) => this.change(decide),
@@ -138,8 +140,9 @@ export class Fleet {
     return aborted;
   }
 
-  async flushCache(): Promise<void> {
-    await this.callAll((channel) => channel.call(workerService.flushCache, {}));
+  /** With `recompute`, running sequences drop their keys and values too. */
+  async flushCache(recompute = false): Promise<void> {
+    await this.callAll((channel) => channel.call(workerService.flushCache, { recompute }));
   }
 
   close(): void {

@@ -8,40 +8,49 @@ const COMPANIONS = ['model.safetensors.index.json', 'config.json'];
 
 const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsWith('.');
 const isWithin = (root: string, path: string) => join(path, sep).startsWith(join(root, sep));
-const refuse = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
+export const badCheckpoint = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
+
+/** What tools call a shard until it is whole: its name with an ending such as `.tmp`, or as rsync and safetensors hide it. */
+const UNFINISHED = /\.safetensors\.(tmp|temp|part|partial|new|incomplete)\b|^\..*\.safetensors\.\w{6}$|^\.tmp\w{6}$/;
+
+/** Real paths: the folder's, and each chosen file's by name and in order. */
+export interface Found {
+  folder: string;
+  files: Map<string, string>;
+}
 
 /** Why the gateway could not read one of the user's files, which is no fault of the server. */
 export function unreadable(path: string, { code }: NodeJS.ErrnoException): ApiError {
   if (code === 'ENOENT' || code === 'ESTALE')
-    return refuse(`${path} is a broken link, or was deleted during the update.`);
+    return badCheckpoint(`${path} is a broken link, or was deleted during the update.`);
   const problem = `The gateway, as user ${process.getuid?.()}, cannot read ${path} (${code}).`;
-  if (code !== 'EACCES') return refuse(problem);
-  return refuse(`${problem} safetensors may save files with mode 0600: chmod them, or run both as one user.`);
+  if (code !== 'EACCES') return badCheckpoint(problem);
+  return badCheckpoint(`${problem} safetensors may save files with mode 0600: chmod them, or run both as one user.`);
 }
 
 const ADAPTER_FILES = ['adapter_config.json', 'adapter_model.safetensors'];
 
-export function findWeightFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+export function findWeightFiles(folder: string, roots: string[]): Promise<Found> {
   return findFiles(folder, roots, (names) => {
     const adapter = names.find((name) => /^adapter_(model|config)\./.test(name));
     if (adapter) {
       const advice = 'Load it with /v1/load_lora_adapter, merge it into the weights, or remove it.';
-      throw refuse(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
+      throw badCheckpoint(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
     }
-    if (!names.some(isShard)) throw refuse(`${folder} has no .safetensors file.`);
+    if (!names.some(isShard)) throw badCheckpoint(`${folder} has no .safetensors file.`);
     return names.filter((name) => isShard(name) || COMPANIONS.includes(name));
   });
 }
 
-export function findAdapterFiles(folder: string, roots: string[]): Promise<Map<string, string>> {
+export function findAdapterFiles(folder: string, roots: string[]): Promise<Found> {
   return findFiles(folder, roots, (names) => {
     const missing = ADAPTER_FILES.find((name) => !names.includes(name));
-    if (missing) throw refuse(`${folder} has no ${missing}. Save the adapter with PEFT, as safetensors.`);
+    if (missing) throw badCheckpoint(`${folder} has no ${missing}. Save the adapter with PEFT, as safetensors.`);
     return ADAPTER_FILES;
   });
 }
 
-/** The real path of each chosen file in `folder`, by name and in order. Links may not lead out of `roots`. */
+/** Links may not lead out of `roots`. */
 async function findFiles(folder: string, roots: string[], choose: (names: string[]) => string[]) {
   // A root may be created, or a link to it changed, after the gateway has started.
   const realRoots = await Promise.all(roots.map((root) => realpath(root).catch(() => resolve(root))));
@@ -52,12 +61,19 @@ async function findFiles(folder: string, roots: string[], choose: (names: string
     // Outside the roots, a missing path and a present one get the same answer.
     const path = resolve(folder);
     if (!allowed(path) && !roots.some((root) => isWithin(resolve(root), path))) throw outside(folder);
-    throw refuse(`${folder} does not exist or cannot be read on the gateway (${error.code}).`);
+    throw badCheckpoint(`${folder} does not exist or cannot be read on the gateway (${error.code}).`);
   });
   if (!allowed(real)) throw outside(folder);
   const names = await readdir(real).catch((error: NodeJS.ErrnoException) => {
-    throw refuse(`${folder} is not a folder that the gateway can read (${error.code}).`);
+    throw badCheckpoint(`${folder} is not a folder that the gateway can read (${error.code}).`);
   });
+
+  const unfinished = names.find((name) => UNFINISHED.test(name));
+  if (unfinished) {
+    throw badCheckpoint(
+      `${folder} is still being saved: it has ${unfinished}. If that save has died, remove the file.`,
+    );
+  }
 
   // The files of a snapshot in the Hub's cache are links into its repository's blobs.
   const blobs = basename(dirname(real)) === 'snapshots' ? join(real, '../../blobs') : undefined;
@@ -66,8 +82,8 @@ async function findFiles(folder: string, roots: string[], choose: (names: string
     const fail = (error: NodeJS.ErrnoException) => Promise.reject(unreadable(join(folder, name), error));
     const path = await realpath(join(real, name)).catch(fail);
     if (!allowed(path) && dirname(path) !== blobs) throw outside(`What ${join(folder, name)} links to`);
-    if (!(await stat(path).catch(fail)).isFile()) throw refuse(`${join(folder, name)} is not a file.`);
+    if (!(await stat(path).catch(fail)).isFile()) throw badCheckpoint(`${join(folder, name)} is not a file.`);
     files.set(name, path);
   }
-  return files;
+  return { folder: real, files };
 }

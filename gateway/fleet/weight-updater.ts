@@ -5,7 +5,8 @@ import { type v1, workerService } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
-import { nextLabel, type StateChange } from './desired-state.js';
+import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
+import type { Intake } from './intake.js';
 import { stageEverywhere } from './staging.js';
 import { findWeightFiles } from './weight-files.js';
 
@@ -28,6 +29,7 @@ export interface UpdaterDeps {
   roster: Roster;
   logger: Logger;
   registry: Registry;
+  intake: Intake;
   /** Brings the roster up to the newest state that the store or any worker has. */
   refresh(): Promise<unknown>;
   abortAll(): Promise<unknown>;
@@ -84,10 +86,9 @@ export class WeightUpdater {
       throw new ApiError('forbidden', 'Weight updates are off. Start the gateway with --weights-root.');
     }
     const started = performance.now();
-    const files = await findWeightFiles(folder, this.roots);
     await deps.refresh();
     const base = roster.state;
-    const checkpoint = await checkpoints.keep(files, folder);
+    const checkpoint = await deps.intake.take(checkpoints, folder, () => findWeightFiles(folder, this.roots));
     const { digest } = checkpoint;
     // True of a repeated call, and of one that ran beside its own repetition.
     const isDone = (state: v1.FleetState) =>
@@ -97,10 +98,12 @@ export class WeightUpdater {
       if (state.checkpointDigest !== base.checkpointDigest || state.weightVersion !== base.weightVersion) {
         throw new ApiError('conflict', `Another update, to version ${state.weightVersion}, was committed meanwhile.`);
       }
+      expectNewLabel(label, state.weightVersion);
       return { checkpointDigest: digest, weightVersion: label ?? nextLabel(state) };
     };
 
     try {
+      decide(roster.state);
       await stageEverywhere(roster, (channel) =>
         channel.call(workerService.stageWeights, { checkpointDigest: digest }),
       );
@@ -110,7 +113,7 @@ export class WeightUpdater {
       if (checkpoint.created) await checkpoints.remove(checkpoint);
       throw checkpoints.blame(error, checkpoint, folder);
     }
-    await checkpoints.claim(digest);
+    await checkpoints.claim(checkpoint);
     if (abort && !isDone(roster.state)) await deps.abortAll();
     const { weightVersion } = await deps.change(decide);
     logger.info({ weightVersion, digest, ms: Math.round(performance.now() - started) }, 'weights updated');

@@ -20,6 +20,8 @@ const entries = z.record(
   z.object({ dtype: z.string(), shape: z.array(size), data_offsets: z.tuple([size, size]) }),
 );
 const index = z.object({ weight_map: z.record(z.string(), z.string()) });
+const INDEX = 'model.safetensors.index.json';
+const NUMBERED = /^model-\d+-of-\d+\.safetensors$/;
 /** The format's own limit. */
 const largestHeader = 100_000_000;
 const comparedBytes = 2 ** 22;
@@ -86,16 +88,24 @@ function listFiles(folder: string): string[] {
     throw new Refusal(
       `${folder} has an adapter (${ADAPTER_CONFIG}). Serve its base model, and name it in --lora-modules.`,
     );
-  if (present.includes('model.safetensors')) return ['model.safetensors'];
-  if (present.includes('model.safetensors.index.json')) {
-    const file = join(folder, 'model.safetensors.index.json');
-    const { data } = index.safeParse(readModelJson(folder, 'model.safetensors.index.json'));
-    if (!data) throw new Refusal(`${file} has no valid weight_map.`);
-    return [...new Set(Object.values(data.weight_map))];
+  const shards = present.filter((name) => name.endsWith('.safetensors') && !name.startsWith('.')).sort();
+  const indexed = present.includes(INDEX) ? indexedFiles(folder) : undefined;
+  const chosen = present.includes('model.safetensors') ? ['model.safetensors'] : (indexed ?? shards);
+  if (chosen.length === 0) throw new Refusal(`${folder} has no model.safetensors or other .safetensors file.`);
+  // Saving into a used folder can leave the last step's files beside the new ones, and nothing tells which are which.
+  const rival = shards.find((name) => !chosen.includes(name) && (indexed?.includes(name) || NUMBERED.test(name)));
+  if (rival) {
+    throw new Refusal(
+      `${folder} holds two checkpoints, one with ${chosen[0]} and one with ${rival}. Remove the stale one.`,
+    );
   }
-  const shards = present.filter((name) => name.endsWith('.safetensors') && !name.startsWith('.'));
-  if (shards.length === 0) throw new Refusal(`${folder} has no model.safetensors or other .safetensors file.`);
-  return shards.sort();
+  return chosen;
+}
+
+function indexedFiles(folder: string): string[] {
+  const { data } = index.safeParse(readModelJson(folder, INDEX));
+  if (!data) throw new Refusal(`${join(folder, INDEX)} has no valid weight_map.`);
+  return [...new Set(Object.values(data.weight_map))];
 }
 
 function readHeader(file: string): [string, StoredTensor][] {

@@ -10,11 +10,11 @@ import type { ModelFacts } from '../hub/model-facts.js';
 export function describeModel(
   model: string,
   facts: ModelFacts,
-  backend: Pick<Backend, 'maxModelLen' | 'adapterLimits'>,
+  backend: Pick<Backend, 'maxModelLen' | 'adapterLimits' | 'precision'>,
   logitsProcessors: string[],
-  startingWeights: string,
+  weights: Pick<v1.DescribeResponse, 'arithmetic' | 'startingWeights' | 'hasCheckpointDir'>,
 ): v1.DescribeResponse {
-  const { maxModelLen, adapterLimits } = backend;
+  const { maxModelLen, adapterLimits, precision } = backend;
   const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, logitsProcessors.toSorted()];
   const fingerprint = createHash('sha256').update(JSON.stringify(meaning)).digest('hex');
   return new v1.DescribeResponse({
@@ -24,7 +24,8 @@ export function describeModel(
     maxModelLen,
     logitsProcessors,
     fingerprint,
-    startingWeights,
+    ...weights,
+    precision,
     adapterLimits,
   });
 }

@@ -145,7 +145,7 @@ function addCalls(server: Server, service: WorkerService, { backend, description
         else service.generate(call);
       },
       abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.control.abort(request) })),
-      flushCache: unary(logger, () => backend.flushCache()),
+      flushCache: unary(logger, (request: v1.FlushCacheRequest) => backend.flushCache(request.recompute)),
       prepareWake: unary(logger, async () => backend.prepareWake?.()),
       stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),
       stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request.digest)),

@@ -5,11 +5,12 @@ import {
   compareFleetStates,
   contractMismatch,
   initialFleetState,
-  type v1,
+  v1,
 } from '../../../proto/contract.js';
 import { readChannelCredentials } from './channel.js';
 import { Connection } from './connection.js';
 import { Discovery, type Endpoint, type Resolver } from './discovery.js';
+import { HOW_TO_TAKE_OVER, otherArithmetic, otherWeights, type PoolIdentity } from './identity.js';
 import type { PoolSettings } from './options.js';
 
 const RECONNECT_MS = { first: 50, longest: 1000 };
@@ -22,9 +23,8 @@ export type Condition = (typeof conditions)[number];
 export interface Member extends Endpoint {
   listed: boolean;
   connection?: Connection;
-  /** From the present connection's description. */
-  startingWeights?: string;
-  maxModelLen?: number;
+  /** The present connection's, without its files. */
+  description?: v1.DescribeResponse;
   /** Whether the present connection has had the newest state, and has not failed to apply one since. */
   caughtUp: boolean;
   /** Why the last connection ended, for as long as the worker is down. */
@@ -46,21 +46,26 @@ export interface Worker {
  * Who the workers are, and the newest fleet state that anyone has told this gateway of.
  * Emits `change` when a worker's condition may have changed, and `state` with the old state when there is a newer one.
  * Emits `outdated` when the workers have all had another model for `workerWait`, which only a new gateway can serve.
- * Emits `replaced` when workers with other starting weights have taken the place of all earlier ones.
+ * Emits `identity` when a worker has set or changed the pool's identity, and `replaced` when the store has overruled it.
  */
-export class Roster extends EventEmitter<{ change: []; state: [previous: v1.FleetState]; outdated: []; replaced: [] }> {
+export class Roster extends EventEmitter<{
+  change: [];
+  state: [previous: v1.FleetState];
+  outdated: [];
+  identity: [];
+  replaced: [];
+}> {
   readonly members = new Map<string, Member>();
   /** From the first worker to answer, with the shortest context of those connected. All must have its fingerprint. */
   readonly model: Promise<v1.DescribeResponse>;
   described: v1.DescribeResponse | undefined;
   state = initialFleetState;
+  identity: PoolIdentity | undefined;
   /** While it is set, the store may hold a state that nobody else remembers. */
   private storeUnread = false;
   private readonly discovery: Discovery;
   /** Since when only workers with another fingerprint have been heard of. */
   private refusingSince: number | undefined;
-  /** The weights that serve until the first update. */
-  private startingWeights: string | undefined;
   private resolveModel!: (model: v1.DescribeResponse) => void;
 
   constructor(
@@ -114,7 +119,8 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
 
   workers(): Worker[] {
     return [...this.members.values()].flatMap((member) => {
-      const { address, connection, maxModelLen = 0 } = member;
+      const { address, connection } = member;
+      const maxModelLen = member.description?.maxModelLen ?? 0;
       if (!connection?.status) return [];
       return { address, connection, status: connection.status, maxModelLen, condition: this.conditionOf(member) };
     });
@@ -139,6 +145,13 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     this.emit('state', previous);
   }
 
+  /** Takes the identity that the store has, and lets go of the workers that do not fit it. */
+  adoptIdentity(identity: PoolIdentity): void {
+    this.identity = identity;
+    const connected = [...this.members.values()].filter(({ connection }) => connection?.status);
+    if (connected.filter((member) => !this.admit(member)).length > 0) this.emit('replaced');
+  }
+
   close(): void {
     this.discovery.close();
     for (const member of this.members.values()) this.remove(member);
@@ -161,7 +174,7 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     for (const member of this.members.values()) {
       if (!member.listed && (!member.connection || member.connection.idle)) this.remove(member);
     }
-    const contexts = [...this.members.values()].flatMap((each) => (each.connection?.status && each.maxModelLen) || []);
+    const contexts = this.workers().map(({ maxModelLen }) => maxModelLen);
     if (this.described && contexts.length > 0) this.described.maxModelLen = Math.min(...contexts);
     this.emit('change');
   }
@@ -177,8 +190,7 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
       member.connection = new Connection(member, this.settings, {
         check: (model) => {
           this.check(model);
-          member.startingWeights = model.startingWeights;
-          member.maxModelLen = model.maxModelLen;
+          member.description = new v1.DescribeResponse({ ...model, files: {} });
         },
         status: () => this.heard(member),
         ended: (problem) => this.reconnect(member, problem),
@@ -202,27 +214,45 @@ export class Roster extends EventEmitter<{ change: []; state: [previous: v1.Flee
     throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
   }
 
-  /** Two sets of starting weights would serve under one label, so the later one has to wait until the other is gone. */
-  private admitWeights(member: Member): boolean {
-    const [own, pools] = [member.startingWeights, this.startingWeights];
-    if (!own || own === pools || this.state.checkpointDigest) return true;
-    if (pools) {
-      const members = [...this.members.values()];
-      if (members.some((other) => other.connection?.status && other.startingWeights === pools)) return false;
-      this.logger.warn({ worker: member.address }, 'the pool now has other starting weights');
-      this.emit('replaced');
+  private difference({ description }: Member): string | undefined {
+    const { identity, state } = this;
+    if (!description || !identity) return undefined;
+    return otherArithmetic(description, identity) ?? otherWeights(description, identity, state);
+  }
+
+  /** A worker that differs from the pool is let go, unless all that fit are gone and have not used the present label. */
+  private admit(member: Member): boolean {
+    const { identity, state } = this;
+    const { arithmetic, precision, startingWeights } = member.description as v1.DescribeResponse;
+    const difference = this.difference(member);
+    if (identity && !difference) {
+      const known = { startingWeights: identity.startingWeights || startingWeights, label: state.weightVersion };
+      if (known.label !== identity.label || known.startingWeights !== identity.startingWeights) {
+        this.setIdentity({ ...identity, ...known });
+      }
+      return true;
     }
-    this.startingWeights = own;
+    const fits = (other: Member) => other.connection?.status && !this.difference(other);
+    if (identity && (identity.label === state.weightVersion || [...this.members.values()].some(fits))) {
+      member.connection?.end('crash', `${difference}. ${HOW_TO_TAKE_OVER}`);
+      return false;
+    }
+    if (difference) this.logger.warn({ worker: member.address, difference }, 'worker takes the pool over');
+    this.setIdentity({ arithmetic, precision, startingWeights, label: state.weightVersion });
     return true;
   }
 
+  private setIdentity(identity: PoolIdentity): void {
+    this.identity = identity;
+    this.emit('identity');
+  }
+
   private heard(member: Member): void {
+    const { connection, description } = member;
     // The state comes first, since it may name a checkpoint that makes the starting weights irrelevant.
-    this.adopt(member.connection?.status?.state ?? initialFleetState);
-    if (!this.admitWeights(member)) {
-      member.connection?.end('crash', "it started with other weights than the pool's workers");
-      return;
-    }
+    const foreign = description && this.identity && otherArithmetic(description, this.identity);
+    if (!foreign) this.adopt(connection?.status?.state ?? initialFleetState);
+    if (!this.admit(member)) return;
     if (member.problem) this.logger.info({ worker: member.address }, 'worker joined');
     member.problem = undefined;
     this.refusingSince = undefined;

@@ -67,7 +67,7 @@ t.test('a checkpoint that another update has claimed is not removed', async (t) 
   await checkpoints.keep(files('a'), '/runs/1');
   for (const checkpoint of [shared, alone, alone]) await checkpoints.remove(checkpoint);
   t.same(readdirSync(folder), [shared.digest]);
-  await t.rejects(checkpoints.claim(alone.digest), { status: 409 });
+  await t.rejects(checkpoints.claim(alone), { status: 409 });
 });
 
 t.test('pruning spares the serving checkpoint, newer ones, the one before, and what is not ours', async (t) => {

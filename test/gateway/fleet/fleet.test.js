@@ -63,6 +63,54 @@ t.test('labels count up, a repeat changes nothing, and old checkpoints go', asyn
   t.ok(readdirSync(checkpointDir).includes(workers[0].status().state.checkpointDigest));
 });
 
+t.test('the serving label cannot be given to other weights, but an older one can', async (t) => {
+  const { fleet, workers, checkpointDir } = await cluster(t);
+  const inUse = { status: 409, code: 'label_in_use' };
+  await t.rejects(fleet.updateWeights({ folder: one, label: 'default' }), inUse);
+  await fleet.updateWeights({ folder: one, label: 'a' });
+  await t.rejects(fleet.updateWeights({ folder: two, label: 'a', abort: true }), inUse);
+  t.same([readdirSync(checkpointDir).length, callsOf(workers[0], 'stageWeights').length], [1, 1]);
+  t.same(callsOf(workers[0], 'abort'), []);
+  await fleet.updateWeights({ folder: two, label: 'b' });
+  t.equal(await fleet.updateWeights({ folder: three, label: 'a' }), 'a');
+});
+
+for (const other of [{ startingWeights: 'b' }, { precision: 'int8' }]) {
+  t.test(`a worker with ${JSON.stringify(other)} takes over only under a new label, on any gateway`, async (t) => {
+    const describe = { startingWeights: 'a', precision: 'float32' };
+    const script = ({ send }) => send({ tokenIds: [0] });
+    const { pool, gateway, workers, store } = await cluster(t, { options: [{ describe, script }] });
+    const begun = runJob(pool);
+    await until(() => begun.outputs[0].length > 0);
+    workers[0].close();
+    const heir = await mockWorker(t, { describe: { ...describe, ...other } });
+    const restarted = await gateway([]);
+    await until(() => restarted.pool.roster.informed);
+    for (const each of [pool, restarted.pool]) {
+      each.setWorkers([heir.address]);
+      await until(() => /a new label/.test(each.roster.members.get(heir.address).problem));
+    }
+    t.same(heir.submissions, []);
+
+    await restarted.fleet.relabel('next', false);
+    await until(() => pool.ready && restarted.pool.ready);
+    t.same([(await begun.done).outputs, versions([heir])], [[counted(4)], ['next']]);
+    t.match(JSON.parse(await store.getRegister('pool')), { ...other, label: 'next' });
+  });
+}
+
+t.test('a gateway that has met other weights first gives way to the store, and ends what it began', async (t) => {
+  const { store } = await cluster(t, { options: [{ describe: { startingWeights: 'a' } }] });
+  const script = ({ send }) => send({ tokenIds: [0] });
+  const { pool, logger } = await startPool(t, [await mockWorker(t, { describe: { startingWeights: 'b' }, script })]);
+  const begun = runJob(pool);
+  await until(() => begun.outputs[0].length > 0);
+  const fleet = new Fleet({}, { pool, store, logger, registry: new Registry() });
+  t.teardown(() => fleet.close());
+  t.match((await begun.done).error, { status: 503, message: /other weights/ });
+  t.notOk(pool.ready);
+});
+
 t.test('an automatic label never repeats one from a renaming, or from another gateway', async (t) => {
   const { fleet, gateway } = await cluster(t);
   for (const label of ['9007199254740992', 'x']) await fleet.relabel(label, false);

@@ -38,9 +38,9 @@ t.test('finds the shards and their companions, however the folder is spelled', a
     at(`root/step/${name}`),
   ]);
   for (const args of [['root/step'], ['root//step/'], ['root/latest'], ['link/step'], ['root/step', 'link']]) {
-    t.same([...(await find(...args))], files);
+    t.same([...(await find(...args)).files], files);
   }
-  t.same([...(await find('hub/snapshots/main', 'hub/snapshots')).values()], [at('hub/blobs/abc')]);
+  t.same([...(await find('hub/snapshots/main', 'hub/snapshots')).files.values()], [at('hub/blobs/abc')]);
 });
 
 t.test('nothing outside the roots is read, or shown to exist', async (t) => {

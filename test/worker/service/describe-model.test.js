@@ -1,13 +1,17 @@
-import { readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
+import { copyFileSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
+import { arithmeticDigest } from '#worker/checkpoint/arithmetic-digest.js';
 import { weightsDigest } from '#worker/checkpoint/weights-digest.js';
 import { readModelFacts } from '#worker/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const describe = async (folder, maxModelLen = 512, plugins = []) =>
-  describeModel(folder, await readModelFacts(folder), { maxModelLen }, plugins, weightsDigest(folder));
+  describeModel(folder, await readModelFacts(folder), { maxModelLen }, plugins, {
+    arithmetic: arithmeticDigest(folder),
+    startingWeights: weightsDigest(folder),
+  });
 
 t.test("EOS tokens come from all three files, the tokenizer's first", async (t) => {
   const folder = tinyCheckpoint({
@@ -43,17 +47,39 @@ t.test('the fingerprint covers what a request means, and not the weights, the pa
   }
 });
 
-t.test(
-  'the digest of the starting weights follows their values and their arithmetic, and not their files',
-  async (t) => {
-    const digest = async (options) => (await describe(tinyCheckpoint(options))).startingWeights;
-    const usual = await digest();
-    t.equal(await digest({ shards: 3, configStyle: 5 }), usual);
-    for (const options of [{ seed: 2 }, { dtype: 'BF16' }, { config: { rope_theta: 100 } }]) {
-      t.not(await digest(options), usual);
-    }
-  },
-);
+t.test('the digests follow every value and the arithmetic, and not the files', async (t) => {
+  const digests = (options) => {
+    const folder = tinyCheckpoint(options);
+    return [weightsDigest(folder), arithmeticDigest(folder)];
+  };
+  const usual = digests();
+  const same = (options) => digests(options).map((digest, at) => digest === usual[at]);
+  const lastValue = (tensor) =>
+    /embed_tokens/.test(tensor.name) ? { ...tensor, values: tensor.values.with(-1, 9) } : tensor;
+  t.same(same({ shards: 3, configStyle: 5 }), [true, true]);
+  for (const options of [{ seed: 2 }, { dtype: 'BF16' }, { edit: lastValue }]) t.same(same(options), [false, true]);
+  t.same(same({ config: { rope_theta: 100 } }), [true, false]);
+
+  const unknown = (config) => arithmeticDigest(tinyCheckpoint({ config: { model_type: 'unknown', ...config } }));
+  t.equal(unknown({ transformers_version: '9' }), unknown());
+  t.not(unknown({ num_experts: 4 }), unknown());
+});
+
+t.test('a folder that holds the files of two saves is refused', async (t) => {
+  for (const [shards, stale] of [
+    [2, 1],
+    [1, 2],
+    [2, 3],
+  ]) {
+    const [folder, old] = [tinyCheckpoint({ shards }), tinyCheckpoint({ shards: stale, seed: 2 })];
+    const name = stale === 1 ? 'model.safetensors' : `model-00001-of-0000${stale}.safetensors`;
+    copyFileSync(join(old, name), join(folder, name));
+    t.throws(() => weightsDigest(folder), new RegExp(`holds two checkpoints.*${name}`));
+  }
+  const [folder, index] = [tinyCheckpoint(), 'model.safetensors.index.json'];
+  copyFileSync(join(tinyCheckpoint({ shards: 2 }), index), join(folder, index));
+  t.equal(weightsDigest(folder), weightsDigest(tinyCheckpoint()), 'but an index without its shards is harmless');
+});
 
 t.test('a missing or truncated file is named', async (t) => {
   const folder = tinyCheckpoint();

@@ -39,33 +39,45 @@ t.test('a worker of another contract is refused, and neither its model nor its s
   }
 });
 
-t.test('workers with other starting weights stay out until they are the only ones', async (t) => {
-  const start = async (seed) => {
-    const worker = await startWorker(['--model', tinyCheckpoint({ seed }), '--threads', 1, '--max-num-seqs', 1]);
+t.test('workers with other starting weights, another precision or another model stay out', async (t) => {
+  const start = async ([checkpoint, ...flags]) => {
+    const worker = await startWorker([
+      '--model',
+      tinyCheckpoint(checkpoint),
+      '--threads',
+      1,
+      '--max-num-seqs',
+      1,
+      ...flags,
+    ]);
     t.teardown(() => worker.stop());
     return worker;
   };
-  const [first, twin, other] = await Promise.all([1, 1, 2].map(start));
+  const kinds = [[{}], [{ shards: 2 }], [{ seed: 2 }], [{}, '--quantize', 'int8'], [{ config: { rope_theta: 100 } }]];
+  const [first, twin, ...others] = await Promise.all(kinds.map(start));
   const { pool } = await startPool(t, [first, twin]);
-  const connected = () => pool.roster.workers().map(({ address }) => address);
-  pool.setWorkers([first, twin, other].map(({ address }) => address));
-  await until(() => /other weights/.test(problemOf(pool, other)));
-  t.same(connected(), [first.address, twin.address]);
-  await Promise.all([first.stop(), twin.stop()]);
-  await until(() => connected().includes(other.address));
-  t.ok(pool.ready);
+  pool.setWorkers([first, twin, ...others].map(({ address }) => address));
+  const problems = () => others.map((other) => problemOf(pool, other));
+  await until(() => !problems().includes('connecting'));
+  t.match(problems(), [/other weights/, /computes in int8, and the pool in float32/, /another model/]);
+  t.same(
+    pool.roster.workers().map(({ address }) => address),
+    [first.address, twin.address],
+  );
 });
 
-t.test('a sequence does not go on under other starting weights, but one without tokens does', async (t) => {
-  const script = ({ submission, send }) => submission.requestId === 'begun' && send({ tokenIds: [0] });
-  const old = await mockWorker(t, { describe: { startingWeights: 'a' }, script });
-  const { pool } = await startPool(t, [old]);
-  const [begun, fresh] = [runJob(pool, { requestId: 'begun' }), runJob(pool)];
-  await until(() => begun.outputs[0].length > 0 && fresh.acceptances);
-  old.close();
-  pool.setWorkers([(await mockWorker(t, { describe: { startingWeights: 'b' } })).address]);
-  t.match((await begun.done).error, { status: 503, message: /other weights/ });
-  t.same([begun.outputs, (await fresh.done).outputs], [[[0]], [counted(4)]]);
+t.test('after an update, a worker that cannot have its weights is refused, and its state is not taken', async (t) => {
+  const first = await mockWorker(t, { describe: { startingWeights: 'a' } });
+  first.report({ state: { epoch: 1, checkpointDigest: 'cc', weightVersion: '1' } });
+  const kinds = [{ arithmetic: 'other' }, { startingWeights: 'b', hasCheckpointDir: false }];
+  const others = await Promise.all(kinds.map((describe) => mockWorker(t, { describe })));
+  others[0].report({ state: { epoch: 9, checkpointDigest: 'dd', weightVersion: '9' } });
+  const { pool } = await startPool(t, [first]);
+  pool.setWorkers([first, ...others].map(({ address }) => address));
+  const problems = () => others.map((other) => problemOf(pool, other));
+  await until(() => !problems().includes('connecting'));
+  t.match(problems(), [/another model/, /no --checkpoint-dir/]);
+  t.equal(pool.roster.state.weightVersion, '1');
 });
 
 t.test('starting weights do not matter after an update, even one that only the newcomer knows of', async (t) => {

@@ -1,0 +1,69 @@
+// Takes a trainer's folder in as one step whole, or not at all. A trainer may be writing the next step into it.
+import { stat } from 'node:fs/promises';
+import { join } from 'node:path';
+import { setTimeout as delay } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
+import type { Checkpoint, Checkpoints, Source } from './checkpoints.js';
+import { badCheckpoint, type Found, unreadable } from './weight-files.js';
+
+/** How long a set of shards must have lain still, so that a copy does not fit between two renames. */
+const STILL_MS = 200;
+
+const isShard = (name: string) => name.endsWith('.safetensors');
+
+export class Intake {
+  /** Keeps a copy of the files that `find` lists in the user's `folder`. */
+  async take(
+    kept: Checkpoints,
+    folder: string,
+    find: () => Promise<Found>,
+  ): Promise<Checkpoint & { created: boolean }> {
+    const started = Date.now();
+    const found = await find();
+    const before = await stamps(found, folder);
+    return kept.keep(found.files, folder, async (digests) => {
+      if ([...found.files.keys()].filter(isShard).length > 1) {
+        // A file server's clock may be ahead of ours.
+        const lastChange = Math.min(started, Math.max(...Object.values(before).map(({ ctimeMs }) => ctimeMs)));
+        await delay(Math.max(0, lastChange + STILL_MS - Date.now()));
+      }
+      const after = await stamps(await find(), folder);
+      const changed = Object.keys({ ...before, ...after }).find(
+        (name) => !isDeepStrictEqual(before[name], after[name]),
+      );
+      if (changed) throw badCheckpoint(`${join(folder, changed)} changed while the folder was being copied.`);
+
+      const files = Object.entries(before).map(([name, { mtimeMs }]) => [name, { mtimeMs, digest: digests.get(name) }]);
+      const source: Source = { folder: found.folder, files: Object.fromEntries(files) };
+      for (const earlier of await kept.sources()) expectNoLeftover(source, earlier, folder);
+      return source;
+    });
+  }
+}
+
+/** Whatever writes to a file, or puts another in its place, changes one of these. */
+async function stamps({ files }: Found, folder: string) {
+  const stampOf = async ([name, path]: [string, string]) => {
+    const { ino, size, mtimeMs, ctimeMs } = await stat(path).catch((error) => {
+      throw unreadable(join(folder, name), error);
+    });
+    return [name, { path, ino, size, mtimeMs, ctimeMs }] as const;
+  };
+  return Object.fromEntries(await Promise.all([...files].map(stampOf)));
+}
+
+/** A save that has stalled or died half way leaves some shards of the step that the folder held before. */
+function expectNoLeftover(now: Source, earlier: Source, folder: string): void {
+  if (now.folder !== earlier.folder) return;
+  const names = Object.keys(now.files);
+  const old = names.find((name) => isShard(name) && isDeepStrictEqual(now.files[name], earlier.files[name]));
+  // An adapter's config holds its scale, where a model's must match the serving one anyway.
+  const fresh = names
+    .filter((name) => isShard(name) || name === 'adapter_config.json')
+    .find((name) => now.files[name]?.digest !== earlier.files[name]?.digest);
+  if (!old || !fresh) return;
+  throw badCheckpoint(
+    `${folder} holds parts of two steps: ${fresh} is new since an earlier update, but ${old} has not been written again. ` +
+      'Wait until the save has ended. If that file is meant to stay as it is, touch it.',
+  );
+}

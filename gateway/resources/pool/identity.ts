@@ -1,0 +1,26 @@
+// What decides a label's logprobs, and so must be the same on all workers of a pool.
+import type { v1 } from '../../../proto/contract.js';
+
+export type Identity = Pick<v1.DescribeResponse, 'arithmetic' | 'precision' | 'startingWeights'>;
+
+/** With the last label that it has served under. */
+export type PoolIdentity = Identity & { label: string };
+
+/** Why a worker would give other logprobs than the pool even from the same weights, if it would. */
+export function otherArithmetic(own: Identity, pools: Identity): string | undefined {
+  if (own.arithmetic !== pools.arithmetic) return "its config.json describes another model than the pool's";
+  if (own.precision === pools.precision) return undefined;
+  const [its, theirs] = [own, pools].map(({ precision }) => precision || 'a precision that its engine does not show');
+  return `it computes in ${its}, and the pool in ${theirs}`;
+}
+
+/** Why a worker cannot have the pool's weights, if it cannot. A worker of another engine does not see its own. */
+export function otherWeights(own: v1.DescribeResponse, pools: Identity, state: v1.FleetState): string | undefined {
+  if (!own.startingWeights || !pools.startingWeights || own.startingWeights === pools.startingWeights) return undefined;
+  if (!state.checkpointDigest) return "it started with other weights than the pool's";
+  return own.hasCheckpointDir ? undefined : "it started with other weights, and has no --checkpoint-dir for the pool's";
+}
+
+export const HOW_TO_TAKE_OVER =
+  'One label must mean one set of logprobs. Start it as the others were started. Or, to let it take over, stop the ' +
+  'others and give the pool a new label with /update_weight_version.';
