@@ -4,6 +4,7 @@ import t from 'tap';
 import { generatedAdapter } from '#worker/doctor/generated-model.js';
 import { packAdapter } from '#worker/model/adapter-packing.js';
 import { loadWeights } from '#worker/model/loader.js';
+import { Runner } from '#worker/model/runner.js';
 import { OutOfMemory } from '#worker/onnx/device.js';
 import { copyBytes } from '#worker/onnx/host-memory.js';
 import { Session } from '#worker/onnx/session.js';
@@ -149,6 +150,42 @@ t.test('an update overwrites the weights that graphs have captured, and takes no
   model.sleep();
   model.wake(() => 8);
   t.same(start(holds().at(-1).args[0][name].data), expected, 'and they are what a wake brings back');
+});
+
+t.test('a probe borrows the place of the serving weights, and gives it back, awake or asleep', async (t) => {
+  const holds = t.capture(Session.prototype, 'hold', Session.prototype.hold);
+  const [first, next] = [1, 2].map((seed) => tinyCheckpoint({ seed, dtype: 'BF16', config: { head_dim: 64 } }));
+  const { model, spec } = await opened(t, first, { kvMemory: GIB });
+  decode(model, 2);
+  const name = 'model.embed_tokens.weight';
+  const start = ({ data }) => {
+    const bytes = new Uint8Array(64);
+    copyBytes(bytes, data, bytes.length);
+    return bytes;
+  };
+  const [held] = holds().at(-1).args;
+  const serving = start(held[name]);
+  const weights = await loadWeights({ folder: next, config: spec.config, layout: model.layout });
+  // No kernel runs, so the logits mean nothing. What counts is what lay on the device.
+  const read = [];
+  t.capture(Runner.prototype, 'run', () => {
+    read.push(start(holds().at(-1).args[0][name]));
+    return [];
+  });
+  const { allocated } = counts();
+  model.probe(tokens(1, 2), { weights });
+  t.same(holds().at(-1).args[0], held, 'graphs find the weights and the cache where they captured them');
+  t.same([start(held[name]), counts().allocated], [serving, allocated]);
+
+  model.sleep();
+  leaveFree(2 ** 20);
+  assert.throws(() => model.probe(tokens(1, 2), { weights }), OutOfMemory);
+  leaveFree(80 * GIB);
+  model.probe(tokens(1, 2), { weights });
+  t.equal(counts().allocated, 0, 'it sleeps on');
+  t.same(read, Array(2).fill(start(weights.tensors[name])));
+  model.wake(() => 8);
+  t.same(start(holds().at(-1).args[0][name]), serving);
 });
 
 t.test('sleep frees everything, and a wake that finds too little can be tried again', async (t) => {

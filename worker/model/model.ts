@@ -10,7 +10,8 @@ import { runLargestSteps } from './largest-steps.js';
 import { modelGraph } from './model-graph.js';
 import type { PackedWeights, WeightLayout } from './packing.js';
 import { PlacedWeights } from './placed-weights.js';
-import { type Outcome, Runner, type Task } from './runner.js';
+import { scoreProbe } from './probe.js';
+import { maxScoredRows, type Outcome, Runner, type Task } from './runner.js';
 import { Sampler } from './sampler.js';
 import { trialRun } from './trial-run.js';
 
@@ -18,11 +19,11 @@ import { trialRun } from './trial-run.js';
 export class Model {
   readonly layout: WeightLayout;
   readonly adapters: AdapterSlots;
-  readonly #weights: PlacedWeights;
-  readonly #samplerDevice: Device;
-  #decoder?: Decoder;
-  #sampler?: Sampler;
-  #runner?: Runner;
+  private readonly weights: PlacedWeights;
+  private readonly samplerDevice: Device;
+  private decoder?: Decoder;
+  private sampler?: Sampler;
+  private runner?: Runner;
 
   constructor(
     private readonly runtime: Runtime,
@@ -33,31 +34,36 @@ export class Model {
     const graph = modelGraph(spec.config, spec.operators, spec.adapters);
     this.layout = { parameters: graph.parameters, adapted: graph.adapted, library: spec.operators.library };
     this.adapters = new AdapterSlots(device, graph);
-    this.#weights = new PlacedWeights(device);
-    this.#samplerDevice = device.samplesOnHost ? new Cpu() : device;
+    this.weights = new PlacedWeights(device);
+    this.samplerDevice = device.samplesOnHost ? new Cpu() : device;
   }
 
   /** Takes over these weights. The cache stays as it is. After an error the model must not run again. */
   setWeights(packed: PackedWeights): void {
-    this.#weights.replace(packed);
-    if (!this.#decoder) return;
-    this.#decoder.setWeights(this.#weights.place());
-    this.#weights.fill();
+    this.weights.replace(packed);
+    if (!this.decoder) return;
+    this.decoder.setWeights(this.weights.place());
+    this.weights.fill();
   }
 
   /** Throws a `Refusal` if these weights fail a trial run. A GPU has no room for a second set, and so makes none. */
-  tryWeights({ tensors }: PackedWeights): void {
-    if (this.device.upload) return;
-    const asleep = !this.#runner;
-    this.wake(() => 1);
-    const decoder = this.#decoder as Decoder;
-    try {
-      decoder.setWeights(tensors);
-      trialRun(this, decoder.spareBlock, this.spec.config.vocabSize);
-    } finally {
-      decoder.setWeights(this.#weights.place());
-      if (asleep) this.sleep();
-    }
+  tryWeights(weights: PackedWeights): void {
+    if (!this.device.upload) this.runAside(weights, 1, (runner) => trialRun(runner, 0, this.spec.config.vocabSize));
+  }
+
+  /**
+   * Scores tokens under weights or an adapter that do not serve yet, and leaves the model as it was, awake or asleep.
+   * A GPU has no room for a second set, so its serving weights wait on the host meanwhile. After any other error than
+   * a `Refusal` or `OutOfMemory`, the model must not run again.
+   */
+  probe(tokens: number[], { weights, adapter }: { weights?: PackedWeights; adapter?: PackedWeights }): number[] {
+    const { config, operators } = this.spec;
+    const blocks = Array.from({ length: Math.ceil(tokens.length / operators.blockSize) }, (_, block) => block);
+    const stride = Math.min(maxScoredRows(config.vocabSize), operators.prefillTokens);
+    return this.runAside(weights, blocks.length, (runner) => {
+      const score = (slot?: number) => scoreProbe(runner, { blocks, tokens, slot }, stride);
+      return adapter ? this.adapters.withGuest(adapter, score) : score();
+    });
   }
 
   /**
@@ -65,17 +71,13 @@ export class Model {
    * a step can need has been taken. After an error the model is asleep, and can be woken again.
    */
   wake(blocks: () => number): void {
-    if (this.#runner) return;
-    const { runtime, device, spec, sizes } = this;
+    if (this.runner) return;
     try {
-      this.#decoder = new Decoder(runtime, device, spec, sizes);
-      this.#sampler = new Sampler(runtime, this.#samplerDevice, spec.config.vocabSize, sizes.sequences);
-      this.#decoder.setAdapters(this.adapters.place());
-      this.#decoder.setWeights(this.#weights.place());
-      if (typeof device.gpu === 'number') runLargestSteps(this.#decoder, this.#sampler, spec, sizes);
-      this.#decoder.setCache(blocks());
-      this.#weights.fill();
-      this.#runner = new Runner(this.#decoder, this.#sampler);
+      const { decoder, sampler } = this.open();
+      if (typeof this.device.gpu === 'number') runLargestSteps(decoder, sampler, this.spec, this.sizes);
+      decoder.setCache(blocks());
+      this.weights.fill();
+      this.runner = new Runner(decoder, sampler);
     } catch (error) {
       this.sleep();
       throw error;
@@ -84,27 +86,58 @@ export class Model {
 
   /** Gives the device's memory back. The cache is lost, and the weights wait in the host's memory. */
   sleep(): void {
-    this.#weights.evict();
-    this.#release();
+    this.weights.evict();
+    this.release();
   }
 
   run(copies: BlockCopy[], tasks: Task[]): Outcome[] {
-    if (!this.#runner) throw new Error('The model is asleep.');
-    return this.#runner.run(copies, tasks);
+    if (!this.runner) throw new Error('The model is asleep.');
+    return this.runner.run(copies, tasks);
   }
 
   close(): void {
-    this.#release();
-    this.#weights.replace(undefined);
+    this.release();
+    this.weights.replace(undefined);
+  }
+
+  /** Takes all of the device's memory but the cache's. The weights have their place, and are yet to fill it. */
+  private open(): { decoder: Decoder; sampler: Sampler } {
+    const { runtime, device, spec, sizes } = this;
+    this.decoder ??= new Decoder(runtime, device, spec, sizes);
+    this.sampler ??= new Sampler(runtime, this.samplerDevice, spec.config.vocabSize, sizes.sequences);
+    if (!this.runner) this.decoder.setAdapters(this.adapters.place());
+    this.decoder.setWeights(this.weights.place());
+    return { decoder: this.decoder, sampler: this.sampler };
+  }
+
+  /** Gives `use` a runner over these weights, or else the serving ones, and over so many blocks of its own. */
+  private runAside<Result>(guest: PackedWeights | undefined, blocks: number, use: (runner: Runner) => Result): Result {
+    try {
+      const { decoder, sampler } = this.open();
+      decoder.setWeights(this.weights.lend(guest));
+      return decoder.withScratchCache(blocks, () => use(new Runner(decoder, sampler)));
+    } finally {
+      if (this.runner) this.takeBack();
+      else this.sleep();
+    }
+  }
+
+  private takeBack(): void {
+    try {
+      this.decoder?.setWeights(this.weights.place());
+      this.weights.fill();
+    } catch (cause) {
+      throw new Error('The serving weights could not be put back on the device.', { cause });
+    }
   }
 
   /** Only closing a session frees its arena. Its captured graphs go with it, as their addresses are about to. */
-  #release(): void {
-    this.#decoder?.close();
-    this.#sampler?.close();
-    this.#decoder = this.#sampler = this.#runner = undefined;
+  private release(): void {
+    this.decoder?.close();
+    this.sampler?.close();
+    this.decoder = this.sampler = this.runner = undefined;
     this.adapters.evict();
-    this.#samplerDevice.release();
+    this.samplerDevice.release();
     this.device.release();
   }
 }
