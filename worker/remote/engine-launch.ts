@@ -7,7 +7,7 @@ export interface EngineSettings {
   port: number;
   /** Opens whichever routes the engine guards. It travels in a variable, which other users cannot read. */
   key: string;
-  /** Sleep and NCCL need GPUs, and vLLM does not start with them on a CPU. */
+  /** Sleep, NCCL and trace replay need GPUs, and vLLM does not start with them on a CPU. */
   onGpu: boolean;
   maxLogprobs: number;
   maxModelLen?: number;
@@ -45,6 +45,7 @@ function vllm({ model, key, onGpu, adapterLimits, ...settings }: EngineSettings)
     // The gateway resolves every default.
     'generation-config': 'vllm',
     'enable-sleep-mode': onGpu,
+    'enable-trace-replay': onGpu,
     'weight-transfer-config': onGpu && '{"backend":"nccl"}',
     'max-model-len': settings.maxModelLen,
     'max-num-seqs': settings.maxNumSeqs,

@@ -19,7 +19,12 @@ interface Wanted {
 
 interface VllmInfo {
   vllm_config: {
-    model_config: { logprobs_mode: string; max_logprobs: number; enable_sleep_mode: boolean };
+    model_config: {
+      logprobs_mode: string;
+      max_logprobs: number;
+      enable_sleep_mode: boolean;
+      enable_trace_replay: boolean;
+    };
     device_config: { device_type: string };
     scheduler_config?: { stream_interval: number };
     lora_config: { max_lora_rank: number } | null;
@@ -74,6 +79,11 @@ async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Re
   if (config?.device_config.device_type !== 'cpu') {
     requirements.push(
       { setting: '--enable-sleep-mode', onlyFor: 'sleep on GPUs', met: model?.enable_sleep_mode },
+      {
+        setting: '--enable-trace-replay',
+        onlyFor: 'quick tempered logprobs under filters',
+        met: model?.enable_trace_replay,
+      },
       {
         setting: `--weight-transfer-config '{"backend":"nccl"}'`,
         onlyFor: 'NCCL',

@@ -32,7 +32,7 @@ const vllmInfo = (model_config, device_type) => ({
   vllm_env: {},
 });
 const GENERATE = '/inference/v1/generate';
-const onGpus = ['--enable-sleep-mode', '--weight-transfer-config'];
+const onGpus = ['--enable-sleep-mode', '--enable-trace-replay', '--weight-transfer-config'];
 
 t.test('a vLLM that was started with no flag', async (t) => {
   const sampling = ['--enable-scale-out', '--logprobs-mode', '--max-logprobs'];
