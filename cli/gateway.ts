@@ -13,6 +13,7 @@ import { MOST_ALTERNATIVES } from '../proto/contract.js';
 import { accessFlags } from './access-flags.js';
 import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { fleetFlags } from './fleet-flags.js';
+import { intakeFlags } from './intake-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
 import { storeFlags } from './store-flags.js';
@@ -81,6 +82,7 @@ export const gatewayFlags: Option[] = [
     .argParser(positiveSeconds)
     .default(gatewayDefaults.keepAliveTimeout),
   flag('--drain-delay <seconds>', 'how long new requests are still taken after SIGTERM').argParser(seconds).default(0),
+  ...intakeFlags,
   ...poolFlags,
   ...fleetFlags,
   ...storeFlags,

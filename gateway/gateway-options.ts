@@ -1,3 +1,4 @@
+import { getHeapStatistics } from 'node:v8';
 import type { ParserChoice } from './conversations/assistant/output-plan.js';
 import type { WeightOptions } from './fleet/weight-updater.js';
 import type { ModelOptions } from './generation/model.js';
@@ -28,6 +29,9 @@ export const gatewayDefaults: OwnOptions = {
   tokenIdFields: spellings,
   readTimeout: 300,
   keepAliveTimeout: 650,
+  uploadTimeout: 60,
+  // Node sizes its heap from the machine's memory, or from the container's limit.
+  bodyBudgetMib: Math.ceil(getHeapStatistics().heap_size_limit / 8 / 2 ** 20),
   incrementalStreamingOutput: false,
   workerWait: poolDefaults.workerWait,
 };

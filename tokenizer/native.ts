@@ -18,12 +18,19 @@ export interface LoadedTokenizer {
   named: Record<string, string>;
   /** As in tokenizer.json. */
   decoder: unknown;
+  splitting: Splitting;
+}
+
+/** The parts of tokenizer.json that decide where a text can be cut. */
+export interface Splitting {
+  model?: { type?: string };
+  pre_tokenizer?: unknown;
 }
 
 /** `asText` chooses the added tokens that the encoder overlooks: by default none, or with `split_special_tokens` the special ones. */
 export function loadTokenizer(files: ModelFiles, asText?: Overlooked): LoadedTokenizer {
   const json = files['tokenizer.json'] ?? '';
-  const { native, added_tokens: own = [], decoder } = parse(json);
+  const { native, added_tokens: own = [], decoder, model, pre_tokenizer } = parse(json);
   // A trainer's saved tokenizer often keeps the truncation and padding of its last batch.
   native.disableTruncation();
   native.disablePadding();
@@ -56,6 +63,7 @@ export function loadTokenizer(files: ModelFiles, asText?: Overlooked): LoadedTok
     special: new Set(special.map(({ content }) => native.tokenToId(content) as number)),
     named,
     decoder,
+    splitting: { model: { type: model?.type }, pre_tokenizer },
   };
 }
 
@@ -86,7 +94,9 @@ function settingsOf(token: ConfiguredToken | undefined): boolean[] {
     : [];
 }
 
-function parse(json: string): { native: NativeTokenizer; added_tokens?: ConfiguredToken[]; decoder: unknown } {
+function parse(
+  json: string,
+): Splitting & { native: NativeTokenizer; added_tokens?: ConfiguredToken[]; decoder: unknown } {
   try {
     return { ...JSON.parse(json), native: Tokenizer.fromString(json) };
   } catch (error) {

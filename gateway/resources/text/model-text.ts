@@ -1,4 +1,6 @@
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
+import { invalid } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
 import { nextSlice } from '../../ground/time-slices.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
 import { ControlTokens } from './control-tokens.js';
@@ -55,6 +57,7 @@ export class ModelText {
     options: { addSpecialTokens?: boolean; room?: number },
   ) {
     const batch: number[][] = [];
+    let tokens = 0;
     while (batch.length < prompts.length) {
       const group = prompts.slice(batch.length, batch.length + batchGroup);
       batch.push(
@@ -62,6 +65,9 @@ export class ModelText {
           group.map((prompt) => this.encodePrompt(prompt, param, options.addSpecialTokens, options.room)),
         )),
       );
+      for (const ids of batch.slice(-group.length)) tokens += ids.length;
+      if (tokens > limits.choicePromptTokens)
+        throw invalid(param, `has more than ${limits.choicePromptTokens} tokens in all`);
       if (prompts.length > batchGroup) await nextSlice();
     }
     return batch;
@@ -74,7 +80,7 @@ export class ModelText {
 }
 
 /** Files outrank all that tokenizer_config.json has, which is one template or several with names. */
-function templateSources(files: ModelFiles, configured: unknown): TemplateSources {
+export function templateSources(files: ModelFiles, configured: unknown): TemplateSources {
   const named = (name: string) => files[`additional_chat_templates/${name}.jinja`];
   const saved = { default: named('default') ?? files['chat_template.jinja'], tool_use: named('tool_use') };
   if (saved.default !== undefined || saved.tool_use !== undefined) return saved;

@@ -1,30 +1,20 @@
 import { LRUCache } from 'lru-cache';
-import { Piscina } from 'piscina';
 import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import type { NativeTokenizer } from '../../../tokenizer/native.js';
 import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
 import { Vocabulary } from '../../../tokenizer/vocabulary.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
+import { LongTextEncoder } from './long-text.js';
 
-/**
- * The library encodes in the background, but hands over the IDs and frees them on the calling thread, at about 0.6 µs a
- * token. So a text of more characters than this is encoded from a thread with a tokenizer of its own.
- */
-const largestInline = 65_536;
+/** A text of more characters than this is encoded in windows. */
+const largestWhole = 65_536;
 /** More tokens than a cut could add to those on one side of it. */
 const cutTokens = 256;
 
 export function expectLength(length: number, param: string): void {
   if (length <= limits.promptCharacters) return;
   throw invalid(param, `${length} characters exceed any context length; the limit is ${limits.promptCharacters}`);
-}
-
-/** Several times faster than `Array.from`. */
-function toList(block: Uint32Array): number[] {
-  const ids = Array<number>(block.length);
-  for (let at = 0; at < ids.length; at++) ids[at] = block[at] as number;
-  return ids;
 }
 
 /** tokenizer.json, run by Hugging Face's own library off the event loop. */
@@ -34,10 +24,11 @@ export class Tokenizer {
   readonly namedTokens: Record<string, string>;
   private readonly native: NativeTokenizer;
   private readonly encoder: NativeTokenizer;
-  private readonly thread: Piscina<[string, boolean], Uint32Array>;
+  private readonly long: LongTextEncoder;
   /** A group of samples repeats its prompt, usually while the first is still being tokenized. */
   private readonly recent = new LRUCache<string, Promise<number[]>>({
-    maxSize: 2 * limits.promptCharacters,
+    maxSize: 2 ** 22,
+    maxEntrySize: 2 ** 21,
     sizeCalculation: (_ids, key) => key.length + 1024,
   });
 
@@ -46,17 +37,7 @@ export class Tokenizer {
     this.native = loaded.native;
     this.encoder = loaded.encoder;
     this.namedTokens = loaded.named;
-    this.thread = new Piscina({
-      filename: new URL('./encoder-thread.js', import.meta.url).href,
-      workerData: files,
-      minThreads: 0,
-      maxThreads: 1,
-      // This leaves half of Node's four background threads to short texts.
-      concurrentTasksPerWorker: 2,
-      idleTimeout: 600_000,
-      // A thread that blocks between tasks would not run the finalizers that free its encodings.
-      atomics: 'disabled',
-    });
+    this.long = new LongTextEncoder(loaded.encoder, loaded.splitting);
     this.vocabulary = new Vocabulary(loaded, vocabSize);
   }
 
@@ -67,8 +48,8 @@ export class Tokenizer {
     let ids = this.recent.get(key);
     if (!ids) {
       ids =
-        text.length > largestInline
-          ? this.thread.run([text, addSpecialTokens]).then(toList)
+        text.length > largestWhole
+          ? this.long.encode(text, addSpecialTokens, param)
           : encodeNative(this.encoder, text, addSpecialTokens);
       this.recent.set(key, ids);
       ids.catch(() => this.recent.delete(key));
@@ -84,7 +65,7 @@ export class Tokenizer {
     expectLength(text.length, param);
     const likelyEnough = 6 * (room + 2 * cutTokens);
     if (text.length <= 2 * likelyEnough) return;
-    let size = Math.min(largestInline, likelyEnough);
+    let size = Math.min(largestWhole, likelyEnough);
     let read = 0;
     let count = 0;
     while (count <= room) {

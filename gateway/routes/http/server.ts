@@ -1,4 +1,5 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
+import type { Readable } from 'node:stream';
 import compress from '@fastify/compress';
 import fastify, { type FastifyBaseLogger, type FastifyError, type FastifyInstance, type FastifyReply } from 'fastify';
 import type { ZodTypeProvider } from 'fastify-type-provider-zod';
@@ -13,6 +14,7 @@ import { inBurst, nextSlice, noteConnection } from '../../ground/time-slices.js'
 import { ignoredFields, validate } from '../../ground/validation.js';
 import type { TextThreads } from '../../resources/text/threads.js';
 import { bodyReader } from './body.js';
+import { BodyIntake, type IntakeOptions } from './body-intake.js';
 import { refusalRecorder } from './refusals.js';
 
 /** The fastify instance that routes are added to. A route's zod schemas validate it, type it and document it. */
@@ -34,7 +36,7 @@ declare module 'fastify' {
   }
 }
 
-export interface ServerOptions {
+export interface ServerOptions extends IntakeOptions {
   /** In seconds. It must exceed the load balancer's, or that one sends requests into closing sockets. */
   keepAliveTimeout: number;
 }
@@ -46,11 +48,17 @@ export async function createServer(
   threads: TextThreads,
 ): Promise<HttpServer> {
   const recordRefusal = refusalRecorder(registry);
+  const uploadMs = Math.ceil(options.uploadTimeout * 1000);
   const server = fastify({
     loggerInstance: logger,
     logController: new fastify.LogController({ disableRequestLogging: true, requestIdLogLabel: 'requestId' }),
     genReqId: (request) => String(request.headers['x-request-id'] || randomId()).slice(0, limits.nameCharacters),
-    bodyLimit: limits.bodyBytes,
+    http: {
+      headersTimeout: uploadMs,
+      // A body's time is the intake's to judge, since it may have to wait for room.
+      requestTimeout: 0,
+      connectionsCheckingInterval: Math.ceil(uploadMs / 4),
+    },
     keepAliveTimeout: options.keepAliveTimeout * 1000,
     return503OnClosing: false,
     routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 4096 },
@@ -65,11 +73,12 @@ export async function createServer(
   await server.register(compress, { globalCompression: false });
   // Every body is JSON, whatever its content type says: `curl -d` calls it a form.
   server.removeAllContentTypeParsers();
-  server.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
+  server.addContentTypeParser('*', (_request, payload, done) => done(null, payload));
   server.decorateRequest('document');
   server.decorateRequest('arrivedAt', 0);
   server.decorateRequest('bodyBytes', 0);
   server.server.on('connection', noteConnection);
+  const intake = new BodyIntake(options);
   const readBody = bodyReader(threads);
   server.addHook('onRequest', async (request, reply) => {
     reply.header('x-request-id', request.id);
@@ -79,7 +88,8 @@ export async function createServer(
     await nextSlice('arrivals');
     if (request.raw.complete) request.arrivedAt = at;
   });
-  server.addHook('preValidation', async (request) => {
+  server.addHook('preValidation', async (request, reply) => {
+    request.body &&= await intake.read(reply, request.body as Readable);
     if (!request.routeOptions.schema?.body) return;
     const queued = request.arrivedAt > 0;
     request.arrivedAt ||= performance.now();
@@ -129,7 +139,6 @@ const hiddenError = () => new ApiError('internal', 'Internal server error');
 function clientError(error: unknown): ApiError | undefined {
   if (error instanceof ApiError) return error;
   const { statusCode = 500, message } = error as FastifyError;
-  if (statusCode === 413) return new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
   if (statusCode === 415) return new ApiError('unsupportedMedia', message);
   return statusCode < 500 ? new ApiError('invalid', message) : undefined;
 }
