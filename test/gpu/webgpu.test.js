@@ -1,4 +1,5 @@
 // The GPU path's results, on WebGPU's software adapter. The expected ones are the CPU's, which match transformers'.
+import { copyFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { largestGap, localEngine, orders, tokens } from '../support/engine-client.js';
@@ -14,9 +15,11 @@ for (const [architecture, dtype, config] of [
   ['smollm3', 'F16', { tie_word_embeddings: true }],
 ]) {
   t.test(`${architecture} is within 0.05 of the CPU, through sharing, preemption, an update and a wake`, async (t) => {
-    const [first, next] = [1, 2].map((seed) =>
-      tinyCheckpoint({ architecture, dtype, config, seed, folder: join(root, `${architecture}-${seed}`) }),
+    // The update has a head of its own, also where its config.json says that it is tied.
+    const [first, next] = [config, { ...config, tie_word_embeddings: false }].map((config, at) =>
+      tinyCheckpoint({ architecture, dtype, config, seed: at + 1, folder: join(root, `${architecture}-${at}`) }),
     );
+    copyFileSync(join(first, 'config.json'), join(next, 'config.json'));
     // Ten blocks, at 256 bytes a token.
     const flags = ['--model', first, '--device', 'webgpu', '--kv-memory', 640 * 256, '--weights-root', root];
     const server = await startServe(flags);

@@ -23,8 +23,8 @@ export interface Constraint {
 /** Lives on the engine thread, and never blocks it. */
 export interface Constraints {
   /**
-   * Returns undefined for a submission with no grammar and no plug-in. Otherwise the promise gives one constraint per
-   * sequence, or rejects with a `Refusal`; the submission is accepted only after that.
+   * Returns undefined for a submission with no grammar, plug-in or thinking budget. Otherwise the promise gives one
+   * constraint per sequence, or rejects with a `Refusal`; the submission is accepted only after that.
    */
   prepare(submission: v1.Submission): Promise<Constraint[]> | undefined;
   close(): Promise<void>;

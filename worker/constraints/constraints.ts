@@ -1,9 +1,12 @@
 import type { v1 } from '../../proto/contract.js';
+import { Refusal } from '../refusal.js';
 import type { Constraint, Constraints, Restriction } from './constraint.js';
 import { GrammarCache, type GrammarOptions } from './grammar/grammar-cache.js';
 import { GrammarConstraint } from './grammar/grammar-constraint.js';
+import { type PackedVocabulary, unpackVocabulary } from './grammar/packed-vocabulary.js';
 import { loadPlugins } from './plugins.js';
-import { intersect } from './token-mask.js';
+import { type Closer, ThinkingSpans } from './thinking-span.js';
+import { allow, intersect } from './token-mask.js';
 
 export interface ConstraintsOptions extends GrammarOptions {
   /** As given to `--logits-processor`. */
@@ -15,7 +18,19 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
   const startPlugins = await loadPlugins(options.logitsProcessors, options.folder, options.vocabSize);
   const cache = new GrammarCache(options);
 
+  let spans: ThinkingSpans | undefined;
+
   async function prepare(submission: v1.Submission): Promise<Constraint[]> {
+    const { grammar, sampling, promptIds } = submission;
+    const budget = sampling.thinkingBudget ?? undefined;
+    if (budget === undefined) return prepareMasks(submission);
+    const vocabulary = await cache.readVocabulary();
+    spans ??= thinkingSpansOf(vocabulary);
+    const closer = spans.closer.bind(spans, budget, promptIds, grammar?.afterTokenIds);
+    return (await prepareMasks(submission)).map((each) => withCloser(each, closer(), options.vocabSize));
+  }
+
+  async function prepareMasks(submission: v1.Submission): Promise<Constraint[]> {
     const { grammar, sampling, sequences } = submission;
     const plugins = await startPlugins(submission);
     if (!grammar) return plugins.map(combine);
@@ -33,9 +48,40 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
   }
 
   return {
-    prepare: (submission) =>
-      submission.grammar || submission.logitsProcessors.length > 0 ? prepare(submission) : undefined,
+    prepare(submission) {
+      const { grammar, logitsProcessors, sampling } = submission;
+      const constrained = grammar || logitsProcessors.length > 0 || typeof sampling.thinkingBudget === 'number';
+      return constrained ? prepare(submission) : undefined;
+    },
     close: () => cache.close(),
+  };
+}
+
+function thinkingSpansOf(vocabulary: PackedVocabulary): ThinkingSpans {
+  const { bytes, special } = unpackVocabulary(vocabulary);
+  const decoder = new TextDecoder();
+  try {
+    return new ThinkingSpans({ special, tokens: bytes.map((token) => decoder.decode(token)) });
+  } catch (error) {
+    throw new Refusal((error as Error).message, 'thinking_token_budget');
+  }
+}
+
+/** The close waits where the constraint forbids it, as a grammar does in the middle of a character. */
+function withCloser(constraint: Constraint, closer: Closer, vocabSize: number): Constraint {
+  return {
+    next(outputIds) {
+      const id = closer(outputIds);
+      const result = constraint.next(outputIds);
+      if (id === undefined) return result;
+      const force = (restriction: Restriction): Restriction => {
+        const only = allow(new Uint32Array(Math.ceil(vocabSize / 32)), [id]);
+        const allowed = !restriction.mask || intersect(only, restriction.mask).some(Boolean);
+        return allowed && !restriction.complete ? { mask: only } : restriction;
+      };
+      return result instanceof Promise ? result.then(force) : force(result);
+    },
+    dispose: () => constraint.dispose(),
   };
 }
 

@@ -92,7 +92,7 @@ t.test('a module that is no plug-in stops the start', async (t) => {
 
 for (const markers of [true, false]) {
   t.test(`the thinking budget, with markers of ${markers ? 'one token' : 'several tokens'}`, async (t) => {
-    const { prepare, idOf, allowed } = await constraintsRig(t, {
+    const { prepare, idOf, allowed, eos } = await constraintsRig(t, {
       tokenizer: { markers },
       logitsProcessors: ['thinking-budget'],
     });
@@ -101,14 +101,19 @@ for (const markers of [true, false]) {
     const turn = idOf('<|im_start|>');
     /** The tokens that are forced after an output. */
     async function forced(budget, promptIds, output) {
-      const fields = {
-        promptIds,
-        logitsProcessors: ['thinking-budget'],
-        arguments: { thinking_budget: { number: budget } },
-      };
+      const plugin = { logitsProcessors: ['thinking-budget'], arguments: { thinking_budget: { number: budget } } };
+      const byPlugin = await onlyTokens({ promptIds, ...plugin }, output);
+      t.same(await onlyTokens({ promptIds, sampling: { thinkingBudget: budget } }, output), byPlugin);
+      return byPlugin;
+    }
+
+    /** A fresh constraint meets the whole output at once, as after a failover. */
+    async function onlyTokens(fields, output) {
       const [constraint] = await prepare(fields);
       const ids = [...output];
-      for (let next = constraint.next(ids); next.mask; next = constraint.next(ids)) ids.push(...allowed(next));
+      const next = async () => (ids.at(-1) === eos ? [] : allowed(await constraint.next(ids)));
+      for (let choices = await next(); choices.length === 1; choices = await next()) ids.push(...choices);
+      constraint.dispose();
       return ids.slice(output.length);
     }
 
@@ -119,6 +124,29 @@ for (const markers of [true, false]) {
     t.same(await forced(3, [turn], [...open, ...byteIds('a</thin')]), byteIds('k>'), 'a close that has begun');
     t.same(await forced(3, [turn], [...open, ...byteIds('</think>abcd')]), [], 'closed by the model');
     t.same(await forced(3, [turn, ...open, turn], byteIds('abcd')), [], 'mentioned in an earlier turn');
+    t.same(await forced(1, [turn], [...byteIds('a '), ...open, ...byteIds('bc')]), [], 'mentioned in the answer');
+    t.same(await forced(1, [turn, ...open], [...close, ...open, ...byteIds('bc')]), [], 'or after the reasoning');
+
+    const sampling = { thinkingBudget: 2 };
+    const afterTokenIds = markers ? close : byteIds('</think>');
+    t.same(
+      await onlyTokens(
+        { promptIds: [turn, ...open], sampling, grammar: grammar('REGEX', '7', { afterTokenIds }) },
+        [70, 71],
+      ),
+      [...afterTokenIds, ...byteIds('7'), eos],
+      'the close is the one that a grammar waits for',
+    );
+    const span = { type: 'tag', begin: '<think>', content: { type: 'any_text' }, end: '</think>' };
+    const format = { type: 'sequence', elements: [span, { type: 'const_string', value: '7' }] };
+    const tagged = {
+      promptIds: [turn],
+      sampling,
+      grammar: grammar('STRUCTURAL_TAG', { type: 'structural_tag', format }),
+    };
+    t.same(await onlyTokens(tagged, [...open, 70, 71]), [...close, ...byteIds('7'), eos], 'inside a grammar');
+    const digits = { promptIds: [turn, ...open], sampling, grammar: grammar('REGEX', '\\d+') };
+    t.same(await onlyTokens(digits, byteIds('123')), [], 'a grammar that has no room for the close goes on');
     await t.rejects(forced(-1, [turn], []), /thinking_budget must be an integer/);
   });
 }

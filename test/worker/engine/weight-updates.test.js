@@ -1,4 +1,4 @@
-import { readdirSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
+import { copyFileSync, readdirSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
@@ -179,13 +179,28 @@ t.test(
 
 t.test("another model's checkpoint is refused, though its tensors would fit", async (t) => {
   await t.rejects(backend.stage('rope', tinyCheckpoint({ config: { rope_theta: 100 } })), /ropeTheta/);
-  const tied = await localEngine(tinyCheckpoint({ tied: true }));
-  t.teardown(() => tied.target.close());
-  const untied = tinyCheckpoint();
-  await t.rejects(tied.target.stage('untied', untied), /tiedEmbeddings/);
-  rmSync(join(untied, 'config.json'));
-  await t.rejects(tied.target.stage('untied', untied), /lm_head.weight .* differs/);
 });
+
+for (const quantize of [undefined, 'int8']) {
+  t.test(`updates untie a head and tie it again, in ${quantize ?? 'float32'}`, async (t) => {
+    const tied = tinyCheckpoint({ tied: true });
+    // The same tensors as the tied model's, and a head.
+    const [untied, moved, bare] = [1, 2, 3].map(() => tinyCheckpoint());
+    copyFileSync(join(tied, 'config.json'), join(moved, 'config.json'));
+    rmSync(join(bare, 'config.json'));
+    const scoring = { promptIds, maxTokens: 0, scoreFrom: 1 };
+    const engines = await Promise.all([tied, moved].map((folder) => localEngine(folder, { quantize })));
+    t.teardown(() => Promise.all(engines.map(({ target }) => target.close())));
+    const [one, two] = await Promise.all(engines.map(async (engine) => (await engine.generate(scoring)).scores));
+    t.ok(largestGap(one, two) > 1);
+    const updates = [moved, tied, untied, tied, bare].map((folder) => [engines[0], folder]);
+    for (const [at, [engine, folder]] of [...updates, [engines[1], tied]].entries()) {
+      await engine.target.stage(`${at}`, folder);
+      await engine.target.apply(orders({ weightVersion: `${at}`, checkpointDigest: `${at}` }));
+      t.strictSame((await engine.generate(scoring)).scores, folder === tied ? one : two);
+    }
+  });
+}
 
 t.test('bare shards can be staged, and then destroyed', async (t) => {
   const folder = tinyCheckpoint({ config, seed: 2, shards: 3 });

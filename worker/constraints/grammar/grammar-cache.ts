@@ -120,7 +120,7 @@ export class GrammarCache {
     lane.drop(grammar);
   }
 
-  private readVocabulary(): Promise<PackedVocabulary> {
+  readVocabulary(): Promise<PackedVocabulary> {
     this.vocabulary ??= readPackedVocabulary(this.options.folder, this.options.vocabSize).catch((error) => {
       this.vocabulary = undefined;
       throw error;
