@@ -2,6 +2,7 @@
 import { existsSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
+import { largestGap } from '../support/engine-client.js';
 import { COMPLETIONS, httpClient } from '../support/http-client.js';
 import { startServe, until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
@@ -30,7 +31,7 @@ const release = () => writeFileSync(released, '');
 
 async function startHeld() {
   for (const file of [held, released]) rmSync(file, { force: true });
-  const reply = ok(COMPLETIONS, { ...request, logits_processors: ['hold'] });
+  const reply = ok(COMPLETIONS, { ...request, logprobs: 0, logits_processors: ['hold'] });
   await until(() => existsSync(held));
   return { reply };
 }
@@ -70,15 +71,54 @@ t.test('wait also finishes a sequence that comes from a lost worker', async (t) 
   await stream.finished(1);
 });
 
-t.test('in_place freezes a sequence, whose later tokens carry the new label', async (t) => {
-  const { reply } = await startHeld();
-  await ok('/pause_generation', { mode: 'in_place' });
-  release();
-  await ok('/update_weights_from_disk', { model_path: tinyCheckpoint({ seed: 2, folder: join(root, 'next') }) });
-  t.same([(await ok('/workers')).pause, await load()], ['keep', { running: 1, queued: 0 }]);
-  await ok('/continue_generation', {});
-  t.same((await reply).metadata.weight_versions, [
-    { version: 'default', start: 0, end: 4 },
-    { version: '1', start: 4, end: 12 },
-  ]);
+const scoresOf = async (ids) => {
+  const scoring = { prompt: [...request.prompt, ...ids], max_tokens: 0, echo: true, logprobs: 0 };
+  return (await ok(COMPLETIONS, scoring)).choices[0].logprobs.token_logprobs.slice(request.prompt.length);
+};
+
+const FROZEN = '/pause?mode=keep&clear_cache=false';
+const pauses = [
+  { pause: ['/pause_generation', { mode: 'in_place' }], oldKv: true },
+  { pause: [FROZEN, {}], oldKv: true },
+  { pause: ['/pause?mode=keep', {}] },
+  { pause: [FROZEN, {}], reset: ['/reset_prefix_cache', {}], oldKv: true },
+  { pause: [FROZEN, {}], reset: ['/reset_prefix_cache?reset_running_requests=true', {}] },
+  { pause: [FROZEN, {}], reset: ['/reset_prefix_cache', { reset_running_requests: true }] },
+];
+for (const [step, { pause, reset = [], oldKv }] of pauses.entries()) {
+  t.test(
+    `an update during ${JSON.stringify([...pause, ...reset])} ${oldKv ? 'keeps' : 'recomputes'} the KV`,
+    async (t) => {
+      const [before, after] = [step ? `${step}` : 'default', `${step + 1}`];
+      const { reply } = await startHeld();
+      await ok(...pause);
+      release();
+      await ok('/update_weights', { weight_dir: tinyCheckpoint({ seed: step + 2, folder: join(root, after) }) });
+      if (reset.length > 0) await ok(...reset);
+      await ok('/resume', {});
+      const { choices, metadata } = await reply;
+      t.same(metadata.weight_versions, [
+        { version: before, start: 0, end: 4 },
+        { version: after, start: 4, end: 12, ...(oldKv && { context_version: before }) },
+      ]);
+      const gap = largestGap(
+        choices[0].logprobs.token_logprobs.slice(4),
+        (await scoresOf(choices[0].token_ids)).slice(4),
+      );
+      t.equal(gap > 1e-4, Boolean(oldKv), 'only a recomputed sequence has the logprobs of the new weights');
+    },
+  );
+}
+
+t.test('a new label aborts requests only if it is asked to', async (t) => {
+  for (const [fields, finish_reason] of [
+    [{ new_version: 'a' }, 'length'],
+    [{ new_version: 'b', abort_all_requests: true }, 'abort'],
+  ]) {
+    const { reply } = await startHeld();
+    await ok('/update_weight_version', fields);
+    release();
+    t.match((await reply).choices, [{ finish_reason }]);
+    t.same(await ok('/weight_info'), { weight_version: fields.new_version });
+  }
 });

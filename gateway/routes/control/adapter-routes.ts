@@ -5,7 +5,7 @@ import type { Model } from '../../generation/model.js';
 import { nameField } from '../../generation/settings/fields.js';
 import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
-import { errorHandler, folder, label } from './update-fields.js';
+import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 
 const config = { access: 'admin' } as const;
 const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
@@ -14,18 +14,17 @@ const done = z.object({ success: z.literal(true), message: z.string() });
 export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
   const load = {
     summary: 'Load a PEFT folder on the whole pool, in place of any adapter with that name',
-    body: z.object({
-      lora_name,
-      lora_path: folder,
-      weight_version: label.optional(),
-      load_inplace: z.boolean().optional(),
-      pinned: z.boolean().optional(),
-    }),
+    querystring: noQuery,
+    body: only(
+      { lora_name, lora_path: folder, weight_version: label.optional() },
+      ...['load_inplace', 'is_3d_lora_weight', 'pinned', 'lora_id', ...SGLANG],
+    ),
     response: { 200: done.extend({ weight_version: z.string() }) },
   };
   const unload = {
     summary: 'Unload an adapter, and abort its requests',
-    body: z.object({ lora_name }),
+    querystring: noQuery,
+    body: only({ lora_name }, 'lora_int_id', 'lora_id', ...SGLANG),
     response: { 200: done },
   };
 

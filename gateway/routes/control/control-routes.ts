@@ -6,9 +6,9 @@ import type { Model } from '../../generation/model.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { addAdapterRoutes } from './adapter-routes.js';
+import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 import { addSleepRoutes } from './sleep-routes.js';
 import { addTransportRoutes, FROM_DISK } from './transport-routes.js';
-import { errorHandler, folder, label } from './update-fields.js';
 
 const config = { access: 'admin' } as const;
 
@@ -22,6 +22,19 @@ const pauseModes = {
 };
 const mode = z.enum(Object.keys(pauseModes) as (keyof typeof pauseModes)[]).optional();
 const message = z.string();
+const yesOrNo = z.union([z.boolean(), z.stringbool()]).optional();
+
+const SGLANG_UPDATE = [
+  ...['load_format', 'is_async', 'torch_empty_cache', 'keep_pause', 'recapture_cuda_graph', 'token_step'],
+  ...['flush_cache', 'manifest', ...SGLANG],
+];
+const SGLANG_ABORT = [
+  'finished_reason',
+  'abort_message',
+  'weight_versions',
+  'prefill_weight_versions',
+  'from_non_owner',
+];
 
 /** A reply shows its request's ID behind a prefix, and a client may quote either. */
 const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
@@ -53,27 +66,27 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
     const message = `Every serving worker has version ${version}.`;
     return { success: true, status: 'ok', message, weight_version: version, num_paused_requests: 0 } as const;
   };
-  const summary = 'Switch the whole pool to the weights in a folder';
+  const common = {
+    summary: 'Switch the whole pool to the weights in a folder',
+    querystring: noQuery,
+    response: { 200: updated },
+  };
 
   for (const path of ['/update_weights_from_disk', '/areal_update_weights']) {
-    const body = z.object({ model_path: folder, ...settings });
-    server.post(path, { config, errorHandler, schema: { summary, body, response: { 200: updated } } }, ({ body }) =>
+    const body = only({ model_path: folder, ...settings }, ...SGLANG_UPDATE);
+    server.post(path, { config, errorHandler, schema: { ...common, body } }, ({ body }) =>
       update(body.model_path, body),
     );
   }
 
-  const body = z.object({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
-  server.post(
-    '/update_weights',
-    { config, errorHandler, schema: { summary, body, response: { 200: updated } } },
-    async ({ body }) => {
-      if (body.update_info !== undefined) {
-        throw new ApiError('unsupported', `update_info: weights cannot be sent over NCCL. ${FROM_DISK}`, 'update_info');
-      }
-      if (!body.weight_dir) throw invalid('weight_dir', 'name the folder that holds the weights');
-      return update(body.weight_dir, body);
-    },
-  );
+  const body = only({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
+  server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body }) => {
+    if (body.update_info !== undefined) {
+      throw new ApiError('unsupported', `update_info: weights cannot be sent over NCCL. ${FROM_DISK}`, 'update_info');
+    }
+    if (!body.weight_dir) throw invalid('weight_dir', 'name the folder that holds the weights');
+    return update(body.weight_dir, body);
+  });
 
   server.post(
     '/update_weight_version',
@@ -82,7 +95,9 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
       errorHandler,
       schema: {
         summary: 'Give the serving weights a new label',
-        body: z.object({ new_version: label, abort_all_requests: z.boolean().default(true) }),
+        querystring: noQuery,
+        // The two engines take one body here. SGLang aborts by default and vLLM does not, which loses nothing.
+        body: only({ new_version: label, abort_all_requests: z.boolean().default(false) }, ...SGLANG),
         response: { 200: z.object({ success: z.literal(true), message, new_version: z.string() }) },
       },
     },
@@ -98,19 +113,34 @@ function addPauseRoutes(server: HttpServer, fleet: Fleet): void {
   const response = { 200: z.object({ status: z.string(), message }) };
 
   // Either route reads the mode from either place, because falling back to `abort` would cut every request short.
-  const querystring = z.object({ mode, clear_cache: z.stringbool().optional() });
-  const schema = { summary: 'Pause the whole pool', querystring, body: z.object({ mode }), response };
+  const fields = { mode, clear_cache: yesOrNo };
+  const schema = {
+    summary: 'Pause the whole pool',
+    querystring: only(fields),
+    body: only(fields, ...SGLANG),
+    response,
+  };
   for (const path of ['/pause', '/pause_generation', '/areal_pause_generation']) {
     const vllm = path === '/pause';
     server.post(path, { config, schema }, async ({ query, body }) => {
-      await fleet.setPause(pauseModes[query.mode ?? body.mode ?? 'abort']);
-      if (query.clear_cache ?? vllm) await fleet.flushCache();
+      const chosen = query.mode ?? body.mode ?? 'abort';
+      // Each engine's word for a freeze has that engine's default: vLLM's `keep` clears, and SGLang's `in_place` does not.
+      const clears = query.clear_cache ?? body.clear_cache ?? (chosen === 'keep' || (vllm && chosen !== 'in_place'));
+      const freezes = pauseModes[chosen] === pauseModes.keep;
+      await fleet.setPause(freezes && clears ? pauseModes.recompute : pauseModes[chosen]);
+      if (clears) await fleet.flushCache();
       return { status: vllm ? 'paused' : 'ok', message: 'Generation is paused.' };
     });
   }
 
   for (const path of ['/resume', '/continue_generation', '/areal_continue_generation']) {
-    server.post(path, { config, schema: { summary: 'End a pause', response } }, async () => {
+    const schema = {
+      summary: 'End a pause',
+      querystring: noQuery,
+      body: only({}, 'torch_empty_cache', ...SGLANG),
+      response,
+    };
+    server.post(path, { config, schema }, async () => {
       await fleet.setPause(v1.PauseMode.PAUSE_MODE_UNSPECIFIED);
       return { status: path === '/resume' ? 'resumed' : 'ok', message: 'Generation goes on.' };
     });
@@ -124,7 +154,8 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
       config,
       schema: {
         summary: 'End one request, or all, with the tokens so far',
-        body: z.object({ rid: z.string().optional(), abort_all: z.boolean().optional() }),
+        querystring: noQuery,
+        body: only({ rid: z.string().optional(), abort_all: z.boolean().optional() }, ...SGLANG_ABORT, ...SGLANG),
       },
     },
     async ({ body }, reply) => {
@@ -140,7 +171,8 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
       config,
       schema: {
         summary: 'End the named requests, or all if none is named, with the tokens so far',
-        body: z.object({ request_ids: z.array(z.string()).default([]) }),
+        querystring: noQuery,
+        body: only({ request_ids: z.array(z.string()).default([]) }),
         response: { 200: z.object({ status: z.literal('aborted'), aborted: z.int() }) },
       },
     },
@@ -155,12 +187,19 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
     method: ['GET', 'POST'],
     url: '/flush_cache',
     config,
-    schema: { summary },
+    schema: { summary, querystring: only({}, 'timeout') },
     handler: () => fleet.flushCache().then(() => 'Cache flushed.\n'),
   });
+
+  // vLLM reads the query, and SkyRL sends a body.
+  const reset = only({ reset_running_requests: yesOrNo }, 'reset_external');
+  const response = { 200: z.object({ success: z.boolean() }) };
   server.post(
     '/reset_prefix_cache',
-    { config, schema: { summary, response: { 200: z.object({ success: z.boolean() }) } } },
-    () => fleet.flushCache().then(() => ({ success: true })),
+    { config, schema: { summary, querystring: reset, body: reset, response } },
+    async ({ query, body }) => {
+      await fleet.flushCache(query.reset_running_requests ?? body.reset_running_requests);
+      return { success: true };
+    },
   );
 }

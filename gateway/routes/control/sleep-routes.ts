@@ -2,13 +2,14 @@
 import { z } from 'zod';
 import type { Fleet } from '../../fleet/fleet.js';
 import type { HttpServer } from '../http/server.js';
+import { only, SGLANG } from './fields.js';
 
 const config = { access: 'admin' } as const;
 const response = { 200: z.object({ status: z.literal('ok'), message: z.string() }) };
 
 const tag = z.enum(['weights', 'kv_cache', 'cuda_graph', 'scheduling']);
 const tags = z.preprocess((given) => (typeof given === 'string' ? [given] : given), z.array(tag)).nullish();
-const body = z.object({ tags });
+const body = only({ tags }, ...SGLANG);
 
 /**
  * Trainers wake the weights, update them while they still hold their own memory, and only then wake the cache. Ours can
@@ -23,7 +24,12 @@ const unchanged = done('Nothing has changed: the pool sleeps and wakes as a whol
 
 export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
   for (const path of ['/sleep', '/release_memory_occupation']) {
-    const querystring = z.object({ mode: z.enum(['abort', 'wait', 'keep']).optional() });
+    const querystring = only(
+      { mode: z.enum(['abort', 'wait', 'keep']).optional() },
+      'level',
+      'reset_connector',
+      'tags',
+    );
     const schema = { summary: "Give the workers' device memory back", querystring, body, response };
     server.post(path, { config, schema }, async ({ query, body }) => {
       if (!concernsCache(body.tags)) return unchanged;
@@ -33,7 +39,7 @@ export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
   }
 
   for (const path of ['/wake_up', '/resume_memory_occupation']) {
-    const schema = { summary: 'End a sleep', querystring: z.object({ tags }), body, response };
+    const schema = { summary: 'End a sleep', querystring: only({ tags }), body, response };
     server.post(path, { config, schema }, async ({ query, body }) => {
       if (!concernsCache(query.tags ?? body.tags)) return unchanged;
       // As vLLM's does, since SkyRL pauses before it sleeps and never resumes.

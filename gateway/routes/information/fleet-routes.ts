@@ -75,7 +75,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
 
   report(['/is_sleeping'], 'Whether the pool is asleep', ({ state }) => ({ is_sleeping: state.asleep }));
 
-  report(['/get_weight_version'], 'The label of the serving weights', ({ state }) => ({
+  report(['/get_weight_version', '/weight_info'], 'The label of the serving weights', ({ state }) => ({
     weight_version: state.weightVersion,
   }));
 

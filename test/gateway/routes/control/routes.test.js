@@ -1,5 +1,5 @@
 // The control and information routes as trainers call them, on `tokenwire serve` with two real workers.
-import { existsSync, readdirSync, rmSync, truncateSync } from 'node:fs';
+import { copyFileSync, existsSync, readdirSync, rmSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { startGateway, startServe, until } from '../../../support/processes.js';
@@ -51,12 +51,15 @@ t.test('a bad checkpoint leaves the old weights serving', async (t) => {
   const [truncated, partial] = [save('truncated'), save('partial', { shards: 2 })];
   truncateSync(join(truncated, 'model.safetensors'), 20_000);
   rmSync(join(partial, 'model-00002-of-00002.safetensors'));
+  const stale = save('stale', { shards: 2 });
+  copyFileSync(join(model, 'model.safetensors'), join(stale, 'model.safetensors'));
   const cases = [
     [truncated, 400, /truncated/],
     [partial, 400, /model-00002-of-00002/],
     [save('wider', { config: { intermediate_size: 256 } }), 400, /intermediateSize/],
     [save('stretched', { config: { rope_theta: 1e6 } }), 400, /ropeTheta/],
     [save('deeper', { config: { num_hidden_layers: 3 } }), 400, /layers/],
+    [stale, 400, /two checkpoints/],
     [tinyCheckpoint(), 403, /--weights-root/],
   ];
   for (const [model_path, status, message] of cases) {
@@ -147,6 +150,33 @@ t.test('what is not supported says so', async (t) => {
   for (const [path, body, status, message] of cases)
     t.match(await post(path, body), { status, body: { error: { message } } });
   t.ok((await get('/openapi.json')).paths['/update_weights_from_disk']);
+});
+
+t.test("a mistyped field is refused, and the engines' own fields are not", async (t) => {
+  for (const [path, body, name] of [
+    ['/update_weights', { weight_dir: model, weight_verison: 9 }, 'weight_verison'],
+    ['/update_weights_from_disk?weight_version=9', { model_path: model }, 'weight_version'],
+    ['/v1/load_lora_adapter', { lora_name: 'a', lora_path: model, version: 9 }, 'version'],
+    ['/pause?mod=keep', undefined, 'mod'],
+    ['/pause_generation', { mdoe: 'retract' }, 'mdoe'],
+    ['/abort_requests', { request_id: 'a' }, 'request_id'],
+    ['/reset_prefix_cache?reset_running=true', undefined, 'reset_running'],
+    ['/sleep', { tag: 'weights' }, 'tag'],
+  ]) {
+    t.match(await post(path, body), { status: 400, body: { error: { message: `Unknown field "${name}"` } } }, path);
+  }
+  for (const [path, body] of [
+    ['/update_weights_from_disk', { model_path: model, load_format: 'auto', flush_cache: true, token_step: 3 }],
+    ['/pause_generation', { mode: 'retract', control_id: 'a' }],
+    ['/flush_cache?timeout=5'],
+    ['/reset_prefix_cache?reset_external=true'],
+    ['/continue_generation', { torch_empty_cache: true }],
+    ['/abort_request', { rid: 'a', abort_message: 'late' }],
+    ['/sleep?level=1&tags=weights&reset_connector=true'],
+    ['/wake_up'],
+  ]) {
+    t.equal((await post(path, body)).status, 200, path);
+  }
 });
 
 t.test('updates need their flags', async (t) => {
