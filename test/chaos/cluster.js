@@ -1,8 +1,6 @@
 /** Two gateways behind nginx, three workers and Redis, as real processes on loopback. */
-import { once } from 'node:events';
-import { createServer } from 'node:net';
 import tap from 'tap';
-import { startGateway, startWorker, until } from '../support/processes.js';
+import { freePort, startGateway, startWorker, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
 import { startRedis } from '../support/redis.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
@@ -16,22 +14,9 @@ tap.setTimeout(0);
 /** Chooses between the full form and the one for CI. */
 export const size = (full, short) => (process.argv.includes('--short') ? short : full);
 
-let lastPort = 10_000 + (process.pid % 1000) * 20;
-
-/** Lies below the ephemeral range, so that no outgoing connection takes it while its process restarts. */
-async function stablePort() {
-  for (;;) {
-    const port = ++lastPort;
-    const server = createServer().listen(port, '127.0.0.1');
-    const [outcome] = await Promise.allSettled([once(server, 'listening')]);
-    await new Promise((resolve) => server.close(resolve));
-    if (outcome.status === 'fulfilled') return port;
-  }
-}
-
 /** A process that comes back on its port. `restart(signal)` resolves to how the old one ended. */
 async function restartable(t, start, args) {
-  const port = await stablePort();
+  const port = await freePort();
   const node = {
     address: `127.0.0.1:${port}`,
     url: `http://127.0.0.1:${port}`,
@@ -84,6 +69,6 @@ export async function startCluster(
     return lines.reduce((sum, line) => sum + Number(line.slice(series.length)), 0);
   };
   await whole();
-  const nginx = await startNginx(t, await stablePort(), gateways, proxyIdleTimeout);
+  const nginx = await startNginx(t, await freePort(), gateways, proxyIdleTimeout);
   return { url: nginx.url, nginx, gateways, workers, redis, model, weightsRoot, checkpointDir, whole, busy, metric };
 }

@@ -1,7 +1,8 @@
-import { execFileSync, spawnSync } from 'node:child_process';
+import { execFile, spawnSync } from 'node:child_process';
 import { generateKeyPairSync, randomUUID } from 'node:crypto';
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { promisify } from 'node:util';
 import t from 'tap';
 import { freePort, startProcess, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
@@ -39,7 +40,10 @@ const VARIANTS = {
   [`bare-${'x'.repeat(48)}`]: { redis: { bundled: { storage: '' } }, networkPolicy: { enabled: false } },
 };
 
-/** Starts etcd and a kube-apiserver on loopback, and returns the environment that points clients at them alone. */
+/**
+ * Starts etcd and a kube-apiserver on loopback. Once they are ready, returns `kubectl` and the environment that points
+ * clients at them alone. If the test fails, it shows what they printed.
+ */
 async function startCluster(t) {
   const folder = temporaryFolder();
   const file = (name, text) => {
@@ -50,19 +54,34 @@ async function startCluster(t) {
   const etcd = startProcess('etcd', [
     ...[`--data-dir=${folder}/etcd`, `--listen-client-urls=${etcdUrl}`, `--advertise-client-urls=${etcdUrl}`],
     ...[`--listen-peer-urls=${peerUrl}`, `--initial-advertise-peer-urls=${peerUrl}`],
-    `--initial-cluster=default=${peerUrl}`,
+    ...[`--initial-cluster=default=${peerUrl}`, '--unsafe-no-fsync'],
   ]);
+  const programs = { etcd };
+  t.teardown(async () => {
+    for (const [name, { stop, output }] of Object.entries(programs)) {
+      await stop();
+      if (!t.passing()) console.error(`${name} printed:\n${output()}`);
+    }
+  });
+  /** Gives up at once if a program has ended. */
+  const waitFor = async (condition) => {
+    const ended = () => Object.keys(programs).find((name) => programs[name].child.exitCode !== null);
+    await until(() => ended() ?? condition(), { interval: 500, timeout: 120_000 });
+    if (ended()) throw new Error(`${ended()} has exited.`);
+  };
+  // The API server gives etcd only so long, and then exits.
+  await waitFor(async () => (await fetch(`${etcdUrl}/health`)).ok);
+
   const [port, token] = [await freePort(), randomUUID()];
   const { privateKey } = generateKeyPairSync('rsa', { modulusLength: 2048 });
   const key = file('key.pem', privateKey.export({ type: 'pkcs1', format: 'pem' }));
-  const server = startProcess('kube-apiserver', [
+  programs['kube-apiserver'] = startProcess('kube-apiserver', [
     ...[`--etcd-servers=${etcdUrl}`, `--cert-dir=${folder}`, '--service-cluster-ip-range=10.0.0.0/24'],
     ...['--bind-address=127.0.0.1', '--advertise-address=127.0.0.1', `--secure-port=${port}`],
     ...['--endpoint-reconciler-type=none', `--token-auth-file=${file('tokens', `${token},admin,1,system:masters`)}`],
     ...['--service-account-issuer=test', `--service-account-key-file=${key}`],
     `--service-account-signing-key-file=${key}`,
   ]);
-  t.teardown(() => Promise.all([server.stop(), etcd.stop()]));
 
   const cluster = { server: `https://127.0.0.1:${port}`, 'certificate-authority': `${folder}/apiserver.crt` };
   const config = {
@@ -71,7 +90,15 @@ async function startCluster(t) {
     contexts: [{ name: 'test', context: { cluster: 'test', user: 'test' } }],
     'current-context': 'test',
   };
-  return { KUBECONFIG: file('kubeconfig', JSON.stringify(config)), KUBECACHEDIR: `${folder}/cache` };
+  const env = { KUBECONFIG: file('kubeconfig', JSON.stringify(config)), KUBECACHEDIR: `${folder}/cache` };
+  // A synchronous call would leave the server's output unread, and a server that cannot write its log stops answering.
+  const kubectl = async (args, input) => {
+    const running = promisify(execFile)('kubectl', args.split(' '), { env: { ...process.env, ...env } });
+    running.child.stdin.end(input);
+    return (await running).stdout;
+  };
+  await waitFor(() => kubectl('get --raw /readyz --request-timeout=10s'));
+  return { env, kubectl };
 }
 
 t.test('the chart passes helm lint, and its schema refuses mistakes', needs('helm'), async (t) => {
@@ -115,21 +142,13 @@ t.test('what the API server does not check', needs('helm'), async (t) => {
 });
 
 t.test('a real API server takes every variant', needs('helm', 'etcd', 'kube-apiserver', 'kubectl'), async (t) => {
-  const env = await startCluster(t);
-  const kubectl = (args, input) =>
-    execFileSync('kubectl', args.split(' '), {
-      input,
-      encoding: 'utf8',
-      stdio: 'pipe',
-      env: { ...process.env, ...env },
-    });
-  await until(() => kubectl('get --raw /readyz'), { interval: 500, timeout: 120_000 });
-  kubectl('create namespace rl');
-  kubectl('label namespace rl pod-security.kubernetes.io/warn=restricted');
+  const { env, kubectl } = await startCluster(t);
+  await kubectl('create namespace rl');
+  await kubectl('label namespace rl pod-security.kubernetes.io/warn=restricted');
 
   for (const [name, values] of Object.entries(VARIANTS)) {
     const manifest = helm(['template', name, CHART, '--namespace', 'rl'], values);
-    const created = kubectl('create --dry-run=server --validate=strict --warnings-as-errors -f -', manifest);
+    const created = await kubectl('create --dry-run=server --validate=strict --warnings-as-errors -f -', manifest);
     t.match(
       created,
       /deployment.apps\/.*-worker created/,

@@ -1,5 +1,7 @@
 /** Starts Tokenwire's commands as real processes. None outlives the process that started it. */
 import { spawn } from 'node:child_process';
+import { randomInt } from 'node:crypto';
+import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { createInterface } from 'node:readline';
@@ -58,7 +60,7 @@ function startCommand(command, readyMessage, args = [], { main = MAIN, ...option
   const namesPort = args.some((arg) => /^--port(=|$)/.test(arg));
   const started = startProcess(
     process.execPath,
-    [main, command, ...args, ...(namesPort ? [] : ['--port', 0])],
+    [...process.execArgv, main, command, ...args, ...(namesPort ? [] : ['--port', 0])],
     options,
   );
   const logs = [];
@@ -81,13 +83,24 @@ export const startWorker = (args, options) => startCommand('worker', 'worker rea
 export const startGateway = (args, options) => startCommand('gateway', 'gateway ready', args, options);
 export const startServe = (args, options) => startCommand('serve', 'gateway ready', args, options);
 
-/** A loopback port that was free a moment ago. Prefer port 0 where the program reports its port. */
+/** Whether a server that was just told to listen could. */
+const listens = (server) => once(server, 'listening').then(Boolean, () => false);
+
+/**
+ * A loopback port that stays free for its caller, also while a program restarts on it. It lies below the range from which
+ * the system serves port 0 and outgoing connections. Holding its UDP twin keeps every other call away, in any process.
+ * Prefer port 0 where the program reports its port.
+ */
 export async function freePort() {
-  const server = createServer().listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const { port } = server.address();
-  await once(server.close(), 'close');
-  return port;
+  for (;;) {
+    const port = randomInt(10_000, 32_768);
+    const claim = createSocket('udp4').bind(port, '127.0.0.1').unref();
+    if (await listens(claim)) {
+      const server = createServer().listen(port, '127.0.0.1');
+      if (await listens(server)) return once(server.close(), 'close').then(() => port);
+    }
+    claim.close();
+  }
 }
 
 /** Polls until the condition gives a truthy value, and returns it. A condition that throws is not yet met. */
