@@ -1,13 +1,7 @@
 // The Python SDK's helpers, the Agents SDK and the Open Responses schema, with tools, reasoning and structured output.
-import { existsSync } from 'node:fs';
-import { fileURLToPath } from 'node:url';
 import t from 'tap';
 import { pythonModule, templateFile } from './python.js';
 import { SMOLLM2 as model, serve } from './server.js';
-
-const SPEC =
-  process.env.OPEN_RESPONSES_SPEC ??
-  fileURLToPath(new URL('../../../shared/reference/open-responses-2026-04-24.openapi.json', import.meta.url));
 
 // SmolLM2's own template has no tools.
 const { url, client } = await serve(t, model, '--chat-template', templateFile('qwen2_5'));
@@ -73,11 +67,7 @@ t.test('a two-turn tool loop in the Agents SDK', async (t) => {
   }
 });
 
-// The specification is not ours to keep in the repository, and no package holds it. So this is no skip that CI forbids.
-if (existsSync(SPEC)) t.test('responses and their events fit the Open Responses schema', fitsSchema);
-else console.error('Not validated: set OPEN_RESPONSES_SPEC to the OpenAPI file of Open Responses 2026-04-24.');
-
-async function fitsSchema(t) {
+t.test('responses and their events fit the Open Responses schema', async (t) => {
   const schema = pythonModule(t, 'open_responses');
   const stored = await client.responses.create({ ...answer, store: true });
   const requests = {
@@ -88,8 +78,7 @@ async function fitsSchema(t) {
     'a chained turn': { ...answer, previous_response_id: stored.id },
     'a JSON object': { ...answer, max_output_tokens: 16, text: { format: { type: 'json_object' } } },
   };
-  const validate = async (name, events) =>
-    t.strictSame(await schema('violations', { spec_file: SPEC, events }), [], name);
+  const validate = async (name, events) => t.strictSame(await schema('violations', { events }), [], name);
   const wrap = (response) => ({ type: 'response.completed', sequence_number: 0, response });
 
   await validate('a stored response', [wrap(await client.responses.retrieve(stored.id))]);
@@ -98,6 +87,8 @@ async function fitsSchema(t) {
     for await (const event of await client.responses.create({ ...request, stream: true })) events.push(event);
     await validate(name, events);
   }
-  const broken = await schema('violations', { spec_file: SPEC, events: [wrap({ ...stored, usage: {} })] });
-  t.match(broken, [/usage/], 'the validator does find faults');
-}
+  for (const fault of [{ usage: {} }, { created_at: '1' }, { completed_at: undefined }, { truncation: 'some' }]) {
+    const found = await schema('violations', { events: [wrap({ ...stored, ...fault })] });
+    t.match(found, [Object.keys(fault)[0]], 'the validator does find faults');
+  }
+});

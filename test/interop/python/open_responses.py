@@ -1,23 +1,24 @@
-"""Validation against the Open Responses OpenAPI file."""
+"""Validation against the models that are generated from the OpenAPI file of Open Responses."""
 
 import json
-import pathlib
 
-import jsonschema
+import openresponses_types
+import pydantic
+
+MODELS = {
+    kind.value: model
+    for name, model in vars(openresponses_types).items()
+    if name.endswith("StreamingEvent")
+    for kind in model.model_fields["type"].annotation
+}
 
 
-def violations(spec_file, events):
-    """What is wrong with each event, by the schema for its type. Lifecycle events hold whole response objects."""
-    spec = json.loads(pathlib.Path(spec_file).read_text(encoding="utf-8"))
-    schemas = {
-        schema["properties"]["type"]["enum"][0]: schema
-        for name, schema in spec["components"]["schemas"].items()
-        if name.endswith("StreamingEvent")
-    }
-    return [
-        f"{event['type']} at {error.json_path}: {error.message}"
-        for event in events
-        for error in jsonschema.Draft202012Validator(
-            {**schemas[event["type"]], "components": spec["components"]}
-        ).iter_errors(event)
-    ]
+def violations(events):
+    """What is wrong with each event, by the model for its type. Lifecycle events hold whole response objects."""
+    found = []
+    for event in events:
+        try:
+            MODELS[event["type"]].model_validate_json(json.dumps(event), strict=True)
+        except pydantic.ValidationError as error:
+            found += [f"{event['type']} at {fault['loc']}: {fault['msg']}" for fault in error.errors()]
+    return found
