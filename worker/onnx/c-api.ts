@@ -34,6 +34,7 @@ const functions = {
   CreateAllocator: [131, `void *, void *, ${out}`],
   SetGlobalIntraOpNumThreads: [147, 'void *, int'],
   SetGlobalInterOpNumThreads: [148, 'void *, int'],
+  SetGlobalSpinControl: [149, 'void *, int'],
   AddRunConfigEntry: [165, 'void *, str, str'],
   SessionOptionsAppendExecutionProvider_CUDA_V2: [204, 'void *, void *'],
   CreateCUDAProviderOptions: [205, out],

@@ -1,5 +1,6 @@
 // Owns onnxruntime's handles: nothing outside this folder sees one.
 
+import { usableCores } from '../engine/usable-cores.js';
 import { type CApi, type Handle, loadCApi } from './c-api.js';
 import { CustomDomain, type CustomOperator } from './custom-operators.js';
 import type { Gpu } from './device.js';
@@ -33,6 +34,8 @@ export class Runtime {
     const threading = api.create('CreateThreadingOptions');
     api.call('SetGlobalIntraOpNumThreads', threading, options.threads);
     api.call('SetGlobalInterOpNumThreads', threading, 1);
+    // With more threads than cores, one that spins for work holds up one that has work.
+    if (options.threads > usableCores()) api.call('SetGlobalSpinControl', threading, 0);
     const fatalOnly = 4;
     this.#env = api.create('CreateEnvWithGlobalThreadPools', fatalOnly, 'tokenwire', threading);
     api.release('ThreadingOptions', threading);
