@@ -6,6 +6,10 @@ import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.j
 
 const folder = tinyCheckpoint({ dtype: 'BF16' });
 
+/** The real compiler, with little optimization: that takes most of a build's time, and kernels.test.js checks it. */
+const quickCompiler = join(temporaryFolder(), 'quick-cc');
+writeFileSync(quickCompiler, '#!/bin/sh\nexec cc "$@" -Og\n', { mode: 0o755 });
+
 /** Starts an engine with this compiler, and returns what it logged and scored. */
 async function start(compiler, options) {
   process.env.CC = compiler;
@@ -22,7 +26,7 @@ async function start(compiler, options) {
 
 t.test('workers that start together build the operators, and later ones need no compiler', async (t) => {
   const operatorCache = join(temporaryFolder(), 'new folder');
-  const [first] = await Promise.all([start('cc', { operatorCache }), start('cc', { operatorCache })]);
+  const [first] = await Promise.all([1, 2].map(() => start(quickCompiler, { operatorCache })));
   t.match(first, { operators: /^(avx|neon|portable)/, warnings: { length: 0 } });
   const files = () => readdirSync(operatorCache).map((name) => [name, statSync(join(operatorCache, name)).mtimeMs]);
   const built = files();
@@ -56,7 +60,7 @@ t.test('a build that is asked for by name is used or refused', async (t) => {
 t.test('a cache that cannot be written only costs the time to compile', async (t) => {
   const file = join(temporaryFolder(), 'file');
   writeFileSync(file, '');
-  t.match(await start('cc', { operatorCache: join(file, 'cache') }), {
+  t.match(await start(quickCompiler, { operatorCache: join(file, 'cache') }), {
     operators: /^(avx|neon|portable)/,
     warnings: { length: 0 },
   });
