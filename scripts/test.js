@@ -1,11 +1,24 @@
 // Runs the test files that are named, or the quick ones, in a clone that is set up. Each is a plain Node process: tap's
 // runner would put a module loader into every process and thread, and Node 20's loses some of a long file's results.
 import { execFile } from 'node:child_process';
-import { readdirSync } from 'node:fs';
+import { readdirSync, statSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
 import { parseArgs, promisify } from 'node:util';
 import './setup.js';
 
-const JOBS = 3;
+/** More than there are cores, since a file spends part of its time waiting. */
+const JOBS = Math.min(availableParallelism() + 2, 8);
+
+/** These start first, so that no core is idle at the end. The others follow by their size. */
+const LONGEST =
+  /\/(interop\/(models|folders|pip-package|clients|jinja)|e2e\/.*|release\/.*|worker\/(engine|operators)\/.*|page)\.test\.js$/;
+
+/**
+ * Most processes of a test live for seconds, and Node 20 spends a fifth of that optimizing its own module loader. With
+ * this only code that stays hot is optimized. Later versions lack the flag.
+ */
+const NODE_FLAGS = process.versions.node.startsWith('20.') ? ['--interrupt-budget=1000000'] : [];
+
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: { timeout: { type: 'string', default: '180' }, verbose: { type: 'boolean' } },
@@ -13,26 +26,35 @@ const { values, positionals } = parseArgs({
 const quick = readdirSync('test', { recursive: true })
   .filter((name) => name.endsWith('.test.js') && !/^(interop|chaos|deploy|gpu|package)\b/.test(name))
   .map((name) => `test/${name}`);
-const files = positionals.length > 0 ? positionals : quick.sort();
-const options = {
-  env: { ...process.env, TAP_TIMEOUT: values.timeout },
-  maxBuffer: Infinity,
-  // tap ends a test that takes too long. This limit is for a process that stays after its tests.
-  timeout: 2000 * Number(values.timeout),
-  killSignal: 'SIGKILL',
-};
+const files = (positionals.length > 0 ? positionals : quick).toSorted(
+  (a, b) => LONGEST.test(b) - LONGEST.test(a) || statSync(b).size - statSync(a).size,
+);
 
-const counts = { total: 0, pass: 0, fail: 0, skip: 0 };
+function optionsFor(file) {
+  const env = { ...process.env, TAP_TIMEOUT: values.timeout };
+  // This variable doubles the time that Node takes to start, and only the suites that download have a use for it.
+  if (!/\b(interop|package)\//.test(file)) delete env.NODE_EXTRA_CA_CERTS;
+  // tap ends a test that takes too long. This limit is for a process that stays after its tests.
+  return { env, maxBuffer: Infinity, timeout: 2000 * Number(values.timeout), killSignal: 'SIGKILL' };
+}
+
+const counts = { pass: 0, fail: 0, skip: 0 };
 const failed = [];
 let done = 0;
 
 async function runFile(file) {
   const start = Date.now();
-  const result = await promisify(execFile)(process.execPath, [file], options).catch((error) => error);
+  const running = promisify(execFile)(process.execPath, [...NODE_FLAGS, file], optionsFor(file));
+  const result = await running.catch((error) => error);
   const totals = /^# \{ (total: .*) \}$/m.exec(result.stdout)?.[1] ?? '';
-  for (const [, kind, count] of totals.matchAll(/(\w+): (\d+)/g)) counts[kind] += Number(count);
+  const countOf = (kind) => Number(new RegExp(`${kind}: (\\d+)`).exec(totals)?.[1] ?? 0);
   const passed = totals !== '' && !(result instanceof Error);
-  if (!passed) failed.push(file);
+  counts.pass += countOf('pass');
+  counts.skip += countOf('skip');
+  if (!passed) {
+    counts.fail += Math.max(countOf('fail'), 1);
+    failed.push(file);
+  }
   const shown = values.verbose || !passed ? `${result.stdout}${result.stderr}` : '';
   const skips = shown ? [] : (result.stdout.match(/^.* # SKIP.*\n/gm) ?? []);
   console.log(
@@ -46,6 +68,7 @@ await Promise.all(
     for (const file of queue) await runFile(file);
   }),
 );
-console.log(`1..${files.length}\n#`, counts);
+console.log(`1..${files.length}`);
 for (const file of failed) console.log(`# FAILED: ${file}`);
+console.log(`${counts.pass} passed, ${counts.fail} failed${counts.skip > 0 ? `, ${counts.skip} skipped` : ''}`);
 process.exitCode = failed.length > 0 ? 1 : 0;

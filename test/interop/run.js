@@ -39,9 +39,7 @@ for (const [name, packages] of Object.entries(overlays)) {
 
 if (process.argv.includes('--install-only')) process.exit(0);
 
-// The longest start first, so that no core is idle at the end.
-const longest = ['models', 'folders', 'pip-package', 'clients'].map((name) => `${name}.test.js`);
-const all = [...new Set([...longest, ...readdirSync('test/interop').filter((file) => file.endsWith('.test.js'))])];
+const all = readdirSync('test/interop').filter((file) => file.endsWith('.test.js'));
 const files = process.argv.length > 2 ? process.argv.slice(2) : all.map((file) => `test/interop/${file}`);
 process.argv.splice(2, Infinity, '--timeout=900', ...files);
 await import('../../scripts/test.js');
