@@ -22,7 +22,7 @@ export const storeFlags: Option[] = [
   flag('--store-record-mib <size>', 'the most that one session or stored response may hold')
     .argParser(integer(1))
     .default(STORE_DEFAULTS.storeRecordMib),
-  flag('--store-total-mib <size>', 'the most that all may hold before the oldest are evicted')
+  flag('--store-total-mib <size>', 'the most that all may hold; only exported sessions are evicted')
     .argParser(integer(1))
     .default(STORE_DEFAULTS.storeTotalMib),
 ];

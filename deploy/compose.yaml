@@ -45,7 +45,8 @@ services:
     <<: *service
     image: redis:7.4-alpine
     user: redis
-    command: [redis-server, --appendonly, "yes"]
+    # Each write is on disk before it is acknowledged, so a crash loses no turn.
+    command: [redis-server, --appendonly, "yes", --appendfsync, always]
     volumes: ["redis:/data"]
 
 volumes:

@@ -68,7 +68,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   for (const addDialect of Object.values(dialects)) addDialect(server, context);
   addModelRoutes(server, context);
   const sessions = new Sessions(store, threads, (ids) => fleet.abort(ids));
-  addSessionRoutes(server, sessions);
+  addSessionRoutes(server, sessions, context.stallMs);
   addTrainerRoutes(server, sessions, context.model, context.stallMs);
   addControlRoutes(server, { fleet, model: context.model });
   const information = { fleet, pool, model: context.model };

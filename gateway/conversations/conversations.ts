@@ -4,6 +4,7 @@ import type { Caller } from '../generation/caller.js';
 import { whenAborted } from '../generation/caller.js';
 import type { Model } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
+import type { Prompt } from '../generation/prompt-record.js';
 import { requestedBudget, type SamplingFields } from '../generation/settings/fields.js';
 import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError } from '../ground/errors.js';
@@ -15,10 +16,11 @@ import { type OutputRequest, type ParserChoice, planOutput } from './assistant/o
 import { Exchange } from './exchange.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
 import { markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
-import { RunningRequest } from './sessions/running-request.js';
+import { isOutage, RunningRequest } from './sessions/running-request.js';
 import { sessionKey } from './sessions/session-format.js';
 import { pinnedSampling, type SessionSettings } from './sessions/session-state.js';
 import { TokenPaths } from './sessions/token-paths.js';
+import { checkRoom } from './sessions/turn-size.js';
 import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
 
 /** A request with messages, once its dialect has been translated. */
@@ -80,8 +82,9 @@ export class Conversations {
   async answer(caller: Caller, model: Model, request: ExchangeRequest): Promise<Exchange> {
     if (!request.session) return this.start(caller, model, request);
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
+    const follows = request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
-      return await this.start(caller, model, withPins(request, await running.begin()), running);
+      return await this.start(caller, model, withPins(request, await running.begin(follows)), running);
     } catch (error) {
       await running.end(error);
       throw error;
@@ -115,11 +118,16 @@ export class Conversations {
       grammar,
       markers,
     });
+    if (!replay && (session || response?.store)) {
+      const added = turn?.addedTokens ?? promptIds.length;
+      await checkRoom(this.store, key, prompts[0] as Prompt, added, requestedBudget(fields) !== undefined);
+    }
     const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
     return new Exchange(replay?.id ?? request.id, name, generation, turn?.placement, parser, async (exchange) => {
       if (generation.state !== 'finished') return running?.end(generation.error ?? hungUp);
       if (turn || response || !caller.stream) await exchange.parseWhole();
       await this.keep(key, request, turn, exchange).catch(async (error) => {
+        if (session && isOutage(error)) markUndelivered(this.store, key, session.retry, exchange.id);
         await running?.end(error);
         throw error;
       });
@@ -143,7 +151,6 @@ export class Conversations {
   private async open(key: string, model: Model, request: ExchangeRequest): Promise<OpenTurn | undefined> {
     const { conversation, fields, session, response } = request;
     const empty = !session && !response?.previous;
-    if (empty && response?.store) await this.responses.probe();
     if (empty && (!response || response.store === false)) return undefined;
     if (fields.truncate_prompt_tokens !== undefined) return undefined;
     return openTurn(this.store, this.paths, model, {

@@ -60,11 +60,6 @@ export class StoredResponses {
     return new StoredResponses(this.store, shows);
   }
 
-  /** Fails if the store is down. */
-  async probe(): Promise<void> {
-    await this.store.read('response:', ['response']);
-  }
-
   async get(id: string): Promise<RawJson> {
     const { key, turn, json } = await this.read(id);
     const prompt =
@@ -114,10 +109,14 @@ export class StoredResponses {
       items.set(`message:${last}`, JSON.stringify(message));
       links.push([last, before]);
     });
-    await this.store.append(place.key, items.set('links', JSON.stringify(links)));
+    // A session's response is part of a turn that has been admitted, and its next turn may need it.
+    const owner = isChainKey(place.key) ? undefined : place.key;
+    const admitted = owner !== undefined;
+    await this.store.append(place.key, items.set('links', JSON.stringify(links)), { admitted });
     const json = place.turn ? response.text.split(JSON.stringify(promptIds)) : [response.text];
     const stored: StoredResponse = { format: responseFormat, ...place, last, json };
-    await this.store.append(`response:${id}`, new Map([['response', JSON.stringify(stored)]]), { unless: 'response' });
+    const item = new Map([['response', JSON.stringify(stored)]]);
+    await this.store.append(`response:${id}`, item, { unless: 'response', owner, admitted });
   }
 
   /** A response is gone once its shared record is, as when its session has been deleted. */

@@ -4,6 +4,7 @@ import { Command, InvalidArgumentError, Option } from 'commander';
 import { integer } from '#cli/flags.js';
 import { adapterCost } from './adapters.js';
 import { bystanderDelay } from './bystander.js';
+import { exportMemory } from './export-memory.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
@@ -75,6 +76,7 @@ mode('bystander', 'what the heaviest requests do to a small stream and a probe',
   'only the cases whose names match',
 );
 mode('sessions', 'exporting and listing 10,000 sessions on Redis', sessionCost);
+mode('exports', 'memory while exporting very wide and very deep sessions', exportMemory);
 mode('grammars', "a grammar's compile, masks and memory, and a bystander's delay", grammarCost);
 
 await program.parseAsync();

@@ -129,7 +129,7 @@ async function rescore(model, rollouts) {
 
 t.test('a training run', { ...scenario, timeout: 0 }, async (t) => {
   const workerArgs = ['--enable-lora', '--kv-memory', 20 * 64 * 512];
-  const cluster = await startCluster(t, { workerArgs, redisConfig: ['appendonly yes'] });
+  const cluster = await startCluster(t, { workerArgs, redisConfig: ['appendonly yes', 'appendfsync always'] });
   const { url, model, weightsRoot } = cluster;
   /** A control call is safe to repeat, so the trainer repeats it until it succeeds. */
   const control = (path, body) => until(() => post(url, path, body), { interval: 100, timeout: 120_000 });
@@ -184,8 +184,10 @@ t.test('a training run', { ...scenario, timeout: 0 }, async (t) => {
   t.equal(rollouts.filter(({ output, length }) => output.length !== length).length, 0, 'each has all its tokens');
 
   const lines = (await (await fetch(`${url}/trajectories?prefix=step/`)).text()).trim().split('\n');
+  const sessions = lines.map((line) => JSON.parse(line));
+  t.equal(sessions.filter(({ lost }) => lost).length, 0, 'a Redis that syncs each write loses no session');
   const stored = new Map(
-    lines.flatMap((line) => JSON.parse(line).trajectories).map(({ turns, token_ids }) => [turns[0].id, `${token_ids}`]),
+    sessions.flatMap(({ trajectories }) => trajectories).map(({ turns, token_ids }) => [turns[0].id, `${token_ids}`]),
   );
   const acknowledged = rollouts.filter(({ turn }) => turn);
   t.equal(

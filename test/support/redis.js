@@ -1,6 +1,7 @@
 /** A real redis-server on loopback. */
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { Redis } from 'ioredis';
 import { freePort, startProcess, until } from './processes.js';
 import { needs } from './programs.js';
 import { temporaryFolder } from './tiny-checkpoint.js';
@@ -10,8 +11,9 @@ export const needsRedis = needs('redis-server');
 
 /**
  * Resolves once Redis takes connections. `config` holds lines of redis.conf, and `tls` the files `{cert, key}`.
- * It saves nothing: `restart()` brings it back empty on the same port, whether or not it was stopped first.
- * `freeze()` makes it hang with its connections open, until `thaw()`.
+ * It saves nothing unless told to: `restart()` kills it, if it was not stopped first, and brings it back on the same port.
+ * `call(...command)` sends it one command, if it has no password.
+ * `shutDown()` lets it end by itself. `freeze()` makes it hang with its connections open, until `thaw()`.
  */
 export async function startRedis({ config = [], tls, sentinel = false } = {}) {
   const port = await freePort();
@@ -34,7 +36,12 @@ export async function startRedis({ config = [], tls, sentinel = false } = {}) {
     port,
     url: `${tls ? 'rediss' : 'redis'}://127.0.0.1:${port}`,
     restart,
+    async call(...command) {
+      const client = new Redis(port, '127.0.0.1');
+      return client.call(...command).finally(() => client.disconnect());
+    },
     stop: () => server.stop(),
+    shutDown: () => server.stop('SIGTERM'),
     freeze: () => server.child.kill('SIGSTOP'),
     thaw: () => server.child.kill('SIGCONT'),
   };

@@ -3,7 +3,6 @@ import { spellGrammar } from '../../generation/settings/structured-output.js';
 import type { Finish, TokenRecord } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
-import { limits } from '../../ground/limits.js';
 import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
 import { type Conversation, type Message, withAnswer } from '../../resources/text/conversation.js';
@@ -21,6 +20,7 @@ import {
 import type { Ending } from './session-state.js';
 import type { TokenPaths } from './token-paths.js';
 import { storedColumns } from './turn-columns.js';
+import { checkEntries } from './turn-size.js';
 
 export interface TurnRequest {
   /** The store's key for the session. */
@@ -46,6 +46,8 @@ export interface FinishedExchange {
 export interface OpenTurn {
   /** The exact tokens of every turn that it continues, and then the new ones. */
   promptIds: number[];
+  /** How many of them are new. */
+  addedTokens: number;
   placement: Placement;
   /** Set for a retry of an exchange that is stored already. */
   replay?: StoredExchange;
@@ -55,7 +57,7 @@ export interface OpenTurn {
 export async function openTurn(store: Store, paths: TokenPaths, model: Model, request: TurnRequest): Promise<OpenTurn> {
   const { key, conversation, retry } = request;
   const replay = retry && (await findReplay(store, key, retry));
-  if (replay) return { ...replay, commit: async () => {} };
+  if (replay) return { ...replay, addedTokens: 0, commit: async () => {} };
 
   const { messages, ending, tools } = conversation;
   const chain = await hashChain(model.template.source(tools.length > 0), conversation);
@@ -89,20 +91,15 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
 
   return {
     promptIds: model.tokenizer.check(before.concat(added), 'messages'),
+    addedTokens: added.length,
     placement,
     async commit(exchange) {
-      // No record could hold this, and writing it out would stop the event loop for seconds.
-      const numbers = exchange.records.reduce(
-        (sum, { ids, prompt }) => sum + ids.length * (1 + (prompt.logprobs ?? 0) + prompt.given.length),
-        0,
-      );
-      if (numbers > limits.turnEntries) {
-        const message = `A request's turns may hold at most ${limits.turnEntries} tokens and alternatives, and these have ${numbers}.`;
-        throw new ApiError('tooLarge', message, null, 'record_too_large');
-      }
+      const { records } = exchange;
+      const sampled = records.reduce((sum, { ids }) => sum + ids.length, 0);
+      checkEntries((records[0] as TokenRecord).prompt, sampled);
       const heads = new Map<string, TurnHead[]>();
       const prompt = digest([parent?.tokens, added]);
-      await forEachInSlices(exchange.records, ({ index, ids, finish }) => {
+      await forEachInSlices(records, ({ index, ids, finish }) => {
         const message = withAnswer(messages, exchange.messages[index] as Message, ending)[own] as Message;
         const list = `history:${extendHash(chain[own] as string, message, tools)}`;
         const callIds = message.toolCalls?.map((call) => call.id) ?? [];
@@ -122,12 +119,11 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       // Joining a large exchange and storing it are a slice's work each.
       if (stored.length > 2 ** 20) await nextSlice();
       items.set(`exchange:${exchange.id}`, stored);
-      if (retry)
-        items.set('ended', JSON.stringify({ id: exchange.id, turns: exchange.records.length } satisfies Ending));
+      if (retry) items.set('ended', JSON.stringify({ id: exchange.id, turns: records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
       const requires = parent ? `exchange:${locateTurn(parent.id).exchange}` : retry && 'running';
-      if (await store.append(key, items, { requires, unless })) return;
+      if (await store.append(key, items, { requires, unless, intact: true, admitted: retry !== undefined })) return;
       const message =
         'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';
       throw new ApiError('conflict', message);

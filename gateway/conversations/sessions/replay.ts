@@ -5,6 +5,7 @@ import { finishReasons } from '../../generation/token-record.js';
 import { invalid } from '../../ground/errors.js';
 import type { Choice, JobRunner } from '../../resources/pool/job.js';
 import type { Store } from '../../resources/store/store.js';
+import { outlastOutage } from './running-request.js';
 import type { StoredExchange, StoredTurn } from './session-format.js';
 import { readWithPrompt } from './session-record.js';
 
@@ -16,7 +17,6 @@ export interface RetryMarks {
   retried: boolean;
 }
 
-/** It reads the store even for a first try, so that an outage is a 503 before anything is generated. */
 export async function findReplay(store: Store, key: string, { body, idempotencyKey, retried }: RetryMarks) {
   const lists = [`body:${body}`, `key:${idempotencyKey}`, `undelivered:${body}`];
   const [sameBody = [], sameKey = [], undelivered = []] = await store.read(key, lists);
@@ -28,19 +28,21 @@ export async function findReplay(store: Store, key: string, { body, idempotencyK
   return { replay: exchange, placement: exchange.placement, promptIds };
 }
 
+const noteOn = (id: string) => ({ requires: `exchange:${id}`, note: true, admitted: true });
+
 /** A group sends one body many times, so each lost reply goes to one retry, and any other is a new sample. */
 async function claim(store: Store, key: string, body: string, undelivered: string[]): Promise<string | undefined> {
   for (const [at, id] of undelivered.entries()) {
     const list = `claimed:${body}:${at}`;
-    if (await store.append(key, new Map([[list, id]]), { requires: `exchange:${id}`, unless: list })) return id;
+    if (await store.append(key, new Map([[list, id]]), { ...noteOn(id), unless: list })) return id;
   }
   return undefined;
 }
 
-/** Notes that a stored exchange has not reached its client. If that fails, a retry is just a new sample. */
+/** Notes that an exchange, if it is stored, has not reached its client. Until that is done, a retry is a new sample. */
 export function markUndelivered(store: Store, key: string, { body, idempotencyKey }: RetryMarks, id: string): void {
   if (idempotencyKey) return;
-  store.append(key, new Map([[`undelivered:${body}`, id]]), { requires: `exchange:${id}` }).catch(() => {});
+  void outlastOutage(() => store.append(key, new Map([[`undelivered:${body}`, id]]), noteOn(id)));
 }
 
 /** Stands in for the pool, so that the reply is built by the same code as the first time. */

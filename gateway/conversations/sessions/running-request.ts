@@ -1,14 +1,36 @@
+import { setTimeout as delay } from 'node:timers/promises';
 import { ApiError } from '../../ground/errors.js';
 import type { Store } from '../../resources/store/store.js';
-import { describeError, type Ending, foldSettings, PULSE_MS, type SessionSettings } from './session-state.js';
+import { describeError, type Ending, PULSE_MS, readTurnSettings, type SessionSettings } from './session-state.js';
+
+const RETRY_MS = 100;
 
 const recorded = new WeakSet<object>();
 
-/** Adds a refusal that came before its request had begun to its session's errors. */
+const codeOf = (error: unknown) => (error instanceof ApiError ? error.code : null);
+
+export const isOutage = (error: unknown) => codeOf(error) === 'store_unavailable';
+
+/** Repeats a write while the store is down, for as long as a silent request counts as running. Never rejects. */
+export async function outlastOutage(write: () => Promise<unknown>): Promise<void> {
+  const deadline = performance.now() + 3 * PULSE_MS;
+  for (let wait = RETRY_MS; performance.now() < deadline; wait = Math.min(2 * wait, 5 * RETRY_MS)) {
+    if (!(await write().then(() => false, isOutage))) return;
+    await delay(wait, undefined, { ref: false });
+  }
+}
+
+/** Adds a refusal that came before its request had begun to its session's errors. Without room, only the last is kept. */
 export async function recordRefusal(store: Store, key: string, error: Error): Promise<void> {
   if (recorded.has(error)) return;
-  const ending: Ending = { error: describeError(error, null) };
-  await store.append(key, new Map([['ended', JSON.stringify(ending)]])).catch(() => {});
+  const ending = JSON.stringify({ error: describeError(error, null) } satisfies Ending);
+  try {
+    await store.append(key, new Map([['ended', ending]]), { note: true, intact: true });
+  } catch (problem) {
+    if (isOutage(problem)) return;
+    const options = { note: true, intact: true, replace: true, admitted: true };
+    await store.append(key, new Map([['refusal', ending]]), options).catch(() => {});
+  }
 }
 
 /** A session's note that a request is under way, by which a trainer can see it and stop it from any gateway. */
@@ -22,12 +44,14 @@ export class RunningRequest {
     private readonly id: string,
   ) {}
 
-  /** The note comes first and closing reads it last, so a request either sees the close or is seen by it. */
-  async begin(): Promise<SessionSettings> {
-    await this.beat();
-    this.pulse = setInterval(() => this.beat('running').catch(() => {}), PULSE_MS).unref();
-    const [patches = []] = await this.store.read(this.key, ['settings']);
-    const settings = foldSettings(patches);
+  /**
+   * The note comes first and closing reads it last, so a request either sees the close or is seen by it. `follows` says
+   * that the request has earlier answers in it. A lost session is refused, since its pins may be among what is missing.
+   */
+  async begin(follows: boolean): Promise<SessionSettings> {
+    await this.store.append(this.key, this.beat(), { note: true, intact: true, follows });
+    this.pulse = setInterval(() => this.note(this.beat()).catch(() => {}), PULSE_MS).unref();
+    const settings = await readTurnSettings(this.store, this.key);
     if (settings.closed) throw new ApiError('conflict', 'The trainer has closed this session', null, 'session_closed');
     return settings;
   }
@@ -37,20 +61,24 @@ export class RunningRequest {
     clearInterval(this.pulse);
   }
 
-  /** Never rejects. If the store is down, the request will be found to be abandoned. */
+  /** Never rejects. If the store is down, the ending is written once it is back. */
   async end(cause?: unknown): Promise<void> {
     this.stop();
+    // The store has refused the note, so this is a refusal like any other.
+    if (!this.pulse && !isOutage(cause)) return;
     if (cause instanceof Error) recorded.add(cause);
-    const error = cause === undefined ? undefined : describeError(cause, this.parent);
     // Nothing has gone wrong with an episode that its trainer has stopped.
-    const ending: Ending = { id: this.id, error: error?.code === 'session_closed' ? undefined : error };
-    if (error?.code === 'store_unavailable') return;
-    await this.store
-      .append(this.key, new Map([['ended', JSON.stringify(ending)]]), { requires: 'running' })
-      .catch(() => {});
+    const failed = cause !== undefined && codeOf(cause) !== 'session_closed';
+    const ending: Ending = { id: this.id, error: failed ? describeError(cause, this.parent) : undefined };
+    const write = () => this.note(new Map([['ended', JSON.stringify(ending)]]));
+    if (isOutage(cause) || (await write().then(() => false, isOutage))) void outlastOutage(write);
   }
 
-  private beat(requires?: string): Promise<boolean> {
-    return this.store.append(this.key, new Map([['running', JSON.stringify([this.id, Date.now()])]]), { requires });
+  private beat(): Map<string, string> {
+    return new Map([['running', JSON.stringify([this.id, Date.now()])]]);
+  }
+
+  private note(items: Map<string, string>): Promise<boolean> {
+    return this.store.append(this.key, items, { note: true, admitted: true, requires: 'running' });
   }
 }

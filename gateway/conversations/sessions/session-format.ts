@@ -5,13 +5,13 @@
 //   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
 //   body:HASH        the IDs of the exchanges whose request had that body
 //   key:KEY          the ID of the exchange whose request had that Idempotency-Key
-//   undelivered:HASH the IDs of the exchanges with that body whose client hung up before it had the reply
+//   undelivered:HASH the IDs of the exchanges with that body whose reply did not reach its client
 //   claimed:HASH:N   not empty once a retry has taken item N of that list
-//   settings         each SessionSettings that the trainer has sent
+//   setting:NAME     a SessionSettings with the last value of that one field
+//   settings         in sessions from before release 0.2.0, every SessionSettings that was sent. Those above override it.
 //   running          [ID, time] when a request begins, and from time to time while it runs
 //   ended            an Ending for each request
-//
-// Release 0.1.0 neither writes nor reads the last five.
+//   refusal          the Ending of the last request that was refused when `ended` had no room
 
 import type { Alternatives } from '../../generation/alternatives.js';
 import type { Score } from '../../generation/prompt-record.js';

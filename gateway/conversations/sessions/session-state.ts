@@ -2,9 +2,10 @@
 import type { SamplingFields } from '../../generation/settings/fields.js';
 import { ApiError } from '../../ground/errors.js';
 import { JsonDocument } from '../../ground/json/document.js';
-import { LOST, type Store } from '../../resources/store/store.js';
+import { itemBytes } from '../../resources/store/limits.js';
+import type { Store } from '../../resources/store/store.js';
 
-/** One PATCH. `metadata` and `sampling` are JSON text, which keeps 64-bit integers whole. */
+/** What the trainer has set. `metadata` and `sampling` are JSON text, which keeps 64-bit integers whole. */
 export interface SessionSettings {
   reward?: number;
   group?: string | number;
@@ -21,7 +22,7 @@ export interface SessionError {
   parent: string | null;
 }
 
-/** An item of the list `ended`. */
+/** An item of the list `ended` or `refusal`. */
 export interface Ending {
   id?: string;
   turns?: number;
@@ -31,8 +32,30 @@ export interface Ending {
 /** A running request writes its ID and the time this often. After three silences, its gateway has died. */
 export const PULSE_MS = 20_000;
 
-export const foldSettings = (patches: string[]): SessionSettings =>
-  Object.assign({}, ...patches.map((json) => JSON.parse(json)));
+type SettingName = keyof SessionSettings;
+
+const SETTINGS: SettingName[] = ['reward', 'group', 'metadata', 'sampling', 'model', 'closed'];
+
+/** Settings of up to this size are stored however full the store is, so an episode can always be closed and rewarded. */
+const CLOSING_BYTES = 2048;
+
+const settingLists = (names: SettingName[]) => ['settings', ...names.map((name) => `setting:${name}`)];
+
+const foldSettings = (lists: string[][]): SessionSettings =>
+  lists.flat().reduce((all, json) => Object.assign(all, JSON.parse(json)), {});
+
+/** Creates the session if need be. */
+export async function writeSettings(store: Store, key: string, settings: SessionSettings): Promise<void> {
+  const given = SETTINGS.filter((name) => settings[name] !== undefined);
+  const items = new Map(given.map((name) => [`setting:${name}`, JSON.stringify({ [name]: settings[name] })]));
+  const follows = settings.reward !== undefined || settings.closed;
+  await store.append(key, items, { replace: true, admitted: itemBytes(items) <= CLOSING_BYTES, follows });
+}
+
+/** Those settings that bear on a turn. */
+export async function readTurnSettings(store: Store, key: string): Promise<SessionSettings> {
+  return foldSettings(await store.read(key, settingLists(['sampling', 'model', 'closed'])));
+}
 
 export const pinnedSampling = ({ sampling = '{}' }: SessionSettings) =>
   new JsonDocument(sampling, 'sampling').value as SamplingFields;
@@ -44,10 +67,13 @@ export function describeError(cause: unknown, parent: string | null): SessionErr
 
 /** Undefined if there is no such session. */
 export async function readState(store: Store, key: string) {
-  const lists = await store.read(key, ['exchanges', 'settings', 'running', 'ended', LOST]);
-  if (lists.every((list) => list.length === 0)) return undefined;
-  const [exchanges = [], patches = [], pulses = [], endings = [], lost = []] = lists;
-  const ended = endings.map((json): Ending => JSON.parse(json));
+  const names = ['exchanges', 'running', 'ended', 'refusal', ...settingLists(SETTINGS)];
+  const { lists, lost, bytes, stamp } = await store.inspect(key, names);
+  if (stamp === undefined && !lost) return undefined;
+  const [exchanges = [], pulses = [], endings = [], refusal = [], ...settings] = lists;
+  const ended = endings.concat(refusal).map((json): Ending => JSON.parse(json));
+  // An ending that Redis did not confirm is written again.
+  const failures = new Map(ended.flatMap(({ id, error }, at) => (error ? [[id ?? at, error]] : [])));
   const open = new Map(pulses.map((json): [id: string, time: number] => JSON.parse(json)));
   for (const { id = '' } of ended) open.delete(id);
   const running = [...open].flatMap(([id, time]) => (Date.now() - time < 3 * PULSE_MS ? id : []));
@@ -58,15 +84,14 @@ export async function readState(store: Store, key: string) {
   };
   return {
     exchanges,
-    /** How many turns each exchange has. Release 0.1.0 does not say. */
-    turns: new Map(ended.map(({ id, turns }) => [id, turns])),
-    settings: foldSettings(patches),
+    /** How many turns each exchange has. The oldest sessions do not say. */
+    turns: new Map(ended.flatMap(({ id, turns }) => (turns ? [[id, turns]] : []))),
+    settings: foldSettings(settings),
     running,
-    errors: [
-      ...ended.flatMap(({ error }) => error ?? []),
-      ...Array<SessionError>(open.size - running.length).fill(abandoned),
-    ],
-    lost: lost.length > 0,
+    errors: [...failures.values(), ...Array<SessionError>(open.size - running.length).fill(abandoned)],
+    lost,
+    bytes,
+    stamp,
   };
 }
 

@@ -2,24 +2,23 @@ import { setTimeout as delay } from 'node:timers/promises';
 import { ApiError } from '../../ground/errors.js';
 import type { Store } from '../../resources/store/store.js';
 import type { TextThreads } from '../../resources/text/threads.js';
-import type * as exporters from './export.js';
+import { type Download, Downloads, type Form } from './downloads.js';
 import { recordRefusal } from './running-request.js';
 import { sessionKey } from './session-format.js';
 import { parseExchange, readExchanges } from './session-record.js';
-import { readState, type SessionSettings, type SessionState } from './session-state.js';
+import { readState, type SessionSettings, type SessionState, writeSettings } from './session-state.js';
 import { summaryOf } from './summary.js';
 
 const notFound = (id: string) => new ApiError('notFound', `There is no session "${id}"; it may have expired`);
 
-/** How many IDs a walk over a prefix takes at a time, and how many sessions an export holds at once. */
+/** How many IDs a walk over a prefix takes at a time. */
 const PAGE = 256;
-const EXPORTING = 8;
 /** How long closing waits for running requests to be stored, and how often it aborts them meanwhile. */
 const CLOSE_MS = { patience: 10_000, interval: 25 };
 
 /** What a trainer does with whole sessions. */
 export class Sessions {
-  private readonly onThread;
+  private readonly downloads: Downloads;
 
   /** `abort` ends exchanges by their IDs, whichever gateway runs them. */
   constructor(
@@ -27,24 +26,16 @@ export class Sessions {
     threads: TextThreads,
     private readonly abort: (ids: string[]) => Promise<unknown>,
   ) {
-    this.onThread = threads.tasksOf<typeof exporters>(new URL('./export.js', import.meta.url));
+    this.downloads = new Downloads(store, threads);
   }
 
-  /** Returns JSON. */
-  async export(id: string, exporter: keyof typeof exporters, showReward: boolean): Promise<Uint8Array> {
-    const json = await this.exportIfThere(id, exporter, showReward);
-    if (json === undefined) throw notFound(id);
-    return json;
+  export(id: string, form: Form): Download {
+    return this.downloads.one(id, form, () => notFound(id));
   }
 
-  /** The trajectories of every session under a prefix, as lines of JSON. */
-  async *exportAll(prefix: string): AsyncGenerator<Uint8Array> {
-    for await (const ids of this.pages(prefix)) {
-      while (ids.length > 0) {
-        const exports = ids.splice(0, EXPORTING).map((id) => this.exportIfThere(id, 'listTrajectories', true));
-        for (const json of await Promise.all(exports)) if (json !== undefined) yield json;
-      }
-    }
+  /** The trajectories of every session under a prefix, a line for each. */
+  exportAll(prefix: string): Download {
+    return this.downloads.all(this.pages(prefix));
   }
 
   async list(prefix: string, after: string | undefined, limit: number) {
@@ -59,7 +50,7 @@ export class Sessions {
   /** Creates the session if need be. Closing resolves once the running requests have been aborted and stored. */
   async update(id: string, settings: SessionSettings) {
     const key = sessionKey(id);
-    await this.store.append(key, new Map([['settings', JSON.stringify(settings)]]), { expendable: settings.closed });
+    await writeSettings(this.store, key, settings);
     const deadline = performance.now() + CLOSE_MS.patience;
     for (;;) {
       const state = await readState(this.store, key);
@@ -107,22 +98,6 @@ export class Sessions {
     const uncounted = state.exchanges.filter((each) => !state.turns.get(each));
     const older = uncounted.length > 0 ? await readExchanges(this.store, sessionKey(id), uncounted) : [];
     const counts = [...state.turns.values(), ...older.map((json) => parseExchange(json).turns.length)];
-    return { ...summaryOf(id, state, true), turns: counts.reduce((sum: number, count = 0) => sum + count, 0) };
-  }
-
-  private async exportIfThere(
-    id: string,
-    exporter: keyof typeof exporters,
-    showReward: boolean,
-  ): Promise<Uint8Array | undefined> {
-    const state = await readState(this.store, sessionKey(id));
-    if (!state) return undefined;
-    const lists = await this.store.read(
-      sessionKey(id),
-      state.exchanges.map((each) => `exchange:${each}`),
-    );
-    // It was deleted or evicted between the two reads.
-    if (lists.some((list) => list.length === 0)) return this.exportIfThere(id, exporter, showReward);
-    return this.onThread(exporter, { id, state, showReward, exchanges: lists.flat() });
+    return { ...summaryOf(id, state), turns: counts.reduce((sum, count) => sum + count, 0) };
   }
 }

@@ -16,9 +16,15 @@ export interface StoreLimits {
   /** How long a record lasts after its last append. */
   ttlMs: number;
   recordBytes: number;
-  /** Past this, the records that were appended to longest ago are evicted. At least `recordBytes`. */
+  /** At least `recordBytes`. */
   totalBytes: number;
 }
+
+/** New records may fill this share of the total. The rest is for those that have begun. */
+export const OPENING_SHARE = 0.75;
+
+/** The keys of lost records are kept for a record's lifetime, but no more of them than this. */
+export const LOST_KEYS = 500_000;
 
 /** Stands for a store's own bookkeeping, so that a flood of empty items is bounded too. */
 const OVERHEAD_BYTES = 64;
@@ -38,4 +44,18 @@ export function itemBytes(items: Map<string, string>): number {
 export function recordTooLarge({ recordBytes }: StoreLimits): ApiError {
   const message = `A session or stored response may hold at most ${recordBytes} bytes (--store-record-mib).`;
   return new ApiError('tooLarge', message, null, 'record_too_large');
+}
+
+export function storeFull({ totalBytes }: StoreLimits): ApiError {
+  const message =
+    `The store's ${Math.round(totalBytes / MIB)} MiB are taken by sessions that have not been exported. ` +
+    'Export them (GET /trajectories?prefix=...), delete them (DELETE /sessions?prefix=...), or raise --store-total-mib.';
+  return new ApiError('storeFull', message, null, 'store_full');
+}
+
+export function recordLost(): ApiError {
+  const message =
+    'Turns or settings of this session may be missing: it expired or was evicted, or Redis came back with less than it ' +
+    'had. Play the episode again under a new ID, or delete the session first.';
+  return new ApiError('conflict', message, null, 'session_lost');
 }

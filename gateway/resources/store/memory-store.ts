@@ -1,5 +1,14 @@
-import { itemBytes, keyBytes, recordTooLarge, type StoreLimits } from './limits.js';
-import { type AppendOptions, LISTED, LOST, type Store } from './store.js';
+import {
+  itemBytes,
+  keyBytes,
+  LOST_KEYS,
+  OPENING_SHARE,
+  recordLost,
+  recordTooLarge,
+  type StoreLimits,
+  storeFull,
+} from './limits.js';
+import { type AppendOptions, LISTED, type Store } from './store.js';
 
 interface StoredRecord {
   lists: Map<string, string[]>;
@@ -7,6 +16,10 @@ interface StoredRecord {
   bytes: number;
   heapBytes: number;
   deadline: number;
+  stamp: number;
+  lost: boolean;
+  /** The keys of the records that go with it. */
+  owned?: string[];
 }
 
 /** What V8 takes for a record, a list and an item, besides their texts. */
@@ -15,54 +28,102 @@ const OVERHEAD = { record: 500, list: 130, item: 40 };
 /** One character past Latin-1 makes all of a string's two bytes wide. */
 const textBytes = (text: string) => text.length * (/[\u0100-\uffff]/.test(text) ? 2 : 1);
 
+/** By how much a write makes a record grow. */
+function growth(key: string, record: StoredRecord | undefined, items: Map<string, string>, replace = false) {
+  let bytes = itemBytes(items) + (record ? 0 : keyBytes(key));
+  let heapBytes = record ? 0 : OVERHEAD.record + textBytes(key);
+  for (const [name, item] of items) {
+    const [first] = record?.lists.get(name) ?? [];
+    heapBytes += OVERHEAD.item + textBytes(item);
+    if (first === undefined) heapBytes += OVERHEAD.list + textBytes(name);
+    else if (replace) {
+      bytes -= itemBytes(new Map([[name, first]]));
+      heapBytes -= OVERHEAD.item + textBytes(first);
+    }
+  }
+  return { bytes, heapBytes };
+}
+
 /** The store of a single gateway. It ends with the process. */
 export class MemoryStore implements Store {
-  /** These three are in the order of their last appends, and so of their deadlines. */
+  /** These two are in the order of their deadlines. */
   private readonly records = new Map<string, StoredRecord>();
-  private readonly expendable = new Set<string>();
   private readonly lostUntil = new Map<string, number>();
+  /** What may be evicted, in this order. */
+  private readonly exported = new Set<string>();
+  private readonly unlisted = new Set<string>();
   /** The listed keys that have a record or are lost, sorted. */
   private readonly names: string[] = [];
   private readonly registers = new Map<string, string>();
   private heapBytes = 0;
+  private writes = 0;
 
   constructor(private readonly limits: StoreLimits) {}
 
-  async append(key: string, items: Map<string, string>, { requires, unless, expendable }: AppendOptions = {}) {
-    const deadline = this.expire() + this.limits.ttlMs;
-    const record = this.records.get(key) ?? { lists: new Map(), bytes: keyBytes(key), heapBytes: 0, deadline };
-    const { lists } = record;
-    if (requires !== undefined && !lists.has(requires)) return false;
-    if (unless !== undefined && lists.has(unless)) return false;
-    const bytes = record.bytes + itemBytes(items);
-    if (bytes > this.limits.recordBytes) throw recordTooLarge(this.limits);
+  async append(key: string, items: Map<string, string>, options: AppendOptions = {}) {
+    const { requires, unless, replace, owner } = options;
+    const { limits } = this;
+    if (itemBytes(items) > limits.recordBytes) throw recordTooLarge(limits);
+    const deadline = this.expire() + limits.ttlMs;
+    const found = this.records.get(key);
+    const lost = this.isLost(key);
+    if (lost && options.intact) throw recordLost();
+    if (requires !== undefined && !found?.lists.has(requires)) return false;
+    if (unless !== undefined && found?.lists.has(unless)) return false;
+    if (owner !== undefined && !this.records.has(owner)) return false;
 
-    let added = record.heapBytes > 0 ? 0 : OVERHEAD.record + textBytes(key);
-    for (const [name, item] of items) {
-      added += OVERHEAD.item + textBytes(item) + (lists.has(name) ? 0 : OVERHEAD.list + textBytes(name));
-      if (!lists.get(name)?.push(item)) lists.set(name, [item]);
-    }
-    this.heapBytes += added;
-    const wasExpendable = this.expendable.delete(key);
-    this.records.delete(key);
-    while (this.heapBytes > this.limits.totalBytes && this.records.size > 0) {
-      const [oldest = ''] = this.expendable.size > 0 ? this.expendable : this.records.keys();
-      if (oldest.startsWith(LISTED)) this.markLost(oldest, deadline);
-      this.remove(oldest);
-    }
-    this.records.set(key, { lists, bytes, heapBytes: record.heapBytes + added, deadline });
-    if (expendable ?? wasExpendable) this.expendable.add(key);
-    if (this.lostUntil.has(key)) this.markLost(key, deadline);
+    const added = growth(key, found, items, replace);
+    const begun = found !== undefined || lost || owner !== undefined;
+    const admitted = begun && options.admitted;
+    const record = found ?? { lists: new Map(), bytes: 0, heapBytes: 0, deadline, stamp: 0, lost };
+    if (!admitted && !replace && record.bytes + added.bytes > limits.recordBytes) throw recordTooLarge(limits);
+    const ceiling = limits.totalBytes * (begun ? 1 : OPENING_SHARE) - added.heapBytes;
+    if (!this.evictDownTo(ceiling, [key, owner], deadline) && !admitted) throw storeFull(limits);
+
+    for (const [name, item] of items)
+      if (replace || !record.lists.get(name)?.push(item)) record.lists.set(name, [item]);
+    record.bytes += added.bytes;
+    record.heapBytes += added.heapBytes;
+    record.deadline = deadline;
+    record.stamp = ++this.writes;
+    this.heapBytes += added.heapBytes;
+    for (const each of [this.records, this.lostUntil, this.exported, this.unlisted]) each.delete(key);
+    this.records.set(key, record);
+    const keeper = owner === undefined ? undefined : this.records.get(owner);
+    if (keeper && !keeper.owned?.push(key)) keeper.owned = [key];
+    if (!keeper && !key.startsWith(LISTED)) this.unlisted.add(key);
     this.index(key);
     return true;
   }
 
-  async read(key: string, lists: string[]) {
+  async checkRoom(key: string, bytes: number) {
+    const { limits } = this;
     this.expire();
     const record = this.records.get(key);
-    return lists.map((name) =>
-      name === LOST && this.lostUntil.has(key) ? [''] : (record?.lists.get(name)?.slice() ?? []),
-    );
+    if ((record?.bytes ?? 0) + bytes > limits.recordBytes) throw recordTooLarge(limits);
+    const over = this.heapBytes > limits.totalBytes * (record ? 1 : OPENING_SHARE);
+    if (over && this.exported.size + this.unlisted.size === 0) throw storeFull(limits);
+  }
+
+  async read(key: string, lists: string[]) {
+    return (await this.inspect(key, lists)).lists;
+  }
+
+  async inspect(key: string, lists: string[]) {
+    this.expire();
+    const record = this.records.get(key);
+    return {
+      lists: lists.map((name) => record?.lists.get(name)?.slice() ?? []),
+      lost: this.isLost(key),
+      bytes: record?.bytes ?? 0,
+      stamp: record?.stamp.toString(),
+    };
+  }
+
+  async setExported(key: string, stamp: string, exported: boolean) {
+    if (this.records.get(key)?.stamp.toString() !== stamp) return;
+    if (exported) this.exported.add(key);
+    else this.exported.delete(key);
   }
 
   async keys(prefix: string, after: string | undefined, limit: number) {
@@ -93,44 +154,62 @@ export class MemoryStore implements Store {
     this.records.clear();
   }
 
+  private isLost(key: string): boolean {
+    return this.records.get(key)?.lost ?? this.lostUntil.has(key);
+  }
+
   /** Returns the time. */
   private expire(): number {
     const now = performance.now();
     for (const [key, { deadline }] of this.records) {
       if (deadline > now) break;
-      this.remove(key);
+      this.lose(key, deadline + this.limits.ttlMs);
     }
     for (const [key, deadline] of this.lostUntil) {
-      if (deadline > now) break;
+      if (deadline > now && this.lostUntil.size <= LOST_KEYS) break;
       this.lostUntil.delete(key);
       this.index(key);
     }
     return now;
   }
 
-  private markLost(key: string, deadline: number): void {
-    this.lostUntil.delete(key);
-    this.lostUntil.set(key, deadline);
+  /** Returns whether the total is now within the ceiling. */
+  private evictDownTo(ceiling: number, spared: (string | undefined)[], lostUntil: number): boolean {
+    for (const candidates of [this.exported, this.unlisted]) {
+      for (const key of candidates) {
+        if (this.heapBytes <= ceiling) return true;
+        if (!spared.includes(key)) this.lose(key, lostUntil);
+      }
+    }
+    return this.heapBytes <= ceiling;
+  }
+
+  private lose(key: string, until: number): void {
+    if (key.startsWith(LISTED)) this.lostUntil.set(key, until);
+    this.remove(key);
   }
 
   private remove(key: string): void {
-    this.heapBytes -= this.records.get(key)?.heapBytes ?? 0;
-    this.records.delete(key);
-    this.expendable.delete(key);
+    const record = this.records.get(key);
+    this.heapBytes -= record?.heapBytes ?? 0;
+    for (const each of [this.records, this.exported, this.unlisted]) each.delete(key);
     this.index(key);
+    for (const owned of record?.owned ?? []) this.remove(owned);
   }
 
   private index(key: string): void {
     if (!key.startsWith(LISTED)) return;
     const place = this.placeOf(key);
-    const [has, wanted] = [this.names[place] === key, this.records.has(key) || this.lostUntil.has(key)];
+    const has = this.names[place] === key;
+    const wanted = this.records.has(key) || this.lostUntil.has(key);
     if (wanted && !has) this.names.splice(place, 0, key);
     if (has && !wanted) this.names.splice(place, 1);
   }
 
   /** The place of the first name that does not come before the key. */
   private placeOf(key: string): number {
-    let [low, high] = [0, this.names.length];
+    let low = 0;
+    let high = this.names.length;
     while (low < high) {
       const middle = (low + high) >> 1;
       if ((this.names[middle] as string) < key) low = middle + 1;

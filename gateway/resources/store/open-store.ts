@@ -1,3 +1,4 @@
+import { getHeapStatistics } from 'node:v8';
 import type { Logger } from 'pino';
 import { MIB, STORE_DEFAULTS } from './limits.js';
 import { MemoryStore } from './memory-store.js';
@@ -10,12 +11,16 @@ export type StoreOptions = RedisAddressOptions & Partial<typeof STORE_DEFAULTS>;
 /** Redis if the options name one, or else memory. Throws on bad options, but not for a Redis that is down. */
 export function openStore(options: StoreOptions, logger: Pick<Logger, 'info' | 'warn'>): Store {
   const { storeTtl, storeRecordMib, storeTotalMib, redisPrefix, redisTimeout } = { ...STORE_DEFAULTS, ...options };
+  const address = redisAddress(options);
+  // A gateway that ran out of heap would take every session with it.
+  const totalBytes = Math.ceil(
+    Math.min(storeTotalMib * MIB, address ? Infinity : getHeapStatistics().heap_size_limit / 4),
+  );
   const limits = {
     ttlMs: Math.ceil(storeTtl * 1000),
-    recordBytes: Math.ceil(Math.min(storeRecordMib, storeTotalMib) * MIB),
-    totalBytes: Math.ceil(storeTotalMib * MIB),
+    recordBytes: Math.min(Math.ceil(storeRecordMib * MIB), totalBytes),
+    totalBytes,
   };
-  const address = redisAddress(options);
   if (!address) return new MemoryStore(limits);
   return new RedisStore({ address, prefix: redisPrefix, timeoutMs: Math.ceil(redisTimeout * 1000), limits }, logger);
 }

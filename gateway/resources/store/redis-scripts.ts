@@ -1,149 +1,190 @@
-/**
- * The store's operations as Lua scripts, which Redis runs atomically. Every key starts with `PREFIX:v1:`, then:
- *
- *   record:"KEY"      a hash that expires. Field `"LIST"` is a list's length, and `"LIST"0`, `"LIST"1`... its items.
- *   register:"NAME"   a string
- *   deadlines         a sorted set of the record keys, by when they expire
- *   sizes             a hash of each record key's bytes, and their sum in the field `total`
- *   expendable        those of `deadlines` that are evicted first
- *   lost              a sorted set of the listed record keys that were evicted, by when that is forgotten
- *   names             a sorted set of the listed record keys, by their bytes
- *   indexed           a string: the deadline up to which `names` has all of `deadlines`
- *
- * Quoted names are JSON strings. A record is one Redis key, so not even Redis's own eviction can leave part of one.
- * Release 0.1.0 knows only the first four, and may write beside us. A change that it cannot ignore needs a new version.
- */
-import { LISTED, LOST } from './store.js';
+// The store's operations on the keys of redis-layout.ts, as Lua scripts, which Redis runs atomically.
+import { LOST_KEYS, OPENING_SHARE } from './limits.js';
+import { PRELUDE } from './redis-layout.js';
 
-export const LAYOUT_VERSION = 'v1';
+/** What a script answers, having done nothing, to a gateway that must first join Redis's history again. */
+export const REJOIN = 'rejoin';
 
-export const SHARED_KEYS = ['deadlines', 'sizes', 'expendable', 'lost', 'names', 'indexed'];
+/** For this long after Redis has lost writes that nobody can name, a session that is not there may be among them. */
+const SUSPICION_MS = 600_000;
 
-/** KEYS: a record's, then the shared ones. */
-const PRELUDE = `
-local record, ${SHARED_KEYS.join(', ')} = unpack(KEYS)
-local listed = string.sub(deadlines, 1, -#'deadlines' - 1) .. 'record:"${LISTED}'
-local time = redis.call('TIME')
-local now = time[1] * 1000 + time[2] / 1000
+/** `given` has the limits, the gateway's `epoch`, the `count` of writes that it knows of, and the `channel`. */
+const RECORDS = `${PRELUDE}
+local epoch, count, verdict, lostThrough, lostAt =
+  unpack(redis.call('HMGET', history, 'epoch', 'count', 'verdict', 'lostThrough', 'lostAt'))
+if epoch ~= given.epoch or tonumber(count) < given.count or verdict == 'open' then return '${REJOIN}' end
 
-local function isListed(key) return string.sub(key, 1, #listed) == listed end
 local function size(key) return tonumber(redis.call('HGET', sizes, key) or 0) end
 local function score(set, key) return tonumber(redis.call('ZSCORE', set, key) or 0) end
+local function exists(key) return redis.call('EXISTS', key) == 1 end
 
--- A record that is gone well before its deadline was evicted by Redis itself.
 local function isLost(key)
-  return score(lost, key) > now or (redis.call('EXISTS', key) == 0 and isListed(key) and score(deadlines, key) > now + 100)
+  if not isListed(key) then return false end
+  if score(lost, key) > now then return true end
+  -- A record that is on the books but gone has expired, or was evicted by Redis itself.
+  if not exists(key) then return score(deadlines, key) + given.ttlMs > now end
+  local flag, born = unpack(redis.call('HMGET', key, 'lost', 'born'))
+  return flag ~= false or tonumber(born or 0) <= tonumber(lostThrough or -1)
 end
 
--- Redis lets a script go on writing when it is full, if the first write frees memory.
 local function remove(key)
+  for index = 1, tonumber(redis.call('HGET', key, 'owned') or 0) do
+    remove(redis.call('HGET', key, 'owned' .. (index - 1)))
+  end
   local found = redis.call('UNLINK', key)
   redis.call('HINCRBY', sizes, 'total', 0 - size(key))
   redis.call('HDEL', sizes, key)
-  redis.call('ZREM', deadlines, key)
-  redis.call('ZREM', expendable, key)
-  if score(lost, key) <= now then
-    redis.call('ZREM', lost, key)
-    redis.call('ZREM', names, key)
-  end
+  for _, set in ipairs({deadlines, exported, unlisted, lost, names}) do redis.call('ZREM', set, key) end
   return found
 end
 
--- Finds what release 0.1.0 has written. Returns whether there may be more.
-local function catchUp(count)
-  local from = redis.call('GET', indexed) or '0'
-  local found = redis.call('ZRANGEBYSCORE', deadlines, '(' .. from, '+inf', 'WITHSCORES', 'LIMIT', 0, count)
-  if #found == 0 then return false end
-  redis.call('DEL', indexed)
-  for i = 1, #found, 2 do
-    if isListed(found[i]) then redis.call('ZADD', names, 0, found[i]) end
+local function lose(key, at)
+  remove(key)
+  if not isListed(key) or at + given.ttlMs <= now then return end
+  redis.call('ZADD', lost, at + given.ttlMs, key)
+  redis.call('ZADD', names, 0, key)
+end
+
+-- Tells the witnesses. A user without the right to publish has none.
+local function announce(kind)
+  count = redis.call('HINCRBY', history, 'count', 1)
+  redis.pcall('PUBLISH', given.channel, table.concat({epoch, string.format('%d', count), kind, record}, ' '))
+  return count
+end
+
+local function expired(limit) return redis.call('ZRANGEBYSCORE', deadlines, 0, now, 'LIMIT', 0, limit) end
+
+local function nextToEvict()
+  for _, set in ipairs({exported, unlisted}) do
+    for _, key in ipairs(redis.call('ZRANGE', set, 0, 2)) do
+      if key ~= record and key ~= given.owner then return key end
+    end
   end
-  redis.call('SET', indexed, found[#found])
-  return #found == 2 * count
 end
 `;
 
-/** ARGV: the settings as JSON, then each list's name and item. Returns `appended`, `refused` or `too large`. */
-export const APPEND = `${PRELUDE}
-local settings = cjson.decode(ARGV[1])
-if settings.requires and redis.call('HEXISTS', record, settings.requires) == 0 then return 'refused' end
-if settings.unless and redis.call('HEXISTS', record, settings.unless) == 1 then return 'refused' end
-
--- A record that has expired may still have its size on the books.
-local exists, deadline = redis.call('EXISTS', record) == 1, now + settings.ttlMs
-local after = (exists and size(record) or settings.keyBytes) + settings.itemBytes
-if after > settings.recordBytes then return 'too large' end
-redis.call('HINCRBY', sizes, 'total', after - size(record))
-redis.call('HSET', sizes, record, after)
-if isLost(record) then redis.call('ZADD', lost, deadline, record) end
-
-for i = 2, #ARGV, 2 do
-  local index = redis.call('HINCRBY', record, ARGV[i], 1) - 1
-  redis.call('HSET', record, ARGV[i] .. index, ARGV[i + 1])
+/**
+ * `given` also has the AppendOptions, `keyBytes` and `itemBytes`. Each list's name, what its name counts and its item
+ * follow in ARGV. Returns `refused`, `lost`, `too large` or `full`, or else the write's number, which is 0 for a note.
+ */
+export const APPEND = `${RECORDS}
+local found, wasLost = exists(record), isLost(record)
+local suspect = given.follows and not found and now < tonumber(lostAt or 0) + ${SUSPICION_MS}
+if suspect and not wasLost then
+  lose(record, now)
+  wasLost = true
 end
+if wasLost and given.intact then return 'lost' end
+if given.requires and redis.call('HEXISTS', record, given.requires) == 0 then return 'refused' end
+if given.unless and redis.call('HEXISTS', record, given.unless) == 1 then return 'refused' end
+if given.owner and not exists(given.owner) then return 'refused' end
 
-redis.call('ZREM', deadlines, record)
-local wasExpendable = redis.call('ZREM', expendable, record) == 1 and exists
-for _, expired in ipairs(redis.call('ZRANGEBYSCORE', deadlines, 0, now, 'LIMIT', 0, 16)) do remove(expired) end
-for _, forgotten in ipairs(redis.call('ZRANGEBYSCORE', lost, 0, now, 'LIMIT', 0, 16)) do
-  redis.call('ZREM', lost, forgotten)
-  if redis.call('EXISTS', forgotten) == 0 then redis.call('ZREM', names, forgotten) end
-end
-
-while size('total') > settings.totalBytes do
-  local oldest = redis.call('ZRANGE', expendable, 0, 0)[1] or redis.call('ZRANGE', deadlines, 0, 0)[1]
-  if not oldest then break end
-  if isListed(oldest) and score(deadlines, oldest) > now then
-    redis.call('ZADD', lost, deadline, oldest)
-    redis.call('ZADD', names, 0, oldest)
+local before = found and size(record) or 0
+local added = given.itemBytes + (found and 0 or given.keyBytes)
+for i = 2, given.replace and #ARGV or 0, 3 do
+  if redis.call('HEXISTS', record, ARGV[i]) == 1 then
+    added = added - ARGV[i + 1] - redis.call('HSTRLEN', record, ARGV[i] .. 0)
   end
-  remove(oldest)
 end
+local begun = found or wasLost or given.owner
+local admitted = begun and given.admitted
+if not admitted and not given.replace and before + added > given.recordBytes then return 'too large' end
+if admitted then passMaxmemory() end
+
+if not found and score(deadlines, record) > 0 then lose(record, wasLost and now or 0) end
+for _, key in ipairs(expired(16)) do
+  if key ~= record and key ~= given.owner then lose(key, score(deadlines, key)) end
+end
+for _, key in ipairs(redis.call('ZRANGE', lost, 0, 15)) do
+  if score(lost, key) > now and redis.call('ZCARD', lost) <= ${LOST_KEYS} then break end
+  redis.call('ZREM', lost, key)
+  if not exists(key) then redis.call('ZREM', names, key) end
+end
+
+while size('total') + added > given.totalBytes * (begun and 1 or ${OPENING_SHARE}) do
+  local key = expired(1)[1]
+  if not key or key == record or key == given.owner then key = nextToEvict() end
+  if key then lose(key, math.min(now, score(deadlines, key)))
+  elseif admitted then break
+  else return 'full' end
+end
+
+local deadline = now + given.ttlMs
+redis.call('HINCRBY', sizes, 'total', added)
+redis.call('HSET', sizes, record, before + added)
+if not found then redis.call('HSET', record, 'born', count) end
+if wasLost then redis.call('HSET', record, 'lost', 1) end
+local function push(key, list, item) redis.call('HSET', key, list .. (redis.call('HINCRBY', key, list, 1) - 1), item) end
+for i = 2, #ARGV, 3 do
+  if given.replace then redis.call('HSET', record, ARGV[i], 1, ARGV[i] .. 0, ARGV[i + 2])
+  else push(record, ARGV[i], ARGV[i + 2]) end
+end
+redis.call('PEXPIRE', record, given.ttlMs)
 redis.call('ZADD', deadlines, deadline, record)
-if settings.expendable or (settings.expendable == nil and wasExpendable) then
-  redis.call('ZADD', expendable, deadline, record)
+
+if given.owner then push(given.owner, 'owned', record)
+elseif not isListed(record) then redis.call('ZADD', unlisted, deadline, record)
+else
+  redis.call('ZADD', names, 0, record)
+  redis.call('ZREM', exported, record)
+  redis.call('ZREM', lost, record)
+  if not given.note then return announce('write') end
 end
-if isListed(record) then redis.call('ZADD', names, 0, record) end
-redis.call('PEXPIRE', record, settings.ttlMs)
-catchUp(4)
-return 'appended'
+return 0
 `;
 
-/** ARGV: the lists' names. */
-export const READ = `${PRELUDE}
+/** `given` also has `bytes`. Returns `too large`, `full` or `room`. */
+export const CHECK_ROOM = `${RECORDS}
+local found = exists(record)
+if (found and size(record) or 0) + given.bytes > given.recordBytes then return 'too large' end
+local over = size('total') > given.totalBytes * (found and 1 or ${OPENING_SHARE})
+return over and not expired(1)[1] and not nextToEvict() and 'full' or 'room'
+`;
+
+/** The lists' names follow in ARGV. Returns the lists, whether the record is lost, its size and its stamp. */
+export const INSPECT = `${RECORDS}
 local lists = {}
-for i, name in ipairs(ARGV) do
-  lists[i] = name == '"${LOST}"' and isLost(record) and {''} or {}
-  for index = 1, tonumber(redis.call('HGET', record, name) or 0) do
-    lists[i][index] = redis.call('HGET', record, name .. (index - 1))
+for i = 2, #ARGV do
+  local items = {}
+  for index = 1, tonumber(redis.call('HGET', record, ARGV[i]) or 0) do
+    items[index] = redis.call('HGET', record, ARGV[i] .. (index - 1))
   end
+  lists[i - 1] = items
 end
-return lists
+local found = exists(record)
+return {lists, isLost(record) and 1 or 0, found and size(record) or 0, found and redis.call('ZSCORE', deadlines, record)}
 `;
 
-/** The record key is that of the prefix. ARGV: the key to start after, and a count. Nil means: call again. */
-export const KEYS = `${PRELUDE}
-if catchUp(1000) then return nil end
+/** `given` also has `stamp` and `exported`. A record's stamp is its deadline, which is exact to the microsecond. */
+export const SET_EXPORTED = `${RECORDS}
+if redis.call('ZSCORE', deadlines, record) ~= given.stamp then return end
+passMaxmemory()
+if given.exported then redis.call('ZADD', exported, 'NX', now, record) else redis.call('ZREM', exported, record) end
+`;
+
+/** The record key is that of the prefix. The key to start after and a count follow in ARGV. Nil means: call again. */
+export const KEYS = `${RECORDS}
 local prefix = string.sub(record, 1, -2)
-local from = string.sub(ARGV[1], 1, #prefix) == prefix and '(' .. ARGV[1] or '[' .. prefix
-local keys, stale = redis.call('ZRANGEBYLEX', names, from, '(' .. prefix .. '\\255', 'LIMIT', 0, ARGV[2]), false
+local from = string.sub(ARGV[2], 1, #prefix) == prefix and '(' .. ARGV[2] or '[' .. prefix
+local keys, stale = redis.call('ZRANGEBYLEX', names, from, '(' .. prefix .. '\\255', 'LIMIT', 0, ARGV[3]), false
 for _, key in ipairs(keys) do
-  if redis.call('EXISTS', key) == 0 and not isLost(key) then stale = remove(key) end
+  if not exists(key) and not isLost(key) then stale = remove(key) end
 end
 if stale then return nil end
 return keys
 `;
 
-export const DELETE = `${PRELUDE}
+/** Returns nil if there was nothing, or else the write's number. */
+export const DELETE = `${RECORDS}
 local wasLost = isLost(record)
-redis.call('ZREM', lost, record)
-return (remove(record) == 1 or wasLost) and 1 or 0
+if remove(record) == 0 and not wasLost then return nil end
+return isListed(record) and announce('delete') or 0
 `;
 
-/** ARGV: the new value, then the expected one unless the register is expected to be unset. */
+/** KEYS: the register. ARGV: the new value, then the expected one unless the register is expected to be unset. */
 export const SWAP = `
 if redis.call('GET', KEYS[1]) ~= (ARGV[2] or false) then return 0 end
--- As in remove, so that the fleet can be controlled while Redis is full.
+-- This frees memory, so the fleet can be controlled while Redis is full.
 redis.call('DEL', KEYS[1])
 redis.call('SET', KEYS[1], ARGV[1])
 return 1

@@ -4,12 +4,14 @@ import { nameField } from '../../generation/settings/fields.js';
 import { ApiError } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
 import type { HttpServer } from '../http/server.js';
+import { peekField, sendDownload } from './download.js';
 
 /** An agent must not read its group's answers, or delete its own failure. */
 const config = { access: 'admin' } as const;
 const params = z.object({ session: nameField });
+const querystring = z.strictObject({});
 
-export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
+export function addSessionRoutes(server: HttpServer, sessions: Sessions, stallMs: number): void {
   // A request that fails its validation is part of its episode too. One without a key may write nothing.
   server.addHook('onError', async ({ method, params }, _reply, error) => {
     const { session } = (params ?? {}) as { session?: string };
@@ -18,19 +20,36 @@ export function addSessionRoutes(server: HttpServer, sessions: Sessions): void {
       await sessions.refused(session, error);
   });
 
-  const exports = [
-    ['/sessions/:session', 'listTurns', "List a session's turns"],
-    ['/sessions/:session/trajectories', 'listTrajectories', "Export one trajectory for each leaf of a session's tree"],
-  ] as const;
-  for (const [url, exporter, summary] of exports) {
-    server.get(url, { config, schema: { summary, params } }, async (request, reply) =>
-      reply.type('application/json').send(await sessions.export(request.params.session, exporter, true)),
-    );
-  }
+  const type = 'application/json';
+  server.get(
+    '/sessions/:session',
+    { config, exposeHeadRoute: false, schema: { summary: "List a session's turns", params, querystring } },
+    ({ params }, reply) =>
+      sendDownload(reply.type(type), sessions.export(params.session, 'turns'), { peek: true, stallMs }),
+  );
 
-  server.delete('/sessions/:session', { config, schema: { summary: 'Delete a session', params } }, async (request) => {
-    const id = request.params.session;
-    await sessions.delete(id);
-    return { id, object: 'session', deleted: true };
-  });
+  server.get(
+    '/sessions/:session/trajectories',
+    {
+      config,
+      exposeHeadRoute: false,
+      schema: {
+        summary: "Export one trajectory for each leaf of a session's tree",
+        params,
+        querystring: querystring.extend({ peek: peekField }),
+      },
+    },
+    ({ params, query: { peek } }, reply) =>
+      sendDownload(reply.type(type), sessions.export(params.session, 'trajectories'), { peek, stallMs }),
+  );
+
+  server.delete(
+    '/sessions/:session',
+    { config, schema: { summary: 'Delete a session', params, querystring } },
+    async (request) => {
+      const id = request.params.session;
+      await sessions.delete(id);
+      return { id, object: 'session', deleted: true };
+    },
+  );
 }

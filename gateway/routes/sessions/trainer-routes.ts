@@ -1,5 +1,4 @@
 // The trainer's side of sessions. An agent that holds an API key must not list other episodes or set its own reward.
-import { Readable } from 'node:stream';
 import { z } from 'zod';
 import type { Sessions } from '../../conversations/sessions/sessions.js';
 import type { Model } from '../../generation/model.js';
@@ -10,6 +9,7 @@ import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
 import { validate } from '../../ground/validation.js';
 import type { HttpServer } from '../http/server.js';
+import { peekField, sendDownload } from './download.js';
 
 const config = { access: 'admin' } as const;
 const prefix = nameField.describe('Plain text, never a pattern');
@@ -19,7 +19,7 @@ const object = z.record(z.string(), z.unknown());
 const pinned = z.strictObject(samplingFields).omit({ truncate_prompt_tokens: true, lora_path: true });
 
 const patch = z
-  .object({
+  .strictObject({
     reward: z.union([z.number(), z.boolean()], 'expected a finite number'),
     group: z.union([nameField, z.int()], 'expected a string or an integer'),
     metadata: object,
@@ -43,6 +43,7 @@ export function addTrainerRoutes(
       schema: {
         summary: 'Create a session, or set its reward, group, metadata, sampling, model or end',
         params,
+        querystring: z.strictObject({}),
         body: patch,
       },
     },
@@ -63,7 +64,7 @@ export function addTrainerRoutes(
     },
   );
 
-  const querystring = z.object({
+  const querystring = z.strictObject({
     prefix: prefix.default(''),
     after: nameField.optional(),
     limit: z.coerce.number().int().min(1).max(limits.listedSessions).default(100),
@@ -81,21 +82,21 @@ export function addTrainerRoutes(
     '/trajectories',
     {
       config,
-      schema: { summary: "Stream sessions' exports as JSON Lines", querystring: querystring.pick({ prefix: true }) },
+      exposeHeadRoute: false,
+      schema: {
+        summary: "Stream sessions' exports as JSON Lines",
+        querystring: querystring.pick({ prefix: true }).extend({ peek: peekField }),
+      },
     },
-    ({ query }, reply) => {
-      reply.raw.setTimeout(stallMs, () => reply.raw.destroy());
-      return reply
-        .type('application/x-ndjson')
-        .send(Readable.from(sessions.exportAll(query.prefix), { objectMode: false }));
-    },
+    ({ query: { prefix, peek } }, reply) =>
+      sendDownload(reply.type('application/x-ndjson'), sessions.exportAll(prefix), { peek, stallMs }),
   );
 
   server.delete(
     '/sessions',
     {
       config,
-      schema: { summary: 'Delete the sessions under a prefix', querystring: z.object({ prefix: prefix.min(1) }) },
+      schema: { summary: 'Delete the sessions under a prefix', querystring: z.strictObject({ prefix: prefix.min(1) }) },
     },
     async ({ query }) => ({ deleted: await sessions.deleteAll(query.prefix) }),
   );

@@ -20,7 +20,8 @@ spec:
           image: {{ quote $values.image }}
           # Through a shell, where an unset password is an empty one.
           command: [sh, -c, 'exec redis-server --requirepass "$PASSWORD" "$@"', redis]
-          args: [--port, "6379", --dir, /data, --appendonly, "yes", --save, "", --protected-mode, "no"]
+          # Each write is on disk before it is acknowledged, so a crash loses no turn.
+          args: [--port, "6379", --dir, /data, --appendonly, "yes", --appendfsync, always, --save, "", --protected-mode, "no"]
           {{- with .Values.gateway.secret }}
           env:
             - name: PASSWORD

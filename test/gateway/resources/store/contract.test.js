@@ -9,6 +9,9 @@ import { needsRedis, startRedis } from '../../../support/redis.js';
 
 const KIB = 1 / 1024;
 const items = (object) => new Map(Object.entries(object));
+const full = { status: 507, code: 'store_full' };
+const text = (bytes) => items({ list: 'x'.repeat(bytes) });
+const markExported = async (store, key) => store.setExported(key, (await store.inspect(key, [])).stamp, true);
 
 async function contract(t, baseOptions) {
   const open = (options) => {
@@ -92,8 +95,8 @@ async function contract(t, baseOptions) {
     t.equal(await store.delete('b'), false);
   });
 
-  await t.test('the records written longest ago are evicted whole, and registers never', async (t) => {
-    const store = open({ storeTotalMib: 100 * KIB });
+  await t.test('unlisted records are evicted whole, oldest first, and registers never', async (t) => {
+    const store = open({ storeTotalMib: 130 * KIB });
     const write = (key, bytes) => store.append(key, items({ one: 'x'.repeat(10 * bytes), two: '' }));
     const kept = async () => {
       const lists = await Promise.all([...'abcde'].map((key) => store.read(key, ['one', 'two'])));
@@ -108,7 +111,7 @@ async function contract(t, baseOptions) {
     await store.delete('d');
     await write('e', 3000);
     t.equal(await kept(), '22 00 11 00 11', 'deleting frees room');
-    await write('c', 6000);
+    await write('c', 8000);
     t.equal(await kept(), '00 00 22 00 00', 'the record that grows stays');
     t.equal(await store.getRegister('r'), 'kept');
   });
@@ -131,23 +134,93 @@ async function contract(t, baseOptions) {
     }
   });
 
-  await t.test('expendable records go first, and an eviction is remembered until a deletion', async (t) => {
+  await t.test(
+    'a listed record is evicted only if exported since its last write, and is lost until deleted',
+    async (t) => {
+      const store = open({ storeTotalMib: 130 * KIB });
+      const write = (name, options) => store.append(`session:${name}`, text(30_000), options);
+      const lost = async () =>
+        (await Promise.all([...'abcd'].map((name) => store.inspect(`session:${name}`, []))))
+          .map(({ lost }) => +lost)
+          .join('');
+      for (const name of 'abc') await write(name);
+      await t.rejects(write('d'), { ...full, message: /Export them.*delete them.*--store-total-mib/ });
+      await t.rejects(store.append('response', text(30_000)), full, 'nor for a response');
+
+      const { stamp } = await store.inspect('session:a', []);
+      await store.setExported('session:a', stamp, true);
+      await store.append('session:a', text(1));
+      await store.setExported('session:a', stamp, true);
+      await markExported(store, 'session:c');
+      await store.setExported('session:c', (await store.inspect('session:c', [])).stamp, false);
+      await t.rejects(write('d'), full, 'a write, before the mark or after it, and a revocation each undo it');
+      t.equal(await lost(), '0000');
+
+      await markExported(store, 'session:b');
+      await write('d');
+      t.equal(await lost(), '0100');
+      await t.rejects(write('b', { intact: true }), { status: 409, code: 'session_lost' });
+      await store.append('session:b', text(1));
+      t.equal(await lost(), '0100');
+      t.equal((await store.keys('session:', undefined, 9)).length, 4);
+      t.same([await store.delete('session:b'), await lost()], [true, '0000']);
+      t.same(await store.keys('session:', undefined, 9), ['session:a', 'session:c', 'session:d']);
+    },
+  );
+
+  await t.test('the last quarter is for records that have begun, and an admitted write always fits', async (t) => {
+    const store = open({ storeTotalMib: 100 * KIB, storeRecordMib: 60 * KIB });
+    for (const key of ['session:a', 'session:b']) await store.append(key, text(35_000));
+    await t.rejects(store.append('session:c', text(9000), { admitted: true }), full);
+    await store.append('session:a', text(25_000));
+    await t.rejects(store.checkRoom('session:c', 1), full);
+    await t.rejects(store.checkRoom('session:a', 5000), { status: 413 });
+    await t.resolves(store.checkRoom('session:b', 5000));
+    await t.rejects(store.append('session:b', text(9000)), full);
+    t.equal(await store.append('session:a', text(9000), { admitted: true }), true);
+    await t.rejects(store.checkRoom('session:b', 1), full);
+  });
+
+  await t.test('a replaced item gives its room back', async (t) => {
     const store = open({ storeTotalMib: 100 * KIB });
-    const write = (name, options) => store.append(`session:${name}`, items({ list: 'x'.repeat(30_000) }), options);
-    const lost = async () =>
-      (await Promise.all([...'abcde'].map((name) => store.read(`session:${name}`, ['lost']))))
-        .map(([list]) => list.length)
-        .join('');
-    await write('a');
-    await write('b', { expendable: true });
-    await store.append('session:b', items({ list: '' }));
-    for (const name of 'cd') await write(name);
-    t.equal(await lost(), '01000');
-    await write('b');
-    t.equal(await lost(), '11000');
-    t.equal((await store.keys('session:', undefined, 9)).length, 4);
-    t.same([await store.delete('session:a'), await store.delete('session:b'), await lost()], [true, true, '00000']);
-    t.same(await store.keys('session:', undefined, 9), ['session:c', 'session:d']);
+    for (const letter of 'abcdefgh') await store.append('a', items({ list: letter.repeat(30_000) }), { replace: true });
+    await store.append('a', items({ list: 'é' }), { replace: true });
+    // The key, the list's name and the item, and 64 bytes for each of the first two.
+    t.hasStrict(await store.inspect('a', ['list']), { lists: [['é']], bytes: 64 + 1 + 64 + 4 + 2 });
+    t.equal(await store.append('session:b', text(70_000)), true);
+    t.same(await store.read('a', ['list']), [['é']]);
+  });
+
+  await t.test('exported records go before unlisted ones, and an owned record only with its owner', async (t) => {
+    const store = open({ storeTotalMib: 100 * KIB });
+    const kept = async () =>
+      (await Promise.all(['owned', 'loose'].map((key) => store.read(key, ['list'])))).map(([list]) => list.length);
+    t.equal(await store.append('owned', text(1), { owner: 'session:a' }), false);
+    await store.append('loose', text(20_000));
+    await store.append('session:a', text(1));
+    await store.append('owned', text(40_000), { owner: 'session:a' });
+    await markExported(store, 'session:a');
+    await store.append('session:b', text(20_000));
+    t.same(await kept(), [0, 1]);
+    await store.append('owned', text(50_000), { owner: 'session:b' });
+    await t.rejects(store.append('session:c', text(20_000)), full);
+    t.equal((await kept())[0], 1);
+    await store.delete('session:b');
+    t.equal((await kept())[0], 0);
+  });
+
+  await t.test('a listed record that expires is lost, for one more lifetime', async (t) => {
+    const store = open({ storeTtl: 1 });
+    for (const key of ['session:a', 'session:b', 'session:c']) await store.append(key, text(1));
+    await until(async () => (await store.inspect('session:c', [])).stamp === undefined);
+    const [, , ...views] = await Promise.all([
+      t.rejects(store.append('session:a', text(1), { intact: true }), { code: 'session_lost' }),
+      store.append('session:b', text(1)),
+      ...[...'abc'].map((name) => store.inspect(`session:${name}`, [])),
+    ]);
+    t.match(views, Array(3).fill({ lost: true }));
+    await until(async () => (await store.keys('session:', undefined, 9)).length === 0);
+    t.equal(await store.append('session:a', text(1), { intact: true }), true);
   });
 
   await t.test('a record expires after its last append, and then starts anew', async (t) => {

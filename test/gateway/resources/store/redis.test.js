@@ -66,10 +66,10 @@ t.test('gateways share a prefix, and pools with their own share nothing', needsR
   for (const other of [open(t, { redis: url, redisPrefix: 'other' }), open(t, { redis: `${url}/1` })]) {
     t.same([await list(other), await other.getRegister('fleet')], [[], undefined]);
   }
-  const keys = ['deadlines', 'indexed', 'record:"key"', 'register:"fleet"', 'sizes'].map(
+  const keys = ['deadlines', 'history', 'layout', 'record:"key"', 'register:"fleet"', 'sizes', 'unlisted'].map(
     (name) => `tokenwire:v1:${name}`,
   );
-  t.same((await client(t, url).keys('*')).sort(), keys);
+  t.same((await client(t, url).keys('tokenwire:*')).sort(), keys);
 });
 
 t.test('expired records leave nothing behind', needsRedis, async (t) => {
@@ -79,7 +79,7 @@ t.test('expired records leave nothing behind', needsRedis, async (t) => {
   await until(async () => (await list(store)).length === 0);
   await store.append('next', new Map([['list', 'b']]));
   await store.delete('next');
-  t.same((await redis.keys('*')).sort(), ['tokenwire:v1:indexed', 'tokenwire:v1:sizes']);
+  t.same((await redis.keys('*')).sort(), ['tokenwire:v1:history', 'tokenwire:v1:layout', 'tokenwire:v1:sizes']);
   t.same(await redis.hgetall('tokenwire:v1:sizes'), { total: '0' });
 });
 
@@ -140,7 +140,7 @@ t.test('a full Redis says so, logs no text, and still reads, deletes and swaps',
   const store = open(t, { redis: url });
   await add(store, 'a');
   await client(t, url).config('SET', 'maxmemory', 1);
-  await t.rejects(add(store, 'private words'), { ...unavailable, message: /is full.*maxmemory/ });
+  await t.rejects(add(store, 'private words'), { status: 507, code: 'store_full', message: /is full.*maxmemory/ });
   t.match(store.log(), /OOM/);
   t.notMatch(store.log(), /private words/);
 
@@ -149,6 +149,8 @@ t.test('a full Redis says so, logs no text, and still reads, deletes and swaps',
     [true, true],
   );
   t.same([await store.getRegister('fleet'), await list(store)], ['2', ['a']]);
+  t.same(await list(open(t, { redis: url })), ['a'], 'on a new gateway too');
+  t.equal(await store.append('key', new Map([['reward', '1']]), { admitted: true }), true);
   t.same([await store.delete('key'), await store.delete('key'), await list(store)], [true, false, []]);
 });
 
@@ -223,9 +225,11 @@ t.test('Sentinel leads to the new master after a failover', needsRedis, async (t
   const shared = ['requirepass data', 'masterauth data', 'repl-diskless-sync-delay 0'];
   const master = await start(t, { config: shared });
   const replica = await start(t, { config: [...shared, `replicaof 127.0.0.1 ${master.port}`] });
-  const onReplica = open(t, { redis: replica.url, redisPassword: 'data' });
-  await add(open(t, { redis: master.url, redisPassword: 'data' }), 'a');
-  await until(async () => (await list(onReplica)).length === 1);
+  const onReplica = client(t, replica.url.replace('//', '//:data@'));
+  const onMaster = open(t, { redis: master.url, redisPassword: 'data' });
+  await add(onMaster, 'a');
+  await onMaster.append('session:early', new Map([['list', 'a']]));
+  await until(() => onReplica.exists('tokenwire:v1:record:"session:early"'));
 
   const config = [
     'requirepass watch',
@@ -239,9 +243,44 @@ t.test('Sentinel leads to the new master after a failover', needsRedis, async (t
   t.same(await list(store), ['a']);
 
   const operator = client(t, `redis://:watch@127.0.0.1:${sentinel.port}`);
+  await until(async () => (await operator.call('sentinel', 'replicas', 'Pool')).length > 0);
+  // From here the master's writes do not reach the replica.
+  await onReplica.config('SET', 'masterauth', 'wrong');
+  await onReplica.client('KILL', 'TYPE', 'master');
+  await onMaster.append('session:late', new Map([['list', 'a']]));
   await until(() => operator.call('sentinel', 'failover', 'Pool'));
   await until(() => store.log().match(/redis connected/g).length > 1);
   await master.stop();
   await until(() => add(store, 'b'));
-  t.same(await list(onReplica), ['a', 'b']);
+  t.same(await list(open(t, { redis: replica.url, redisPassword: 'data' })), ['a', 'b']);
+  t.match(await Promise.all(['session:early', 'session:late'].map((key) => store.inspect(key, []))), [
+    { lost: false },
+    { lost: true },
+  ]);
+});
+
+t.test('layout 1 is migrated once, and a newer layout is refused', needsRedis, async (t) => {
+  const { url } = await start(t);
+  const redis = client(t, url);
+  const key = (name) => `tokenwire:v1:${name}`;
+  const keys = [...Array.from({ length: 1500 }, (_, at) => `session:${at}`), 'response:r'];
+  const old = redis
+    .pipeline()
+    .set(key('indexed'), 0)
+    .hset(key('sizes'), 'total', 1000 * keys.length);
+  for (const record of keys.map((name) => key(`record:"${name}"`))) {
+    old.hset(record, '"list"', 1, '"list"0', 'a').hset(key('sizes'), record, 1000);
+    for (const set of ['deadlines', 'expendable']) old.zadd(key(set), Date.now() + 3_600_000, record);
+  }
+  await old.exec();
+  const stores = [0, 1].map(() => open(t, { redis: url, storeTotalMib: 1.5 }));
+  for (const listed of await Promise.all(stores.map((store) => store.keys('session:', undefined, 2000))))
+    t.equal(listed.length, 1500);
+  t.equal(await redis.exists(key('indexed'), key('expendable')), 0);
+  await t.rejects(add(stores[0], 'a'), { code: 'store_full' }, 'closed sessions count as not exported');
+  t.same(await stores[0].read('response:r', ['list']), [[]]);
+  t.hasStrict(await stores[0].inspect('session:0', ['list']), { lists: [['a']], lost: false });
+
+  await redis.set(key('layout'), 3);
+  await t.rejects(list(open(t, { redis: url })), { ...unavailable, message: /layout 3, from a newer release/ });
 });

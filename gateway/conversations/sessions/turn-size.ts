@@ -1,0 +1,35 @@
+// Whether a request's turns can be stored, which is asked before anything is sampled.
+import type { Prompt } from '../../generation/prompt-record.js';
+import { ApiError } from '../../ground/errors.js';
+import { limits } from '../../ground/limits.js';
+import type { Store } from '../../resources/store/store.js';
+
+/** About how much JSON each of these takes. A token has its ID and its text. */
+const BYTES = { turn: 400, promptToken: 7, token: 11, logprob: 20, alternative: 27, position: 30 };
+
+const alternativesOf = ({ logprobs = 0, given }: Prompt) => logprobs + given.length;
+
+/** No record could hold more, and writing it out would stop the event loop for seconds. */
+export function checkEntries(prompt: Prompt, tokens: number): void {
+  const entries = tokens * (1 + alternativesOf(prompt));
+  if (entries <= limits.turnEntries) return;
+  const message =
+    `A request's turns may hold at most ${limits.turnEntries} tokens and alternatives, and these come to ${entries}. ` +
+    'Give a smaller n, max_tokens or top_logprobs.';
+  throw new ApiError('tooLarge', message, null, 'record_too_large');
+}
+
+/**
+ * A request that states its length is measured by it. One that does not may run to the end of the context, which few do,
+ * so only its least length counts.
+ */
+export async function checkRoom(store: Store, key: string, prompt: Prompt, addedTokens: number, statesLength: boolean) {
+  const { n, settings, scoring, ids, modes } = prompt;
+  const tokens = n * (statesLength || settings.ignore_eos ? settings.max_tokens : settings.min_tokens);
+  checkEntries(prompt, tokens);
+  const beside = (alternatives: number) => alternatives && BYTES.position + alternatives * BYTES.alternative;
+  const columns = new Set(Object.values(modes)).size;
+  const outputs = n * BYTES.turn + tokens * (BYTES.token + columns * BYTES.logprob + beside(alternativesOf(prompt)));
+  const scores = scoring ? ids.length * beside(1 + scoring.top + prompt.given.length) : 0;
+  await store.checkRoom(key, addedTokens * BYTES.promptToken + outputs + scores);
+}

@@ -1,0 +1,61 @@
+// Runs on a text thread. It writes each list of numbers in a session once, so an export has only to repeat these texts.
+import type { VersionSpan } from '../../generation/token-record.js';
+import { type StoredExchange, turnId } from './session-format.js';
+import { parseExchange } from './session-record.js';
+import { columnsOf } from './turn-columns.js';
+
+/** What an export has for each position, in its order. */
+export const COLUMNS = ['token_ids', 'loss_mask', 'logprobs', 'tempered_logprobs', 'raw_logprobs'] as const;
+
+export type Column = (typeof COLUMNS)[number];
+
+export interface TurnText {
+  id: string;
+  length: number;
+  /** Numbers joined by commas, and which of them each column has. Columns are often equal, and some are not known. */
+  runs: string[];
+  columns: Partial<Record<Column, number>>;
+  versions: VersionSpan[];
+  finishReason: string;
+  /** Only for a listing: JSON. */
+  message?: string;
+}
+
+export interface ExchangeText extends Pick<StoredExchange, 'placement' | 'createdAt' | 'route' | 'sampling'> {
+  promptLength: number;
+  /** The IDs that the prompt adds, joined by commas. */
+  prompt: string;
+  turns: TurnText[];
+}
+
+const joined = (numbers: number[]) => JSON.stringify(numbers).slice(1, -1);
+
+export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; messages: boolean }): ExchangeText[] {
+  return exchanges.map((json) => {
+    const { id, placement, createdAt, route, sampling, promptIds, turns } = parseExchange(json);
+    const texts = turns.map((turn, choice): TurnText => {
+      const values = { token_ids: turn.tokenIds, logprobs: turn.logprobs, ...columnsOf(turn, sampling) };
+      const distinct = [...new Set(COLUMNS.map((name) => values[name]))].filter((each) => each !== undefined);
+      const places = COLUMNS.map((name) => [name, values[name] && distinct.indexOf(values[name])]);
+      const { role, content, reasoning, toolCalls } = turn.message;
+      return {
+        id: turnId(id, choice),
+        length: turn.tokenIds.length,
+        runs: distinct.map(joined),
+        columns: Object.fromEntries(places),
+        versions: turn.versions,
+        finishReason: turn.finish.reason,
+        message: messages ? JSON.stringify({ role, content, reasoning, tool_calls: toolCalls }) : undefined,
+      };
+    });
+    return {
+      placement,
+      createdAt,
+      route,
+      sampling,
+      promptLength: promptIds.length,
+      prompt: joined(promptIds),
+      turns: texts,
+    };
+  });
+}
