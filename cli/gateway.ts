@@ -59,9 +59,10 @@ export const gatewayFlags: Option[] = [
     '--chat-template <file>',
     "a Jinja chat template to use in place of the model's, or `tools` for ChatML with tool calls",
   ).argParser(chatTemplate),
-  flag('--generation-config <source>', "whether sampling defaults come from the model's generation_config.json")
-    .choices(['auto', 'none'])
-    .default(gatewayDefaults.generationConfig),
+  flag(
+    '--generation-config <source>',
+    "whether the model's generation_config.json gives sampling defaults to all requests or to none (default: to all but rollouts)",
+  ).choices(['auto', 'none']),
   flag('--max-logprobs <count>', 'the most alternatives that may come with a logprob; -1 is the highest')
     .argParser((text) => (text === '-1' ? MOST_ALTERNATIVES : integer(0, MOST_ALTERNATIVES)(text)))
     .default(gatewayDefaults.maxLogprobs),

@@ -22,7 +22,6 @@ export const gatewayDefaults: OwnOptions = {
   host: '127.0.0.1',
   port: 8000,
   servedModelName: [],
-  generationConfig: 'auto',
   maxLogprobs: 128,
   toolCallParser: 'auto',
   reasoningParser: 'think',

@@ -5,7 +5,9 @@ import { whenAborted } from '../generation/caller.js';
 import type { Model } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
 import type { Prompt } from '../generation/prompt-record.js';
+import { asksForTokenIds } from '../generation/settings/defaults.js';
 import { requestedBudget, type SamplingFields } from '../generation/settings/fields.js';
+import { pinFields, pinForRequest } from '../generation/settings/pin.js';
 import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
@@ -53,14 +55,13 @@ export interface ResponseRequest {
 
 const hungUp = new ApiError('invalid', 'The client hung up before the turn was over', null, 'cancelled');
 
-/** The request with what its session's trainer has pinned, under whichever name the agent sent the same. */
-function withPins(request: ExchangeRequest, settings: SessionSettings): ExchangeRequest {
-  const pins = pinnedSampling(settings);
-  const fields = {
-    ...request.fields,
-    ...pins,
-    max_output_tokens: requestedBudget(pins) ?? requestedBudget(request.fields),
-  };
+/** The request with what its session's trainer has pinned. */
+async function withPins(
+  request: ExchangeRequest,
+  settings: SessionSettings,
+  running: RunningRequest,
+): Promise<ExchangeRequest> {
+  const fields = pinFields(request.fields, await pinForRequest(pinnedSampling(settings), () => running.countEarlier()));
   if (settings.model === undefined) return { ...request, fields };
   return { ...request, model: settings.model, fields: { ...fields, lora_path: undefined } };
 }
@@ -84,7 +85,8 @@ export class Conversations {
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
     const follows = request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
-      return await this.start(caller, model, withPins(request, await running.begin(follows)), running);
+      const pinned = await withPins(request, await running.begin(follows), running);
+      return await this.start(caller, model, pinned, running);
     } catch (error) {
       await running.end(error);
       throw error;
@@ -112,7 +114,7 @@ export class Conversations {
       requestId: request.requestId,
       name,
       exchangeId: session && request.id,
-      defaults: model.defaults,
+      defaults: model.defaultsFor({ rollout: Boolean(session) || asksForTokenIds(fields) }),
       n: request.n,
       logprobs: request.logprobs ?? (turn && 0),
       grammar,

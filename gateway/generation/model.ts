@@ -9,15 +9,17 @@ export interface ModelOptions {
   servedModelName: string[];
   /** Jinja source that replaces the model's own. */
   chatTemplate?: string;
-  generationConfig: 'auto' | 'none';
+  /** Whether generation_config.json gives defaults to all requests or to none. Left out, to all but rollouts. */
+  generationConfig?: 'auto' | 'none';
   maxLogprobs: number;
 }
 
 /** The pool's model as a worker describes it, with the names and defaults that it is served under. */
 export class Model extends ModelText {
   readonly names: [string, ...string[]];
-  readonly defaults: ModelDefaults;
   readonly maxLogprobs: number;
+  private readonly defaults: ModelDefaults;
+  private readonly rolloutDefaults: ModelDefaults;
 
   constructor(
     readonly description: v1.DescribeResponse,
@@ -32,8 +34,14 @@ export class Model extends ModelText {
     this.maxLogprobs = options.maxLogprobs;
     this.names = [name, ...aliases];
     this.defaults = readModelDefaults(
-      options.generationConfig === 'auto' ? jsonFile(files, 'generation_config.json') : {},
+      options.generationConfig === 'none' ? {} : jsonFile(files, 'generation_config.json'),
     );
+    this.rolloutDefaults = options.generationConfig === 'auto' ? this.defaults : {};
+  }
+
+  /** A rollout is in a session or asks for token IDs. Its trainer knows nothing of the model's defaults. */
+  defaultsFor({ rollout }: { rollout: boolean }): ModelDefaults {
+    return rollout ? this.rolloutDefaults : this.defaults;
   }
 
   /** The most tokens that a prompt could have and not be refused. */

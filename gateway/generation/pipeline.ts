@@ -68,9 +68,13 @@ export function resolvePrompts(
       grammar,
       markers,
       priority: fields.priority ?? 0,
-      cacheSalt: fields.cache_salt ?? '',
+      cacheSalt: saltOf(fields),
     };
   });
+}
+
+function saltOf({ cache_salt: salt = '', extra_key: key = '' }: SamplingFields): string {
+  return salt && key ? JSON.stringify([salt, key]) : salt || key;
 }
 
 /** Each prompt of a batch takes its own copy of the settings to a worker. */

@@ -32,6 +32,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       seedDrawn: prompt.seedDrawn,
       maxTokens: settings.max_tokens,
       minTokens: settings.min_tokens,
+      thinkingBudget: settings.thinking_token_budget,
       temperature: settings.temperature,
       topP: settings.top_p,
       topK: settings.top_k,

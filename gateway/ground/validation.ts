@@ -28,8 +28,10 @@ export function ignoredFields(input: unknown, parsed: unknown): string[] {
 /** A known field that would change the result and is not supported. Only the values that change nothing pass. */
 export function unsupported(...neutral: unknown[]) {
   const harmless = new Set([null, false, '', [], {}, ...neutral].map((value) => JSON.stringify(value)));
+  const isHarmless = (value: unknown) => harmless.has(JSON.stringify(value, noBigInts));
+  // SGLang takes a list with a value for each prompt.
   return z
-    .custom((value) => harmless.has(JSON.stringify(value, noBigInts)), 'is not supported')
+    .custom((value) => isHarmless(value) || (Array.isArray(value) && value.every(isHarmless)), 'is not supported')
     .optional()
     .describe('Not supported');
 }

@@ -10,9 +10,11 @@ const EOS = 2;
 const folder = tinyCheckpoint({ generationConfig: { top_k: 1, repetition_penalty: 1.3, eos_token_id: [EOS, 9] } });
 const worker = await startWorker(['--model', folder, '--threads', 1, '--logits-processor', 'thinking-budget']);
 const gateways = await Promise.all(
-  [['--generation-config', 'none'], [], ['--generation-config', 'none', '--max-logprobs', -1]].map((flags) =>
-    startGateway(['--worker', worker.address, ...flags]),
-  ),
+  [
+    ['--generation-config', 'none'],
+    ['--generation-config', 'auto'],
+    ['--max-logprobs', -1],
+  ].map((flags) => startGateway(['--worker', worker.address, ...flags])),
 );
 const [neutral, configured, unlimited] = gateways.map(({ url }) => httpClient(url));
 t.teardown(() => Promise.all([worker, ...gateways].map((process) => process.stop())));
@@ -112,6 +114,11 @@ const table = [
     thinks,
     (after, before) => after.ids.includes(thought) && !before.ids.includes(thought),
   ],
+  [
+    { thinking_token_budget: 2 },
+    thinks,
+    ({ ids }) => String(ids.slice(0, 5)) === String([think, cat, cat, thought, cat]),
+  ],
   [{ structured_outputs: { choice: ['yes "é"', 'no'] } }, {}, ({ text }) => ['yes "é"', 'no'].includes(text)],
   [{ regex: '\\d{3}' }, {}, ({ text }) => /^\d{3}$/.test(text)],
   // These three only place a request, or have nothing to change in a tokenizer.json.
@@ -139,6 +146,15 @@ t.test('generation_config.json gives defaults, and its EOS IDs hold without them
     (await sample(t, plain)).ids,
   );
   t.strictSame((await sample(t, { logit_bias: { 9: 100 } })).ids, [9]);
+});
+
+t.test('a spent thinking budget hands over to a grammar, and its close has no loss', async (t) => {
+  const fields = { messages: [...messages, { role: 'assistant', content: '<think>' }], continue_final_message: true };
+  const settings = { thinking_token_budget: 3, logit_bias: { [cat]: 100 }, regex: '\\d', return_loss_mask: true };
+  t.match((await neutral.ok(CHAT, { ...fields, ...settings })).choices[0], {
+    message: { reasoning: /^ cat cat cat$/, content: /^\d$/ },
+    loss_mask: [1, 1, 1, 0, 1],
+  });
 });
 
 t.test('sglext.sampling reproduces a sample whose seed was drawn', async (t) => {

@@ -54,9 +54,8 @@ export async function planOutput(
   else if (calls && grammar) grammar = structural({ type: 'or', elements: [calls, formatOf(grammar)] }, grammar);
 
   const thinking = parsers.reasoningParser === 'none' ? 'over' : thinkingAfter(model, conversation, promptIds);
-  if (grammar?.afterTokenIds.length === 0 && thinking === 'open') {
-    grammar = { ...grammar, afterTokenIds: await model.tokenizer.encode(think.close, false) };
-  } else if (grammar?.afterTokenIds.length === 0 && thinking === 'ahead' && templateThinks(model, conversation)) {
+  if (grammar && thinking === 'open') grammar = (await afterReasoning(model, true))(grammar);
+  else if (grammar?.afterTokenIds.length === 0 && thinking === 'ahead' && templateThinks(model, conversation)) {
     const answer = formatOf(grammar);
     const span = { type: 'tag', begin: think.open, content: { type: 'any_text' }, end: think.close };
     const reasoned = { type: 'sequence', elements: [span, { type: 'const_string', value: '\n\n' }, answer] };
@@ -69,6 +68,13 @@ export async function planOutput(
   const markers = reasoning === 'off' ? [] : [think.open, think.close];
   if (tools) markers.push(tools.format.open, tools.format.close);
   return { parser: { reasoning, tools }, grammar, markers };
+}
+
+/** For an output that begins inside its reasoning: makes a grammar wait for the close, unless it has its own start. */
+export async function afterReasoning(model: Model, reasons: boolean) {
+  const afterTokenIds = reasons ? await model.tokenizer.encode(think.close, false) : [];
+  return (grammar: Grammar | undefined) =>
+    grammar?.afterTokenIds.length === 0 ? { ...grammar, afterTokenIds } : grammar;
 }
 
 function planTools(model: Model, parser: ToolCallParser, conversation: Conversation, request: OutputRequest) {

@@ -56,6 +56,12 @@ export class RunningRequest {
     return settings;
   }
 
+  /** How many of the session's requests began before this one. */
+  async countEarlier(): Promise<number> {
+    const [beats = []] = await this.store.read(this.key, ['running']);
+    return [...new Set(beats.map((json) => JSON.parse(json)[0]))].indexOf(this.id);
+  }
+
   /** For a request whose turns are stored, which also says that it has ended. */
   stop(): void {
     clearInterval(this.pulse);

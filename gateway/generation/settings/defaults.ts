@@ -25,3 +25,17 @@ export function readModelDefaults(config: Record<string, unknown>): ModelDefault
     throw new Error(`generation_config.json: ${(error as Error).message}. --generation-config none skips the file.`);
   }
 }
+
+/** Every field by which a request gets token IDs back. */
+const tokenIdFlags = [
+  'return_token_ids',
+  'return_prompt_token_ids',
+  'return_input_ids_in_sglext',
+  'return_output_ids_in_sglext',
+  'return_tokens_as_token_ids',
+  'return_meta_info',
+  'return_loss_mask',
+  'enable_response_messages',
+];
+
+export const asksForTokenIds = (fields: Record<string, unknown>) => tokenIdFlags.some((flag) => fields[flag] === true);

@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { limits } from '../../ground/limits.js';
 import { unsupported } from '../../ground/validation.js';
+import { refusedFields } from './refused-fields.js';
 
 export const isTokenIds = (value: unknown): value is number[] =>
   Array.isArray(value) && value.every((id) => typeof id === 'number');
@@ -32,6 +33,14 @@ const unbounded = (number: z.ZodNumber) =>
   z.preprocess((value) => (typeof value === 'bigint' ? Number(value) : value), number);
 const penalty = z.number().min(-2).max(2);
 const scalar = z.union([z.string(), z.number(), z.boolean()]);
+const pluginArguments = z.record(
+  z.string(),
+  z.union([scalar, z.array(scalar)], 'expected a scalar or a flat list of them'),
+);
+
+export const thinkingBudgetField = unbounded(
+  z.number().min(-1).refine(Number.isInteger, 'expected an integer'),
+).describe('Tokens of reasoning before </think> is forced; -1 is no limit');
 
 export const samplingFields = z
   .object({
@@ -68,29 +77,36 @@ export const samplingFields = z
     skip_special_tokens: z.boolean(),
     spaces_between_special_tokens: z.boolean().describe('As with any tokenizer.json, no spaces are ever added'),
     logits_processors: z.array(nameField).max(16),
-    vllm_xargs: z.record(z.string(), z.union([scalar, z.array(scalar)], 'expected a scalar or a flat list of them')),
+    vllm_xargs: pluginArguments,
+    extra_args: pluginArguments.describe('The same as vllm_xargs'),
     logprobs_mode: z.enum(['processed', 'tempered', 'raw', 'processed_logprobs', 'raw_logprobs']),
     return_loss_mask: z.boolean().describe('Return 0 for each output token that was forced, and 1 for the others'),
     cache_salt: z.string().max(1024),
     priority: z.int32(),
-    custom_params: z.record(z.string(), z.unknown()).refine((value) => !value.return_top_p_token_ids, {
-      path: ['return_top_p_token_ids'],
-      error: 'is not supported',
+    extra_key: z.string().max(1024).describe('A second cache_salt'),
+    thinking_token_budget: thinkingBudgetField,
+    max_thinking_tokens: thinkingBudgetField,
+    custom_params: z.looseObject({
+      thinking_budget: thinkingBudgetField.nullish(),
+      return_top_p_token_ids: unsupported(),
     }),
-    bad_words: unsupported(),
-    best_of: unsupported(1),
-    custom_logit_processor: unsupported(),
-    length_penalty: unsupported(1),
-    prompt_logprob_token_ids: unsupported(),
-    return_hidden_states: unsupported(),
-    return_routed_experts: unsupported(),
-    return_sampling_mask: unsupported(),
-    stop_regex: unsupported(),
-    use_beam_search: unsupported(),
+    ...refusedFields,
   })
   .partial().shape;
 
-export type SamplingFields = z.infer<z.ZodObject<typeof samplingFields>>;
+export type SamplingFields = z.infer<z.ZodObject<typeof samplingFields>> & {
+  /** Anthropic's and OpenRouter's thinking budgets, on the routes that take messages. */
+  thinking?: { budget_tokens?: number | null };
+  reasoning?: { max_tokens?: number | null };
+};
 
 export const requestedBudget = (fields: SamplingFields) =>
   fields.max_output_tokens ?? fields.max_completion_tokens ?? fields.max_tokens;
+
+export const requestedThinkingBudget = (fields: SamplingFields) =>
+  fields.thinking_token_budget ??
+  fields.max_thinking_tokens ??
+  fields.custom_params?.thinking_budget ??
+  fields.thinking?.budget_tokens ??
+  fields.reasoning?.max_tokens ??
+  undefined;

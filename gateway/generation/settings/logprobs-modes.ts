@@ -9,7 +9,8 @@ export function columnModes(settings: Omit<Settings, 'seed'>, grammar: unknown):
   const { temperature, top_p, top_k, min_p, presence_penalty, frequency_penalty, repetition_penalty } = settings;
   const filtered = temperature !== 0 && (top_p < 1 || top_k > 0 || min_p > 0);
   const penalized = presence_penalty || frequency_penalty || repetition_penalty !== 1 || settings.logit_bias;
-  const masked = grammar || settings.allowed_token_ids || settings.min_tokens || settings.logits_processors?.length;
+  const steered = settings.logits_processors?.length || settings.thinking_token_budget !== undefined;
+  const masked = grammar || settings.allowed_token_ids || settings.min_tokens || steered;
   const tempered = temperature === 0 || temperature === 1 ? 'raw' : 'tempered';
   const plainest = {
     raw: 'raw',

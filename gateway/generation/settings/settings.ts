@@ -3,12 +3,23 @@ import { ApiError, invalid } from '../../ground/errors.js';
 import { RawJson } from '../../ground/json/stringify.js';
 import type { Model } from '../model.js';
 import type { ModelDefaults } from './defaults.js';
-import { requestedBudget, type SamplingFields } from './fields.js';
+import { requestedBudget, requestedThinkingBudget, type SamplingFields } from './fields.js';
 
 export type LogprobsMode = 'processed' | 'tempered' | 'raw';
 
 /** Below this, dividing by the temperature overflows, and the draw is greedy in all but name. */
 const leastTemperature = 1e-5;
+
+/** The values that leave the model's distribution as it is. */
+export const neutral = {
+  temperature: 1,
+  top_p: 1,
+  top_k: 0,
+  min_p: 0,
+  presence_penalty: 0,
+  frequency_penalty: 0,
+  repetition_penalty: 1,
+};
 
 /**
  * Fills in what a request left out: from `defaults`, then with the neutral value. The result has the request's field
@@ -16,10 +27,10 @@ const leastTemperature = 1e-5;
  */
 export function resolveSettings(model: Model, fields: SamplingFields, defaults: ModelDefaults, name?: string) {
   const { tokenizer, description } = model;
-  const setting = (name: keyof ModelDefaults, neutral: number) => fields[name] ?? defaults[name] ?? neutral;
-  const temperature = setting('temperature', 1);
-  const topP = setting('top_p', 1);
-  const topK = topP === 0 ? 1 : setting('top_k', 0);
+  const setting = (name: keyof typeof neutral) => fields[name] ?? defaults[name] ?? neutral[name];
+  const temperature = setting('temperature');
+  const topP = setting('top_p');
+  const topK = topP === 0 ? 1 : setting('top_k');
   if (fields.allowed_token_ids?.length === 0) throw invalid('allowed_token_ids', 'allows no token');
   const unknown = fields.logits_processors?.find((name) => !description.logitsProcessors.includes(name));
   if (unknown !== undefined) {
@@ -31,10 +42,10 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
     temperature: temperature < leastTemperature ? 0 : temperature,
     top_p: topP || 1,
     top_k: topK > 0 && topK < description.vocabSize ? topK : 0,
-    min_p: setting('min_p', 0),
-    presence_penalty: setting('presence_penalty', 0),
-    frequency_penalty: setting('frequency_penalty', 0),
-    repetition_penalty: setting('repetition_penalty', 1),
+    min_p: setting('min_p'),
+    presence_penalty: setting('presence_penalty'),
+    frequency_penalty: setting('frequency_penalty'),
+    repetition_penalty: setting('repetition_penalty'),
     stop: fields.stop ? [fields.stop].flat() : [],
     stop_token_ids: tokenizer.check(fields.stop_token_ids ?? [], 'stop_token_ids'),
     ignore_eos: fields.ignore_eos ?? false,
@@ -42,7 +53,8 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
     allowed_token_ids: fields.allowed_token_ids && tokenizer.check(fields.allowed_token_ids, 'allowed_token_ids'),
     forced_token_ids: fields.forced_token_ids && tokenizer.check(fields.forced_token_ids, 'forced_token_ids'),
     logits_processors: fields.logits_processors,
-    vllm_xargs: fields.vllm_xargs,
+    vllm_xargs: fields.vllm_xargs ?? fields.extra_args,
+    thinking_token_budget: resolveThinkingBudget(model, fields),
     include_stop_str_in_output: Boolean(fields.include_stop_str_in_output || fields.no_stop_trim),
     skip_special_tokens: fields.skip_special_tokens ?? true,
     logprobs_mode: (fields.logprobs_mode?.replace('_logprobs', '') ?? 'processed') as LogprobsMode,
@@ -53,6 +65,17 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
 }
 
 export type Settings = ReturnType<typeof resolveSettings> & { max_tokens: number; min_tokens: number };
+
+/** A budget that the output cannot spend is none. */
+function resolveThinkingBudget({ description, tokenizer }: Model, fields: SamplingFields): number | undefined {
+  const budget = requestedThinkingBudget(fields) ?? -1;
+  if (budget < 0 || budget >= Math.min(requestedBudget(fields) ?? Infinity, description.maxModelLen)) return undefined;
+  const closes = (id: number) => tokenizer.vocabulary.token(id).text === '</think>';
+  if (fields.allowed_token_ids?.some(closes) === false) {
+    throw invalid('thinking_token_budget', 'needs a </think> token among allowed_token_ids');
+  }
+  return budget;
+}
 
 function resolveBias(model: Model, bias: Record<string, number>): Record<number, number> {
   return Object.fromEntries(

@@ -39,6 +39,7 @@ export const structuredOutputFields = z
     guided_regex: z.string(),
     guided_choice: choices,
     guided_grammar: z.string(),
+    choice: z.array(z.string()),
     json_schema: schemaOrText,
     regex: z.string(),
     ebnf: z.string(),
@@ -96,6 +97,7 @@ export function requestedGrammar(
     'structured_outputs.choice': vllm?.choice && oneOf(vllm.choice),
     guided_choice: fields.guided_choice && oneOf(fields.guided_choice),
     'structured_outputs.grammar': vllm?.grammar,
+    choice: fields.choice?.length ? oneOf(fields.choice) : null,
     guided_grammar: fields.guided_grammar,
     ebnf: fields.ebnf,
   };

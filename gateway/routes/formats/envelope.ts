@@ -35,6 +35,8 @@ export interface EnvelopeOptions {
   model: string;
   streamOptions: z.infer<typeof streamOptionsField>;
   tokens: TokenFields;
+  /** The chunk with the IDs is a named event, which a router can pick out without parsing it. */
+  namesIds?: boolean;
   usage(): ReturnType<typeof usageOf>;
 }
 
@@ -72,7 +74,8 @@ export class Envelope {
   closing(): string {
     const { tokens, streamOptions, usage } = this.options;
     const sglext = tokens.sglextHasIds && tokens.sglext();
-    const last = [sglext && { sglext }, streamOptions?.include_usage && { usage: usage() }];
-    return last.map((fields) => (fields ? frame({ ...this.head, choices: [], ...fields }) : '')).join('');
+    const bare = (fields: object, event?: string) => frame({ ...this.head, choices: [], ...fields }, event);
+    const event = this.options.namesIds ? 'sglext_ids' : undefined;
+    return (sglext ? bare({ sglext }, event) : '') + (streamOptions?.include_usage ? bare({ usage: usage() }) : '');
   }
 }

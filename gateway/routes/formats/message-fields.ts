@@ -1,5 +1,6 @@
 // The parts of a conversation that every route with messages spells alike.
 import { z } from 'zod';
+import { thinkingBudgetField } from '../../generation/settings/fields.js';
 import { invalid } from '../../ground/errors.js';
 import type { JsonDocument } from '../../ground/json/document.js';
 import { type RawJson, toRawJson } from '../../ground/json/stringify.js';
@@ -26,13 +27,32 @@ export const templateFields = {
   continue_final_message: z.boolean().optional(),
   add_special_tokens: z.boolean().optional(),
   reasoning_effort: z.string().optional(),
-  reasoning: z.object({ effort: z.string().nullish() }).optional(),
+  reasoning: z
+    .object({ effort: z.string().nullish(), max_tokens: thinkingBudgetField.nullish(), mode: unsupported('standard') })
+    .optional(),
+  thinking: z
+    .object({
+      type: z.enum(['enabled', 'adaptive', 'disabled']).nullish(),
+      effort: z.string().nullish(),
+      budget_tokens: thinkingBudgetField.nullish(),
+    })
+    .optional(),
+  include_reasoning: z.literal(true, 'is not supported').optional(),
+  task: unsupported(),
   chat_template: unsupported(),
   documents: unsupported(),
 };
 
+type TemplateFields = z.infer<z.ZodObject<typeof templateFields>> & { output_config?: { effort?: string | null } };
+
+/** `high` is Anthropic's default for thinking that is on. With none of these fields, the template decides. */
+function effortOf({ thinking, reasoning, reasoning_effort: effort, output_config: config }: TemplateFields) {
+  const given = thinking?.effort ?? effort ?? reasoning?.effort;
+  return given ?? (thinking?.type === 'disabled' ? 'none' : (config?.effort ?? (thinking?.type ? 'high' : undefined)));
+}
+
 export function templateOptions(
-  fields: z.infer<z.ZodObject<typeof templateFields>>,
+  fields: TemplateFields,
   document: JsonDocument,
 ): Omit<Conversation, 'messages' | 'tools'> {
   if (fields.continue_final_message && fields.add_generation_prompt) {
@@ -40,7 +60,7 @@ export function templateOptions(
   }
   return {
     variables: fields.chat_template_kwargs && document.source(['chat_template_kwargs']),
-    reasoningEffort: fields.reasoning_effort ?? fields.reasoning?.effort ?? undefined,
+    reasoningEffort: effortOf(fields),
     ending: fields.continue_final_message ? 'continue' : fields.add_generation_prompt === false ? 'none' : 'generate',
   };
 }

@@ -43,6 +43,7 @@ const choice = z.looseObject({
   response_token_ids: ids.optional(),
   token_ids: ids.optional(),
   loss_mask: ids.optional(),
+  weight_versions: spans.optional(),
   prompt_token_ids: ids.optional(),
 });
 

@@ -20,7 +20,7 @@ export const tokenFlagFields = z
   })
   .partial().shape;
 
-export type TokenFlags = z.infer<z.ZodObject<typeof tokenFlagFields>>;
+export type TokenFlags = z.infer<z.ZodObject<typeof tokenFlagFields>> & { return_weight_versions?: boolean };
 
 /** The ID fields of one reply. A field that was not asked for is undefined, and so is left out. */
 export class TokenFields {
@@ -41,14 +41,15 @@ export class TokenFields {
     this.inSglext = this.sglang || on('sglext');
   }
 
-  /** A choice's new output IDs, and their loss mask. */
-  output({ record, start, end }: Delta) {
+  /** A choice's new output IDs, their loss mask, and at its end the weights' versions. */
+  output({ record, start, end, finish }: Delta) {
     const all = end - start > 16 && end - start === record.ids.length && record.finish;
     const ids = this.sglang || this.vllm ? (all ? this.outputOf(record) : record.ids.slice(start, end)) : undefined;
     return {
       response_token_ids: this.sglang ? ids : undefined,
       token_ids: this.vllm ? ids : undefined,
       loss_mask: record.lossMask(start, end),
+      weight_versions: finish && this.flags.return_weight_versions ? record.versions : undefined,
     };
   }
 

@@ -12,6 +12,8 @@ export const requestFields = {
   rid: nameField.optional(),
   request_id: nameField.optional(),
   prompt_cache_key: z.string().optional(),
+  session_id: z.string().optional().describe('A routing hint, which stores nothing'),
+  routing_key: z.string().optional(),
   timeout: z.number().positive().max(2_000_000).optional().describe('Seconds until the request fails with a 504'),
 };
 
@@ -23,6 +25,8 @@ export function callerOf({ request, raw }: FastifyReply, fields: Omit<RequestFie
   const header = (name: string) => request.headers[name]?.toString();
   const traceparent = header('traceparent')?.match(traceparentFormat)?.[0];
   const { session } = request.params as { session?: string };
+  const hints = ['x-session-id', 'x-smg-routing-key'].map(header);
+  hints.push(fields.prompt_cache_key, fields.session_id, fields.routing_key);
   const hangUp = new AbortController();
   // The request's own `close` fires as soon as its body is read. The response's tells a hang-up.
   raw.once('close', () => raw.writableFinished || hangUp.abort());
@@ -32,7 +36,7 @@ export function callerOf({ request, raw }: FastifyReply, fields: Omit<RequestFie
     arrivedAt: request.arrivedAt,
     signal: hangUp.signal,
     stream: Boolean(fields.stream),
-    affinity: header('x-session-id') || header('x-smg-routing-key') || fields.prompt_cache_key || session,
+    affinity: hints.find(Boolean) ?? session,
     timeoutMs: fields.timeout && fields.timeout * 1000,
     traceparent,
     tracestate: traceparent && header('tracestate')?.slice(0, 512),

@@ -43,11 +43,18 @@ const message = z.object({
   tool_call_id: z.string().nullish(),
   function_call: unsupported(),
   audio: unsupported(),
+  tools: unsupported(),
 });
 
 const tool = z.object({
   type: functionType.optional(),
-  function: z.object({ name: nameField.min(1), description: z.string().nullish(), parameters: schemaField.nullish() }),
+  function: z.object({
+    name: nameField.min(1),
+    description: z.string().nullish(),
+    parameters: schemaField.nullish(),
+    defer_loading: unsupported(),
+  }),
+  defer_loading: unsupported(),
 });
 
 const namedTool = z.object({ type: functionType.optional(), function: z.object({ name: z.string() }) });
@@ -78,11 +85,13 @@ export const chatRequest = conversationRequest.extend({
   top_logprobs: topLogprobsField.optional(),
   stream_options: streamOptionsField,
   return_meta_info: z.boolean().optional(),
+  return_weight_versions: z.boolean().optional(),
   audio: unsupported(),
   echo: unsupported(),
   functions: unsupported(),
   function_call: unsupported('none', 'auto'),
-  include_reasoning: z.literal(true, 'is not supported').optional(),
+  moderation: unsupported(),
+  return_prompt_text: unsupported(),
   modalities: unsupported(['text']),
   web_search_options: unsupported(),
   ...requestFields,

@@ -1,3 +1,4 @@
+import { headerFields } from '../../formats/header-fields.js';
 import { chatReply } from '../../formats/reply-schemas.js';
 import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
 import { deliver } from '../../http/delivery.js';
@@ -10,7 +11,7 @@ import { ChatView } from './view.js';
 export function addChatRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "Write a conversation's next message", body: chatRequest, response: { 200: chatReply } };
   for (const url of withSessionUrl('/v1/chat/completions')) {
-    server.post(url, { schema }, async (request, reply) => {
+    server.post(url, { schema, ...headerFields }, async (request, reply) => {
       const { body, document } = request;
       const model = await context.model();
       const exchange = await context.conversations.answer(callerOf(reply, body), model, {
@@ -25,7 +26,8 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
         n: body.n ?? 1,
         logprobs: wantedLogprobs(body),
       });
-      const view = new ChatView(exchange, body, { model: exchange.model, spellings: context.spellings });
+      const namesIds = request.headers['x-sglext-ids-framed'] === '1';
+      const view = new ChatView(exchange, body, { model: exchange.model, spellings: context.spellings, namesIds });
       return deliver(reply, exchange, view, context.stallMs);
     });
   }

@@ -32,7 +32,7 @@ export class ChatView implements View {
   constructor(
     private readonly exchange: Exchange,
     private readonly body: ChatRequest,
-    options: { model: string; spellings: readonly Spelling[] },
+    options: { model: string; spellings: readonly Spelling[]; namesIds: boolean },
   ) {
     const { generation } = exchange;
     this.reader = exchange.reader();
@@ -46,6 +46,7 @@ export class ChatView implements View {
       model: options.model,
       streamOptions: body.stream_options,
       tokens: this.tokens,
+      namesIds: options.namesIds,
       usage: () => usageOf(generation, this.reader.reasoningTokens),
     });
   }

@@ -4,6 +4,7 @@ import { type Delta, textOf } from '../../../generation/cursor.js';
 import type { Generation } from '../../../generation/generation.js';
 import { checkSharedSettings, resolvePrompts } from '../../../generation/pipeline.js';
 import type { PromptRecord } from '../../../generation/prompt-record.js';
+import { asksForTokenIds } from '../../../generation/settings/defaults.js';
 import {
   choicesField,
   isTokenIds,
@@ -16,6 +17,7 @@ import { limits } from '../../../ground/limits.js';
 import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { clientFields, Envelope, streamOptionsField, usageOf } from '../../formats/envelope.js';
+import { headerFields } from '../../formats/header-fields.js';
 import { type Echo, LogprobsFormat } from '../../formats/logprobs.js';
 import { metaInfo } from '../../formats/meta-info.js';
 import { completionReply } from '../../formats/reply-schemas.js';
@@ -35,6 +37,7 @@ const completionRequest = z.object({
   add_special_tokens: z.boolean().optional(),
   stream_options: streamOptionsField,
   return_meta_info: z.boolean().optional(),
+  return_weight_versions: z.boolean().optional(),
   suffix: unsupported(),
   prompt_embeds: unsupported(),
   ...requestFields,
@@ -48,7 +51,7 @@ type CompletionRequest = z.infer<typeof completionRequest>;
 
 export function addCompletionRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: 'Continue prompts', body: completionRequest, response: { 200: completionReply } };
-  server.post('/v1/completions', { schema }, async ({ body, document }, reply) => {
+  server.post('/v1/completions', { schema, ...headerFields }, async ({ body, document }, reply) => {
     const model = await context.model();
     const name = model.resolveName(body.model);
     const given = typeof body.prompt === 'string' || isTokenIds(body.prompt) ? [body.prompt] : body.prompt;
@@ -59,10 +62,11 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     });
     const logprobs = typeof body.logprobs === 'boolean' ? (body.logprobs ? 0 : undefined) : body.logprobs;
     const requestId = requestIdOf(reply.request, body);
+    const defaults = model.defaultsFor({ rollout: asksForTokenIds(body) });
     const prompts = resolvePrompts(model, batch, body, {
       requestId,
       name,
-      defaults: { ...model.defaults, max_tokens: model.defaults.max_tokens ?? 16 },
+      defaults: { ...defaults, max_tokens: defaults.max_tokens ?? 16 },
       n: body.n,
       logprobs,
       scoring:

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { OutputRequest } from '../../../conversations/assistant/output-plan.js';
-import { countField, nameField, samplingFields } from '../../../generation/settings/fields.js';
+import { nameField, samplingFields } from '../../../generation/settings/fields.js';
 import {
   requestedGrammar,
   schemaField,
@@ -57,9 +57,6 @@ export const countRequest = z.object({
   messages: z.array(messageField).min(1),
   tools: z.array(tool).max(limits.tools).default([]),
   tool_choice: toolChoice.default({ type: 'auto' }),
-  thinking: z
-    .object({ type: z.enum(['enabled', 'adaptive', 'disabled']), budget_tokens: countField.nullish() })
-    .optional(),
   output_config: z
     .object({ effort: z.string().nullish(), format: format.nullish(), task_budget: unsupported() })
     .optional(),
@@ -80,6 +77,7 @@ export const messageRequest = countRequest.extend({
   metadata: z.unknown().optional(),
   input_ids: unsupported(),
   n: unsupported(1),
+  resumption: unsupported({ type: 'disabled' }),
   ...requestFields,
   ...samplingFields,
   ...structuredOutputFields,
@@ -112,7 +110,6 @@ export function toConversation(body: CountRequest, document: JsonDocument): Conv
       defaults: defaultsOf(schema),
     })),
     ...options,
-    reasoningEffort: options.reasoningEffort ?? effortOf(body),
   };
 }
 
@@ -120,11 +117,6 @@ export function toConversation(body: CountRequest, document: JsonDocument): Conv
 function defaultsOf({ properties }: Record<string, unknown>): Map<string, unknown> {
   const schemas = Object.entries(isObject(properties) ? properties : {});
   return new Map(schemas.map(([name, schema]) => [name, isObject(schema) ? schema.default : undefined]));
-}
-
-/** `high` is Anthropic's default. With neither field, the template decides. */
-function effortOf({ thinking, output_config: config }: CountRequest): string | undefined {
-  return thinking?.type === 'disabled' ? 'none' : (config?.effort ?? (thinking && 'high'));
 }
 
 export function toSamplingFields({ input_ids: _, ...body }: MessageRequest) {

@@ -1,4 +1,5 @@
 import type { FastifyReply, FastifyRequest } from 'fastify';
+import { headerFields } from '../../formats/header-fields.js';
 import { messageReply } from '../../formats/reply-schemas.js';
 import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
 import { deliver } from '../../http/delivery.js';
@@ -25,7 +26,7 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
   };
   const countSchema = { summary: "Count the tokens of a message's prompt", body: countRequest };
   for (const url of withSessionUrl('/v1/messages')) {
-    server.post(url, { ...anthropic, schema }, async (request, reply) => {
+    server.post(url, { ...anthropic, ...headerFields, schema }, async (request, reply) => {
       const { body, document } = request;
       const model = await context.model();
       const fields = toSamplingFields(body);

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { sessionKey } from '../../../conversations/sessions/session-format.js';
 import { isChainKey, type StoredResponses } from '../../../conversations/stored-responses.js';
 import { invalid } from '../../../ground/errors.js';
+import { headerFields } from '../../formats/header-fields.js';
 import { templateOptions } from '../../formats/message-fields.js';
 import { responseReply } from '../../formats/reply-schemas.js';
 import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
@@ -19,8 +20,10 @@ export function addResponseRoutes(server: HttpServer, context: DialectContext): 
   const response = { 200: responseReply };
   for (const url of withSessionUrl('/v1/responses')) {
     const params = z.object(url.includes(':') ? { session: z.string() } : {}).extend({ id: z.string() });
-    server.post(url, { schema: { summary: 'Create a response', body: responseRequest, response } }, (request, reply) =>
-      createResponse(context, request, reply),
+    server.post(
+      url,
+      { schema: { summary: 'Create a response', body: responseRequest, response }, ...headerFields },
+      (request, reply) => createResponse(context, request, reply),
     );
     server.get(`${url}/:id`, { schema: { summary: 'Get a stored response', params, response } }, (request) =>
       storedFor(context, request).get(request.params.id),

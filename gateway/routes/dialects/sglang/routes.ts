@@ -1,6 +1,7 @@
 // SGLang's token-level route.
 
 import { z } from 'zod';
+import { afterReasoning } from '../../../conversations/assistant/output-plan.js';
 import { type Delta, textOf, wholeDelta } from '../../../generation/cursor.js';
 import { checkSharedSettings, resolvePrompts } from '../../../generation/pipeline.js';
 import {
@@ -13,12 +14,14 @@ import {
   tokenIdsField,
   topLogprobsField,
 } from '../../../generation/settings/fields.js';
+import { refusedFields } from '../../../generation/settings/refused-fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
 import type { TokenRecord } from '../../../generation/token-record.js';
 import { ApiError, invalid } from '../../../ground/errors.js';
 import { limits } from '../../../ground/limits.js';
 import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
+import { headerFields } from '../../formats/header-fields.js';
 import { metaInfo } from '../../formats/meta-info.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
@@ -55,22 +58,31 @@ const generateRequest = z.object({
   return_prompt_token_ids: z.boolean().optional(),
   priority: samplingFields.priority,
   cache_salt: samplingFields.cache_salt,
-  extra_key: samplingFields.cache_salt,
+  extra_key: samplingFields.extra_key,
+  max_thinking_tokens: samplingFields.max_thinking_tokens,
+  require_reasoning: z.boolean().optional().describe('A grammar holds only after </think>'),
   audio_data: unsupported(),
-  custom_logit_processor: unsupported(),
+  bidir_prefix_len: unsupported(-1),
+  decision_layout: unsupported(),
   image_data: unsupported(),
   input_embeds: unsupported(),
-  return_hidden_states: unsupported(),
-  return_routed_experts: unsupported(),
-  return_sampling_mask: unsupported(),
+  lora_id: unsupported(),
+  multi_item_delimiter_indices: unsupported(),
+  positional_embed_overrides: unsupported(),
+  return_bytes: unsupported(),
+  return_entropy: unsupported(),
+  return_indexer_topk: unsupported(),
+  token_ids_logprob_rows: unsupported(),
+  token_indices_to_pool: unsupported(),
   video_data: unsupported(),
+  ...refusedFields,
 });
 
 const defaultBudget = 128;
 
 export function addSglangRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "SGLang's token-level generation", body: generateRequest };
-  server.post('/generate', { schema }, async ({ body, document }, reply) => {
+  server.post('/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
     const model = await context.model();
     const param = body.input_ids ? 'input_ids' : 'text';
     const input = body[param];
@@ -91,6 +103,8 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
     const batch = await model.encodeBatch(given, param, {
       room: Math.max(...[body.sampling_params ?? {}].flat().map((params) => model.roomFor(params))),
     });
+    const defaults = model.defaultsFor({ rollout: true });
+    const postpone = await afterReasoning(model, Boolean(body.require_reasoning));
     const prompts = batch.flatMap((ids, index) => {
       const params = pick('sampling_params', body.sampling_params, index) ?? {};
       const path = Array.isArray(body.sampling_params) ? ['sampling_params', index] : ['sampling_params'];
@@ -100,7 +114,9 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       const scoresAfter = pick('logprob_start_len', body.logprob_start_len, index) ?? -1;
       const fields = {
         priority: body.priority,
-        cache_salt: body.cache_salt ?? body.extra_key,
+        cache_salt: body.cache_salt,
+        extra_key: body.extra_key,
+        max_thinking_tokens: body.max_thinking_tokens,
         lora_path: pick('lora_path', body.lora_path, index) ?? undefined,
         logprobs_mode: 'tempered' as const,
         ...params,
@@ -116,13 +132,13 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
         name: model.adapters().find((name) => name === body.model),
         given:
           logprobs === undefined ? undefined : isTokenIds(scored) ? scored : pick('token_ids_logprob', scored, index),
-        defaults: unbounded ? {} : { max_tokens: defaultBudget },
+        defaults: { ...defaults, max_tokens: unbounded ? undefined : (defaults.max_tokens ?? defaultBudget) },
         n: params.n,
         // Prompts that share a seed are still different samples.
         firstChoice: Array.isArray(body.sampling_params) ? 0 : index * (params.n ?? 1),
         logprobs,
         scoring: logprobs !== undefined && scoresAfter >= 0 ? { from: scoresAfter + 1, top: logprobs } : undefined,
-        grammar: requestedGrammar(params, document, path),
+        grammar: postpone(requestedGrammar(params, document, path)),
       });
     });
 

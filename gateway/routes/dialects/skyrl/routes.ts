@@ -2,13 +2,16 @@
 import { z } from 'zod';
 import { resolvePrompts } from '../../../generation/pipeline.js';
 import { ApiError } from '../../../ground/errors.js';
+import { unsupported } from '../../../ground/validation.js';
 import { requestIdOf } from '../../http/caller.js';
 import type { HttpServer } from '../../http/server.js';
 import { chatRequest, toConversation, toOutputRequest, wantedLogprobs } from '../chat/request.js';
 import type { DialectContext } from '../context.js';
 
+const renderRequest = chatRequest.extend({ return_token_offsets: unsupported() });
+
 export function addSkyrlRoutes(server: HttpServer, context: DialectContext): void {
-  const render = { summary: 'Turn a chat request into one for /inference/v1/generate', body: chatRequest };
+  const render = { summary: 'Turn a chat request into one for /inference/v1/generate', body: renderRequest };
   server.post('/v1/chat/completions/render', { schema: render }, async (request) => {
     const { body, document } = request;
     const model = await context.model();
@@ -23,7 +26,11 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
       ? await model.encodePrompt(body.input_ids, 'input_ids')
       : await model.encodeConversation(toConversation(body, document), body.add_special_tokens, model.roomFor(body));
     const requestId = requestIdOf(request, body);
-    const [prompt] = resolvePrompts(model, [ids], body, { requestId, name, defaults: model.defaults });
+    const [prompt] = resolvePrompts(model, [ids], body, {
+      requestId,
+      name,
+      defaults: model.defaultsFor({ rollout: true }),
+    });
     return {
       request_id: requestId,
       model: name,
@@ -40,7 +47,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
       features: null,
       stream: body.stream,
       stream_options: body.stream_options,
-      cache_salt: body.cache_salt,
+      cache_salt: prompt?.cacheSalt || undefined,
       priority: body.priority,
     };
   });

@@ -1,14 +1,17 @@
 // vLLM's token-level route.
 
 import { z } from 'zod';
+import { afterReasoning } from '../../../conversations/assistant/output-plan.js';
 import type { Delta } from '../../../generation/cursor.js';
 import { resolvePrompts } from '../../../generation/pipeline.js';
 import type { PromptRecord } from '../../../generation/prompt-record.js';
 import { choicesField, samplingFields, tokenIdsField, topLogprobsField } from '../../../generation/settings/fields.js';
+import { refusedFields } from '../../../generation/settings/refused-fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
 import { LazyList } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { streamOptionsField, usageOf } from '../../formats/envelope.js';
+import { headerFields } from '../../formats/header-fields.js';
 import { LogprobsFormat, listedPairs } from '../../formats/logprobs.js';
 import { stopFields } from '../../formats/token-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
@@ -32,14 +35,19 @@ const generateRequest = z.object({
   return_token_ids: z.boolean().optional(),
   priority: samplingFields.priority,
   cache_salt: samplingFields.cache_salt,
+  reasoning_ended: z.boolean().optional().describe('If false, a grammar holds only after </think>'),
+  content_parts: unsupported(),
+  encode_media_fragment: unsupported(),
   features: unsupported(),
-  kv_transfer_params: unsupported(),
+  output_mode: unsupported('tokens'),
+  return_prompt_features: unsupported(),
+  ...refusedFields,
   ...requestFields,
 });
 
 export function addVllmRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
-  server.post('/inference/v1/generate', { schema }, async ({ body, document }, reply) => {
+  server.post('/inference/v1/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
     const model = await context.model();
     const params = { priority: body.priority, cache_salt: body.cache_salt, ...body.sampling_params };
     const head = {
@@ -47,13 +55,14 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
       model: model.resolveName(body.model),
       created: Math.floor(Date.now() / 1000),
     };
+    const postpone = await afterReasoning(model, body.reasoning_ended === false);
     const prompts = resolvePrompts(model, [await model.encodePrompt(body.token_ids, 'token_ids')], params, {
       requestId: head.request_id,
       name: body.model,
-      defaults: {},
+      defaults: model.defaultsFor({ rollout: true }),
       n: params.n,
       logprobs: params.logprobs,
-      grammar: requestedGrammar(params, document, ['sampling_params']),
+      grammar: postpone(requestedGrammar(params, document, ['sampling_params'])),
     });
 
     const generation = context.pipeline.start(callerOf(reply, body), model, prompts);

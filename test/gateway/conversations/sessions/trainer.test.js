@@ -51,9 +51,9 @@ t.test('on Redis', needsRedis, async (t) => {
     const { text, body: session } = await trainer.call(`${at('pin')}/trajectories`);
     t.match(
       session.trajectories.map(({ turns }) => turns[0].sampling),
-      Array(3).fill({ temperature: 0.8, max_tokens: 3, top_p: 0.9 }),
+      Array(3).fill({ temperature: 0.8, max_tokens: 3, top_p: 1 }),
     );
-    t.equal(text.match(/9007199254740993/g).length, 5);
+    t.equal(text.match(/9007199254740993/g).length, 3);
     t.equal(session.reward, 0.5);
     for (const path of [at('pin'), `${at('pin')}/trajectories`]) t.equal((await agent.call(path)).status, 403);
 

@@ -22,9 +22,9 @@ t.test('a rendered chat asks of the worker what the chat itself does', async (t)
     const { promptIds, sampling, cacheSalt, sequences } = lastSubmission();
     return { promptIds, sampling, cacheSalt, choices: sequences.length };
   };
-  await ok(CHAT, { messages, ...settings });
+  await ok(CHAT, { messages, ...settings, return_token_ids: true });
   const direct = asked();
-  t.match(direct.sampling, { temperature: 0.5, topK: 9 }, "with the model's defaults");
+  t.match(direct.sampling, { temperature: 1, topK: 0 }, 'as a rollout');
   await ok('/inference/v1/generate', await ok(RENDER, { messages, ...settings }));
   t.strictSame(asked(), direct);
 });

@@ -1,0 +1,38 @@
+// A trainer's pin is the whole policy: nothing that an agent sends may reshape the distribution or fix the draw.
+import { createHash } from 'node:crypto';
+import { requestedBudget, requestedThinkingBudget, type SamplingFields } from './fields.js';
+import { drawsSeed, neutral } from './settings.js';
+
+/** The neutral values are spelled out, so that no default of the model's takes their place. */
+const neutralPolicy: SamplingFields = {
+  ...neutral,
+  seed: undefined,
+  logit_bias: undefined,
+  allowed_token_ids: undefined,
+  forced_token_ids: undefined,
+  logits_processors: undefined,
+  vllm_xargs: undefined,
+  extra_args: undefined,
+};
+
+/** An agent's fields under a pin. Its stops, lengths and format stay, unless the pin has them under any name. */
+export function pinFields<Fields extends SamplingFields>(fields: Fields, pin: SamplingFields): Fields {
+  if (Object.keys(pin).length === 0) return fields;
+  return {
+    ...fields,
+    ...neutralPolicy,
+    ...pin,
+    max_output_tokens: requestedBudget(pin) ?? requestedBudget(fields),
+    thinking_token_budget: requestedThinkingBudget(pin) ?? requestedThinkingBudget(fields),
+  };
+}
+
+/**
+ * The pin for one request of its session. The first has the pin's seed, and each later one a seed made from it. With one
+ * seed for all, a repeated request would repeat its answer, and a rewritten history would meet the noise that shaped it.
+ */
+export async function pinForRequest(pin: SamplingFields, countEarlier: () => Promise<number>): Promise<SamplingFields> {
+  const earlier = drawsSeed(pin) ? 0 : await countEarlier();
+  if (earlier === 0) return pin;
+  return { ...pin, seed: createHash('sha256').update(`${pin.seed} ${earlier}`).digest().readUIntBE(0, 6) };
+}
