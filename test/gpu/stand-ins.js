@@ -50,7 +50,7 @@ process.once('exit', () => runtime.close());
 export async function cudaModel(folder, { device: choice = 'cuda:1', stored = 'bfloat16', ...options } = {}) {
   const { device } = openDevice(runtime, choice);
   const spec = { adapters: options.adapters, config: readModelConfig(folder), ...chooseOperators(device, stored, {}) };
-  const { model, sizes } = await startModel(runtime, device, spec, { folder, ...options });
+  const { model, sizes } = startModel(runtime, device, spec, { folder, ...options });
   const engine = (limits) =>
     inProcessEngine({ ...sizes, cache: new BlockCache(sizes.blocks, 256), runner: model, ...limits });
   return { model, sizes, device, spec, engine };

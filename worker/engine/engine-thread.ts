@@ -41,7 +41,7 @@ const spec = { config, operators, adapters: limits };
 if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
 
 const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
-const { model, sizes } = await startModel(runtime, device, spec, options);
+const { model, sizes } = startModel(runtime, device, spec, options);
 const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
 const adapterLoader = limits && new AdapterLoader();
 const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
@@ -56,7 +56,7 @@ const engine = new Engine({
 let servingDigest = '';
 
 async function load(folder: string): Promise<PackedWeights> {
-  const packed = await loadWeights({ folder, config, layout: model.layout, update: true });
+  const packed = await loadWeights({ folder, config, layout: model.layout });
   try {
     model.tryWeights(packed);
     return packed;

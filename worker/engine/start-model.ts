@@ -1,21 +1,22 @@
 // Puts a checkpoint on its device, with as large a cache as is then left.
 
+import { openWeights } from '../checkpoint/weights.js';
 import type { ModelSpec } from '../model/decoder.js';
-import { loadWeights } from '../model/loader.js';
 import { Model } from '../model/model.js';
+import { packWeights } from '../model/packing.js';
 import { type Device, OutOfMemory } from '../onnx/device.js';
 import type { Runtime } from '../onnx/runtime.js';
 import { type Plan, plan, type SizeOptions } from './plan.js';
 
-export async function startModel(
+export function startModel(
   runtime: Runtime,
   device: Device,
   spec: ModelSpec,
   options: SizeOptions & { folder: string },
-): Promise<{ model: Model; sizes: Plan }> {
+): { model: Model; sizes: Plan } {
   let sizes = plan(options, spec, device);
   const model = new Model(runtime, device, spec, sizes);
-  model.setWeights(await loadWeights({ folder: options.folder, config: spec.config, layout: model.layout }));
+  model.setWeights(packWeights(model.layout, openWeights(options.folder, spec.config)));
   try {
     model.wake(() => {
       if (typeof device.gpu === 'number') {

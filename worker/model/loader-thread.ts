@@ -8,10 +8,10 @@ import { Refusal } from '../refusal.js';
 import type { LoadOrder } from './loader.js';
 import { type LoadResult, packWeights } from './packing.js';
 
-const { folder, config, layout, update }: LoadOrder = workerData;
+const { folder, config, layout }: LoadOrder = workerData;
 try {
   const weights = openWeights(folder, checkSameModel(folder, config));
-  if (update) checkWritten(weights);
+  checkWritten(weights);
   parentPort?.postMessage(packWeights(layout, weights) satisfies LoadResult);
 } catch (error) {
   if (!(error instanceof Refusal)) throw error;

@@ -11,11 +11,9 @@ export interface LoadOrder {
   folder: string;
   config: ModelConfig;
   layout: WeightLayout;
-  /** The checkpoint is an update, which a trainer may have left half written. */
-  update?: boolean;
 }
 
-/** Reads, checks and packs a checkpoint on a thread of its own, so that the calling thread goes on serving. */
+/** Reads, checks and packs an update on a thread of its own, so that the calling thread goes on serving. */
 export async function loadWeights(order: LoadOrder): Promise<PackedWeights> {
   const thread = new Worker(new URL('./loader-thread.js', import.meta.url), { workerData: order, execArgv: [] });
   const [[result]] = (await Promise.all([once(thread, 'message'), once(thread, 'exit')])) as [[LoadResult], unknown];
