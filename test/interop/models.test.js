@@ -2,7 +2,7 @@
 import t from 'tap';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { pythonModule } from './python.js';
-import { SMOLLM2, sameLogprobs, serve } from './server.js';
+import { SMOLLM2, sameLogprobs, serveFromHere } from './server.js';
 
 const reference = pythonModule(t, 'reference_model');
 const tokenizer = pythonModule(t, 'reference_tokenizer');
@@ -75,7 +75,7 @@ for (const [options, dtype] of SAVED_BY_TRANSFORMERS) {
 }
 
 async function compare(t, model) {
-  const { client } = await serve(t, model);
+  const { client } = await serveFromHere(t, model);
   await t.test('greedy chat', (t) => compareGreedy(t, client, model));
   await t.test('prompt scores', (t) => comparePromptScores(t, client, model));
   await t.test('a filtered, ragged batch', (t) => compareSampled(t, client, model));

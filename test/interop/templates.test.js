@@ -5,7 +5,7 @@ import { httpClient } from '../support/http-client.js';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { bodyOf, CONVERSATIONS, PARALLEL_CALLS, RESPONSES_TOOLS, TOOL_LOOP_ITEMS } from './conversations.js';
 import { pythonModule, templateFile } from './python.js';
-import { serve } from './server.js';
+import { serveFromHere } from './server.js';
 
 const OUR_TEMPLATE = new URL('../../gateway/resources/text/tools.jinja', import.meta.url);
 const tokenizer = pythonModule(t, 'reference_tokenizer');
@@ -17,7 +17,7 @@ for (const template of ['qwen2_5', 'qwen3', 'llama3_1', 'tools']) {
       tokenizer: { addBos: template === 'llama3_1' },
       config: { max_position_embeddings: 4096 },
     });
-    const { url } = await serve(t, model);
+    const { url } = await serveFromHere(t, model);
     const post = async (path, request) => (await httpClient(url).call(path, bodyOf(request))).body;
     const samePrompt = async (found, request, message) => {
       const wanted = await tokenizer('chat_prompt', { model, body: bodyOf(request) });
