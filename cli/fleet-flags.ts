@@ -1,7 +1,7 @@
 import { InvalidArgumentError, type Option } from 'commander';
 import { parse } from 'jsonc-parser';
 import { KEEP_CHECKPOINTS } from '../gateway/fleet/checkpoints.js';
-import { flag, integer, listFlag } from './flags.js';
+import { flag, integer, listFlag, switchFlag } from './flags.js';
 
 /** Workers take it too. */
 export const checkpointDirFlag = flag(
@@ -23,6 +23,10 @@ function adapterModule(text: string, previous: { name: string; folder: string }[
 export const fleetFlags: Option[] = [
   listFlag('--weights-root', 'folder', 'allow weight updates from folders under this one'),
   flag('--lora-modules <name=path...>', 'adapters to load at start-up').argParser(adapterModule).default([], 'none'),
+  switchFlag(
+    '--ignore-updated-tokenizer',
+    "take an update's weights even if its tokenizer, template or EOS tokens differ",
+  ),
   checkpointDirFlag,
   flag('--keep-checkpoints <count>', 'how many checkpoints stay there').argParser(integer(1)).default(KEEP_CHECKPOINTS),
 ];

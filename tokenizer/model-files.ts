@@ -3,6 +3,18 @@ import JSON5 from 'json5';
 /** The text of a model's files by name, as a worker reads them and sends them to its gateways. */
 export type ModelFiles = Record<string, string>;
 
+/** What a gateway needs from a model to turn text into token IDs and back. Only tokenizer.json is required. */
+export const TEXT_FILES = [
+  'tokenizer.json',
+  'tokenizer_config.json',
+  'special_tokens_map.json',
+  'chat_template.jinja',
+  'generation_config.json',
+  'added_tokens.json',
+  'additional_chat_templates/default.jinja',
+  'additional_chat_templates/tool_use.jinja',
+];
+
 /** Python writes Infinity and NaN into JSON, which JSON5 reads. `name` is what an error calls the text. */
 export function parsePythonJson<Shape>(text: string, name: string): Shape {
   try {

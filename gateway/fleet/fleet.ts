@@ -12,6 +12,7 @@ import { DesiredState, type StateChange } from './desired-state.js';
 import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
 import { Propagation } from './propagation.js';
+import { TextCheck } from './text-check.js';
 import { type UpdaterDeps, type WeightOptions, type WeightUpdate, WeightUpdater } from './weight-updater.js';
 
 /** How long a report waits for a worker before it goes by the last heartbeat. */
@@ -40,7 +41,7 @@ export class Fleet {
       roster: pool.roster,
       logger,
       registry,
-      intake: new Intake(),
+      intake: new Intake(new TextCheck(options, pool.roster)),
       refresh: () => Promise.all([this.survey(), this.desired.pull()]),
       abortAll: () => this.abort('all'),
       change: (decide) => this.change(decide),

@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { setTimeout as delay } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import type { Checkpoint, Checkpoints, Source } from './checkpoints.js';
+import type { TextCheck } from './text-check.js';
 import { badCheckpoint, type Found, unreadable } from './weight-files.js';
 
 /** How long a set of shards must have lain still, so that a copy does not fit between two renames. */
@@ -12,6 +13,8 @@ const STILL_MS = 200;
 const isShard = (name: string) => name.endsWith('.safetensors');
 
 export class Intake {
+  constructor(private readonly text: TextCheck) {}
+
   /** Keeps a copy of the files that `find` lists in the user's `folder`. */
   async take(
     kept: Checkpoints,
@@ -21,6 +24,7 @@ export class Intake {
     const started = Date.now();
     const found = await find();
     const before = await stamps(found, folder);
+    await this.text.expectSame(folder, found);
     return kept.keep(found.files, folder, async (digests) => {
       if ([...found.files.keys()].filter(isShard).length > 1) {
         // A file server's clock may be ahead of ours.

@@ -1,6 +1,8 @@
 // Decides which files a weight update or an adapter's load may read.
+import { existsSync } from 'node:fs';
 import { readdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve, sep } from 'node:path';
+import { TEXT_FILES } from '../../tokenizer/model-files.js';
 import { ApiError } from '../ground/errors.js';
 
 /** A worker needs the index to miss a shard, and the config to notice another model. */
@@ -17,6 +19,8 @@ const UNFINISHED = /\.safetensors\.(tmp|temp|part|partial|new|incomplete)\b|^\..
 export interface Found {
   folder: string;
   files: Map<string, string>;
+  /** The files that say how text becomes IDs, and where a sequence ends. They are checked, and not served. */
+  texts(): Promise<Map<string, string>>;
 }
 
 /** Why the gateway could not read one of the user's files, which is no fault of the server. */
@@ -77,13 +81,17 @@ async function findFiles(folder: string, roots: string[], choose: (names: string
 
   // The files of a snapshot in the Hub's cache are links into its repository's blobs.
   const blobs = basename(dirname(real)) === 'snapshots' ? join(real, '../../blobs') : undefined;
-  const files = new Map<string, string>();
-  for (const name of choose(names).toSorted()) {
-    const fail = (error: NodeJS.ErrnoException) => Promise.reject(unreadable(join(folder, name), error));
-    const path = await realpath(join(real, name)).catch(fail);
-    if (!allowed(path) && dirname(path) !== blobs) throw outside(`What ${join(folder, name)} links to`);
-    if (!(await stat(path).catch(fail)).isFile()) throw badCheckpoint(`${join(folder, name)} is not a file.`);
-    files.set(name, path);
-  }
-  return { folder: real, files };
+  const locate = async (chosen: string[]) => {
+    const paths = new Map<string, string>();
+    for (const name of chosen.toSorted()) {
+      const fail = (error: NodeJS.ErrnoException) => Promise.reject(unreadable(join(folder, name), error));
+      const path = await realpath(join(real, name)).catch(fail);
+      if (!allowed(path) && dirname(path) !== blobs) throw outside(`What ${join(folder, name)} links to`);
+      if (!(await stat(path).catch(fail)).isFile()) throw badCheckpoint(`${join(folder, name)} is not a file.`);
+      paths.set(name, path);
+    }
+    return paths;
+  };
+  const texts = () => locate([...TEXT_FILES, 'config.json'].filter((name) => existsSync(join(real, name))));
+  return { folder: real, files: await locate(choose(names)), texts };
 }

@@ -8,9 +8,10 @@ import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
 import type { Intake } from './intake.js';
 import { stageEverywhere } from './staging.js';
+import type { TextCheckOptions } from './text-check.js';
 import { findWeightFiles } from './weight-files.js';
 
-export interface WeightOptions {
+export interface WeightOptions extends TextCheckOptions {
   weightsRoot?: string[];
   checkpointDir?: string;
   keepCheckpoints?: number;

@@ -1,20 +1,8 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { withMistralRegex } from '../../tokenizer/mistral-regex.js';
-import { jsonFile, type ModelFiles, parsePythonJson } from '../../tokenizer/model-files.js';
+import { jsonFile, type ModelFiles, parsePythonJson, TEXT_FILES } from '../../tokenizer/model-files.js';
 import { Refusal } from '../refusal.js';
-
-/** What a gateway needs from a model to turn text into token IDs and back. Only tokenizer.json is required. */
-export const TEXT_FILES = [
-  'tokenizer.json',
-  'tokenizer_config.json',
-  'special_tokens_map.json',
-  'chat_template.jinja',
-  'generation_config.json',
-  'added_tokens.json',
-  'additional_chat_templates/default.jinja',
-  'additional_chat_templates/tool_use.jinja',
-];
 
 export const REQUIRED_FILES = ['config.json', 'tokenizer.json'];
 

@@ -2,10 +2,11 @@ import { existsSync, statSync } from 'node:fs';
 import { join, resolve } from 'node:path';
 import { Presets, SingleBar } from 'cli-progress';
 import type { Logger } from 'pino';
+import { TEXT_FILES } from '../../tokenizer/model-files.js';
 import { HubCache } from './hub-cache.js';
 import type { HubFile, HubRepository } from './hub-repository.js';
 import { expandHome, readHubSettings } from './hub-settings.js';
-import { ADAPTER_CONFIG, REQUIRED_FILES, readModelJson, TEXT_FILES } from './model-files.js';
+import { ADAPTER_CONFIG, REQUIRED_FILES, readModelJson } from './model-files.js';
 
 export interface ResolveOptions {
   /** A branch, tag or commit. */

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import t from 'tap';
 import { Checkpoints } from '#gateway/fleet/checkpoints.js';
 import { Intake } from '#gateway/fleet/intake.js';
+import { TextCheck } from '#gateway/fleet/text-check.js';
 import { findAdapterFiles, findWeightFiles } from '#gateway/fleet/weight-files.js';
 import { temporaryFolder } from '../../support/tiny-checkpoint.js';
 
@@ -38,7 +39,7 @@ function trainer(names) {
       return keep(interrupted(), ...rest);
     };
     const find = names === ADAPTER ? findAdapterFiles : findWeightFiles;
-    const { digest } = await new Intake().take(checkpoints, folder, () => find(folder, [root]));
+    const { digest } = await new Intake(new TextCheck({}, {})).take(checkpoints, folder, () => find(folder, [root]));
     return names.map((name) => Number(readFileSync(join(kept, digest, name))));
   };
   return { folder, kept, write, replace, save, take };

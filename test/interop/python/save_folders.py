@@ -55,3 +55,13 @@ def with_trl(model, folder):
     settings = trl.SFTConfig(output_dir=folder, max_steps=1, use_cpu=True, bf16=False, report_to="none", save_steps=1)
     texts = datasets.Dataset.from_dict({"text": ["Good morning world"] * 2})
     trl.SFTTrainer(model=model, args=settings, train_dataset=texts).train()
+
+
+def with_auto_tokenizer(model, folder):
+    """Saves all but the weights."""
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    transformers.AutoConfig.from_pretrained(model).save_pretrained(folder)
+    transformers.GenerationConfig.from_pretrained(model).save_pretrained(folder)
+    return transformers.__version__

@@ -59,6 +59,7 @@ t.test('a bad checkpoint leaves the old weights serving', async (t) => {
     [save('wider', { config: { intermediate_size: 256 } }), 400, /intermediateSize/],
     [save('stretched', { config: { rope_theta: 1e6 } }), 400, /ropeTheta/],
     [save('deeper', { config: { num_hidden_layers: 3 } }), 400, /layers/],
+    [save('retemplated', { chatTemplate: 'other' }), 400, /chat_template.jinja/],
     [stale, 400, /two checkpoints/],
     [tinyCheckpoint(), 403, /--weights-root/],
   ];
