@@ -39,7 +39,8 @@ export interface ExchangeRequest {
   output: OutputRequest;
   n: number;
   logprobs: number | undefined;
-  session: { id: string; retry: RetryMarks } | undefined;
+  /** `keyed`: the request has the session's own key, which only the trainer's PATCH gives. */
+  session: { id: string; retry: RetryMarks; keyed: boolean } | undefined;
   response?: ResponseRequest;
 }
 
@@ -85,7 +86,7 @@ export class Conversations {
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
     const follows = request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
-      const pinned = await withPins(request, await running.begin(follows), running);
+      const pinned = await withPins(request, await running.begin({ follows, keyed: request.session.keyed }), running);
       return await this.start(caller, model, pinned, running);
     } catch (error) {
       await running.end(error);

@@ -1,5 +1,6 @@
 import { setTimeout as delay } from 'node:timers/promises';
 import { ApiError } from '../../ground/errors.js';
+import { recordLost } from '../../resources/store/limits.js';
 import type { Store } from '../../resources/store/store.js';
 import { describeError, type Ending, PULSE_MS, readTurnSettings, type SessionSettings } from './session-state.js';
 
@@ -48,8 +49,11 @@ export class RunningRequest {
    * The note comes first and closing reads it last, so a request either sees the close or is seen by it. `follows` says
    * that the request has earlier answers in it. A lost session is refused, since its pins may be among what is missing.
    */
-  async begin(follows: boolean): Promise<SessionSettings> {
-    await this.store.append(this.key, this.beat(), { note: true, intact: true, follows });
+  async begin({ follows, keyed }: { follows: boolean; keyed: boolean }): Promise<SessionSettings> {
+    // A key shows that the trainer has opened the session, even to a store that has forgotten everything.
+    const requires = keyed ? 'opened' : undefined;
+    if (!(await this.store.append(this.key, this.beat(), { note: true, intact: true, follows, requires })))
+      throw recordLost();
     this.pulse = setInterval(() => this.note(this.beat()).catch(() => {}), PULSE_MS).unref();
     const settings = await readTurnSettings(this.store, this.key);
     if (settings.closed) throw new ApiError('conflict', 'The trainer has closed this session', null, 'session_closed');

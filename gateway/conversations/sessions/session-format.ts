@@ -9,6 +9,7 @@
 //   claimed:HASH:N   not empty once a retry has taken item N of that list
 //   setting:NAME     a SessionSettings with the last value of that one field
 //   settings         in sessions from before release 0.2.0, every SessionSettings that was sent. Those above override it.
+//   opened           not empty once the trainer has sent a PATCH
 //   running          [ID, time] when a request begins, and from time to time while it runs
 //   ended            an Ending for each request
 //   refusal          the Ending of the last request that was refused when `ended` had no room

@@ -48,6 +48,7 @@ const foldSettings = (lists: string[][]): SessionSettings =>
 export async function writeSettings(store: Store, key: string, settings: SessionSettings): Promise<void> {
   const given = SETTINGS.filter((name) => settings[name] !== undefined);
   const items = new Map(given.map((name) => [`setting:${name}`, JSON.stringify({ [name]: settings[name] })]));
+  items.set('opened', '');
   const follows = settings.reward !== undefined || settings.closed;
   await store.append(key, items, { replace: true, admitted: itemBytes(items) <= CLOSING_BYTES, follows });
 }
@@ -89,7 +90,8 @@ export async function readState(store: Store, key: string) {
     settings: foldSettings(settings),
     running,
     errors: [...failures.values(), ...Array<SessionError>(open.size - running.length).fill(abandoned)],
-    lost,
+    // Only a request with the session's key can have found it gone when the store could not tell.
+    lost: lost || (exchanges.length === 0 && ended.some(({ error }) => error?.code === 'session_lost')),
     bytes,
     stamp,
   };

@@ -17,7 +17,7 @@ export function sessionOf(request: FastifyRequest, fields: { input_ids?: unknown
   for (const name of ['input_ids', 'truncate_prompt_tokens'] as const) {
     if (fields[name] !== undefined) throw invalid(name, 'cannot be used in a session');
   }
-  return { id: session, retry: retryMarks(request) };
+  return { id: session, retry: retryMarks(request), keyed: request.role() === 'session' };
 }
 
 function retryMarks({ headers, document, routeOptions }: FastifyRequest): RetryMarks {

@@ -120,8 +120,16 @@ t.test("a session's key", async (t) => {
   const agent = httpClient(gateway.url, key);
   const chat = { model: 'default', max_tokens: 4, messages: [user('Hi')] };
 
-  await t.test('opens its generation routes on any gateway, with either SDK', async (t) => {
+  await t.test('holds on any gateway, and shows one that lacks the session that it is lost', async (t) => {
     const { url } = await gateway.another();
+    for (const _retry of [1, 2]) {
+      t.match(await httpClient(url, key).call(own + CHAT, chat), { status: 409, text: /session_lost/ });
+    }
+    t.hasStrict(await httpClient(url, 'root').ok(own, { reward: 1 }, { method: 'PATCH' }), { lost: true, key });
+  });
+
+  await t.test('opens its generation routes, with either SDK', async (t) => {
+    const { url } = gateway;
     const openai = new OpenAI({ baseURL: `${url}${own}/v1`, apiKey: key });
     const anthropic = new Anthropic({ baseURL: url + own, apiKey: key, authToken: null });
     t.equal((await openai.models.list()).data.length, 1);

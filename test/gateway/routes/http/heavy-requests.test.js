@@ -163,7 +163,8 @@ t.test("a full memory store takes about its limit, whatever its items' sizes and
       ]);
       await store.append(`chain:${record}`, new Map(items));
     }
-    const share = (used() - before) / limit;
+    // New records may take three quarters.
+    const share = (used() - before) / (0.75 * limit);
     t.ok(share > 0.6 && share < 1.25, `${share}`);
     await store.close();
   }
