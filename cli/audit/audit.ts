@@ -1,12 +1,14 @@
 import { type Drift, findDrift } from './drift.js';
-import { type GatewayClient, GatewayError } from './gateway-client.js';
-import type { RecordedTurn } from './trajectories.js';
+import { type GatewayClient, GatewayError, type Score } from './gateway-client.js';
+import type { ColumnName, RecordedSession, RecordedTurn } from './trajectories.js';
 
 export interface AuditSettings {
   /** The largest gap between a recorded logprob and its new score that passes. */
   tolerance: number;
   /** How many turns are scored at once. */
   concurrency: number;
+  /** Tokens that cannot be checked are no reason not to pass, as long as some could. */
+  allowUnchecked?: boolean;
 }
 
 export interface TurnAudit {
@@ -17,26 +19,35 @@ export interface TurnAudit {
   reason?: string;
   tokens: number;
   checked_tokens: number;
+  /** The kinds of logprob that the export has, and those that the checked tokens could not be scored in. */
+  columns: ColumnName[];
+  unchecked_columns: ColumnName[];
   weight_versions: string[];
-  /** Of the checked tokens. `position` is that of the largest gap, in the output. */
-  gap: { max: number; mean: number; position: number } | null;
+  /** Of the checked tokens, in every column. `column` and `position`, in the output, are those of the largest gap. */
+  gap: { max: number; mean: number; column: ColumnName; position: number } | null;
   drift: Drift | null;
 }
 
 /** What `tokenwire audit --json` prints. */
 export interface AuditReport {
   version: 1;
-  /** No turn is a mismatch or was refused. */
   passed: boolean;
-  /** The store has evicted some of the session, which fails it. */
+  /** `incomplete`: nothing is known to be wrong, but too little was checked. */
+  outcome: 'passed' | 'failed' | 'incomplete';
+  /** The store has lost some of the session, which fails it. */
   lost?: true;
+  /** How many turns were still running, and so were not checked. */
+  running?: number;
   tolerance: number;
   served_weight_version: string;
   turns: TurnAudit[];
 }
 
-export async function audit(turns: RecordedTurn[], gateway: GatewayClient, settings: AuditSettings) {
-  const { tolerance, concurrency } = settings;
+export async function audit(
+  { turns, lost, running }: RecordedSession,
+  gateway: GatewayClient,
+  { tolerance, concurrency, allowUnchecked }: AuditSettings,
+): Promise<AuditReport> {
   const served = await gateway.servedVersion();
   const audits: TurnAudit[] = [];
   const queue = turns.entries();
@@ -45,8 +56,28 @@ export async function audit(turns: RecordedTurn[], gateway: GatewayClient, setti
   };
   await Promise.all(Array.from({ length: concurrency }, work));
 
-  const passed = audits.every(({ status }) => status === 'ok' || status === 'not_checked');
-  return { version: 1, passed, tolerance, served_weight_version: served, turns: audits } satisfies AuditReport;
+  const failed = lost || audits.some(({ status }) => status === 'mismatch' || status === 'refused');
+  const checkedAll =
+    running === 0 && audits.every((turn) => turn.checked_tokens === turn.tokens && turn.unchecked_columns.length === 0);
+  const checkedEnough = audits.some((turn) => turn.checked_tokens > 0) && (checkedAll || allowUnchecked);
+  const outcome = failed ? 'failed' : checkedEnough ? 'passed' : 'incomplete';
+  return {
+    version: 1,
+    passed: outcome === 'passed',
+    outcome,
+    lost: lost || undefined,
+    running: running || undefined,
+    tolerance,
+    served_weight_version: served,
+    turns: audits,
+  };
+}
+
+/** The `logprobs_mode` that gives a column of this turn. */
+function modeOf(column: ColumnName, { sampling }: RecordedTurn): string {
+  const mode = column === 'logprobs' ? String(sampling.logprobs_mode ?? 'processed') : column.replace('_logprobs', '');
+  // One pass then serves both columns.
+  return mode === 'tempered' && (sampling.temperature === 1 || sampling.temperature === 0) ? 'raw' : mode;
 }
 
 async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: string, tolerance: number) {
@@ -55,6 +86,8 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
     status: 'not_checked',
     tokens: turn.output.length,
     checked_tokens: 0,
+    columns: [...turn.columns.keys()],
+    unchecked_columns: [],
     weight_versions: [...new Set(turn.versions)].filter((version) => version !== undefined),
     gap: null,
     drift: null,
@@ -68,24 +101,51 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
     const { lora_path: adapter } = turn.sampling;
     if (!turn.versions.includes(adapter ? await gateway.servedVersion(adapter) : served))
       return { ...unchecked, reason: 'its weights are gone' };
-    const scores = await gateway.score(turn);
-    if (scores.length !== turn.output.length) return refused(`its settings end it after ${scores.length} tokens`);
+
+    const passes = new Map<string, Score[]>();
+    for (const mode of new Set([...turn.columns.keys()].map((column) => modeOf(column, turn)))) {
+      const scores = await gateway.score(turn, mode).catch((error) => {
+        // Another engine cannot force tokens under every setting. The modes that ignore those settings still work.
+        const unable = error instanceof GatewayError && error.param === 'forced_token_ids';
+        if (!unable || mode !== 'processed' || turn.columns.size === 1) throw error;
+      });
+      if (!scores) continue;
+      if (scores.length !== turn.output.length) return refused(`its settings end it after ${scores.length} tokens`);
+      passes.set(mode, scores);
+    }
+
+    const columns = [...turn.columns.keys()].filter((column) => passes.has(modeOf(column, turn)));
 
     // The weights may have changed during the turn, or may change during the audit.
-    const gaps = scores.flatMap(({ logprob, version }, position) =>
-      version === turn.versions[position]
-        ? [{ position, size: Math.abs(logprob - (turn.logprobs[position] ?? 0)) }]
-        : [],
+    const onSameWeights = [...turn.output.keys()].filter((position) =>
+      [...passes.values()].every((scores) => scores[position]?.version === turn.versions[position]),
     );
-    if (gaps.length === 0) return { ...unchecked, reason: 'its weights are gone' };
+    const checked = onSameWeights.filter((position) => !turn.mixed[position]);
+    const reasons = [
+      onSameWeights.length < turn.output.length && `${onSameWeights.length > 0 ? 'some of ' : ''}its weights are gone`,
+      checked.length < onSameWeights.length && 'some tokens read the keys and values of older weights',
+      columns.length < turn.columns.size && 'its engine cannot score processed logprobs under these settings',
+    ];
+    const reason = reasons.filter(Boolean).join(', and ') || undefined;
+    if (checked.length === 0) return { ...unchecked, reason };
+
+    const gaps = columns.flatMap((column) => {
+      const recorded = turn.columns.get(column) as number[];
+      const scores = passes.get(modeOf(column, turn)) as Score[];
+      return checked.map((position) => {
+        const size = Math.abs((scores[position] as Score).logprob - (recorded[position] as number));
+        return { column, position, size };
+      });
+    });
     const worst = gaps.reduce((a, b) => (b.size > a.size ? b : a));
     const mean = gaps.reduce((total, { size }) => total + size, 0) / gaps.length;
     return {
       ...unchecked,
       status: worst.size > tolerance ? 'mismatch' : 'ok',
-      reason: gaps.length < scores.length ? 'some of its weights are gone' : undefined,
-      checked_tokens: gaps.length,
-      gap: { max: worst.size, mean, position: worst.position },
+      reason,
+      checked_tokens: checked.length,
+      unchecked_columns: [...turn.columns.keys()].filter((column) => !columns.includes(column)),
+      gap: { max: worst.size, mean, column: worst.column, position: worst.position },
     } satisfies TurnAudit;
   } catch (error) {
     if (error instanceof GatewayError && error.status === 400) return refused(error.message);

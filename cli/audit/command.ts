@@ -7,11 +7,12 @@ import { readText } from '../text-file.js';
 import { type AuditSettings, audit } from './audit.js';
 import { GatewayClient, GatewayError } from './gateway-client.js';
 import { reportText } from './report-text.js';
-import { isLost, recordedTurns } from './trajectories.js';
+import { recordedSession } from './trajectories.js';
 
 interface AuditOptions extends AuditSettings {
   url: string;
   apiKey?: string;
+  adminKey?: string;
   json?: boolean;
 }
 
@@ -20,25 +21,28 @@ function tolerance(text: string): number {
   throw new InvalidArgumentError('Expected a number of at least 0.');
 }
 
-/** Exits with 1 if a turn fails, and with 2 if the audit could not be done. */
+/** 2 is for an audit that could not be done. */
+const exitCodes = { passed: 0, failed: 1, incomplete: 3 };
+
 export const auditCommand = new Command('audit')
   .description("score a session's turns again, and compare them with the record")
   .argument('<session|file>', 'a session ID, or a file saved from /sessions/ID/trajectories')
   .addOption(flag('--url <url>', "the gateway's address").default('http://127.0.0.1:8000'))
-  .addOption(flag('--api-key <key>', 'a key that the gateway accepts'))
+  .addOption(flag('--api-key <key>', 'a key that the gateway accepts, which is enough for a file'))
+  .addOption(flag('--admin-key <key>', "the gateway's admin key, which reading a session needs"))
   .addOption(flag('--tolerance <gap>', 'the largest logprob gap that passes').argParser(tolerance).default(1e-3))
   .addOption(flag('--concurrency <turns>', 'how many turns to score at once').argParser(integer(1, 1024)).default(16))
+  .addOption(switchFlag('--allow-unchecked', 'pass even if only some tokens could be checked'))
   .addOption(switchFlag('--json', 'print the report as JSON'))
   .exitOverride((exit) => process.exit(exit.exitCode === 0 ? 0 : 2))
   .action(async (source: string, options: AuditOptions, command: Command) => {
     try {
       // The variable may hold a gateway's whole list of keys.
-      const gateway = new GatewayClient(options.url, options.apiKey?.split(',')[0]?.trim());
+      const gateway = new GatewayClient(options.url, options.adminKey || options.apiKey?.split(',')[0]?.trim());
       const exported = await readExport(source, gateway);
-      const report = await audit(recordedTurns(exported), gateway, options);
-      if (isLost(exported)) Object.assign(report, { passed: false, lost: true });
+      const report = await audit(recordedSession(exported), gateway, options);
       console.log(options.json ? JSON.stringify(report, null, 2) : reportText(report));
-      process.exitCode = report.passed ? 0 : 1;
+      process.exitCode = exitCodes[report.outcome];
     } catch (error) {
       command.error(`error: ${(error as Error).message}`);
     }

@@ -1,19 +1,26 @@
 import { randomUUID } from 'node:crypto';
 import { z } from 'zod';
-import { type RecordedTurn, versionAt, versionSpans } from './trajectories.js';
+import { isMixedAt, type RecordedTurn, versionAt, versionSpans } from './trajectories.js';
 
 const tokenIds = z.array(z.number());
-const errorReply = z.object({ error: z.object({ message: z.string() }) });
+const errorReply = z.object({ error: z.object({ message: z.string(), param: z.string().nullish() }) });
 const scoredReply = z.object({
   choices: z.tuple([z.object({ logprobs: z.object({ token_logprobs: z.array(z.number()) }) })]),
   metadata: z.object({ weight_versions: versionSpans }),
 });
+
+export interface Score {
+  logprob: number;
+  /** Undefined if no one version gave it. */
+  version: string | undefined;
+}
 
 /** The gateway answered with an error. */
 export class GatewayError extends Error {
   constructor(
     readonly status: number,
     message: string,
+    readonly param?: string | null,
   ) {
     super(message);
   }
@@ -33,8 +40,9 @@ export class GatewayClient {
     this.base = (url.includes('://') ? url : `http://${url}`).replace(/(\/v1)?\/*$/, '');
   }
 
+  /** As no export, which would let the store evict a session that its trainer has yet to read. */
   exportSession(id: string): Promise<unknown> {
-    return this.call(`/sessions/${encodeURIComponent(id)}/trajectories`, z.unknown());
+    return this.call(`/sessions/${encodeURIComponent(id)}/trajectories?peek=true`, z.unknown());
   }
 
   /** Of the base model, or of an adapter. */
@@ -45,7 +53,7 @@ export class GatewayClient {
   }
 
   /** Has the model decode the turn's own tokens under the turn's settings, and returns how it scores each. */
-  async score(turn: RecordedTurn): Promise<{ logprob: number; version: string | undefined }[]> {
+  async score(turn: RecordedTurn, mode: string): Promise<Score[]> {
     // None of these shapes the distribution, and the last two have already cut the record.
     const { seed, stop, truncate_prompt_tokens, ...sampling } = turn.sampling;
     const { choices, metadata } = await this.call('/v1/completions', scoredReply, {
@@ -55,12 +63,13 @@ export class GatewayClient {
       max_tokens: turn.output.length,
       min_tokens: Math.min(Number(sampling.min_tokens ?? 0), turn.output.length),
       logprobs: 0,
+      logprobs_mode: mode,
       return_token_ids: true,
       cache_salt: this.cacheSalt,
     });
     return choices[0].logprobs.token_logprobs.map((logprob, index) => ({
       logprob,
-      version: versionAt(metadata.weight_versions, index),
+      version: isMixedAt(metadata.weight_versions, index) ? undefined : versionAt(metadata.weight_versions, index),
     }));
   }
 
@@ -92,8 +101,8 @@ export class GatewayClient {
     });
     const json = await reply.body.json().catch(() => undefined);
     if (reply.statusCode !== 200) {
-      const message = errorReply.safeParse(json).data?.error.message ?? `HTTP ${reply.statusCode} from ${path}`;
-      throw new GatewayError(reply.statusCode, message);
+      const error = errorReply.safeParse(json).data?.error;
+      throw new GatewayError(reply.statusCode, error?.message ?? `HTTP ${reply.statusCode} from ${path}`, error?.param);
     }
     const parsed = schema.safeParse(json);
     if (!parsed.success) throw new Error(`${this.base}${path} did not answer as a Tokenwire gateway does.`);

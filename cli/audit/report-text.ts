@@ -9,7 +9,8 @@ export function reportText(report: AuditReport): string {
   return [
     table,
     report.turns.flatMap(remarks),
-    report.lost ? ['The store has evicted some of this session.'] : [],
+    report.lost ? ['The store has lost some of this session: it was evicted or expired, or Redis lost data.'] : [],
+    report.running ? [`${report.running} more turns were still running.`] : [],
     [verdict(report)],
   ]
     .filter((lines) => lines.length > 0)
@@ -31,7 +32,7 @@ function row({ id, status, weight_versions, checked_tokens, tokens, gap, drift }
 
 function remarks({ id, status, reason, gap, drift }: TurnAudit): string[] {
   const lines = reason ? [reason] : [];
-  if (status === 'mismatch') lines.push(`the largest gap is at token ${gap?.position}`);
+  if (status === 'mismatch') lines.push(`the largest gap is at token ${gap?.position}, in ${gap?.column}`);
   if (drift) {
     const [sampled, retokenized] = [drift.sampled, drift.retokenized].map((side) => JSON.stringify(side.token_strs));
     lines.push(`from token ${drift.position}, ${sampled} would be tokenized again as ${retokenized}`);
@@ -39,13 +40,16 @@ function remarks({ id, status, reason, gap, drift }: TurnAudit): string[] {
   return lines.map((line) => `${id}: ${line}`);
 }
 
-function verdict({ turns, passed, tolerance, served_weight_version }: AuditReport): string {
+function verdict({ turns, outcome, tolerance, served_weight_version }: AuditReport): string {
   const having = (status: TurnAudit['status']) => turns.filter((turn) => turn.status === status).length;
-  const outcome = !passed ? 'FAILED' : having('ok') > 0 ? 'Passed' : 'Nothing was checked';
+  const sum = (field: 'tokens' | 'checked_tokens') => turns.reduce((total, turn) => total + turn[field], 0);
+  const incomplete = having('ok') > 0 ? 'INCOMPLETE' : 'NOTHING WAS CHECKED';
+  const heading = { passed: 'Passed', failed: 'FAILED', incomplete }[outcome];
   return (
-    `${outcome}: ${having('ok')} of ${turns.length} turns within ${tolerance} on version ${served_weight_version}, ` +
+    `${heading}: ${having('ok')} of ${turns.length} turns within ${tolerance} on version ${served_weight_version}, ` +
     `${having('mismatch')} past it, ${having('refused')} refused, ${having('not_checked')} not checked. ` +
-    `${turns.filter((turn) => turn.drift).length} would have drifted as text.`
+    `${turns.filter((turn) => turn.drift).length} would have drifted as text. ` +
+    `${sum('checked_tokens')} of ${sum('tokens')} tokens were checked.`
   );
 }
 

@@ -8,31 +8,56 @@ export const versionSpans = z.array(
     version: z.string(),
     adapter: z.string().optional(),
     base_version: z.string().optional(),
+    context_version: z.string().optional(),
+    base_context_version: z.string().optional(),
     start: position,
     end: position,
   }),
 );
+
+export const columnNames = ['logprobs', 'tempered_logprobs', 'raw_logprobs'] as const;
+export type ColumnName = (typeof columnNames)[number];
 
 const trajectory = z
   .object({
     token_ids: z.array(position),
     loss_mask: z.array(z.number()),
     logprobs: z.array(z.number()),
+    tempered_logprobs: z.array(z.number()).optional(),
+    raw_logprobs: z.array(z.number()).optional(),
     weight_versions: versionSpans,
     turns: z.array(
       z.object({ id: z.string(), start: position.min(1), end: position, sampling: z.record(z.string(), z.unknown()) }),
     ),
   })
-  .refine((it) => it.logprobs.length === it.token_ids.length, 'logprobs and token_ids differ in length')
+  .refine(
+    (it) => [it.loss_mask, ...columnNames.map((name) => it[name] ?? it.token_ids)].every(hasLength(it.token_ids)),
+    'a column and token_ids differ in length',
+  )
   .refine(
     (it) => it.turns.every(({ start, end }) => start <= end && end <= it.token_ids.length),
     'a turn lies outside token_ids',
-  );
+  )
+  .refine((it) => {
+    const outside = [...it.loss_mask];
+    for (const { start, end } of it.turns) outside.fill(0, start, end);
+    return !outside.some(Boolean);
+  }, 'a token that carries a loss lies in no turn');
 
-const sessionExport = z.object({ trajectories: z.array(trajectory), lost: z.boolean().optional() });
+const hasLength = (wanted: unknown[]) => (list: unknown[]) => list.length === wanted.length;
 
-/** Whether the store has evicted some of the session. */
-export const isLost = (exported: unknown) => sessionExport.safeParse(exported).data?.lost ?? false;
+const sessionExport = z.object({
+  trajectories: z.array(trajectory),
+  lost: z.boolean().default(false),
+  running: position.default(0),
+});
+
+export interface RecordedSession {
+  turns: RecordedTurn[];
+  lost: boolean;
+  /** How many requests were under way, whose turns the export lacks. */
+  running: number;
+}
 
 /** One sampled turn of an export. */
 export interface RecordedTurn {
@@ -40,38 +65,55 @@ export interface RecordedTurn {
   /** All that the model read before it. A function, so that a long session's prompts are not all held at once. */
   prompt(): number[];
   output: number[];
-  logprobs: number[];
+  /** Those that the export has. */
+  columns: Map<ColumnName, number[]>;
   /** One for each output token. */
   versions: (string | undefined)[];
+  /** For each output token, whether it read keys and values of older weights than its own. */
+  mixed: boolean[];
   sampling: Record<string, unknown>;
 }
 
-/** The turns of a session's export. One that several trajectories share is taken where its loss mask is 1. */
-export function recordedTurns(exported: unknown): RecordedTurn[] {
+/** A turn that several trajectories share is taken where it carries a loss. */
+export function recordedSession(exported: unknown): RecordedSession {
   const parsed = sessionExport.safeParse(exported);
   if (!parsed.success) {
     throw new Error(`This is not a session's export.\n${z.prettifyError({ issues: parsed.error.issues.slice(0, 3) })}`);
   }
   const turns = new Map<string, RecordedTurn>();
-  for (const { token_ids, loss_mask, logprobs, weight_versions, turns: spans } of parsed.data.trajectories) {
-    for (const { id, start, end, sampling } of spans) {
-      if (turns.has(id) && !loss_mask[start]) continue;
+  const { trajectories, lost, running } = parsed.data;
+  for (const trajectory of trajectories) {
+    const { token_ids, loss_mask, weight_versions } = trajectory;
+    for (const { id, start, end, sampling } of trajectory.turns) {
+      if (turns.has(id) && !loss_mask.slice(start, end).some(Boolean)) continue;
+      const columns: RecordedTurn['columns'] = new Map();
+      for (const name of columnNames) if (trajectory[name]) columns.set(name, trajectory[name].slice(start, end));
       const output = token_ids.slice(start, end);
       turns.set(id, {
         id,
         prompt: () => token_ids.slice(0, start),
         output,
-        logprobs: logprobs.slice(start, end),
+        columns,
         versions: output.map((_, index) => versionAt(weight_versions, start + index)),
+        mixed: output.map((_, index) => isMixedAt(weight_versions, start + index)),
         sampling,
       });
     }
   }
-  return [...turns.values()];
+  return { turns: [...turns.values()], lost, running };
+}
+
+type Spans = z.infer<typeof versionSpans>;
+
+const spanAt = (spans: Spans, at: number) => spans.find(({ start, end }) => start <= at && at < end);
+
+export function isMixedAt(spans: Spans, at: number): boolean {
+  const span = spanAt(spans, at);
+  return Boolean(span?.context_version ?? span?.base_context_version);
 }
 
 /** An adapter's is written NAME:VERSION@BASE. */
-export function versionAt(spans: z.infer<typeof versionSpans>, at: number): string | undefined {
-  const span = spans.find(({ start, end }) => start <= at && at < end);
+export function versionAt(spans: Spans, at: number): string | undefined {
+  const span = spanAt(spans, at);
   return span?.adapter ? `${span.adapter}:${span.version}@${span.base_version}` : span?.version;
 }

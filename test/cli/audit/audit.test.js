@@ -13,7 +13,7 @@ const server = await startServe([
   ...[
     '--model',
     tinyCheckpoint({ chatTemplate: HERMES_TEMPLATE, generationConfig: { top_k: 40 } }),
-    '--api-key',
+    '--admin-key',
     'key',
   ],
   ...['--weights-root', root, '--checkpoint-dir', temporaryFolder(), '--logits-processor', 'thinking-budget'],
@@ -45,7 +45,7 @@ function saved(content) {
 }
 
 async function audit(...args) {
-  const env = { TOKENWIRE_URL: `${server.url}/v1/`, TOKENWIRE_API_KEY: 'key' };
+  const env = { TOKENWIRE_URL: `${server.url}/v1/`, TOKENWIRE_ADMIN_KEY: 'key' };
   const { exited, output } = startProcess(process.execPath, [MAIN, 'audit', ...args], { env });
   const code = await exited;
   return { code, text: output(), ...(args.includes('--json') && JSON.parse(output())) };
@@ -83,7 +83,8 @@ t.test('every turn scores as it was sampled, whatever its settings', async (t) =
   const { code, turns, passed } = await audit('varied', '--json', '--tolerance', '1e-4');
   t.same([code, passed, turns.length], [0, true, SETTINGS.length]);
   turns.forEach((turn, index) => {
-    const expected = { status: 'ok', checked_tokens: turn.tokens, weight_versions: ['default'] };
+    const columns = ['logprobs', 'tempered_logprobs', 'raw_logprobs'];
+    const expected = { status: 'ok', checked_tokens: turn.tokens, columns, weight_versions: ['default'] };
     t.hasStrict(turn, expected, Object.keys(SETTINGS[index]).join());
   });
 });
@@ -96,8 +97,10 @@ t.test('so does a forced tool call on the Responses route', async (t) => {
 
 t.test('a wrong logprob or setting in a file is found', async (t) => {
   const edited = structuredClone(exported);
-  const [{ turns: recorded, logprobs }] = edited.trajectories;
+  const [{ turns: recorded, logprobs, tempered_logprobs, raw_logprobs }] = edited.trajectories;
   logprobs[recorded[0].start + 3] -= 0.25;
+  tempered_logprobs[recorded[7].start] = logprobs[recorded[7].start];
+  raw_logprobs[recorded[8].start] -= 0.25;
   recorded[2].sampling.frequency_penalty = 0;
   recorded[3].sampling.logits_processors = ['missing'];
   recorded[6].sampling = { allowed_token_ids: [0] };
@@ -106,13 +109,14 @@ t.test('a wrong logprob or setting in a file is found', async (t) => {
   const { code, turns } = await audit(file, '--json');
   t.equal(code, 1);
   t.same(
-    turns.slice(0, 7).map((turn) => turn.status),
-    ['mismatch', 'ok', 'mismatch', 'refused', 'ok', 'ok', 'mismatch'],
+    turns.map((turn) => turn.status),
+    ['mismatch', 'ok', 'mismatch', 'refused', 'ok', 'ok', 'mismatch', 'mismatch', 'mismatch', 'ok'],
   );
-  t.equal(turns[0].gap.position, 3);
+  t.has(turns[0].gap, { column: 'logprobs', position: 3 });
+  t.strictSame([turns[7].gap.column, turns[8].gap.column], ['tempered_logprobs', 'raw_logprobs']);
   t.ok(Math.abs(turns[0].gap.max - 0.25) < 1e-4);
   t.match(turns[3].reason, /missing/);
-  t.match(await audit(file), { code: 1, text: /largest gap is at token 3[\s\S]*FAILED: 6 of 10 turns/ });
+  t.match(await audit(file), { code: 1, text: /largest gap is at token 3[\s\S]*FAILED: 4 of 10 turns/ });
 });
 
 t.test('drift is reported in the turn where it arises, and a shared turn once', async (t) => {
@@ -143,23 +147,32 @@ t.test('drift is reported in the turn where it arises, and a shared turn once', 
   );
 });
 
-t.test('only tokens of the serving weights are checked', async (t) => {
-  const model_path = tinyCheckpoint({ seed: 2, folder: join(root, 'step') });
+t.test('an audit passes only if it has checked every token', async (t) => {
+  const model_path = tinyCheckpoint({ seed: 2, folder: join(root, 'step'), chatTemplate: HERMES_TEMPLATE });
   await call('/update_weights_from_disk', { model_path, weight_version: 'new' });
-  t.match(await audit('varied'), { code: 0, text: /its weights are gone[\s\S]*Nothing was checked/ });
-
-  const {
-    trajectories: [trajectory],
-  } = await converse('spanning', [{ ignore_eos: true }]);
-  const { start, end } = trajectory.turns[0];
-  trajectory.logprobs[start] = -50;
-  trajectory.weight_versions = [
-    { version: '\x1b[2Jold', start, end: start + 4 },
-    { version: 'new', start: start + 4, end },
+  await call('/sessions/silent', { reward: 1 }, { method: 'PATCH' });
+  const whole = await converse('spanning', [{ ignore_eos: true }]);
+  const { start, end } = whole.trajectories[0].turns[0];
+  /** The first four tokens get this span, and a logprob that would fail. */
+  const beginningWith = (span) => {
+    const [trajectory] = structuredClone(whole.trajectories);
+    trajectory.logprobs[start] = -50;
+    trajectory.weight_versions = [
+      { ...span, start, end: start + 4 },
+      { version: 'new', start: start + 4, end },
+    ];
+    return saved({ trajectories: [trajectory] });
+  };
+  const spanning = beginningWith({ version: '\x1b[2Jold' });
+  const cases = [
+    [['varied', '--allow-unchecked'], 3, /its weights are gone[\s\S]*NOTHING WAS CHECKED/],
+    [['silent'], 3, /NOTHING WAS CHECKED/],
+    [[spanning], 3, /ok +\\u\{1b\}\[2Jold,new +6\/10[\s\S]*INCOMPLETE/],
+    [[spanning, '--allow-unchecked'], 0, /Passed.*6 of 10 tokens/],
+    [[beginningWith({ version: 'new', context_version: 'old' })], 3, /6\/10[\s\S]*keys and values of older weights/],
+    [[saved({ ...whole, running: 1 })], 3, /still running/],
   ];
-  const { code, text } = await audit(saved({ trajectories: [trajectory] }));
-  t.equal(code, 0);
-  t.match(text, /ok +\\u\{1b\}\[2Jold,new +6\/10/, 'and control characters are escaped');
+  await Promise.all(cases.map(async ([args, code, text]) => t.match(await audit(...args), { code, text }, `${text}`)));
 });
 
 t.test('an audit that cannot be done says why', async (t) => {
@@ -167,8 +180,9 @@ t.test('an audit that cannot be done says why', async (t) => {
     [['missing.json'], /neither a file nor a session/],
     [[saved('{')], /is not JSON/],
     [[saved({ turns: [] })], /not a session's export/],
+    [[saved({ trajectories: [{ ...exported.trajectories[0], turns: [] }] })], /lies in no turn/],
     [['varied', '--tolerance', 'tight'], /Expected a number/],
-    [['varied', '--api-key', 'wrong'], /valid API key/],
+    [['varied', '--admin-key', 'wrong'], /key/],
     [['varied', '--url', `127.0.0.1:${await freePort()}`], /No gateway answers/],
   ];
   await Promise.all(cases.map(async ([args, text]) => t.match(await audit(...args), { code: 2, text })));
