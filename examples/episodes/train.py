@@ -46,9 +46,9 @@ def score(world, answer):
 
 async def play(server, sdk, session, group, seed, reward):
     # The agent asks for the base model at temperature 0, which would make a group's episodes all alike.
-    sampling = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1, "seed": seed}
-    await server.update_session(session, group=group, model=ADAPTER, sampling=sampling)
-    client = sdk.with_options(base_url=server.session_url(session))
+    key = await server.update_session(session, group=group, model=ADAPTER, sampling={"temperature": 1, "seed": seed})
+    # This key opens only this session, so the agent can neither read its group's answers nor set its own reward.
+    client = sdk.with_options(base_url=server.session_url(session), api_key=key)
     world = Boxes(group)
     answer = await agent.answer(client, world.question, world.open)
     await server.update_session(session, reward=reward(world, answer), closed=True)
@@ -60,9 +60,9 @@ def backward(model, batch, rows):
     # Most tokens are prompt, and need no logits. A token is predicted one position before its own.
     columns = mask.any(0).nonzero()[:, 0]
     logits = model(ids, attention_mask=batch.attention_mask[rows], logits_to_keep=columns - 1, use_cache=False).logits
+    logits = logits / batch.temperatures[rows][:, columns, None]
     logprobs = logits.log_softmax(-1).gather(-1, ids[:, columns, None]).squeeze(-1)
-    # The call was sampled under a grammar that the trainer lacks, so the raw logprobs are the ones to compare.
-    log_ratio = (logprobs - batch.raw_logprobs[rows][:, columns]) * mask[:, columns]
+    log_ratio = (logprobs - batch.logprobs[rows][:, columns]) * mask[:, columns]
 
     rewards = batch.rewards[rows]
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
@@ -78,7 +78,7 @@ async def train(server, sdk, model, steps, learning_rate, reward=score):
     run = uuid.uuid4().hex
     # The server may still hold the weights of an earlier run.
     await server.push_weights(model, without_adapter=True)
-    await server.push_adapter(ADAPTER, model, version="step-0")
+    await server.push_adapter(ADAPTER, model)
 
     for step in range(steps):
         prefix = f"{run}/{step}/"
@@ -94,7 +94,7 @@ async def train(server, sdk, model, steps, learning_rate, reward=score):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        await server.push_adapter(ADAPTER, model, version=f"step-{step + 1}")
+        await server.push_adapter(ADAPTER, model)
         yield batch, max(gaps)
 
 

@@ -3,7 +3,6 @@
 import json
 import operator
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from urllib.parse import quote
 import httpx2
 
 from .errors import ServerError, TokenwireError
-from .records import Sample
+from .records import LogprobsMode, Sample
 
 if TYPE_CHECKING:
     from .batches import Batch
@@ -26,8 +25,7 @@ class Calls(ABC):
     def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None) -> None:
         self.url = url.rstrip("/")
         self.weights_root = Path(weights_root).absolute() if weights_root else None
-        key = key or os.environ.get("TOKENWIRE_ADMIN_KEY")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers = key_headers(key)
 
     @abstractmethod
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response: ...
@@ -37,7 +35,7 @@ class Calls(ABC):
         if not reply.is_success:
             raise ServerError.from_reply(reply)
         if ignored := reply.headers.get("x-ignored-fields"):
-            warnings.warn(f"The server ignored these fields: {ignored}", stacklevel=1)
+            raise TokenwireError(f"The server does not know these fields, and ignored them: {ignored}")
         return reply
 
     async def _post(self, path: str, **body: Any) -> Any:
@@ -51,7 +49,7 @@ class Calls(ABC):
             "/generate",
             input_ids=_plain(prompts),
             # Null lifts the route's default budget of 128 tokens, and leaves the caller's `max_tokens` in force.
-            sampling_params={"max_new_tokens": None, **sampling},
+            sampling_params={"max_new_tokens": None, **sampling, "return_loss_mask": True},
             lora_path=adapter,
             return_logprob=True,
             return_prompt_token_ids=True,
@@ -82,6 +80,10 @@ class Calls(ABC):
     async def context_length(self) -> int:
         """The most tokens that a prompt and its output may have together."""
         return int((await self._request("GET", "/v1/models")).json()["data"][0]["max_model_len"])
+
+    async def server_info(self) -> dict[str, Any]:
+        """The pool, described as one engine."""
+        return dict((await self._request("GET", "/server_info", params={"config_format": "json"})).json())
 
     async def push_weights(
         self,
@@ -134,11 +136,16 @@ class Calls(ABC):
 
         return await (on_first_rank(push, checkpoint.tensors) if collective else push())
 
+    async def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> str:
+        """Serves an adapter that PEFT has saved under the server's --weights-root. Returns the label."""
+        reply = await self._post("/v1/load_lora_adapter", lora_name=name, lora_path=str(Path(folder).absolute()))
+        return str(reply["weight_version"])
+
     async def unload_adapter(self, name: str) -> None:
         """Stops serving an adapter. Its running sequences end with `abort`."""
         await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
 
-    async def pause(self, mode: Literal["recompute", "wait", "abort", "keep"] = "recompute") -> None:
+    async def pause(self, mode: Literal["recompute", "wait", "abort", "keep", "in_place"] = "recompute") -> None:
         """Holds new requests. By default running ones lose no token, and go on after `resume`."""
         await self._post("/pause_generation", mode=mode)
 
@@ -172,10 +179,13 @@ class Calls(ABC):
         sampling: Mapping[str, Any] | None = None,
         model: str | None = None,
         closed: bool | None = None,
-    ) -> None:
-        """Creates the session if need be, and sets what is given. `sampling` and `model` override the agent's."""
+    ) -> str | None:
+        """Creates the session if need be, and sets what is given. `sampling` and `model` override the agent's.
+
+        Returns the key to give its agent, which opens nothing else. A server without an admin key gives None.
+        """
         given = {
-            "reward": reward,
+            "reward": None if reward is None else float(reward),
             "group": group,
             "metadata": metadata,
             "sampling": sampling,
@@ -183,7 +193,8 @@ class Calls(ABC):
             "closed": closed,
         }
         body = {name: value for name, value in given.items() if value is not None}
-        await self._request("PATCH", _session_path(session), json=body)
+        key: str | None = (await self._request("PATCH", _session_path(session), json=body)).json().get("key")
+        return key
 
     async def list_sessions(self, prefix: str = "") -> list[dict[str, Any]]:
         """A summary of every session whose ID starts with `prefix`."""
@@ -202,15 +213,39 @@ class Calls(ABC):
         # As bytes, since text would also be split at separators that JSON leaves unescaped, such as U+2028.
         return [json.loads(line) for line in reply.content.splitlines()]
 
-    async def fetch_batch(self, prefix: str, *, pad_token_id: int = 0, skip_lost: bool = False) -> "Batch":
-        """Those sessions' trajectories as padded tensors. Raises LostSessionsError if any was evicted."""
+    async def fetch_batch(
+        self,
+        prefix: str,
+        *,
+        pad_token_id: int = 0,
+        logprobs_mode: LogprobsMode = "tempered",
+        default_reward: float | None = None,
+        skip_lost: bool = False,
+        allow_ambiguous: bool = False,
+    ) -> "Batch":
+        """Those sessions' trajectories as padded tensors.
+
+        Raises if one is lost, running, without a reward, ambiguous, or without the logprobs of this mode.
+        """
         from .batches import Batch
 
-        return Batch.from_exports(await self.export_sessions(prefix), pad_token_id, skip_lost)
+        return Batch.from_exports(
+            await self.export_sessions(prefix),
+            pad_token_id=pad_token_id,
+            logprobs_mode=logprobs_mode,
+            default_reward=default_reward,
+            skip_lost=skip_lost,
+            allow_ambiguous=allow_ambiguous,
+        )
 
     async def delete_sessions(self, prefix: str) -> int:
         """Removes those sessions, and returns how many there were."""
         return int((await self._request("DELETE", "/sessions", params={"prefix": prefix})).json()["deleted"])
+
+
+def key_headers(key: str | None) -> dict[str, str]:
+    key = key or os.environ.get("TOKENWIRE_ADMIN_KEY")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _plain(rows: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -31,11 +31,11 @@ class ServerError(TokenwireError):
 
 
 class LostSessionsError(TokenwireError):
-    """The store has evicted these sessions. Training on the rest would favour the episodes that were kept."""
+    """The store may have lost part of these sessions. Training on the rest would favour the episodes that it kept."""
 
     def __init__(self, ids: list[str]) -> None:
         super().__init__(ids)
         self.ids = ids
 
     def __str__(self) -> str:
-        return f"The store has evicted {len(self.ids)} of the sessions, among them {self.ids[0]!r}."
+        return f"The store has lost some or all of {len(self.ids)} of the sessions, among them {self.ids[0]!r}."

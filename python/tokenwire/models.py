@@ -30,7 +30,7 @@ def base_tensors(model: torch.nn.Module, without_adapter: bool) -> dict[str, tor
         without_peft_wrappers(name): value for name, value in _state(model).items() if not _PEFT_OWN.search(name)
     }
     owner = _first_with(model, "config_class")
-    # The config can claim a tie that training has undone. Then both matrices go, and the server refuses them.
+    # The config can claim a tie that training has undone. Then both matrices go.
     if owner is not None and owner.get_output_embeddings().weight is owner.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
     return tensors

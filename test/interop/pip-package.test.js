@@ -1,4 +1,4 @@
-// The pip package's client, plug-ins and examples, against one server and from one Python process.
+// The pip package's client, plug-ins and examples, and TRL's asynchronous trainer without them, from one Python process.
 import { readdirSync } from 'node:fs';
 import { delimiter, resolve } from 'node:path';
 import t from 'tap';
@@ -21,8 +21,26 @@ const model = tinyCheckpoint({
 });
 const root = temporaryFolder();
 const [adminKey, apiKey] = [process.env.TOKENWIRE_ADMIN_KEY, 'agent'];
-const flags = ['--weights-root', root, '--enable-lora', '--chat-template', 'tools', '--store-total-mib', 1];
-const { url, client } = await serve(t, model, ...flags, '--api-key', apiKey);
+const lora = ['--weights-root', root, '--enable-lora', '--max-loras', 6];
+const [{ url, client }, open] = await Promise.all([
+  serve(t, model, ...lora, '--chat-template', 'tools', '--store-total-mib', 1, '--api-key', apiKey),
+  // For TRL's own clients, which send no key. A token takes 512 bytes of this model's cache.
+  serve(
+    t,
+    model,
+    ...lora,
+    '--workers',
+    2,
+    '--max-model-len',
+    128,
+    '--kv-memory',
+    '1MiB',
+    '--max-lora-rank',
+    8,
+    '--admin-key',
+    '',
+  ),
+]);
 const http = httpClient(url, adminKey);
 const server = { url, key: adminKey, weights_root: root };
 const both = { server, model };
@@ -36,16 +54,26 @@ for (const asynchronous of [false, true]) {
     const use = (method, args, options, more) => call(method, args, options, { asynchronous, ...more });
     const prompts = [[20, 21, 22], [30]];
     const sampling = { n: 2, seed: 3, max_tokens: 5, ignore_eos: true };
-    const { value: samples, warnings } = await use('generate', [prompts], sampling);
-    t.strictSame(warnings, []);
+    const { value: samples } = await use('generate', [prompts], sampling);
     const direct = { prompt: prompts, ...sampling, top_k: 0, logprobs: 0, return_token_ids: true };
     const wanted = (await http.ok('/v1/completions', direct)).choices.map((choice) => ({
       prompt_ids: choice.prompt_token_ids,
       token_ids: choice.token_ids,
       logprobs: choice.logprobs.token_logprobs,
+      loss_mask: Array(5).fill(1),
       text: choice.text,
       finish_reason: 'length',
-      weight_versions: [{ version: 'default', start: 0, end: 5, adapter: null, base_version: null }],
+      weight_versions: [
+        {
+          version: 'default',
+          start: 0,
+          end: 5,
+          adapter: null,
+          base_version: null,
+          context_version: null,
+          base_context_version: null,
+        },
+      ],
     }));
     t.strictSame(samples, wanted, 'the samples of the completions route, in its order');
 
@@ -54,9 +82,12 @@ for (const asynchronous of [false, true]) {
     sameLogprobs(t, scores.flat(), [...wanted[0].logprobs, ...wanted[3].logprobs], 'scores');
     t.match(await use('score', [sequences], { start: 0 }), { error: 'ValueError' });
 
-    const unbounded = await use('generate', [[Array(824).fill(20)]], { ignore_eos: true, temprature: 0 });
+    const unbounded = await use('generate', [[Array(824).fill(20)]], { ignore_eos: true });
     t.equal(unbounded.value[0].token_ids.length, 200, "without a budget, to the context's end");
-    t.match(unbounded.warnings, [/sampling_params.temprature/]);
+    t.match(await use('generate', [prompts], { max_tokens: 1, temprature: 0 }), {
+      error: 'TokenwireError',
+      text: /temprature/,
+    });
 
     const { error } = (await http.call('/generate', { input_ids: [[1e6]] })).body;
     const { message, code, param } = error;
@@ -92,6 +123,72 @@ t.test('an aborted request is a sample, but never a score', async (t) => {
     await http.ok('/resume', {});
     t.match(await result, wanted);
   }
+});
+
+const FILTERS = { temperature: 0.7, top_p: 0.9, top_k: 20, min_p: 0.05 };
+const nearOne = (t, ratios, message) =>
+  sameLogprobs(
+    t,
+    ratios,
+    ratios.map(() => 1),
+    message,
+  );
+
+// This and the next come before any push, as they compare with the starting weights.
+t.test("TRL's asynchronous trainer gets the logprobs that it would compute", async (t) => {
+  for (const plugged of [false, true]) {
+    const setup = { server: plugged ? server : { ...server, url: open.url }, model, plugged };
+    const settings = { ...(plugged ? { ...FILTERS, top_k: 0 } : { temperature: 0.7 }), max_completion_length: 8 };
+    const report = await python('async_roll_out', { ...setup, settings });
+    agrees(t, report, plugged ? 'with the plug-in, a key and filters' : 'as it is');
+
+    const adapter = { ...setup, rank: 4, max_staleness: 4 };
+    if (!plugged) {
+      t.equal(report.concurrency, (2 * 2 ** 20) / 512 / 128, 'it sizes its concurrency from the whole pool');
+      await t.rejects(python('async_publish_adapter', { ...adapter, rank: 16 }), /with `--max-lora-rank 8`/);
+      // Given a /version below 0.28, it would go on without a sampling mask.
+      await t.rejects(python('async_roll_out', { ...setup, settings: FILTERS }), /404.*\/version/, 'a filter stops it');
+    }
+    await t.rejects(python('async_publish_adapter', { ...adapter, max_staleness: 5 }), /with `--max-loras 6`/);
+    t.equal(await python('async_publish_adapter', adapter), true, 'it does not fall back to NCCL');
+    agrees(t, await python('async_roll_out', { ...setup, settings, rank: 4 }), 'under its adapter');
+    await python('async_unload_adapters', { server: setup.server, plugged });
+    const { data } = await httpClient(setup.server.url, adminKey).ok('/v1/models');
+    t.strictSame(
+      data.map(({ id }) => id),
+      [model],
+    );
+  }
+});
+
+t.test('a batch is on policy, whatever shaped its samples', async (t) => {
+  const penalties = { repetition_penalty: 1.3, presence_penalty: 0.5, frequency_penalty: 0.5 };
+  const parameters = { type: 'object', properties: { box: { enum: ['#', '%'] } }, required: ['box'] };
+  const tools = [{ type: 'function', function: { name: 'open', strict: true, parameters } }];
+  const forcedCall = { tools, tool_choice: 'required', parallel_tool_calls: false, max_tokens: 80 };
+  const episodes = [
+    [FILTERS, penalties],
+    [{ temperature: 0 }, { temperature: 1.5 }],
+    [{ ...forcedCall, temperature: 0.7 }],
+  ];
+  for (const [index, turns] of episodes.entries()) {
+    const { value: key } = await call('update_session', [`policy/${index}`], { reward: 1 });
+    const agent = client.withOptions({ baseURL: `${url}/sessions/policy%2F${index}/v1`, apiKey: key });
+    const messages = [];
+    for (const fields of turns) {
+      messages.push(user('Hi'));
+      messages.push(
+        (await agent.chat.completions.create({ messages, max_tokens: 8, seed: 1, ...fields })).choices[0].message,
+      );
+    }
+    t.equal((await httpClient(url, key).call('/trajectories')).status, 403, "the agent's key opens no more");
+  }
+  const batch = await python('batch_ratios', { ...both, prefix: 'policy/' });
+  t.equal(batch.ratios.length, 3);
+  nearOne(t, batch.ratios, "each episode's ratio, by transformers");
+  const [{ start, end }] = batch.weight_versions[2];
+  t.strictSame(new Set(batch.loss_mask[2].slice(start, end)), new Set([false, true]), 'forced tokens carry no loss');
+  await call('delete_sessions', ['policy/']);
 });
 
 function checkWrapped(t, reports) {
@@ -152,6 +249,28 @@ t.test('TRL', async (t) => {
   agrees(t, await python('async_trainer_sync', both), "the asynchronous trainer's weight sync");
 });
 
+t.test("GRPOTrainer's own ratio is 1", async (t) => {
+  const step = async (name, settings) => {
+    const { ratios, rows } = await python('trl_step', { ...both, settings: { ...FILTERS, ...settings } });
+    nearOne(t, ratios, name);
+    sameLogprobs(
+      t,
+      rows.flatMap((row) => row.found),
+      rows.flatMap((row) => row.wanted),
+      "transformers' logprobs",
+    );
+    return rows;
+  };
+  const generation_kwargs = { presence_penalty: 0.5, frequency_penalty: 0.5 };
+  await step('with filters and penalties', { repetition_penalty: 1.3, generation_kwargs });
+  const rows = await step('with a grammar', { top_k: 0, vllm_structured_outputs_regex: '[0-9]#[0-9]#{9}' });
+  t.strictSame(
+    rows.map((row) => row.loss_mask),
+    Array(6).fill([1, 0, 1, 0, 0, 0, 0, 0]),
+    'only a choice carries a loss',
+  );
+});
+
 t.test('verl', async (t) => {
   const sampledAt = (t, report, step) => {
     sameLogprobs(t, report.log_probs, report.wanted, `the logprobs of step ${step}'s weights`);
@@ -167,19 +286,20 @@ t.test('verl', async (t) => {
   const report = await python('verl_interrupted', both);
   sampledAt(t, report, 8);
   t.has(report, { paused: true, rejected: { stop_reason: 'aborted' } });
+  await t.rejects(python('verl_stranger', both), /stranger sampled, which verl did not push/);
 });
 
 t.test('the example that trains on episodes', async (t) => {
-  const steps = await python('episodes_example', { ...both, api_key: apiKey });
+  const steps = await python('episodes_example', both);
   t.equal(steps.length, 2);
   for (const [step, batch] of steps.entries()) {
     const sampled = (rows) => rows.flatMap((row, index) => row.filter((_, at) => batch.loss_mask[index][at]));
-    sameLogprobs(t, sampled(batch.raw_logprobs), sampled(batch.wanted), `step ${step}: the exported logprobs`);
+    sameLogprobs(t, sampled(batch.logprobs), sampled(batch.wanted), `step ${step}: the exported logprobs`);
     t.equal(new Set(batch.input_ids.map(String)).size, 16, "16 episodes that differ, despite the agent's temperature");
     t.strictSame(batch.groups.toSorted(), [...Array(8).fill(0), ...Array(8).fill(1)]);
     t.ok(new Set(batch.rewards).size > 1, 'the rewards give a gradient');
     const labels = batch.weight_versions.map((spans) => spans.map(({ adapter, version }) => `${adapter} ${version}`));
-    t.strictSame(labels, Array(16).fill(Array(2).fill(`agent step-${step}`)), 'two turns each, by the latest adapter');
+    t.strictSame(labels, Array(16).fill(Array(2).fill(`agent ${step + 1}`)), 'two turns each, by the latest adapter');
   }
   t.strictSame((await http.ok('/sessions')).sessions, []);
 });
@@ -200,8 +320,10 @@ t.test('sessions', async (t) => {
   await t.rejects(ask(silent), { status: 409 }, 'closed');
 
   t.has((await call('export_sessions', [branched])).value, [{ id: branched, metadata }]);
-  const { value: batch } = await call('fetch_batch', ['run/'], { pad_token_id: 7 });
-  t.has(batch, { sessions: [branched, branched, long], rewards: [0, 0, 'NaN'], groups: [0, 0, 1], empty: [silent] });
+  t.match(await call('fetch_batch', ['run/']), { error: 'TokenwireError', text: /%41' has no reward/ });
+  const options = { pad_token_id: 7, default_reward: -1, logprobs_mode: 'processed' };
+  const { value: batch } = await call('fetch_batch', ['run/'], options);
+  t.has(batch, { sessions: [branched, branched, long], rewards: [0, 0, -1], groups: [0, 0, 1], empty: [silent] });
   const width = replies[1].usage.total_tokens;
   const wanted = replies.flatMap(({ prompt_token_ids: prompt, choices }) =>
     choices.map(({ token_ids: output, logprobs }) => {
@@ -222,6 +344,17 @@ t.test('sessions', async (t) => {
   const sorted = (list) => list.toSorted((a, b) => `${a.input_ids}`.localeCompare(`${b.input_ids}`));
   t.strictSame(sorted(rows), sorted(wanted), 'the rows hold what the agent was sent');
 
+  const [whole] = (await call('export_sessions', [branched])).value;
+  const [first] = whole.trajectories;
+  const withRow = (fields) => ({ ...whole, trajectories: [{ ...first, ...fields }] });
+  for (const [session, text, waiver] of [
+    [withRow({ turns: [{ ...first.turns[0], ambiguous: true }] }), /either of two/, { allow_ambiguous: true }],
+    [withRow({ tempered_logprobs: undefined }), /has no tempered_logprobs/, { logprobs_mode: 'raw' }],
+  ]) {
+    t.match(await python('batch_of_export', { export: session }), { error: 'TokenwireError', text });
+    t.has(await python('batch_of_export', { export: session, ...waiver }), { value: { sessions: [branched] } });
+  }
+
   await http.ok('/pause_generation', {});
   const straggler = ask(long);
   await until(async () => (await http.ok(`/sessions/${encodeURIComponent(long)}/trajectories`)).running);
@@ -237,9 +370,16 @@ t.test('sessions', async (t) => {
   t.strictSame((await call('list_sessions', ['many/'])).value.map(({ id }) => id).sort(), many);
 
   await ask('late/evicted');
-  for (let index = 0; index < 40; index++) await patch(`filler/${index}`, { metadata: { text: 'x'.repeat(30_000) } });
+  await call('export_sessions', ['']);
+  const metadata30k = { text: 'x'.repeat(30_000) };
+  let refusal;
+  for (let index = 0; index < 40 && !refusal?.error; index++) {
+    refusal = await call('update_session', [`filler/${index}`], { metadata: metadata30k });
+  }
+  t.match(refusal, { error: 'ServerError', status: 507, code: 'store_full' }, 'nothing unread makes room');
+  await call('delete_sessions', ['filler/']);
   await ask('late/kept');
   t.has(await call('fetch_batch', ['late/']), { error: 'LostSessionsError', ids: ['late/evicted'] });
-  const { value: rest } = await call('fetch_batch', ['late/'], { skip_lost: true });
+  const { value: rest } = await call('fetch_batch', ['late/'], { skip_lost: true, default_reward: 0 });
   t.has(rest, { sessions: ['late/kept'], lost: ['late/evicted'] });
 });

@@ -5,10 +5,29 @@ from typing import Any
 
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..client import Client
 from ..errors import TokenwireError
 from ..models import config_of
+from ..records import Sample
+
+_generate = GRPOTrainer._generate
+
+
+class Forced(float):
+    """The logprob of a token that the policy had no choice in. TRL passes nothing else on from a sample's tokens."""
+
+
+def generate_with_loss_mask(trainer: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """GRPOTrainer's `_generate`, with forced tokens added to the mask that keeps tool results out of the loss."""
+    prompt_ids, completion_ids, mask, completions, logprobs, *rest = _generate(trainer, *args, **kwargs)
+    if any(isinstance(logprob, Forced) for row in logprobs or [] for logprob in row):
+        mask = [
+            [0 if isinstance(logprob, Forced) else kept for kept, logprob in zip(keeps, row, strict=True)]
+            for keeps, row in zip(mask or [[1] * len(row) for row in logprobs], logprobs, strict=True)
+        ]
+    return prompt_ids, completion_ids, mask, completions, logprobs, *rest
 
 
 class Sampler:
@@ -21,7 +40,11 @@ class Sampler:
         self.base_version: str | None = None
 
     def get_server_info(self) -> dict[str, Any]:
-        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
+        """The answer with which TRL accepts filters and grammars.
+
+        Given no candidate sets, it normalizes over the whole vocabulary, and so do tempered logprobs.
+        """
+        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}}
 
     def image_features(self, images: object) -> None:
         raise TokenwireError("Tokenwire serves text only.")
@@ -50,8 +73,13 @@ class Sampler:
         return {
             "prompt_ids": prompts,
             "completion_ids": [sample.token_ids for sample in samples],
-            "logprobs": [[[logprob] for logprob in sample.logprobs] for sample in samples],
+            "logprobs": [_marked_logprobs(sample) for sample in samples],
         }
+
+
+def _marked_logprobs(sample: Sample) -> list[list[float]]:
+    pairs = zip(sample.logprobs, sample.loss_mask, strict=True)
+    return [[logprob if chosen else Forced(logprob)] for logprob, chosen in pairs]
 
 
 def _expect(sampled: str | None, pushed: str | None) -> None:
@@ -69,6 +97,8 @@ class Generation(VLLMGeneration):
         if options["mode"] != "server":
             raise ValueError('Tokenwire is a server: set vllm_mode="server" in the config.')
         super().__init__(**options)
+        # No sets come back. See `get_server_info`.
+        self.return_sampling_mask = True
         url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
         if self.accelerator.is_main_process:
             AsyncVLLMClient(url, self.server_timeout).wait_for_server_ready()

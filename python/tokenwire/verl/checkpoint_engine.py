@@ -7,6 +7,7 @@ import torch
 from verl.checkpoint_engine import CheckpointEngine
 
 from ..client import Client
+from .settings import Labels
 
 
 class DiskCheckpointEngine(CheckpointEngine):
@@ -14,9 +15,10 @@ class DiskCheckpointEngine(CheckpointEngine):
 
     def __init__(self, bucket_size: int, is_master: bool = False, **client_options: Any) -> None:
         self.client = Client(**client_options)
+        self.labels = Labels()
 
     async def send_weights(self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
-        self.client.push_weights(weights, version=global_steps)
+        self.client.push_weights(weights, version=self.labels.next(global_steps))
 
     # verl does not await this: its own engines are asynchronous generators, whatever the base class declares.
     def receive_weights(self, global_steps: int | None = None) -> Any:

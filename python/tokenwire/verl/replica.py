@@ -9,7 +9,7 @@ from verl.workers.rollout.replica import RolloutMode, RolloutReplica, TokenOutpu
 
 from ..client import AsyncClient
 from ..errors import TokenwireError
-from .settings import adapter_name, client_options
+from .settings import adapter_name, client_options, step_of
 
 
 class Relay:
@@ -41,7 +41,8 @@ class Relay:
         sampling = {
             "repetition_penalty": config.repetition_penalty,
             "ignore_eos": config.ignore_eos,
-            "logprobs_mode": config.logprobs_mode,
+            # verl asks vLLM for processed logprobs as the nearest to its own, which are tempered.
+            "logprobs_mode": "tempered" if config.logprobs_mode == "processed_logprobs" else config.logprobs_mode,
             **sampling_params,
         }
         wants_logprobs = sampling.pop("logprobs", False)
@@ -52,7 +53,7 @@ class Relay:
         [sample] = await self.client.generate([prompt_ids], adapter=self.adapter, max_tokens=budget, **sampling)
 
         # Pushes are labelled with the trainer's step, so the steps are those that really sampled.
-        steps = [int(span.version) for span in sample.weight_versions if span.version.isdecimal()]
+        steps = [step_of(span.version) for span in sample.weight_versions if span.end > span.start]
         first, last = (steps[0], steps[-1]) if steps else (None, None)
         return TokenOutput(
             token_ids=sample.token_ids,

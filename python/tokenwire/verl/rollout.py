@@ -9,7 +9,7 @@ from verl.workers.rollout.base import BaseRollout
 from ..client import Client
 from ..models import without_peft_wrappers
 from .checkpoint_engine import DiskCheckpointEngine
-from .settings import ADAPTER, client_options
+from .settings import ADAPTER, Labels, client_options
 
 
 class Rollout(BaseRollout):
@@ -19,6 +19,8 @@ class Rollout(BaseRollout):
         super().__init__(*args, **kwargs)
         self.client = Client(**client_options(self.config))
         self.replica_rank = replica_rank
+        self.base_labels = Labels()
+        self.adapter_labels = Labels()
 
     @property
     def is_leader_rank(self) -> bool:
@@ -40,6 +42,7 @@ class Rollout(BaseRollout):
             raise ValueError("Set rollout.checkpoint_engine.backend to naive or tokenwire.")
         step, peft_config = kwargs.get("global_steps"), kwargs.get("peft_config")
         if peft_config and kwargs.get("base_sync_done"):
-            self.client.push_adapter(ADAPTER, weights, config=peft_config, version=step)
+            self.client.push_adapter(ADAPTER, weights, config=peft_config, version=self.adapter_labels.next(step))
         else:
-            self.client.push_weights(((without_peft_wrappers(name), value) for name, value in weights), version=step)
+            named = ((without_peft_wrappers(name), value) for name, value in weights)
+            self.client.push_weights(named, version=self.base_labels.next(step))

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import json
 import pickle
-import warnings
+from unittest import mock
 
 import tokenwire
 
@@ -23,18 +23,20 @@ def failure(error):
 
 async def call(server, method, args=(), options=None, asynchronous=False):
     """The blocking client also runs inside an event loop here, as it would in a notebook."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            if asynchronous:
-                async with tokenwire.AsyncClient(**server) as client:
-                    value = await getattr(client, method)(*args, **options or {})
-            else:
-                with tokenwire.Client(**server) as client:
-                    value = getattr(client, method)(*args, **options or {})
-        except (tokenwire.TokenwireError, ValueError) as error:
-            return failure(error)
-    return {"value": plain(value), "warnings": [str(warning.message) for warning in caught]}
+    try:
+        if asynchronous:
+            async with tokenwire.AsyncClient(**server) as client:
+                return {"value": plain(await getattr(client, method)(*args, **options or {}))}
+        with tokenwire.Client(**server) as client:
+            return {"value": plain(getattr(client, method)(*args, **options or {}))}
+    except (tokenwire.TokenwireError, ValueError) as error:
+        return failure(error)
+
+
+def batch_of_export(export, **options):
+    """What fetch_batch makes of a server's reply."""
+    with mock.patch("tokenwire.calls.Calls.export_sessions", return_value=[export]):
+        return asyncio.run(call({}, "fetch_batch", [""], options))
 
 
 async def resume_behind_requests(server, count):

@@ -5,15 +5,25 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 
+def loaded(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def adapted(model, rank):
+    """The checkpoint as it is, under an adapter that is not zero."""
+    torch.manual_seed(0)
+    return get_peft_model(loaded(model), LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
+
+
 def changed(model, seed, lora=False):
     """The checkpoint with noise on every weight, and optionally under an adapter that is not zero."""
     torch.manual_seed(seed)
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = loaded(model)
     with torch.no_grad():
-        for weight in loaded.parameters():
+        for weight in base.parameters():
             weight += 0.03 * torch.randn_like(weight)
     config = LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
-    return get_peft_model(loaded, config) if lora else loaded
+    return get_peft_model(base, config) if lora else base
 
 
 @torch.no_grad()

@@ -1,23 +1,18 @@
 """TRL's trainers. The logprob gaps are TRL's own metric: its forward pass against what the server returned."""
 
 import importlib.util
-import types
 
 import grpo
 import torch
 import trl
-from accelerate import Accelerator
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
-from trl.generation.async_vllm_client import AsyncVLLMClient
-from trl.trainer import async_grpo_trainer
 
 import tokenwire
 from tokenwire.trl import use_tokenwire
 
 from .ranks import on_two_ranks
-from .reference import changed, logprobs
+from .reference import changed, loaded, logprobs
 
 IDS = list(range(20, 40))
 
@@ -30,7 +25,7 @@ def _report(trainer, server, model, adapter):
         "gaps": [step.get("sampling/sampling_logp_difference/max") for step in steps],
         "found": tokenwire.Client(**server).score([IDS], adapter=adapter)[0],
         "wanted": logprobs(trainer.model.eval(), IDS),
-        "untrained": logprobs(AutoModelForCausalLM.from_pretrained(model), IDS),
+        "untrained": logprobs(loaded(model), IDS),
         "has_vllm": importlib.util.find_spec("vllm") is not None,
     }
 
@@ -46,18 +41,16 @@ def _trainer(server, model, kind, peft_config=None, **settings):
         output_dir=f"{server['weights_root']}/trl",
         use_vllm=True,
         vllm_server_base_url=server["url"],
-        max_steps=2,
         learning_rate=0.01,
         per_device_train_batch_size=6,
         # On two ranks, one group lies on both.
         num_generations=4 if torch.distributed.is_initialized() else 3,
         max_completion_length=8,
-        temperature=0.7,
         use_cpu=True,
         bf16=False,
         logging_steps=1,
         save_strategy="no",
-        **{"vllm_mode": "server", **settings},
+        **{"vllm_mode": "server", "max_steps": 2, "temperature": 0.7, **settings},
     )
     return getattr(trl, f"{kind}Trainer")(
         model=model,
@@ -79,6 +72,36 @@ def train_on_ranks(server, model):
     return on_two_ranks(train_merged, server, model, "GRPO")
 
 
+def trl_step(server, model, settings):
+    """One step. TRL's own ratios, and what went into its loss, with what transformers gives for those tokens."""
+    use_tokenwire(server["weights_root"])
+    trainer = _trainer(server, model, "GRPO", max_steps=1, **settings)
+    batches = []
+    compute_loss = trainer.compute_loss
+
+    def recording(model, inputs, **options):
+        batches.append(inputs)
+        return compute_loss(model, inputs, **options)
+
+    trainer.compute_loss = recording
+    trainer.train()
+    [batch], untrained = batches, loaded(model)
+    rows = []
+    for index, real in enumerate(batch["completion_mask"].bool()):
+        prompt = batch["prompt_ids"][index, batch["prompt_mask"][index].bool()].tolist()
+        ids = batch["completion_ids"][index, real].tolist()
+        rows.append(
+            {
+                "ids": ids,
+                "loss_mask": batch.get("tool_mask", batch["completion_mask"])[index, real].tolist(),
+                "found": batch["sampling_per_token_logps"][index, real].tolist(),
+                "wanted": logprobs(untrained, prompt + ids, len(prompt), trainer.temperature),
+            }
+        )
+    ratios = [trainer.state.log_history[0][f"sampling/raw_importance_sampling_ratio/{end}"] for end in ("min", "max")]
+    return {"ratios": ratios, "rows": rows}
+
+
 def trl_refusals(server, model):
     use_tokenwire(server["weights_root"])
     messages = []
@@ -95,20 +118,3 @@ def trl_refusals(server, model):
         except tokenwire.TokenwireError as error:
             messages.append(str(error))
     return messages
-
-
-def async_trainer_sync(server, model):
-    """The trainer's own weight sync. The rest of it needs FlashAttention, and so a GPU."""
-    use_tokenwire(server["weights_root"])
-    transfer = async_grpo_trainer.WeightTransferClient(
-        vllm_client=AsyncVLLMClient(server["url"]), weight_update_info={}, compute_dtype=None
-    )
-    source = changed(model, 100, lora=True)
-    trainer = types.SimpleNamespace(
-        model=source, accelerator=Accelerator(cpu=True), weight_transfer=transfer, model_version=0, rollout_worker=None
-    )
-    trainer._streaming_iter = lambda: trl.AsyncGRPOTrainer._streaming_iter(trainer)
-    transfer.init_weight_transfer()
-    trl.AsyncGRPOTrainer._sync_weight_merged(trainer, 0)
-    transfer.destroy()
-    return {"found": tokenwire.Client(**server).score([IDS])[0], "wanted": logprobs(source, IDS)}

@@ -22,6 +22,8 @@ from verl.workers import engine_workers
 from verl.workers.rollout import get_rollout_class
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerManager
 
+import tokenwire
+
 from .reference import changed, logprobs
 
 PROMPT = list(range(20, 30))
@@ -114,7 +116,7 @@ async def _managers(config):
 
 async def _sample(client, prompt=PROMPT, **sampling):
     # The keys are those that verl's agent loop sends.
-    defaults = {"temperature": 0.8, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
+    defaults = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "logprobs": True}
     return await client.generate(
         "episode", prompt_ids=prompt, sampling_params=defaults | {"ignore_eos": True} | sampling
     )
@@ -144,6 +146,12 @@ async def verl_step(server, model, lora):
         len((await _sample(client, max_tokens=2)).token_ids),
     ]
     return report | {"asleep": asleep, "lengths": lengths, "addresses": servers.get_addresses()}
+
+
+async def verl_stranger(server, model):
+    servers, _ = await _managers(_config(server, model))
+    tokenwire.Client(**server).push_weights(changed(model, 130), version="stranger")
+    await _sample(servers.get_client())
 
 
 async def verl_interrupted(server, model):
