@@ -132,6 +132,25 @@ async function compareSampled(t, client, model) {
     const scores = await reference('score', { model, ids, start: promptIds.length, sampling: FILTERS });
     sameLogprobs(t, logprobs.token_logprobs, scores.map(logprobOf), `processed logprobs of choice ${index}`);
   }
+
+  const sampling_params = { ...FILTERS, seed: 7, max_new_tokens: 12 };
+  const body = { text: 'Good', sampling_params, return_logprob: true, return_prompt_token_ids: true };
+  const { prompt_token_ids, output_ids, meta_info } = await client.post(new URL('/generate', client.baseURL).href, {
+    body,
+  });
+  const ids = [...prompt_token_ids, ...output_ids];
+  const scores = await reference('score', {
+    model,
+    ids,
+    start: prompt_token_ids.length,
+    temperature: FILTERS.temperature,
+  });
+  sameLogprobs(
+    t,
+    meta_info.output_token_logprobs.map(([logprob]) => logprob),
+    scores.map(logprobOf),
+    'tempered logprobs',
+  );
 }
 
 const logprobOf = (entry) => entry.logprob;

@@ -26,10 +26,10 @@ def greedy(model, prompt_ids, max_tokens):
     return output[0, len(prompt_ids) :].tolist()
 
 
-def score(model, ids, start=1, sampling=None):
+def score(model, ids, start=1, sampling=None, temperature=1):
     """For each token from `start` on: its logprob, and the logprobs of the 5 best tokens there."""
     tokens = torch.tensor([ids])
-    logits = load(model)(tokens, logits_to_keep=len(ids) - start + 1).logits[0]
+    logits = load(model)(tokens, logits_to_keep=len(ids) - start + 1).logits[0] / temperature
     processors = logits_processors(**sampling) if sampling else transformers.LogitsProcessorList()
     scores = []
     for position, row in zip(range(start, len(ids)), logits, strict=False):
