@@ -215,6 +215,21 @@ t.test('tempered logprobs are those of the logits over the temperature, whatever
       tempered_logprobs.slice(-4),
       'as on /generate',
     );
+    const listed = ({ choices }) => choices[0].logprobs.content.map(({ logprob }) => logprob);
+    const byTokens = await neutral.ok(COMPLETIONS, {
+      prompt,
+      ...fields,
+      logprobs: 0,
+      return_tokens_as_token_ids: true,
+    });
+    const found = [
+      byTokens.choices[0].logprobs.token_logprobs,
+      listed(
+        await neutral.ok('/inference/v1/generate', { token_ids: prompt, sampling_params: { ...fields, logprobs: 0 } }),
+      ),
+      listed(await neutral.ok(CHAT, { messages, ...fields, logprobs: true, return_meta_info: true })),
+    ];
+    t.same(found, Array(3).fill(tempered_logprobs.slice(-4)), 'and as other trainers ask');
   }
 });
 
@@ -270,7 +285,13 @@ t.test('given tokens are scored at each position, as the whole distribution has 
   t.same(listed(chat.choices[0].logprobs.content), output);
   const tokenLevel = await neutral.ok('/inference/v1/generate', { token_ids: prompt, sampling_params: asked });
   t.same(listed(tokenLevel.choices[0].logprobs.content), output);
-  const banned = await neutral.ok(COMPLETIONS, { prompt, ...asked, logprobs: 0, allowed_token_ids: [cat] });
+  const banned = await neutral.ok(COMPLETIONS, {
+    prompt,
+    ...asked,
+    logprobs_mode: 'processed',
+    logprobs: 0,
+    allowed_token_ids: [cat],
+  });
   t.same(banned.choices[0].logprobs.top_logprobs[0], {
     [`token_id:${cat}`]: 0,
     'token_id:7': -9999,

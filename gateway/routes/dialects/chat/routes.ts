@@ -14,6 +14,8 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
     server.post(url, { schema, ...headerFields }, async (request, reply) => {
       const { body, document } = request;
       const model = await context.model();
+      // SGLang's `meta_info` has SGLang's kind of logprob.
+      if (body.return_meta_info) body.logprobs_mode ??= 'tempered';
       const exchange = await context.conversations.answer(callerOf(reply, body), model, {
         dialect: 'chat',
         id: secretIdOf(request),

@@ -63,6 +63,8 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const logprobs = typeof body.logprobs === 'boolean' ? (body.logprobs ? 0 : undefined) : body.logprobs;
     const requestId = requestIdOf(reply.request, body);
     const defaults = model.defaultsFor({ rollout: asksForTokenIds(body) });
+    // Only trainers ask in these ways, and they compare with tempered logprobs.
+    if (body.return_tokens_as_token_ids || body.return_meta_info) body.logprobs_mode ??= 'tempered';
     const prompts = resolvePrompts(model, batch, body, {
       requestId,
       name,

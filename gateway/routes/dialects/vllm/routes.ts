@@ -49,7 +49,8 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
   server.post('/inference/v1/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
     const model = await context.model();
-    const params = { priority: body.priority, cache_salt: body.cache_salt, ...body.sampling_params };
+    const { priority, cache_salt } = body;
+    const params = { priority, cache_salt, logprobs_mode: 'tempered' as const, ...body.sampling_params };
     const head = {
       request_id: requestIdOf(reply.request, body),
       model: model.resolveName(body.model),
