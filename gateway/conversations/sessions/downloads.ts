@@ -1,5 +1,6 @@
 // Reads sessions out of the store for a download, with a bound on how much of them is in memory.
 import { takeChunk } from '../../ground/json/stringify.js';
+import { Room } from '../../ground/room.js';
 import { nextSlice } from '../../ground/time-slices.js';
 import { MIB } from '../../resources/store/limits.js';
 import type { Store } from '../../resources/store/store.js';
@@ -23,8 +24,8 @@ export interface Download {
 
 /** A download reads this many small sessions at once. Larger ones are read a part of that size at a time. */
 const SMALL = { count: 8, bytes: MIB };
-/** How many larger sessions all of a gateway's downloads may hold. Others wait. */
-const LARGE_AT_ONCE = 2;
+/** How much of larger sessions all of a gateway's downloads may hold. Others wait. */
+const LARGE_BYTES = 96 * MIB;
 const CHUNK_LENGTH = 128 * 1024;
 const MARKS_AT_ONCE = 256;
 
@@ -39,8 +40,7 @@ interface Loaded {
 
 export class Downloads {
   private readonly onThread;
-  private large = 0;
-  private readonly waiting: (() => void)[] = [];
+  private readonly room = new Room(LARGE_BYTES);
 
   constructor(
     private readonly store: Store,
@@ -105,12 +105,13 @@ export class Downloads {
       const state = await readState(this.store, sessionKey(id));
       if (!state && absent) throw absent();
       if (!state) return;
-      const leave = state.bytes > SMALL.bytes ? await this.enterLarge() : undefined;
+      const held = state.bytes > SMALL.bytes ? state.bytes : 0;
+      if (held > 0 && !this.room.takeNow(held)) await this.room.takeLater(held);
       try {
         const loaded = await this.load(id, state, form);
         if (loaded) return yield loaded;
       } finally {
-        leave?.();
+        this.room.giveBack(held);
       }
     }
   }
@@ -126,14 +127,5 @@ export class Downloads {
       parts.push(await this.onThread('exchangeTexts', { exchanges: lists.flat(), messages: form === 'turns' }));
     }
     return { id, state, exchanges: parts.flat() };
-  }
-
-  /** Resolves to the function that gives the place up. */
-  private async enterLarge(): Promise<() => void> {
-    if (this.large++ >= LARGE_AT_ONCE) await new Promise<void>((resolve) => this.waiting.push(resolve));
-    return () => {
-      this.large--;
-      this.waiting.shift()?.();
-    };
   }
 }
