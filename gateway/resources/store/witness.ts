@@ -67,7 +67,13 @@ export class Witness {
   testify(epoch: string, count: number, ends: Map<string, number>): Testimony {
     const kept = (of: string) => (of === epoch ? count : (ends.get(of) ?? 0));
     const missing = [...this.lastWrites.values()].filter((write) => write.count > kept(write.epoch));
-    const testimony = { epoch: this.epoch, missing, complete: this.listening && this.since <= kept(this.epoch) };
+    const end = kept(this.epoch);
+    // A witness that knows less than Redis has kept was cut off before the end.
+    const testimony = {
+      epoch: this.epoch,
+      missing,
+      complete: this.listening && this.since <= end && end <= this.count,
+    };
     this.epoch = epoch;
     this.count = this.since = this.heard = count;
     this.listening = false;

@@ -144,10 +144,7 @@ t.test('a witness that calls its testimony complete has named every record that 
     witness.catchUp(writes.length, true);
     const testimony = witness.testify('new', kept + 1, new Map([['old', kept]]));
     const gone = writes.slice(kept);
-    assert.equal(
-      testimony.complete,
-      gone.every(({ heard }) => heard),
-    );
+    assert.equal(testimony.complete, kept <= writes.length && gone.every(({ heard }) => heard));
     const named = new Set(gone.flatMap(({ record, heard }) => (heard ? record : [])));
     assert.deepEqual(new Set(testimony.missing.map(({ record }) => record)), named);
     complete += Number(testimony.complete && named.size > 0);
