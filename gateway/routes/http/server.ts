@@ -60,6 +60,8 @@ export async function createServer(
       connectionsCheckingInterval: Math.ceil(uploadMs / 4),
     },
     keepAliveTimeout: options.keepAliveTimeout * 1000,
+    // Our own compilers are set below. Without this, fastify would still load Ajv and fast-json-stringify.
+    schemaController: { compilersFactory: { buildValidator: noCompiler, buildSerializer: noCompiler } },
     return503OnClosing: false,
     routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 4096 },
     // These come before any route, so no hook runs for them.
@@ -158,4 +160,8 @@ function headerList(names: string[]): string {
     .slice(0, 32)
     .map((name) => encodeURIComponent(name.slice(0, 64).toWellFormed()).slice(0, 96))
     .join(', ');
+}
+
+function noCompiler(): never {
+  throw new Error('A route was added before the server had its schema compilers.');
 }
