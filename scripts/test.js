@@ -62,6 +62,14 @@ async function runFile(file) {
   );
 }
 
+// On a new machine each of the first workers would otherwise compile the operators for itself.
+const { buildKernels, CompilerFailure, usableBuilds } = await import('#worker/operators/build.js');
+try {
+  buildKernels(usableBuilds({})[0], {});
+} catch (error) {
+  if (!(error instanceof CompilerFailure)) throw error;
+}
+
 const queue = files.values();
 await Promise.all(
   Array.from({ length: JOBS }, async () => {

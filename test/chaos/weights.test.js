@@ -37,7 +37,7 @@ async function checkLogprobs(t, rollouts) {
   const spans = rollouts.flatMap((each) => each.spans.map((span) => ({ ...each, ...span })));
   const gaps = [];
   for (const version of new Set(spans.map(({ version }) => version))) {
-    const reference = await startServe(['--model', checkpointOf(version), '--max-num-seqs', 16]);
+    const reference = await startServe(['--model', checkpointOf(version), '--threads', 1, '--max-num-seqs', 16]);
     const own = spans.filter((span) => span.version === version);
     const prompt = own.map(({ ids, end }) => ids.slice(0, PROMPT_LENGTH + end));
     const { choices } = await post(reference.url, '/v1/completions', {

@@ -7,7 +7,9 @@ import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
 const model = tinyCheckpoint({ config: { max_position_embeddings: 10_000 } });
 // A token takes 512 bytes.
 const [small, large] = await Promise.all(
-  [1024, 16_384].map((room) => startWorker(['--model', model, '--kv-memory', room * 512, '--metrics-port', 0])),
+  [1024, 16_384].map((room) =>
+    startWorker(['--model', model, '--threads', 1, '--kv-memory', room * 512, '--metrics-port', 0]),
+  ),
 );
 t.teardown(() => Promise.all([small.stop(), large.stop()]));
 

@@ -11,6 +11,7 @@ const uv = join(environmentFolder('uv'), 'bin/uv');
 if (!existsSync(uv))
   run('python3', '-m', 'pip', 'install', '--quiet', '--target', environmentFolder('uv'), 'uv==0.13.15');
 
+const fresh = !existsSync(environmentFolder('main'));
 const pinned = readdirSync('test/interop/environments').filter((file) => file.endsWith('.txt'));
 for (const name of pinned.map((file) => basename(file, '.txt'))) {
   console.log(`Preparing the Python environment "${name}"`);
@@ -35,6 +36,12 @@ const overlays = {
 for (const [name, packages] of Object.entries(overlays)) {
   const target = ['--python', environmentFolder('main'), '--no-deps', '--target', environmentFolder(name)];
   run(uv, 'pip', 'install', '--quiet', ...target, ...packages);
+}
+
+// The first tests would each compile the same thousands of modules, at the same time.
+if (fresh) {
+  const env = { ...process.env, PYTHONDONTWRITEBYTECODE: '' };
+  execFileSync(join(environmentFolder('main'), 'bin/python'), ['-c', 'import peft'], { env, stdio: 'inherit' });
 }
 
 if (process.argv.includes('--install-only')) process.exit(0);

@@ -16,6 +16,7 @@ const server = await startServe([
     '--admin-key',
     'key',
   ],
+  ...['--threads', 1],
   ...['--weights-root', root, '--checkpoint-dir', temporaryFolder(), '--logits-processor', 'thinking-budget'],
 ]);
 t.teardown(() => server.stop());

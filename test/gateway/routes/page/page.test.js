@@ -13,7 +13,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   const root = temporaryFolder();
   const folders = ['--weights-root', root, '--checkpoint-dir', temporaryFolder()];
   const model = tinyCheckpoint();
-  const worker = await startWorker(['--model', model, '--enable-lora', ...folders.slice(2)]);
+  const worker = await startWorker(['--model', model, '--threads', 1, '--enable-lora', ...folders.slice(2)]);
   const flags = [
     '--worker',
     worker.address,
