@@ -28,19 +28,24 @@ else if (role === 'prober') {
     { stream: performance.now(), probe: performance.now() },
     { stream: 0, probe: 0 },
   ];
+  let events = 0;
   const hear = (kind) => {
     longest[kind] = Math.max(longest[kind], performance.now() - heard[kind]);
     heard[kind] = performance.now();
   };
   process.on('message', () => {
     for (const kind of Object.keys(heard)) hear(kind);
-    process.send(longest);
+    process.send({ ...longest, events });
     longest = { stream: 0, probe: 0 };
+    events = 0;
   });
   const [streaming, probing] = [new Client(target), new Client(target)];
   const body = JSON.stringify({ prompt: [5], max_tokens: 130_000, stream: true, rid: 'bystander' });
   const reply = await streaming.request({ path: '/v1/completions', method: 'POST', body });
-  reply.body.on('data', () => hear('stream'));
+  reply.body.on('data', () => {
+    events++;
+    hear('stream');
+  });
   process.send('ready');
   for (;;) {
     await (await probing.request({ path: '/ready', method: 'GET' })).body.dump();

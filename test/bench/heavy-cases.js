@@ -1,20 +1,19 @@
 /** Requests at the stated limits, and past them, for a context of 131,072 tokens. Each is `[path, body, status]`. */
 import { limits } from '#gateway/ground/limits.js';
+import { CHAT, COMPLETIONS, user } from '../support/http-client.js';
 
 const CONTEXT = 131_072;
 const WORDS = 'the cat sat on a mat and said good morning to one more dog in that city'.split(' ');
 const some = (length, make) => Array.from({ length }, (_, at) => make(at));
 /** A word is one token, of four characters with its space. */
-const words = (count) => some(count, () => WORDS[Math.floor(Math.random() * WORDS.length)]).join(' ');
-const ids = (length) => some(length, (at) => 100 + (at % 900));
-const user = (content) => ({ role: 'user', content });
+export const words = (count) => some(count, () => WORDS[Math.floor(Math.random() * WORDS.length)]).join(' ');
+export const ids = (length) => some(length, (at) => 100 + (at % 900));
 const turns = (count, length) => some(count, (at) => ({ role: at % 2 ? 'assistant' : 'user', content: words(length) }));
 const parameters = {
   type: 'object',
   properties: Object.fromEntries(some(20, (at) => [`field${at}`, { type: 'string' }])),
 };
 const tools = some(limits.tools, (at) => ({ type: 'function', function: { name: `tool${at}`, parameters } }));
-const [CHAT, COMPLETIONS] = ['/v1/chat/completions', '/v1/completions'];
 const brief = { max_tokens: 1, return_token_ids: true };
 const cumulative = (max_new_tokens) => [
   '/generate',

@@ -33,6 +33,8 @@ function megabytes(pid, field) {
 /** The sum of each process's own peak resident memory since it started. */
 export const lifetimePeakMegabytes = (pid) => megabytes(pid, 'VmHWM');
 
+export const residentMegabytes = (pid) => megabytes(pid, 'VmRSS');
+
 /** Awaits the work, and adds to its result the highest resident memory seen meanwhile, as `peakMegabytes`. */
 export async function withPeakMemory(pid, work) {
   const samples = [];

@@ -7,6 +7,7 @@ import { bystanderDelay } from './bystander.js';
 import { exportMemory } from './export-memory.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
+import { memoryUnderCap } from './memory.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
@@ -38,7 +39,7 @@ function mode(name, description, measure, settings) {
       console.log(`\n${results.toMarkdown()}`);
       if (options.json) writeFileSync(options.json, JSON.stringify(results, null, 2));
       if (options.plot) writeFileSync(options.plot, plot(results.tables[0]));
-      process.exit(0);
+      process.exit();
     });
 }
 
@@ -75,6 +76,11 @@ mode('bystander', 'what the heaviest requests do to a small stream and a probe',
   '--only <pattern>',
   'only the cases whose names match',
 );
+mode('memory', 'whether the gateway outlives the heaviest cases under a cap on its memory', memoryUnderCap)
+  .option('--only <pattern>', 'only the cases whose names match')
+  .option('--cap-mib <size>', 'the cap', integer(256), 1024)
+  .option('--settle <seconds>', 'how long after a case its memory is read again', integer(0), 30)
+  .option('--no-cgroup', 'where no cgroup can be made: limit only the heap, and compare the peak with the cap');
 mode('sessions', 'exporting and listing 10,000 sessions on Redis', sessionCost);
 mode('exports', 'memory while exporting very wide and very deep sessions', exportMemory);
 mode('grammars', "a grammar's compile, masks and memory, and a bystander's delay", grammarCost);

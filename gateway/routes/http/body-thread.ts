@@ -1,6 +1,7 @@
 // Parses a large body on a text thread. Lists of token IDs go back as typed arrays, which cross as one block.
+import { move, transferableSymbol, valueSymbol } from 'piscina';
 import { ApiError } from '../../ground/errors.js';
-import { excesses, JsonDocument } from '../../ground/json/document.js';
+import { excesses, isObject, JsonDocument } from '../../ground/json/document.js';
 import { limits } from '../../ground/limits.js';
 
 const utf8 = new TextDecoder('utf-8', { fatal: true });
@@ -8,6 +9,19 @@ export const BODY = 'The request body';
 
 /** A list of integers that was taken out, and its place. All of them lie one after another in `integers`. */
 export type Gap = [holder: Record<string, unknown>, key: string, length: number];
+
+export interface ParsedBody {
+  body: Uint8Array;
+  value: unknown;
+  gaps: Gap[];
+  integers: Int32Array;
+}
+
+/** The bytes are handed over, not copied. What arrives is `parsed` itself. */
+function handOver(parsed: ParsedBody): ParsedBody {
+  const parcel = { [valueSymbol]: parsed, [transferableSymbol]: [parsed.body.buffer, parsed.integers.buffer] };
+  return move(parcel as never) as unknown as ParsedBody;
+}
 
 export function decodeBody(body: Uint8Array | undefined): string {
   try {
@@ -33,14 +47,26 @@ function screen(body: Uint8Array): string | undefined {
   return undefined;
 }
 
-export function parseBody(
-  body: Uint8Array,
-): { value: unknown; gaps: Gap[]; integers: Int32Array } | { problem: string } {
+/** Every text but a batch's prompts may be copied several times, into hashes and templates. */
+const mostCharacters = 2 * limits.promptCharacters;
+
+function charactersBesidesBatch(body: unknown): number {
+  const count = (value: unknown): number => {
+    if (typeof value === 'string') return value.length;
+    if (Array.isArray(value)) return value.reduce((sum: number, item) => sum + count(item), 0);
+    return isObject(value) ? count(Object.entries(value)) : 0;
+  };
+  const isBatch = (field: unknown) => Array.isArray(field) && field.every((item) => typeof item === 'string');
+  return count(isObject(body) ? Object.values(body).filter((field) => !isBatch(field)) : body);
+}
+
+export function parseBody(body: Uint8Array): ParsedBody | { problem: string } {
   const excess = screen(body);
   if (excess) return { problem: `${BODY} ${excess}` };
   try {
     const { value } = new JsonDocument(decodeBody(body), BODY);
-    const [gaps, lists]: [Gap[], number[][]] = [[], []];
+    const gaps: Gap[] = [];
+    const lists: number[][] = [];
     const visit = (holder: unknown) => {
       if (typeof holder !== 'object' || holder === null) return;
       const record = holder as Record<string, unknown>;
@@ -56,13 +82,19 @@ export function parseBody(
       }
     };
     visit(value);
-    const integers = new Int32Array(new SharedArrayBuffer(4 * gaps.reduce((sum, gap) => sum + gap[2], 0)));
+    const characters = charactersBesidesBatch(value);
+    if (characters > mostCharacters) {
+      return {
+        problem: `${BODY}'s ${characters} characters of text exceed any context length; the limit is ${mostCharacters}`,
+      };
+    }
+    const integers = new Int32Array(gaps.reduce((sum, gap) => sum + gap[2], 0));
     let at = 0;
     for (const list of lists) {
       integers.set(list, at);
       at += list.length;
     }
-    return { value, gaps, integers };
+    return handOver({ body, value, gaps, integers });
   } catch (error) {
     if (error instanceof ApiError) return { problem: error.message };
     throw error;

@@ -1,3 +1,4 @@
+import { createHash } from 'node:crypto';
 import type { FastifyRequest } from 'fastify';
 import { digest } from '../../conversations/sessions/history.js';
 import type { RetryMarks } from '../../conversations/sessions/replay.js';
@@ -21,8 +22,11 @@ export function sessionOf(request: FastifyRequest, fields: { input_ids?: unknown
 }
 
 function retryMarks({ headers, document, routeOptions }: FastifyRequest): RetryMarks {
+  // `digest` copies what it is given, twice.
+  const { text } = document;
+  const body = text.length > limits.promptCharacters ? createHash('sha256').update(text).digest('base64') : text;
   return {
-    body: digest([routeOptions.url, document.text]),
+    body: digest([routeOptions.url, body]),
     idempotencyKey: headers['idempotency-key'] ? digest(headers['idempotency-key']) : undefined,
     retried: Number(headers['x-stainless-retry-count']) > 0,
   };

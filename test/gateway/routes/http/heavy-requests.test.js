@@ -58,6 +58,8 @@ t.test('a body that is parsed on a thread means what a small one does', async (t
     status: 400,
     text: /context length.*4194304/,
   });
+  const messages = Array(17).fill(user('x'.repeat(2 ** 20)));
+  t.match(await gateway.call(CHAT, { messages }), { status: 400, text: /context length.*16777216/ });
 });
 
 t.test('an overlong text is refused from its start alone', async (t) => {
