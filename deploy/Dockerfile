@@ -1,5 +1,6 @@
 # Two images, built from the repository's root with --target gateway or --target cuda-worker.
 ARG NODE_IMAGE=node:22-bookworm-slim
+ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 
 FROM ${NODE_IMAGE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
@@ -13,7 +14,7 @@ RUN npm run build && npm prune --omit=dev --ignore-scripts \
 RUN node dist/worker/operators/build-all.js /app/operators
 
 # Python only unpacks Microsoft's CUDA build of onnxruntime and NVIDIA's libraries. Neither image contains it.
-FROM python:3.12-slim-bookworm AS cuda-libraries
+FROM ${PYTHON_IMAGE} AS cuda-libraries
 RUN pip install --no-cache-dir --target /opt/ort 'onnxruntime-gpu[cuda,cudnn]==1.31.1' \
     nvidia-cublas==13.11.0.59 nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76 nvidia-cudnn-cu13==9.29.0.40 \
     nvidia-cufft==12.5.0.65 nvidia-curand==10.4.5.76 nvidia-nvjitlink==13.5.79
