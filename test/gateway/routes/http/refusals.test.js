@@ -8,6 +8,7 @@ const lines = [];
 const gateway = await scriptedGateway(t, {
   logger: pino({ level: 'warn' }, { write: (line) => lines.push(JSON.parse(line)) }),
   apiKey: ['SECRET-key'],
+  openControlRoutes: true,
   chatTemplate: "{{ raise_exception('Cannot say ' + messages[0].content) }}",
   refuse: () => ({ code: v1.ErrorCode.ERROR_CODE_INVALID, message: 'The engine answered 400: bad prompt SECRET' }),
 });
