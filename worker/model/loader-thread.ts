@@ -1,6 +1,5 @@
 // The body of `loadWeights`' thread.
 
-import { parentPort, workerData } from 'node:worker_threads';
 import { checkSameModel } from '../checkpoint/config.js';
 import { checkWritten } from '../checkpoint/damage.js';
 import { openWeights } from '../checkpoint/weights.js';
@@ -8,12 +7,13 @@ import { Refusal } from '../refusal.js';
 import type { LoadOrder } from './loader.js';
 import { type LoadResult, packWeights } from './packing.js';
 
-const { folder, config, layout }: LoadOrder = workerData;
-try {
-  const weights = openWeights(folder, checkSameModel(folder, config));
-  checkWritten(weights);
-  parentPort?.postMessage(packWeights(layout, weights) satisfies LoadResult);
-} catch (error) {
-  if (!(error instanceof Refusal)) throw error;
-  parentPort?.postMessage({ refusal: error.message } satisfies LoadResult);
+export function loadUpdate({ folder, config, layout }: LoadOrder): LoadResult {
+  try {
+    const weights = openWeights(folder, checkSameModel(folder, config));
+    checkWritten(weights);
+    return packWeights(layout, weights);
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    return { refusal: error.message };
+  }
 }

@@ -1,5 +1,3 @@
-import { once } from 'node:events';
-import { Worker } from 'node:worker_threads';
 import { Piscina } from 'piscina';
 import type { ModelConfig } from '../checkpoint/config.js';
 import { freeHost, type HostMemory } from '../onnx/host-memory.js';
@@ -13,14 +11,22 @@ export interface LoadOrder {
   layout: WeightLayout;
 }
 
+/** Its thread starts with the first update, and waits a while for the next. */
+const updates = new Piscina<LoadOrder, LoadResult>({
+  filename: new URL('./loader-thread.js', import.meta.url).href,
+  name: 'loadUpdate',
+  minThreads: 0,
+  maxThreads: 1,
+  idleTimeout: 600_000,
+  execArgv: [],
+});
+
 /** Reads, checks and packs an update on a thread of its own, so that the calling thread goes on serving. */
 export async function loadWeights(order: LoadOrder): Promise<PackedWeights> {
-  const thread = new Worker(new URL('./loader-thread.js', import.meta.url), { workerData: order, execArgv: [] });
-  const [[result]] = (await Promise.all([once(thread, 'message'), once(thread, 'exit')])) as [[LoadResult], unknown];
-  return unwrap(result);
+  return unwrap(await updates.run(order));
 }
 
-/** The same for adapters. They are small and come often, so their thread stays. */
+/** The same for adapters. They are small and come often, so they never wait behind an update. */
 export class AdapterLoader {
   readonly #thread = new Piscina<AdapterOrder, LoadResult>({
     filename: new URL('./adapter-packing.js', import.meta.url).href,
