@@ -55,6 +55,7 @@ export const workerService = {
   flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
   stageAdapter: method('StageAdapter', v1.StageAdapterRequest, v1.StageAdapterResponse),
+  leaseStage: method('LeaseStage', v1.LeaseStageRequest, v1.LeaseStageResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
   prepareWake: method('PrepareWake', v1.PrepareWakeRequest, v1.PrepareWakeResponse),
   getStatus: method('GetStatus', v1.GetStatusRequest, v1.GetStatusResponse),
@@ -81,6 +82,19 @@ export const ADAPTER_FOLDER = 'adapters';
 
 /** The most alternatives, and the most given tokens, that may come with one token. */
 export const MOST_ALTERNATIVES = 1024;
+
+/** How long a stage that took the place of the serving weights waits for its commit, or for a new lease. */
+export const STAGE_LEASE_MS = 20_000;
+
+export type Probe = Pick<v1.Probe, 'tokenIds' | 'logprobs' | 'tolerance'>;
+
+/** The mean gap and the tolerance, in words, unless these logprobs of a probe's tokens agree with it. NaN never does. */
+export function probeMismatch(logprobs: number[], expected: Probe): string | undefined {
+  const gaps = expected.logprobs.map((value, index) => Math.abs(value - (logprobs[index] ?? Number.NaN)));
+  const mean = gaps.reduce((sum, gap) => sum + gap, 0) / gaps.length;
+  if (mean <= expected.tolerance) return undefined;
+  return `a mean of ${mean.toPrecision(2)}, where ${expected.tolerance.toPrecision(2)} is allowed`;
+}
 
 /** The state that a worker starts in. */
 export const initialFleetState = new v1.FleetState({ weightVersion: 'default' });

@@ -1,4 +1,4 @@
-import { initialFleetState, type v1 } from '../proto/contract.js';
+import { initialFleetState, type Probe, type v1 } from '../proto/contract.js';
 
 /** What a backend reports after a step, or whenever it has something to say between steps. */
 export interface StepReport {
@@ -33,6 +33,8 @@ export interface BackendListener {
   report(report: StepReport): void;
   /** The backend cannot go on, and the process should exit. */
   fail(error: Error): void;
+  /** `InPlaceWeights.status` may have changed. */
+  changed?(): void;
 }
 
 export type Adapter = Pick<v1.Adapter, 'name' | 'digest' | 'version'>;
@@ -44,6 +46,8 @@ export const adapterNamed = (adapters: Adapter[] | undefined, name: string) =>
 export interface Orders {
   checkpointDigest: string;
   weightVersion: string;
+  /** As in `FleetState`. */
+  probe?: Probe;
   /** Every sequence's adapter is among these. */
   adapters: Adapter[];
   /** The device's memory is given back, and the cache is lost. */
@@ -68,6 +72,24 @@ export const initialOrders: Orders = {
 /** How a sequence ends, if not by itself. */
 export type Ending = Pick<v1.SequenceUpdate.$Properties, 'finishReason' | 'error'>;
 
+/** A checkpoint or an adapter that is serving, or has just been staged. */
+export interface Staged {
+  kind: 'weights' | 'adapter';
+  digest: string;
+}
+
+/** What a backend adds whose engine has room for one set of weights, and can be changed by others. */
+export interface InPlaceWeights {
+  /** As in `WorkerStatus`. */
+  status(): { loading: boolean; lacksWeights: boolean; startingProbe?: Probe };
+  /** What the engine gave with the serving or the staged checkpoint. */
+  probeOf(digest: string): Probe | undefined;
+  /** As `LeaseStage`. */
+  lease(digest: string, ms: number): Promise<void>;
+  /** Brings `status` up to date by a probe. */
+  check(): Promise<void>;
+}
+
 /**
  * What runs sequences behind the gRPC service: our own engine, or a remote one. It owns the only queue, and knows
  * nothing of pauses, drains and aborts, which `Control` makes of these methods.
@@ -85,6 +107,7 @@ export interface Backend {
   readonly outputAsPrompt?: boolean;
   /** Whether it obeys the order to freeze. */
   readonly canFreeze?: boolean;
+  readonly inPlace?: InPlaceWeights;
   /** Absent unless it takes adapters. */
   readonly adapterLimits?: { count: number; rank: number };
   listen(listener: BackendListener): void;
@@ -98,12 +121,16 @@ export interface Backend {
   flushCache(recompute?: boolean): Promise<void>;
   /**
    * Loads the safetensors files in `folder` beside the serving weights, in place of any that were staged, or rejects
-   * with a `Refusal`. Calls do not overlap, and staging the same digest again is cheap. A backend that cannot change its
-   * weights leaves this out.
+   * with a `Refusal`. Calls do not overlap, and staging the same digest again is cheap. `first` is as in
+   * `StageWeightsRequest`.
    */
-  stage?(digest: string, folder: string): Promise<void>;
+  stage(digest: string, folder: string, first?: boolean): Promise<void>;
   /** The same for a PEFT folder. As many adapters stay staged as may be loaded. */
   stageAdapter(digest: string, folder: string): Promise<void>;
+  /** The raw logprobs of all tokens but the first, or undefined if it cannot score now. Does not overlap with staging. */
+  score?(staged: Staged, tokenIds: number[]): Promise<number[] | undefined>;
+  /** As in `WorkerStatus`. */
+  heldAdapters?(): string[];
   /**
    * Takes the memory back that it gave up for sleep, but runs nothing until its orders say so. Rejects with a `Refusal` if
    * there is too little. A backend that cannot sleep leaves this out.

@@ -120,8 +120,9 @@ export class Adapters {
   }
 
   private async prune({ adapters }: v1.FleetState): Promise<void> {
+    const held = this.deps.roster.workers().flatMap(({ status }) => status.heldAdapters);
     await this.kept
-      ?.pruneUnused(adapters.map(({ digest }) => digest))
+      ?.pruneUnused([...adapters.map(({ digest }) => digest), ...held])
       .catch((err) => this.deps.logger.warn({ err }, 'old adapters were not pruned'));
   }
 }

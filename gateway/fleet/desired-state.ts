@@ -1,11 +1,11 @@
 import { randomUUID } from 'node:crypto';
 import type { Logger } from 'pino';
 import { z } from 'zod';
-import { compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
+import { compareFleetStates, initialFleetState, type Probe, v1 } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
-import { KeptIdentity } from './kept-identity.js';
+import { KeptIdentity, storedProbe } from './kept-identity.js';
 
 const REGISTER = 'fleet';
 const SYNC_MS = 500;
@@ -29,11 +29,12 @@ const stored = z.object({
   asleep: z.boolean().optional(),
   adapters,
   unloadedAdapters: adapters,
+  probe: storedProbe.optional(),
 });
 
 export type StateChange = Partial<
   Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause' | 'asleep' | 'adapters' | 'unloadedAdapters'>
->;
+> & { probe?: Probe };
 
 const plain = (list: v1.Adapter[]) =>
   list.length > 0
@@ -48,6 +49,7 @@ const fields = ({
   pause,
   highestLabel,
   asleep,
+  probe,
   ...rest
 }: v1.FleetState) => ({
   epoch,
@@ -59,6 +61,7 @@ const fields = ({
   ...(asleep && { asleep }),
   adapters: plain(rest.adapters ?? []),
   unloadedAdapters: plain(rest.unloadedAdapters ?? []),
+  ...(probe && { probe: storedProbe.parse(probe) }),
 });
 const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
 

@@ -21,6 +21,8 @@ const SURVEY_MS = 1000;
 /** How long every gateway gets to notice a worker's loss and to move its sequences. */
 const FAILOVER_MS = 500;
 
+const SLEEP_FLAGS = 'Start vLLM with --enable-sleep-mode, or SGLang with --enable-memory-saver.';
+
 export interface Survey {
   workers: Worker[];
   state: v1.FleetState;
@@ -92,7 +94,7 @@ export class Fleet {
   /** Resolves once the workers have given their devices' memory back. */
   async sleep(abort: boolean): Promise<void> {
     const unable = (await this.survey()).workers.find(({ status }) => !status.canSleep);
-    if (unable) throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep: it fronts another engine.`);
+    if (unable) throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep. ${SLEEP_FLAGS}`);
     if (abort) await this.abort('all');
     await this.change(() => ({ asleep: true }));
     // A trainer is about to count on that memory.
@@ -115,6 +117,7 @@ export class Fleet {
 
   /** Renames the serving weights. */
   async relabel(weightVersion: string, abort: boolean): Promise<void> {
+    await this.expectFleetWeights();
     if (abort && (await this.survey()).state.weightVersion !== weightVersion) await this.abort('all');
     await this.change(() => ({ weightVersion }));
   }
@@ -148,6 +151,19 @@ export class Fleet {
 
   close(): void {
     this.desired.close();
+  }
+
+  /** Whoever has updated an engine directly would take the new label for that of the new weights, which are undone. */
+  private async expectFleetWeights(): Promise<void> {
+    await this.callAll(async (channel, { loadsInPlace }) => {
+      const reply = loadsInPlace ? await channel.call(workerService.getStatus, { checkWeights: true }) : undefined;
+      if (!reply?.status?.lacksWeights) return;
+      const problem = "An engine does not have the pool's weights, and is about to load them again.";
+      throw new ApiError(
+        'conflict',
+        `${problem} To change the weights, call this gateway's /update_weights_from_disk.`,
+      );
+    });
   }
 
   /** Returns whether no worker was lost. */

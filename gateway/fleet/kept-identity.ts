@@ -5,12 +5,19 @@ import type { Store } from '../resources/store/store.js';
 
 const REGISTER = 'pool';
 
+export const storedProbe = z.object({
+  tokenIds: z.array(z.uint32()),
+  logprobs: z.array(z.number()),
+  tolerance: z.number(),
+});
+
 /** How workers compute the digests is part of the format. */
 const stored = z.object({
   format: z.literal(1),
   arithmetic: z.string(),
   precision: z.string(),
   startingWeights: z.string(),
+  startingProbe: storedProbe.optional(),
   label: z.string(),
 });
 

@@ -13,7 +13,9 @@ const kinds: Partial<Record<grpc, ErrorKind>> = {
 export function outcomeOf({ address, connection }: Worker, call: Promise<unknown>): Promise<Outcome> {
   return call.then(
     () => 'done',
-    ({ code, details }: ServiceError) => {
+    (error: ServiceError | ApiError) => {
+      if (error instanceof ApiError) return error;
+      const { code, details } = error;
       if (!connection.status || code === grpc.UNAVAILABLE || code === grpc.CANCELLED) return 'lost';
       if (code !== grpc.DEADLINE_EXCEEDED)
         return new ApiError(kinds[code] ?? 'internal', `Worker ${address}: ${details}`);

@@ -1,15 +1,15 @@
 import { existsSync } from 'node:fs';
 import type { Logger } from 'pino';
 import { Counter, type Registry } from 'prom-client';
-import { type v1, workerService } from '../../proto/contract.js';
+import type { v1 } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
 import type { Intake } from './intake.js';
-import { stageEverywhere } from './staging.js';
 import type { TextCheckOptions } from './text-check.js';
 import { findWeightFiles } from './weight-files.js';
+import { WeightStage } from './weight-stage.js';
 
 export interface WeightOptions extends TextCheckOptions {
   weightsRoot?: string[];
@@ -91,6 +91,7 @@ export class WeightUpdater {
     const base = roster.state;
     const checkpoint = await deps.intake.take(checkpoints, folder, () => findWeightFiles(folder, this.roots));
     const { digest } = checkpoint;
+    const stage = new WeightStage(roster, digest);
     // True of a repeated call, and of one that ran beside its own repetition.
     const isDone = (state: v1.FleetState) =>
       state.checkpointDigest === digest && (label ?? state.weightVersion) === state.weightVersion;
@@ -100,23 +101,27 @@ export class WeightUpdater {
         throw new ApiError('conflict', `Another update, to version ${state.weightVersion}, was committed meanwhile.`);
       }
       expectNewLabel(label, state.weightVersion);
-      return { checkpointDigest: digest, weightVersion: label ?? nextLabel(state) };
+      return { checkpointDigest: digest, weightVersion: label ?? nextLabel(state), probe: stage.probe };
     };
 
     try {
       decide(roster.state);
-      await stageEverywhere(roster, (channel) =>
-        channel.call(workerService.stageWeights, { checkpointDigest: digest }),
-      );
+      await stage.run();
       // An update that has already lost must not abort the winner's requests.
       decide(roster.state);
     } catch (error) {
+      await stage.undo();
       if (checkpoint.created) await checkpoints.remove(checkpoint);
       throw checkpoints.blame(error, checkpoint, folder);
     }
-    await checkpoints.claim(checkpoint);
-    if (abort && !isDone(roster.state)) await deps.abortAll();
-    const { weightVersion } = await deps.change(decide);
+    const commit = async () => {
+      await checkpoints.claim(checkpoint);
+      if (abort && !isDone(roster.state)) await deps.abortAll();
+      return deps.change(decide);
+    };
+    const { weightVersion } = await commit().finally(() =>
+      roster.state.checkpointDigest === digest ? stage.end() : stage.undo(),
+    );
     logger.info({ weightVersion, digest, ms: Math.round(performance.now() - started) }, 'weights updated');
     await checkpoints.prune(digest).catch((err) => logger.warn({ err }, 'old checkpoints were not pruned'));
     return weightVersion;

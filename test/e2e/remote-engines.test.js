@@ -45,10 +45,10 @@ for (const format of ['vllm', 'sglang']) {
       t.notOk('traceparent' in engine.requests[1].headers);
     });
 
-    await t.test('gets a seed only if the client gave one', async (t) => {
+    await t.test('gets a seed, whether or not the client gave one', async (t) => {
       for (const seed of [undefined, -1, 7]) await client.ok(COMPLETIONS, { ...request, seed });
       const sent = engine.requests.slice(-3).map(({ sampling_params: all }) => 'seed' in all || 'sampling_seed' in all);
-      t.same(sent, [false, false, true]);
+      t.same(sent, [true, true, true]);
     });
 
     await t.test('is tried again while it is busy', async (t) => {

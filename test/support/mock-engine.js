@@ -1,13 +1,19 @@
 /** The token-level HTTP routes of vLLM and SGLang, over a model that counts upwards from its last token. */
 import { json } from 'node:stream/consumers';
+import { setTimeout as delay } from 'node:timers/promises';
 import { Tokenizer } from 'tokenizers';
 import { loopbackServer } from './loopback-server.js';
+import { controlRoutes, Refused } from './mock-engine-control.js';
+import { logprobUnder } from './mock-engine-weights.js';
 import { until } from './processes.js';
 
-export const logprobOf = (id) => -id / 128;
+/** Under the base weights. */
+export const logprobOf = (id) => logprobUnder(0, id);
+/** What vLLM writes for NaN. */
+const clamped = (logprob) => (Number.isNaN(logprob) ? -9999 : logprob);
 /** Token 0 is the best, token 1 is next, and token 3 is masked. */
-const alternatives = (id) => [
-  [id, logprobOf(id)],
+const alternatives = ({ id, logprob }) => [
+  [id, logprob],
   [0, -1 / 256],
   [1, -1 / 128],
   [3, -9999],
@@ -19,36 +25,53 @@ const FORMATS = {
   'older vllm': vllmFormat((id, logprob) => ({ token: `token_id:${id}`, logprob })),
   sglang: sglangFormat((output) => output),
   // An event shares its lists with the request, which may gain tokens before the event is written.
-  'lagging sglang': sglangFormat((output, _, finish) => (finish ? output : [...output, output.at(-1) + 1])),
+  'lagging sglang': sglangFormat((output, _, finish) =>
+    finish ? output : [...output, { ...output.at(-1), id: output.at(-1).id + 1 }],
+  ),
   'incremental sglang': sglangFormat((_, fresh) => fresh),
 };
 export const ENGINE_FORMATS = Object.keys(FORMATS);
 
+/** Both engines end a request with the versions that sampled it. */
+function spansOf(output) {
+  const spans = [];
+  for (const [position, { version }] of output.entries()) {
+    if (spans.at(-1)?.version === version) spans.at(-1).end++;
+    else spans.push({ version, start: position, end: position + 1 });
+  }
+  return spans;
+}
+
 function vllmFormat(entry) {
-  return ({ sampling_params: { logprobs } }, _, fresh, finish_reason) => {
-    const content = fresh.map((id) => ({
-      ...entry(id, logprobOf(id)),
-      top_logprobs: alternatives(id)
+  return ({ sampling_params: { logprobs } }, output, fresh, finish_reason) => {
+    const content = fresh.map((token) => ({
+      ...entry(token.id, clamped(token.logprob)),
+      top_logprobs: alternatives(token)
         .slice(0, logprobs)
         .map((pair) => entry(...pair)),
     }));
-    return { choices: [{ token_ids: fresh, logprobs: logprobs === undefined ? null : { content }, finish_reason }] };
+    const choice = { token_ids: fresh.map(({ id }) => id), logprobs: logprobs === undefined ? null : { content } };
+    return { choices: [{ ...choice, finish_reason, weight_versions: finish_reason && spansOf(output) }] };
   };
 }
 
 function sglangFormat(select) {
   return ({ return_logprob, top_logprobs_num }, output, fresh, type) => {
-    const ids = select(output, fresh, type);
-    const best = (id) =>
-      alternatives(id)
+    const tokens = select(output, fresh, type);
+    const best = (token) =>
+      alternatives(token)
         .sort((a, b) => b[1] - a[1])
         .slice(0, top_logprobs_num);
     const logprobs = return_logprob && {
-      output_token_logprobs: ids.map((id) => [logprobOf(id), id, null]),
-      output_top_logprobs: ids.map((id) => best(id).map(([token, logprob]) => [logprob, token, null])),
+      output_token_logprobs: tokens.map(({ id, logprob }) => [logprob, id, null]),
+      output_top_logprobs: tokens.map((token) => best(token).map(([id, logprob]) => [logprob, id, null])),
     };
     const counts = { completion_tokens: output.length, cached_tokens: 2 };
-    return { output_ids: ids, meta_info: { ...counts, ...logprobs, finish_reason: type && { type } } };
+    const versions = { weight_version: output.at(-1).version, ...(type && { weight_versions: spansOf(output) }) };
+    return {
+      output_ids: tokens.map(({ id }) => id),
+      meta_info: { ...counts, ...logprobs, ...versions, finish_reason: type && { type } },
+    };
   };
 }
 
@@ -77,13 +100,18 @@ function overflowsSampler({ allowed_token_ids = [], logit_bias = {}, min_tokens,
   return listed > 1024 || (min_tokens > 0 && new Set(stop_token_ids).size > 128);
 }
 
+/** SGLang opens these to its API key, and its other routes but /health only to its admin key. */
+const SGLANG_ORDINARY = ['/generate', '/server_info', '/model_info', '/v1/models', '/tokenize'];
+
 /**
  * `requests` holds the bodies of streamed requests, and `open` counts those in progress. Each sends `group` tokens
- * an event, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer, which is its
- * third argument. `adapters` holds the names of those that are loaded, and `paused` is SGLang's own pause. `serverInfo`
- * overrides what the engine says of itself.
+ * an event, `stepMs` apart, and waits once it has sent `holdAt`. `answer`, if set, replaces the streamed answer, which is
+ * its third argument. `adapters` holds the names of those that are loaded, and `noise()` is added to each prompt score.
+ * `serverInfo` overrides what the engine says of itself. It starts on the weights of `model`, and `controlRoutes` has the
+ * rest.
  */
-export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey, serverInfo, port } = {}) {
+export async function mockEngine(t, format, folder, options = {}) {
+  const { probedLogprob = 0, apiKey, adminKey, serverInfo, port, model = folder, dtype = 'float32' } = options;
   const engine = {
     requests: [],
     aborts: [],
@@ -92,76 +120,128 @@ export async function mockEngine(t, format, folder, { probedLogprob = 0, apiKey,
     open: 0,
     group: 1,
     holdAt: Infinity,
+    noise: () => 0,
   };
   const sglang = format.endsWith('sglang');
+  const losesWeights = serverInfo?.enable_memory_saver && !serverInfo.enable_weights_cpu_backup;
+  const control = controlRoutes(engine, { sglang, base: folder, model, losesWeights });
+  const when = (condition, response) =>
+    until(() => response.destroyed || (!engine.paused && condition()), { interval: 2 });
+
+  /** Keys and values of other weights give a logprob of neither. */
+  function sample(body, request, id) {
+    const prefix = `${body.cache_salt ?? body.extra_key} ${body.model ?? body.lora_path} ${body.token_ids ?? body.input_ids}`;
+    request.context ??= engine.prefixes.get(prefix) ?? engine.weights;
+    engine.prefixes.set(prefix, request.context);
+    const stale = request.context === engine.weights ? 0 : 8;
+    return { id, logprob: logprobUnder(engine.weights, id) - stale, version: engine.label };
+  }
 
   async function stream(body, response) {
     const { max_tokens, max_new_tokens = max_tokens, stop_token_ids, ignore_eos } = body.sampling_params;
     const stops = sglang && ignore_eos ? [] : stop_token_ids;
     const first = (body.token_ids ?? body.input_ids).at(-1) + 1;
     const output = [];
-    const finish = () => (stops.includes(output.at(-1)) ? 'stop' : output.length === max_new_tokens ? 'length' : null);
-    while (!finish() && !response.destroyed) {
+    const finish = () =>
+      stops.includes(output.at(-1)?.id) ? 'stop' : output.length === max_new_tokens ? 'length' : null;
+    const request = {};
+    response.on('close', () => engine.running.delete(request));
+    while (!finish()) {
+      await when(() => output.length === 0 || output.length < engine.holdAt, response);
+      if (response.destroyed) return;
+      engine.running.add(request);
       const sent = output.length;
-      while (output.length < sent + engine.group && !finish()) output.push(first + output.length);
+      while (output.length < sent + engine.group && !finish())
+        output.push(sample(body, request, first + output.length));
       response.write(`data: ${JSON.stringify(FORMATS[format](body, output, output.slice(sent), finish()))}\n\n`);
-      await until(() => output.length < engine.holdAt || finish() || response.destroyed, { interval: 2 });
+      if (engine.stepMs) await delay(engine.stepMs);
     }
     response.end('data: [DONE]\n\n');
   }
 
+  async function scores(ids, response) {
+    await when(() => true, response);
+    return ids.map((id, position) => (position === 0 ? null : logprobUnder(engine.weights, id) + engine.noise()));
+  }
+
+  const { vllm_config } = VLLM_INFO;
+  const model_config = { ...vllm_config.model_config, model, dtype: `torch.${dtype}` };
   const routes = {
+    ...control,
     '/health': () => '',
     '/v1/models': () => ({ data: [{ max_model_len: 200 }] }),
-    '/server_info': () => ({ ...SGLANG_INFO, ...serverInfo }),
-    '/server_info?config_format=json': () => ({ ...VLLM_INFO, ...serverInfo }),
+    '/server_info': () => ({
+      ...(sglang
+        ? { ...SGLANG_INFO, model_path: model, dtype }
+        : { ...VLLM_INFO, vllm_config: { ...vllm_config, model_config } }),
+      ...serverInfo,
+    }),
     '/abort_request': ({ rid }) => engine.aborts.push(rid),
     // transformers pads only when it is asked to, whatever the file says.
     '/tokenize': async ({ prompt }) => {
       const tokenizer = Tokenizer.fromFile(`${folder}/tokenizer.json`);
       tokenizer.disablePadding();
-      return { tokens: (await tokenizer.encode(prompt)).getIds() };
+      return { tokens: (await tokenizer.encode(prompt, null, { addSpecialTokens: false })).getIds() };
     },
-    '/inference/v1/generate': ({ token_ids }) => ({
+    '/inference/v1/generate': async ({ token_ids }, _, response) => ({
       choices: [{ token_ids: [0], logprobs: { content: [{ token_id: 0, logprob: probedLogprob }] } }],
-      prompt_logprobs: token_ids.map((id, position) =>
-        position === 0 ? null : { [id]: { logprob: logprobOf(id), rank: id }, 0: { logprob: -1 / 256, rank: 1 } },
-      ),
+      prompt_logprobs: (await scores(token_ids, response)).map((logprob, position) => {
+        const id = token_ids[position];
+        return position === 0
+          ? null
+          : { 0: { logprob: -1 / 256, rank: 1 }, [id]: { logprob: clamped(logprob), rank: id } };
+      }),
+    }),
+    '/generate': async ({ input_ids }, _, response) => ({
+      meta_info: {
+        input_token_logprobs: (await scores(input_ids, response)).map((logprob, at) => [logprob, input_ids[at], null]),
+      },
     }),
   };
-  const server = await loopbackServer(
-    t,
-    async (request, response) => {
-      const body = request.method === 'POST' ? await json(request) : {};
-      const refuse = (status, answer) => response.writeHead(status).end(JSON.stringify(answer));
-      const guarded = sglang ? request.url !== '/health' : /^\/(v1|inference)/.test(request.url);
-      if (apiKey && guarded && request.headers.authorization !== `Bearer ${apiKey}`)
-        return refuse(401, { error: 'No' });
-      if (sglang && engine.paused && request.url === '/health') return refuse(503);
-      if (request.url.endsWith('load_lora_adapter')) {
-        const name = body.lora_name;
-        engine.adapterCalls.push({ path: request.url, ...body });
-        if (request.url.includes('unload')) engine.adapters.delete(name);
-        else if (engine.loadProblem || engine.adapters.has(name)) {
-          const message = engine.loadProblem ?? `${name} ${sglang ? 'is already loaded' : 'has already been loaded'}`;
-          return refuse(400, sglang ? { success: false, error_message: message } : { error: { message, code: 400 } });
-        } else engine.adapters.add(name);
-        return response.end('Success');
-      }
-      const adapter = body.model ?? body.lora_path;
-      if (adapter && !engine.adapters.has(adapter)) {
-        if (!sglang) return refuse(404, { error: { message: `The model \`${adapter}\` does not exist.`, code: 404 } });
-        const error = { message: `LoRA adapter that has never been loaded: ${adapter}`, code: 400 };
-        return response.end(`data: ${JSON.stringify({ error })}\n\n`);
-      }
-      if (!body.stream) return response.end(JSON.stringify(await routes[request.url](body)));
-      if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
-      engine.requests.push({ path: request.url, headers: request.headers, ...body });
-      engine.open++;
-      response.on('close', () => engine.open--);
-      await (engine.answer ?? stream)(body, response, stream);
-    },
-    port,
-  );
-  return Object.assign(engine, server);
+
+  function keyFor(path) {
+    if (!sglang) return /^\/(v1|inference)/.test(path) && apiKey;
+    return path !== '/health' && ((!SGLANG_ORDINARY.includes(path) && adminKey) || apiKey);
+  }
+
+  async function handle(request, response) {
+    const body = request.method === 'POST' ? await json(request) : {};
+    const { pathname: path, searchParams } = new URL(request.url, 'http://engine');
+    const key = keyFor(path);
+    if (key && request.headers.authorization !== `Bearer ${key}`) throw new Refused(401, { error: 'No' });
+    if (sglang && engine.paused && path === '/health') throw new Refused(503);
+    if (path.endsWith('load_lora_adapter')) {
+      const name = body.lora_name;
+      engine.adapterCalls.push({ path, ...body });
+      if (path.includes('unload')) engine.adapters.delete(name);
+      else if (engine.asleep.size > 0) engine.abuses.push('an adapter while asleep');
+      else if (engine.loadProblem || engine.adapters.has(name)) {
+        const message = engine.loadProblem ?? `${name} ${sglang ? 'is already loaded' : 'has already been loaded'}`;
+        throw new Refused(400, sglang ? { success: false, error_message: message } : { error: { message, code: 400 } });
+      } else engine.adapters.add(name);
+      return response.end('Success');
+    }
+    const adapter = body.model ?? body.lora_path;
+    if (adapter && !engine.adapters.has(adapter)) {
+      if (!sglang)
+        throw new Refused(404, { error: { message: `The model \`${adapter}\` does not exist.`, code: 404 } });
+      const error = { message: `LoRA adapter that has never been loaded: ${adapter}`, code: 400 };
+      if (!body.stream) throw new Refused(400, { error });
+      return response.end(`data: ${JSON.stringify({ error })}\n\n`);
+    }
+    if (!routes[path]) throw new Refused(404, { detail: 'Not Found' });
+    if (!body.stream) return response.end(JSON.stringify(await routes[path](body, searchParams, response)));
+    if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
+    engine.requests.push({ path, headers: request.headers, ...body });
+    engine.open++;
+    response.on('close', () => engine.open--);
+    await (engine.answer ?? stream)(body, response, stream);
+  }
+
+  const answer = (request, response) =>
+    handle(request, response).catch((error) => {
+      if (error instanceof Refused) response.writeHead(error.status).end(JSON.stringify(error.body));
+      else if (!request.socket.destroyed) throw error;
+    });
+  return Object.assign(engine, await loopbackServer(t, answer, port));
 }

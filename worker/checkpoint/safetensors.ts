@@ -7,6 +7,8 @@ import { ADAPTER_CONFIG, readModelJson } from '../hub/model-files.js';
 import { Refusal } from '../refusal.js';
 
 export interface StoredTensor {
+  /** Its name in the file. */
+  saved: string;
   file: string;
   dtype: string;
   shape: number[];
@@ -123,7 +125,7 @@ function readHeader(file: string): [string, StoredTensor][] {
     if (8 + length + end > fileSize) {
       throw new Refusal(`${file} is truncated: it has ${fileSize} bytes, and ${name} ends at ${8 + length + end}.`);
     }
-    return [name, { file, dtype, shape, offset: 8 + length + start, bytes: end - start }];
+    return [name, { saved: name, file, dtype, shape, offset: 8 + length + start, bytes: end - start }];
   });
 }
 

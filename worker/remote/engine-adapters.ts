@@ -11,6 +11,7 @@ import type { EngineDialect } from './engine-dialect.js';
  */
 export class EngineAdapter {
   private readonly name: string;
+  private placed = false;
   private reloading?: Promise<void>;
 
   constructor(
@@ -22,10 +23,17 @@ export class EngineAdapter {
     this.name = `tokenwire-${digest}`;
   }
 
-  async load(): Promise<void> {
+  /** Has the engine load it, unless it has done so before. */
+  async place(): Promise<void> {
+    if (!this.placed) await this.load();
+    this.placed = true;
+  }
+
+  private async load(): Promise<void> {
     const { routes, needs } = this.dialect;
     try {
-      await this.client.text(`${routes}/load_lora_adapter`, { lora_name: this.name, lora_path: this.folder });
+      const body = { lora_name: this.name, lora_path: this.folder };
+      await this.client.text(`${routes}/load_lora_adapter`, body, { admin: this.dialect.admin });
     } catch (error) {
       if (!(error instanceof EngineError)) throw error;
       // The engine may have outlived a worker.
@@ -37,14 +45,16 @@ export class EngineAdapter {
 
   /** One that stays behind only takes memory. */
   unload(): void {
-    this.client.text(`${this.dialect.routes}/unload_lora_adapter`, { lora_name: this.name }).catch(() => {});
+    this.client
+      .text(`${this.dialect.routes}/unload_lora_adapter`, { lora_name: this.name }, { admin: this.dialect.admin })
+      .catch(() => {});
   }
 
   /**
    * Runs a request under the engine's name for the adapter. An engine brings back one that it has evicted, but not one
    * that it has lost by a restart or by somebody's unloading it. It says so before it samples anything.
    */
-  async use(run: (name: string) => Promise<void>): Promise<void> {
+  async use<Result>(run: (name: string) => Promise<Result>): Promise<Result> {
     try {
       return await run(this.name);
     } catch (error) {
@@ -61,14 +71,12 @@ export class EngineAdapter {
 }
 
 export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
-  const load = async (digest: string, folder: string) => {
+  const open = async (digest: string, folder: string) => {
     // An engine would load such an adapter, and compute something else than PEFT does.
     const config = readAdapterConfig(folder, ['target_parameters']);
     const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
     if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
-    const adapter = new EngineAdapter(client, adapters, digest, folder);
-    await adapter.load();
-    return adapter;
+    return new EngineAdapter(client, adapters, digest, folder);
   };
-  return new AdapterShelf(load, (adapter) => adapter.unload(), spare);
+  return new AdapterShelf(open, (adapter) => adapter.unload(), spare);
 }

@@ -18,9 +18,11 @@ export class EngineError extends Refusal {
   constructor(
     readonly status: number,
     message: string,
+    keyFlag = '--engine-api-key',
   ) {
-    // A proxy's refusal may quote the key.
-    const reason = [401, 403].includes(status) ? 'give its key as --engine-api-key' : message.slice(0, 500);
+    // A proxy's refusal may quote the key. vLLM's 403 is about a route that it was started without.
+    const ofKey = status === 401 || (status === 403 && !message.includes('--enable-scale-out'));
+    const reason = ofKey ? `give its key as ${keyFlag}` : message.slice(0, 500);
     super(`The engine answered ${status}: ${reason}`, '', CODES[status] ?? ERROR_CODE_INTERNAL);
   }
 }
@@ -37,6 +39,8 @@ function broken(error: NodeJS.ErrnoException): never {
 export interface CallOptions {
   signal?: AbortSignal;
   headers?: Record<string, string>;
+  /** SGLang opens the route only to its admin key. */
+  admin?: boolean;
 }
 
 /** HTTP to an engine. Every failure is a `Refusal`. A request has no time limit, since it may queue in the engine. */
@@ -46,6 +50,7 @@ export class EngineClient {
   constructor(
     private readonly url: string,
     private readonly apiKey?: string,
+    private readonly adminKey?: string,
   ) {}
 
   /** Gets the path, or posts to it if there is a body. */
@@ -81,7 +86,8 @@ export class EngineClient {
     return this.agent.destroy();
   }
 
-  private async send(path: string, body?: object, { signal, headers }: CallOptions = {}) {
+  private async send(path: string, body?: object, { signal, headers, admin }: CallOptions = {}) {
+    const key = (admin && this.adminKey) || this.apiKey;
     const reply = await request(this.url + path, {
       dispatcher: this.agent,
       signal,
@@ -90,12 +96,12 @@ export class EngineClient {
       headers: {
         ...headers,
         ...(body && { 'content-type': 'application/json' }),
-        ...(this.apiKey && { authorization: `Bearer ${this.apiKey}` }),
+        ...(key && { authorization: `Bearer ${key}` }),
       },
     }).catch(broken);
     if (reply.statusCode === 200) return reply.body;
     const text = await reply.body.text().catch(broken);
-    throw new EngineError(reply.statusCode, messageIn(text) || path);
+    throw new EngineError(reply.statusCode, messageIn(text) || path, admin ? '--engine-admin-key' : undefined);
   }
 }
 

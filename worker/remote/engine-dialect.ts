@@ -24,11 +24,21 @@ export interface SampledToken {
   alternatives?: [number, number][];
 }
 
+export interface VersionSpan {
+  version: string;
+  start: number;
+  end: number;
+}
+
 export interface Chunk {
   tokens: SampledToken[];
   cachedTokens?: number;
   /** The engine's own word, such as "stop", "length" or "abort". */
   finish?: string;
+  /** The engine's label for its weights as of this chunk, if it says. */
+  label?: string;
+  /** In the last chunk, the labels under which all of the request's tokens were sampled. */
+  spans?: VersionSpan[];
 }
 
 /** How to speak to one kind of engine. */
@@ -42,6 +52,8 @@ export interface EngineDialect {
   readonly adapters: {
     /** What comes before /load_lora_adapter and /unload_lora_adapter. */
     routes: string;
+    /** Whether they need the engine's admin key. */
+    admin: boolean;
     /** What the engine must be started with. */
     needs: string;
     /** The fields of adapter_config.json that it would pass over. */

@@ -10,6 +10,7 @@ export class EngineHealth {
   private timer?: NodeJS.Timeout;
   private onLost?: (error: Error) => void;
   private checking = false;
+  private excused = false;
   private route = '/health';
 
   constructor(
@@ -18,12 +19,14 @@ export class EngineHealth {
   ) {}
 
   /** Waits without a limit, since an engine that starts beside the worker may load for many minutes. */
-  async untilUp(logger: Logger): Promise<void> {
+  async untilUp(logger: Logger, rouse: () => Promise<void>): Promise<void> {
     for (let tries = 0; ; tries++) {
       const problem = await this.problem();
       if (!problem) return;
       if (tries % 60 === 0) logger.info({ reason: problem }, 'waiting for the engine');
       await delay(WAIT_INTERVAL_MS);
+      // SGLang is unhealthy for as long as it is paused.
+      await rouse().catch(() => {});
     }
   }
 
@@ -39,7 +42,17 @@ export class EngineHealth {
     this.checking = true;
     const problem = (await this.problem()) && (await this.problem());
     this.checking = false;
-    if (problem) this.onLost?.(new Error(`The engine failed its health check. ${problem}`));
+    if (problem && !this.excused) this.onLost?.(new Error(`The engine failed its health check. ${problem}`));
+  }
+
+  /** An engine may answer nothing else while it loads weights. Its death would break off the load itself. */
+  async excuse<Result>(load: () => Promise<Result>): Promise<Result> {
+    this.excused = true;
+    try {
+      return await load();
+    } finally {
+      this.excused = false;
+    }
   }
 
   close(): Promise<void> {

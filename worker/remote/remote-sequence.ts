@@ -2,6 +2,7 @@ import { createHash } from 'node:crypto';
 import { settingBoundToOutput, v1 } from '../../proto/contract.js';
 import { Refusal, unavailable } from '../refusal.js';
 import { type Chunk, type EngineDialect, isLogprob, type Leg, refuser, topLogprobs } from './engine-dialect.js';
+import { LabelCheck, type Labels } from './label-check.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
 
@@ -11,7 +12,7 @@ export interface RemoteEngine {
   eosTokenIds: number[];
 }
 
-type Update = v1.SequenceUpdate.$Properties;
+export type Update = v1.SequenceUpdate.$Properties;
 
 /** The W3C trace context, less any part that HTTP could not carry. */
 function traceHeaders({ traceparent, tracestate }: v1.Submission): Record<string, string> {
@@ -42,12 +43,25 @@ export class RemoteSequence {
     this.stopsAtEos = engine.eosTokenIds.every((id) => this.stops.has(id));
   }
 
+  /** Whether the engine could not go on with it from its output, in another request. */
+  get boundToOutput(): boolean {
+    return settingBoundToOutput(this.submission) !== undefined;
+  }
+
+  /** Undoes its last updates, which nobody has seen. */
+  takeBack(updates: Update[]): void {
+    this.outputIds.length = updates[0]?.start ?? this.outputIds.length;
+    if (updates.some(({ promptScores }) => promptScores)) this.scoreFrom = this.choice.scoreFrom;
+    if (updates.some(({ cachedTokens }) => cachedTokens !== undefined)) this.announced = false;
+  }
+
   /** Throws a `Refusal` unless the engine would go on from here with our meaning of every setting. */
   check(): void {
     const { sampling, grammar } = this.submission;
     const refuse = refuser(this.engine.name);
     refuse(sampling.forcedTokenIds.length > 0, 'forced_token_ids');
     refuse(sampling.givenTokenIds.length > 0, 'logprob_token_ids');
+    refuse((sampling.thinkingBudget ?? Infinity) + 1 < sampling.maxTokens, 'thinking_token_budget');
     refuse(this.scoreFrom !== null && !this.engine.dialect.score, 'prompt_logprobs');
     refuse(sampling.minTokens > 0 && !this.stopsAtEos, 'min_tokens', 'together with ignore_eos');
     if (grammar) {
@@ -67,6 +81,7 @@ export class RemoteSequence {
   async run(
     context: Pick<Leg, 'cacheSalt' | 'adapter'>,
     signal: AbortSignal,
+    labels: () => Labels,
     emit: (update: Update) => void,
   ): Promise<void> {
     this.check();
@@ -80,11 +95,13 @@ export class RemoteSequence {
     }
     if (leg.maxTokens === 0) return emit(this.record({ tokens: [], finish: 'length' }));
 
+    const labelCheck = new LabelCheck(this.outputIds.length);
     let finished = false;
     for await (const chunk of dialect.generate(leg)) {
       // What the engine has finished is read to its end, which keeps the connection open for another request.
       if (finished) continue;
       signal.throwIfAborted();
+      labelCheck.add(chunk, labels());
       const update = this.record(chunk);
       finished = Boolean(update.finishReason);
       emit(update);

@@ -10,6 +10,7 @@ import {
   type SampledToken,
   sameLogprobs,
   stagesByMode,
+  type VersionSpan,
 } from './engine-dialect.js';
 
 type Logprob = [logprob: number, id: number];
@@ -19,6 +20,8 @@ interface Event {
   meta_info: {
     completion_tokens?: number;
     cached_tokens?: number;
+    weight_version?: string;
+    weight_versions?: VersionSpan[];
     finish_reason?: { type: string; message?: string; status_code?: number; matched?: unknown } | null;
     output_token_logprobs?: Logprob[];
     output_top_logprobs?: Logprob[][];
@@ -27,7 +30,6 @@ interface Event {
 
 interface ServerInfo {
   max_req_input_len?: number;
-  enable_deterministic_inference?: boolean;
 }
 
 const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
@@ -48,6 +50,7 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
     aliveRoute: '/server_info',
     adapters: {
       routes: '',
+      admin: true,
       needs: '--enable-lora',
       ignores: ['use_rslora', 'rank_pattern', 'alpha_pattern'],
       unknown: /adapter that has never been loaded/,
@@ -73,18 +76,19 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       let seen = 0;
       let finish: Event['meta_info']['finish_reason'];
       try {
-        for await (const event of client.events<Event>('/generate', request(leg, rid, info), leg.call)) {
+        for await (const event of client.events<Event>('/generate', request(leg, rid), leg.call)) {
           finish = event.meta_info.finish_reason;
           if (finish?.status_code) throw new EngineError(finish.status_code, finish.message ?? '');
           // It then puts an EOS token that was never sampled in place of the bad one.
           if (finish?.matched === 'NaN happened') throw new Error("The engine's logits were NaN.");
           const tokens = freshTokens(event, seen);
           seen += tokens.length;
-          yield { tokens, cachedTokens: event.meta_info.cached_tokens, finish: finish?.type };
+          const { cached_tokens: cachedTokens, weight_version: label, weight_versions: spans } = event.meta_info;
+          yield { tokens, cachedTokens, finish: finish?.type, label, spans };
         }
       } finally {
         // SGLang may take seconds to notice a hang-up. It matches IDs by prefix, and no UUID starts another.
-        if (!finish) client.text('/abort_request', { rid }).catch(() => {});
+        if (!finish) client.text('/abort_request', { rid }, { admin: true }).catch(() => {});
       }
     },
   };
@@ -113,7 +117,6 @@ function freshTokens({ output_ids = [], meta_info }: Event, seen: number): Sampl
 function request(
   { submission, inputIds, maxTokens, minTokens, seed, cacheSalt, adapter, stopsAtEos }: Leg,
   rid: string,
-  info: ServerInfo,
 ) {
   const { sampling, grammar } = submission;
   return {
@@ -129,8 +132,7 @@ function request(
       ...commonParameters(submission),
       max_new_tokens: maxTokens,
       min_new_tokens: minTokens,
-      // A seed slows the sampler. But in deterministic mode all requests without one draw the same numbers.
-      sampling_seed: sampling.seedDrawn && !info.enable_deterministic_inference ? undefined : seed,
+      sampling_seed: seed,
       // This also switches the stop tokens off, so the worker watches for them itself.
       ignore_eos: !stopsAtEos,
       ...(grammar && { [GRAMMAR_FIELDS[grammar.kind] as string]: grammar.source }),

@@ -10,6 +10,7 @@ import {
   sameLogprobs,
   stagesByMode,
   topLogprobs,
+  type VersionSpan,
 } from './engine-dialect.js';
 
 /** Older versions write the token as "token_id:41". */
@@ -21,7 +22,12 @@ interface Logprob {
 }
 
 interface Answer {
-  choices: { token_ids?: number[]; finish_reason?: string; logprobs?: { content: Logprob[] } }[];
+  choices: {
+    token_ids?: number[];
+    finish_reason?: string;
+    logprobs?: { content: Logprob[] };
+    weight_versions?: VersionSpan[] | null;
+  }[];
   prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
 }
 
@@ -39,10 +45,7 @@ const refuse = refuser('vllm');
 /** vLLM's --logprobs-mode holds for the whole server and no route reports it, so one forced token is sampled to see. */
 async function probeLogprobsMode(client: EngineClient): Promise<'raw' | 'processed' | 'logits'> {
   const sampling_params = { max_tokens: 1, temperature: 1, allowed_token_ids: [0], logprobs: 2 };
-  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
-    if (error.status !== 404) throw error;
-    throw new Error(`${error.message}. Does vLLM serve ${PATH}? Recent versions need --enable-scale-out.`);
-  });
+  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params });
   const { logprob = Number.NaN, top_logprobs = [] } = answer.choices[0]?.logprobs?.content[0] ?? {};
   if (Math.abs(logprob) < 1e-6) return 'processed';
   return logprob < 0 && top_logprobs.every((each) => isLogprob(each.logprob) && each.logprob <= 0) ? 'raw' : 'logits';
@@ -56,6 +59,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
     aliveRoute: '/health',
     adapters: {
       routes: '/v1',
+      admin: false,
       needs: '--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank that fits',
       ignores: [],
       unknown: /404: The model .* does not exist/,
@@ -83,12 +87,12 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
     async *generate(leg) {
       const body = { ...request(leg, samplingParameters(leg)), stream: true };
       for await (const { choices } of client.events<Answer>(PATH, body, leg.call)) {
-        for (const { token_ids, logprobs, finish_reason } of choices) {
+        for (const { token_ids, logprobs, finish_reason, weight_versions } of choices) {
           const tokens = (token_ids ?? []).map((id, index) => {
             const entry = logprobs?.content[index];
             return { id, logprob: entry?.logprob, alternatives: entry?.top_logprobs?.map(pairOf) };
           });
-          yield { tokens, finish: finish_reason };
+          yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined };
         }
       }
     },
@@ -134,8 +138,8 @@ function samplingParameters({ submission, maxTokens, minTokens, seed }: Leg) {
     ...commonParameters(submission),
     max_tokens: maxTokens,
     min_tokens: minTokens,
-    // One seed takes the whole batch off the fastest sampler.
-    seed: sampling.seedDrawn ? undefined : seed,
+    // Without one, replicas that were started alike draw the same random numbers.
+    seed,
     // The stop tokens say whether EOS stops.
     ignore_eos: true,
     allowed_token_ids: sampling.allowedTokenIds.length > 0 ? sampling.allowedTokenIds : undefined,

@@ -15,7 +15,9 @@ export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined):
   if (pause === PAUSE_MODE_KEEP) running = canFreeze ? 'freeze' : 'requeue';
   if (pause === PAUSE_MODE_RECOMPUTE || asleep) running = 'requeue';
   const finishing = pause === PAUSE_MODE_WAIT && !asleep;
-  return { checkpointDigest, weightVersion, adapters, asleep, admitting: !pause && !asleep, finishing, running };
+  const admitting = !pause && !asleep;
+  const probe = state.probe ? { probe: state.probe } : {};
+  return { checkpointDigest, weightVersion, ...probe, adapters, asleep, admitting, finishing, running };
 }
 
 export class Control {

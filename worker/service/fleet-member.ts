@@ -1,7 +1,8 @@
 import { existsSync } from 'node:fs';
 import { resolve } from 'node:path';
 import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
-import type { Backend } from '../backend.js';
+import type { Backend, Staged } from '../backend.js';
+import { inTurns } from '../in-turns.js';
 import { Refusal } from '../refusal.js';
 import type { Control } from './control.js';
 
@@ -13,16 +14,6 @@ export interface WeightFolders {
 
 /** This worker could not stage any checkpoint, however good. */
 export class CannotStage extends Error {}
-
-/** Returns a function that runs tasks one after another. */
-function inTurns() {
-  let last: Promise<unknown> = Promise.resolve();
-  return <Result>(task: () => Promise<Result>): Promise<Result> => {
-    const result = last.then(task);
-    last = result.catch(() => {});
-    return result;
-  };
-}
 
 /** Keeps a worker in the newest fleet state that it has been told of. Every call is safe to repeat, in any order. */
 export class FleetMember {
@@ -43,15 +34,22 @@ export class FleetMember {
 
   /** Whether the fleet has moved to weights that this worker is still loading, or has failed to load. */
   get lacksWeights(): boolean {
-    return this.lacks(this.wanted);
+    return this.lacks(this.wanted) || Boolean(this.backend.inPlace?.status().lacksWeights);
   }
 
-  stage(digest: string): Promise<void> {
-    return this.staging(() => this.load(digest));
+  stage({ checkpointDigest: digest, scoreIds, first }: v1.StageWeightsRequest) {
+    return this.staging(async () => {
+      await this.load(digest, first);
+      const logprobs = await this.score({ kind: 'weights', digest }, scoreIds);
+      return { logprobs, probe: this.backend.inPlace?.probeOf(digest) };
+    });
   }
 
-  stageAdapter(digest: string): Promise<void> {
-    return this.staging(() => this.loadAdapter(digest));
+  stageAdapter({ digest, scoreIds }: v1.StageAdapterRequest) {
+    return this.staging(async () => {
+      await this.loadAdapter(digest);
+      return { logprobs: await this.score({ kind: 'adapter', digest }, scoreIds) };
+    });
   }
 
   async apply(state: v1.FleetState | null): Promise<void> {
@@ -63,7 +61,9 @@ export class FleetMember {
     if (most && state.adapters.length > most)
       throw new Refusal(`The fleet has more adapters than --max-loras, ${most}.`);
     await this.applying(async () => {
-      if (compareFleetStates(state, this.state) <= 0) return;
+      // An engine that was found with other weights is put right only once a gateway has said which are the fleet's.
+      const order = compareFleetStates(state, this.state);
+      if (order < 0 || (order === 0 && !this.backend.inPlace?.status().lacksWeights)) return;
       const enter = async () => {
         await this.load(state.checkpointDigest);
         for (const { digest } of this.newAdapters(state)) await this.loadAdapter(digest);
@@ -89,11 +89,13 @@ export class FleetMember {
     await this.backend.stageAdapter(digest, this.keptFolder(digest, ADAPTER_FOLDER));
   }
 
-  private async load(digest: string): Promise<void> {
+  private async score(staged: Staged, tokenIds: number[]): Promise<number[] | undefined> {
+    return tokenIds.length > 0 ? this.backend.score?.(staged, tokenIds) : undefined;
+  }
+
+  private async load(digest: string, first = false): Promise<void> {
     if (digest === this.state.checkpointDigest) return;
-    if (!this.backend.stage)
-      throw new CannotStage(`Weights cannot be updated through a ${this.backend.device} worker.`);
-    await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder);
+    await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder, first);
   }
 
   private keptFolder(digest: string, under = ''): string {

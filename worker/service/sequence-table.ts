@@ -126,7 +126,7 @@ export class SequenceTable extends EventEmitter<{ change: [] }> {
       entry.record.advance(update.tokenIds?.length ?? 0);
       update.attempt = entry.attempt;
       const { adapter } = entry.record.request;
-      if (adapter) update.adapterVersion = adapterNamed(report.adapters, adapter)?.version;
+      if (adapter) update.adapterVersion ||= adapterNamed(report.adapters, adapter)?.version;
       replyTo(entry).updates.push(update);
       if (update.finishReason) this.remove(id, update);
     }

@@ -11,7 +11,7 @@ import {
   CONTRACT_VERSION,
   channelOptions,
   contractMismatch,
-  type v1,
+  v1,
   workerService,
 } from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
@@ -109,7 +109,7 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
       stop();
       resolve(error);
     };
-    backend.listen({ report: (report) => service.table.deliver(report), fail });
+    backend.listen({ report: (report) => service.table.deliver(report), fail, changed: () => service.announce() });
     let ready = true;
     heartbeats = setInterval(() => {
       if (ready !== service.ready) health.setStatus('', service.ready ? 'SERVING' : 'NOT_SERVING');
@@ -147,13 +147,19 @@ function addCalls(server: Server, service: WorkerService, { backend, description
       abort: unary(logger, async (request: v1.AbortRequest) => ({ aborted: await service.control.abort(request) })),
       flushCache: unary(logger, (request: v1.FlushCacheRequest) => backend.flushCache(request.recompute)),
       prepareWake: unary(logger, async () => backend.prepareWake?.()),
-      stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request.checkpointDigest)),
-      stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request.digest)),
+      stageWeights: unary(logger, (request: v1.StageWeightsRequest) => service.fleet.stage(request)),
+      leaseStage: unary(logger, async ({ checkpointDigest, ms }: v1.LeaseStageRequest) =>
+        backend.inPlace?.lease(checkpointDigest, ms),
+      ),
+      stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request)),
       applyState: unary(logger, async (request: v1.ApplyStateRequest) => {
         await service.applyState(request.state);
         return { status: service.status() };
       }),
-      getStatus: unary(logger, async () => ({ status: service.status() })),
+      getStatus: unary(logger, async ({ checkWeights }: v1.GetStatusRequest) => {
+        if (checkWeights) await backend.inPlace?.check();
+        return { status: service.status() };
+      }),
     },
   );
 }
@@ -184,5 +190,6 @@ function unary<Request>(
 
 function statusOf(error: Error): status {
   if (error instanceof CannotStage) return status.UNIMPLEMENTED;
-  return error instanceof Refusal ? status.INVALID_ARGUMENT : status.INTERNAL;
+  if (!(error instanceof Refusal) || error.code === v1.ErrorCode.ERROR_CODE_INTERNAL) return status.INTERNAL;
+  return error.code === v1.ErrorCode.ERROR_CODE_INVALID ? status.INVALID_ARGUMENT : status.UNAVAILABLE;
 }

@@ -69,6 +69,9 @@ export class WorkerService {
       mostQueuedTokens: maxQueuedTokens,
       adapterLimits: backend.adapterLimits,
       canSleep: Boolean(backend.prepareWake),
+      loadsInPlace: Boolean(backend.inPlace),
+      ...backend.inPlace?.status(),
+      heldAdapters: backend.heldAdapters?.(),
     });
   }
 

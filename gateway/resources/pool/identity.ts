@@ -1,7 +1,9 @@
 // What decides a label's logprobs, and so must be the same on all workers of a pool.
-import type { v1 } from '../../../proto/contract.js';
+import { type Probe, probeMismatch, type v1 } from '../../../proto/contract.js';
 
-export type Identity = Pick<v1.DescribeResponse, 'arithmetic' | 'precision' | 'startingWeights'>;
+export type Identity = Pick<v1.DescribeResponse, 'arithmetic' | 'precision' | 'startingWeights'> & {
+  startingProbe?: Probe;
+};
 
 /** With the last label that it has served under. */
 export type PoolIdentity = Identity & { label: string };
@@ -14,9 +16,20 @@ export function otherArithmetic(own: Identity, pools: Identity): string | undefi
   return `it computes in ${its}, and the pool in ${theirs}`;
 }
 
-/** Why a worker cannot have the pool's weights, if it cannot. A worker of another engine does not see its own. */
-export function otherWeights(own: v1.DescribeResponse, pools: Identity, state: v1.FleetState): string | undefined {
-  if (!own.startingWeights || !pools.startingWeights || own.startingWeights === pools.startingWeights) return undefined;
+/** A worker of another engine does not see its weights, and has a probe in place of their digest. */
+function startedApart(own: Identity, pools: Identity): boolean {
+  if (own.startingProbe && pools.startingProbe)
+    return Boolean(probeMismatch(own.startingProbe.logprobs, pools.startingProbe));
+  return Boolean(own.startingWeights && pools.startingWeights && own.startingWeights !== pools.startingWeights);
+}
+
+/** Why a worker cannot have the pool's weights, if it cannot. */
+export function otherWeights(
+  own: Identity & { hasCheckpointDir: boolean },
+  pools: Identity,
+  state: v1.FleetState,
+): string | undefined {
+  if (!startedApart(own, pools)) return undefined;
   if (!state.checkpointDigest) return "it started with other weights than the pool's";
   return own.hasCheckpointDir ? undefined : "it started with other weights, and has no --checkpoint-dir for the pool's";
 }

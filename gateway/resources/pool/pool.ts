@@ -210,11 +210,11 @@ export class Pool implements JobRunner {
     for (const { connection } of workers) connection.flush();
   }
 
-  /** A sequence finishes on a worker that drains if it has nowhere to go, or if a pause is waiting for its end. */
+  /** A sequence stays on a worker that drains or lacks the weights if it has nowhere to go, or if a pause waits for it. */
   private evacuate(workers: Worker[], serving: Worker[]): void {
-    if (this.roster.state.pause === v1.PauseMode.PAUSE_MODE_WAIT) return;
+    const waited = this.roster.state.pause === v1.PauseMode.PAUSE_MODE_WAIT;
     for (const { status, connection } of workers) {
-      if (!status.draining || connection.idle) continue;
+      if (!(status.lacksWeights || (status.draining && !waited)) || connection.idle) continue;
       for (const job of this.jobs) {
         if (job.connection !== connection) continue;
         if (serving.some((worker) => canContinue(worker, job))) job.displace('drain');
@@ -235,7 +235,8 @@ export class Pool implements JobRunner {
       job.fail(crashError());
     } else {
       job.keys ??= routingKeys(submission.promptIds, this.roster.described?.eosTokenIds ?? [], affinity);
-      const { connection } = this.router.choose(candidates, job.keys);
+      const atHand = candidates.filter(({ status }) => !status.loading);
+      const { connection } = this.router.choose(atHand.length > 0 ? atHand : candidates, job.keys);
       if (job.crashes.suspect) this.suspects.set(connection, job);
       this.held.delete(job);
       job.place(connection, this.roster.state);
@@ -274,7 +275,7 @@ export class Pool implements JobRunner {
     }
     if (this.held.size === 0) return;
     const { workerWait } = this.settings;
-    const anyServing = this.roster.workers().some(({ condition }) => condition === 'serving');
+    const anyServing = this.roster.workers().some(({ condition, status }) => condition === 'serving' || status.loading);
     if (anyServing) this.servedAt = now;
     let retries = RETRIES_PER_TICK;
     for (const job of this.held) {

@@ -112,8 +112,8 @@ export class Roster extends EventEmitter<{
     };
   }
 
-  isBehind({ state, adapterLimits }: v1.WorkerStatus): boolean {
-    if (this.state.adapters.length > 0 && !adapterLimits) return true;
+  isBehind({ state, adapterLimits, lacksWeights }: v1.WorkerStatus): boolean {
+    if (lacksWeights || (this.state.adapters.length > 0 && !adapterLimits)) return true;
     return compareFleetStates(state ?? initialFleetState, this.state) < 0;
   }
 
@@ -214,20 +214,33 @@ export class Roster extends EventEmitter<{
     throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
   }
 
-  private difference({ description }: Member): string | undefined {
+  private difference({ description, connection }: Member): string | undefined {
     const { identity, state } = this;
     if (!description || !identity) return undefined;
-    return otherArithmetic(description, identity) ?? otherWeights(description, identity, state);
+    const { arithmetic, precision, startingWeights, hasCheckpointDir } = description;
+    const own = {
+      arithmetic,
+      precision,
+      startingWeights,
+      hasCheckpointDir,
+      startingProbe: connection?.status?.startingProbe,
+    };
+    return otherArithmetic(own, identity) ?? otherWeights(own, identity, state);
   }
 
   /** A worker that differs from the pool is let go, unless all that fit are gone and have not used the present label. */
   private admit(member: Member): boolean {
     const { identity, state } = this;
     const { arithmetic, precision, startingWeights } = member.description as v1.DescribeResponse;
+    const startingProbe = member.connection?.status?.startingProbe ?? undefined;
     const difference = this.difference(member);
     if (identity && !difference) {
-      const known = { startingWeights: identity.startingWeights || startingWeights, label: state.weightVersion };
-      if (known.label !== identity.label || known.startingWeights !== identity.startingWeights) {
+      const known = {
+        startingWeights: identity.startingWeights || startingWeights,
+        startingProbe: identity.startingProbe ?? startingProbe,
+        label: state.weightVersion,
+      };
+      if (Object.entries(known).some(([key, value]) => identity[key as keyof PoolIdentity] !== value)) {
         this.setIdentity({ ...identity, ...known });
       }
       return true;
@@ -238,7 +251,7 @@ export class Roster extends EventEmitter<{
       return false;
     }
     if (difference) this.logger.warn({ worker: member.address, difference }, 'worker takes the pool over');
-    this.setIdentity({ arithmetic, precision, startingWeights, label: state.weightVersion });
+    this.setIdentity({ arithmetic, precision, startingWeights, startingProbe, label: state.weightVersion });
     return true;
   }
 
@@ -258,6 +271,7 @@ export class Roster extends EventEmitter<{
     this.refusingSince = undefined;
     member.reconnectMs = RECONNECT_MS.first;
     member.caughtUp ||= this.conditionOf(member) === 'serving';
+    if (connection?.status?.lacksWeights && !connection.status.loading) member.caughtUp = false;
     this.changed();
   }
 

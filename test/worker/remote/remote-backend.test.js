@@ -173,7 +173,7 @@ t.test('what an engine would do differently is refused by name', async (t) => {
       ],
     ],
   ]) {
-    const { engine, client, stream } = await start(t, format, options);
+    const { engine, stream } = await start(t, format, options);
     for (const [param, sampling, fields] of cases) {
       const result = await stream.run({ sampling: { stopTokenIds: [EOS], ...sampling }, ...fields });
       t.match(
@@ -185,7 +185,6 @@ t.test('what an engine would do differently is refused by name', async (t) => {
     t.same(engine.requests, []);
     for (const logprobsMode of [0, RAW])
       t.equal((await stream.run({ sampling: { logprobs: 0, logprobsMode } })).error, null);
-    await t.rejects(client.stageWeights({ checkpointDigest: 'aa' }), { code: 12 });
   }
 });
 
@@ -245,10 +244,13 @@ for (const format of ['vllm', 'sglang']) {
       submit(attempt);
       await pause(0);
       await held(attempt);
-      t.match((await pause(mode)).status, { running: 0, queued: 1 });
-      await until(() => engine.open === 0);
+      const running = Number(mode === PAUSE_MODE_KEEP);
+      t.match((await pause(mode)).status, { running, queued: 1 - running });
+      await until(() => engine.open === running);
       await pause(0);
+      engine.holdAt = Infinity;
       t.same((await stream.finished(attempt)).tokenIds, [13, 14, 15, 16]);
+      engine.holdAt = 2;
       t.equal(stream.messages.findLast(({ updates }) => updates.length > 0).weightVersion, `v${epoch}`);
     }
 
@@ -356,7 +358,7 @@ t.test('a pause that waits lets a sequence with output go on, and no other', asy
 t.test("SGLang's own pause is no loss of the engine", async (t) => {
   const { engine, backend, stream } = await start(t, 'sglang');
   engine.paused = true;
-  await backend.health.checkNow();
+  await backend.parts.health.checkNow();
   engine.paused = false;
   t.same((await stream.run()).tokenIds, [13, 14, 15, 16]);
 });
@@ -375,20 +377,6 @@ t.test('what would kill vLLM is refused, and the most that it takes is not', asy
   }
 });
 
-t.test('a seed that the client did not give is sent only where samples would otherwise be equal', async (t) => {
-  for (const [format, deterministic] of [
-    ['vllm', false],
-    ['sglang', false],
-    ['sglang', true],
-  ]) {
-    const mock = { serverInfo: { enable_deterministic_inference: deterministic } };
-    const { engine, stream } = await start(t, format, { mock });
-    for (const seedDrawn of [false, true]) await stream.run({ sampling: { seedDrawn } });
-    const sent = engine.requests.map(({ sampling_params: all }) => 'seed' in all || 'sampling_seed' in all);
-    t.same(sent, [true, deterministic]);
-  }
-});
-
 for (const format of ['vllm', 'sglang']) {
   t.test(`${format}: the engine's key is sent, and a wrong one stops start-up`, async (t) => {
     const mock = { apiKey: 'secret' };
@@ -396,6 +384,9 @@ for (const format of ['vllm', 'sglang']) {
     t.same((await stream.run()).tokenIds, [13, 14, 15, 16]);
     for (const engineApiKey of [undefined, 'other']) {
       await t.rejects(start(t, format, { mock, engineApiKey }), { message: /401: give its key as --engine-api-key$/ });
+    }
+    if (format === 'sglang') {
+      await t.rejects(start(t, format, { mock: { adminKey: 'admin' } }), { message: /as --engine-admin-key$/ });
     }
   });
 

@@ -84,9 +84,8 @@ t.test('a bad checkpoint leaves the state as it was', async (t) => {
 });
 
 t.test('a worker that cannot stage says so', async (t) => {
-  for (const { client } of [await start(t, { stage: undefined }), await start(t, {}, { checkpointDir: undefined })]) {
-    await t.rejects(client.stageWeights({ checkpointDigest: 'aa' }), { code: status.UNIMPLEMENTED });
-  }
+  const { client } = await start(t, {}, { checkpointDir: undefined });
+  await t.rejects(client.stageWeights({ checkpointDigest: 'aa' }), { code: status.UNIMPLEMENTED });
 });
 
 t.test("a worker is alive but not ready until it has the fleet's weights", async (t) => {

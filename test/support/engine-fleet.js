@@ -1,0 +1,128 @@
+/** A real gateway and real workers in this process, over mock engines. */
+import { join } from 'node:path';
+import { pino } from 'pino';
+import { startGateway } from '#gateway/gateway.js';
+import { readModelFacts } from '#worker/hub/model-facts.js';
+import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
+import { describeModel } from '#worker/service/describe-model.js';
+import { COMPLETIONS, foldChunks, httpClient } from './http-client.js';
+import { mockEngine } from './mock-engine.js';
+import { logprobUnder, weightsOf } from './mock-engine-weights.js';
+import { until } from './processes.js';
+import { temporaryFolder, tinyCheckpoint } from './tiny-checkpoint.js';
+import { serveBackend } from './worker-server.js';
+
+export const base = tinyCheckpoint();
+export const root = temporaryFolder();
+const facts = await readModelFacts(base);
+const logger = pino({ level: process.env.LOG_LEVEL ?? 'silent' });
+let saved = 0;
+
+/** A checkpoint under the gateway's --weights-root. */
+export const checkpoint = (options) =>
+  tinyCheckpoint({ seed: 100 + ++saved, folder: join(root, `step-${saved}`), ...options });
+
+/**
+ * One engine and worker for each of `formats`. The result is an httpClient, with `engines` and `workers`. `watchMs` is
+ * how often a worker checks its engine, and `mock` has the engines' options.
+ */
+export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
+  const checkpointDir = temporaryFolder();
+  const workers = [];
+  const folders = { default: base };
+
+  async function startWorker(format, engine) {
+    const backend = await startRemoteBackend({
+      engine: format.split(' ').at(-1),
+      engineUrl: engine.url,
+      engineApiKey: mock?.apiKey,
+      engineAdminKey: mock?.adminKey,
+      folder: base,
+      eosTokenIds: facts.eosTokenIds,
+      adapterLimits: { count: 2, rank: 8 },
+      healthTimeoutMs: 60_000,
+      watchMs,
+      logger,
+    });
+    const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
+    const served = await serveBackend(t, backend, { description, checkpointDir, folder: base });
+    const stop = () => served.server.close(0).then(() => backend.close());
+    return { ...served, address: `127.0.0.1:${served.server.port}`, engine, stop };
+  }
+
+  const engines = await Promise.all(formats.map((format) => mockEngine(t, format, base, mock)));
+  workers.push(...(await Promise.all(formats.map((format, index) => startWorker(format, engines[index])))));
+  const addresses = () => workers.map(({ address }) => address);
+  const gateway = await startGateway({ port: 0, worker: addresses(), weightsRoot: [root], checkpointDir }, logger);
+  t.teardown(() => gateway.close());
+  await gateway.modelLoaded;
+  const client = httpClient(`http://127.0.0.1:${gateway.port}`);
+  const member = ({ address }) => gateway.pool.roster.members.get(address);
+  const conditionOf = (worker) => gateway.pool.roster.conditionOf(member(worker));
+  await until(() => workers.every((worker) => conditionOf(worker) === 'serving'), { interval: 2 });
+
+  /** Starts a streamed completion. `tokens()` counts what has come, and `done` has the whole of it. */
+  function rollout(fields) {
+    const chunks = [];
+    const body = { prompt: [10, 11, 12], max_tokens: 6, logprobs: 0, return_token_ids: true, stream: true, ...fields };
+    const read = async () => {
+      const response = await client.send(COMPLETIONS, body);
+      if (!response.ok) return { error: (await response.json()).error };
+      let rest = '';
+      for await (const text of response.body.pipeThrough(new TextDecoderStream())) {
+        const lines = (rest + text).split('\n');
+        rest = lines.pop();
+        chunks.push(...lines.filter((line) => line.startsWith('data: {')).map((line) => JSON.parse(line.slice(6))));
+      }
+      if (chunks.at(-1).error) return chunks.at(-1);
+      const [{ token_ids: ids, logprobs, finish_reason: finish }] = foldChunks(chunks);
+      const [spans] = chunks.findLast(({ sglext }) => sglext?.weight_versions).sglext.weight_versions;
+      const versions = spans.flatMap(({ version, start, end }) => Array(end - start).fill(version));
+      return { ids, logprobs: logprobs.token_logprobs, versions, finish };
+    };
+    return { done: read(), tokens: () => chunks.flatMap(({ choices }) => choices?.[0]?.token_ids ?? []).length };
+  }
+
+  const weights = new Map();
+  return {
+    ...client,
+    engines,
+    workers,
+    gateway,
+    checkpointDir,
+    conditionOf,
+    problemOf: (worker) => member(worker).problem,
+    rollout,
+
+    /** A rollout whose engine has stopped after two tokens, until its `holdAt` is raised. */
+    async begun(fields) {
+      for (const engine of engines) engine.holdAt = 2;
+      const begun = rollout(fields);
+      await until(() => begun.tokens() === 2, { interval: 2 });
+      return begun;
+    },
+
+    /** Resolves to the reply, whatever its status. */
+    update(weight_version, model_path = checkpoint()) {
+      folders[weight_version] = model_path;
+      return client.call('/update_weights_from_disk', { model_path, weight_version });
+    },
+
+    /** The logprobs that a finished rollout's tokens have under the weights that their labels name. */
+    rescored: ({ ids, versions }) =>
+      ids.map((id, position) => {
+        const folder = folders[versions[position]];
+        if (!weights.has(folder)) weights.set(folder, weightsOf(folder, base));
+        return logprobUnder(weights.get(folder), id);
+      }),
+
+    /** Adds a worker, on a new engine unless it is given one. */
+    async join(format, engine) {
+      const worker = await startWorker(format, engine ?? (await mockEngine(t, format, base, mock)));
+      workers.push(worker);
+      if (!engines.includes(worker.engine)) engines.push(worker.engine);
+      gateway.pool.setWorkers(addresses());
+      return worker;
+    },
+  };
+}

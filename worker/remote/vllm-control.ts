@@ -1,0 +1,57 @@
+import { randomUUID } from 'node:crypto';
+import type { EngineClient } from './engine-client.js';
+import { type EngineControl, precisionOf } from './engine-control.js';
+import { isLogprob } from './engine-dialect.js';
+
+interface ServerInfo {
+  vllm_config: {
+    model_config: { model: string; dtype: string; quantization?: string | null; enable_sleep_mode: boolean };
+    cache_config?: { cache_dtype: string };
+    device_config: { device_type: string };
+    scheduler_config?: { policy: string };
+  };
+}
+
+interface Scores {
+  prompt_logprobs?: (Record<number, { logprob: number }> | null)[];
+}
+
+/** A worker may have died while its engine was paused or asleep. Waking ends both. */
+export async function rouseVllm(client: EngineClient): Promise<void> {
+  const { is_sleeping } = await client.json<{ is_sleeping: boolean }>('/is_sleeping');
+  if (is_sleeping) await client.text('/wake_up', {});
+}
+
+/** These routes are there with VLLM_SERVER_DEV_MODE=1. */
+export async function vllmControl(client: EngineClient): Promise<EngineControl> {
+  const { vllm_config: config } = await client.json<ServerInfo>('/server_info?config_format=json');
+  const { model, dtype, quantization, enable_sleep_mode } = config.model_config;
+  const post = async (path: string, body = {}) => void (await client.text(path, body));
+  return {
+    // The configuration is that of the API's process, which a reload does not change.
+    startingPath: model,
+    precision: precisionOf(dtype.replace('torch.', ''), quantization, config.cache_config?.cache_dtype),
+    asleep: enable_sleep_mode || config.device_config.device_type === 'cpu' ? 'parked' : undefined,
+    pause: (recompute) => post(`/pause?mode=keep&clear_cache=${recompute}`),
+    resume: () => post('/resume'),
+    load: (weights_path) => post('/collective_rpc', { method: 'reload_weights', kwargs: { weights_path } }),
+    label: async () => (await client.json<{ weight_version: string }>('/weight_info')).weight_version,
+    setLabel: (new_version) => post('/update_weight_version', { new_version }),
+    sleep: () => post('/sleep?level=1&mode=keep'),
+    wake: (part) => post(`/wake_up?tags=${part === 'cache' ? 'kv_cache' : part}`),
+
+    async score(tokenIds, adapter) {
+      const { prompt_logprobs } = await client.json<Scores>('/inference/v1/generate', {
+        model: adapter,
+        token_ids: tokenIds,
+        cache_salt: randomUUID(),
+        priority: config.scheduler_config?.policy === 'priority' ? -1 : undefined,
+        sampling_params: { max_tokens: 1, temperature: 0, prompt_logprobs: 0, detokenize: false },
+      });
+      return tokenIds.slice(1).map((id, index) => {
+        const logprob = prompt_logprobs?.[index + 1]?.[id]?.logprob;
+        return isLogprob(logprob) ? logprob : Number.NaN;
+      });
+    },
+  };
+}
