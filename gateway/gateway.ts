@@ -75,7 +75,11 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   addFleetRoutes(server, information);
   addStatusRoutes(
     server,
-    { draining: () => drain.begun, informed: () => pool.roster.informed, serving: () => pool.ready && models.loaded },
+    {
+      draining: () => drain.begun,
+      informed: () => pool.roster.informed,
+      serving: () => (pool.ready || pool.roster.awaitsBroadcast) && models.loaded,
+    },
     async () => (await registry.metrics()) + (await vllmMetrics(information)),
   );
   addPageRoutes(server);

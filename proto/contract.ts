@@ -56,6 +56,7 @@ export const workerService = {
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
   stageAdapter: method('StageAdapter', v1.StageAdapterRequest, v1.StageAdapterResponse),
   leaseStage: method('LeaseStage', v1.LeaseStageRequest, v1.LeaseStageResponse),
+  broadcast: method('Broadcast', v1.BroadcastRequest, v1.BroadcastResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
   prepareWake: method('PrepareWake', v1.PrepareWakeRequest, v1.PrepareWakeResponse),
   getStatus: method('GetStatus', v1.GetStatusRequest, v1.GetStatusResponse),
@@ -85,6 +86,11 @@ export const MOST_ALTERNATIVES = 1024;
 
 /** How long a stage that took the place of the serving weights waits for its commit, or for a new lease. */
 export const STAGE_LEASE_MS = 20_000;
+
+/** Starts the digest of weights that came by broadcast, of which no checkpoint is kept. */
+export const BROADCAST_DIGEST = 'broadcast-';
+
+export const isBroadcast = (digest: string) => digest.startsWith(BROADCAST_DIGEST);
 
 export type Probe = Pick<v1.Probe, 'tokenIds' | 'logprobs' | 'tolerance'>;
 

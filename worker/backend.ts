@@ -90,6 +90,13 @@ export interface InPlaceWeights {
   check(): Promise<void>;
 }
 
+/** What a backend adds whose engine takes part in a trainer's broadcasts. */
+export interface BroadcastReceiver {
+  status(): v1.BroadcastStatus.$Properties;
+  /** As `Broadcast`. */
+  step(request: v1.BroadcastRequest): Promise<v1.BroadcastResponse.$Properties>;
+}
+
 /**
  * What runs sequences behind the gRPC service: our own engine, or a remote one. It owns the only queue, and knows
  * nothing of pauses, drains and aborts, which `Control` makes of these methods.
@@ -108,6 +115,7 @@ export interface Backend {
   /** Whether it obeys the order to freeze. */
   readonly canFreeze?: boolean;
   readonly inPlace?: InPlaceWeights;
+  readonly broadcasts?: BroadcastReceiver;
   /** Absent unless it takes adapters. */
   readonly adapterLimits?: { count: number; rank: number };
   listen(listener: BackendListener): void;

@@ -1,13 +1,14 @@
 import { setTimeout as delay } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { Gauge, type Registry } from 'prom-client';
-import { v1, workerService } from '../../proto/contract.js';
+import { isBroadcast, v1, workerService } from '../../proto/contract.js';
 import { ApiError } from '../ground/errors.js';
 import type { Channel } from '../resources/pool/channel.js';
 import type { Pool } from '../resources/pool/pool.js';
 import type { Worker } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
 import { Adapters } from './adapters.js';
+import { Broadcasts } from './broadcasts.js';
 import { DesiredState, type StateChange } from './desired-state.js';
 import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
@@ -31,6 +32,7 @@ export interface Survey {
 /** The control calls. Each acts on the whole pool through any one gateway, and is safe to repeat. */
 export class Fleet {
   readonly adapters: Adapters;
+  readonly broadcasts: Broadcasts;
   private readonly pool: Pool;
   private readonly desired: DesiredState;
   private readonly propagation: Propagation;
@@ -50,6 +52,11 @@ export class Fleet {
     };
     this.updater = new WeightUpdater(options, updating);
     this.adapters = new Adapters(options, updating);
+    this.broadcasts = new Broadcasts({
+      ...updating,
+      patienceMs: pool.controlTimeoutMs,
+      count: (outcome) => this.updater.updates.inc({ outcome }),
+    });
     this.desired = new DesiredState(store, pool.roster, logger);
     this.propagation = new Propagation(pool.roster, logger);
     new Gauge({
@@ -78,6 +85,7 @@ export class Fleet {
   /** PAUSE_MODE_UNSPECIFIED resumes. */
   async setPause(pause: v1.PauseMode): Promise<void> {
     const { roster } = this.pool;
+    if (!pause) await this.broadcasts.endImplicit();
     let workers = roster.workers();
     await this.change(() => ({ pause }));
     if (pause !== v1.PauseMode.PAUSE_MODE_WAIT) return;
@@ -95,6 +103,7 @@ export class Fleet {
   async sleep(abort: boolean): Promise<void> {
     const unable = (await this.survey()).workers.find(({ status }) => !status.canSleep);
     if (unable) throw new ApiError('unsupported', `Worker ${unable.address} cannot sleep. ${SLEEP_FLAGS}`);
+    await this.broadcasts.interrupt('a sleep');
     if (abort) await this.abort('all');
     await this.change(() => ({ asleep: true }));
     // A trainer is about to count on that memory.
@@ -115,15 +124,17 @@ export class Fleet {
     await this.change(() => ({ asleep: false, ...(resume && { pause: v1.PauseMode.PAUSE_MODE_UNSPECIFIED }) }));
   }
 
-  /** Renames the serving weights. */
+  /** Renames the serving weights, or names those that are being broadcast. */
   async relabel(weightVersion: string, abort: boolean): Promise<void> {
+    if (await this.broadcasts.name(weightVersion)) return;
     await this.expectFleetWeights();
     if (abort && (await this.survey()).state.weightVersion !== weightVersion) await this.abort('all');
     await this.change(() => ({ weightVersion }));
   }
 
   /** Returns the new label. */
-  updateWeights(update: WeightUpdate): Promise<string> {
+  async updateWeights(update: WeightUpdate): Promise<string> {
+    await this.broadcasts.interrupt('an update from disk');
     return this.updater.run(update);
   }
 
@@ -155,7 +166,8 @@ export class Fleet {
 
   /** Whoever has updated an engine directly would take the new label for that of the new weights, which are undone. */
   private async expectFleetWeights(): Promise<void> {
-    await this.callAll(async (channel, { loadsInPlace }) => {
+    await this.callAll(async (channel, { loadsInPlace, lacksWeights, state }) => {
+      if (lacksWeights && isBroadcast(state?.checkpointDigest ?? '')) return;
       const reply = loadsInPlace ? await channel.call(workerService.getStatus, { checkWeights: true }) : undefined;
       if (!reply?.status?.lacksWeights) return;
       const problem = "An engine does not have the pool's weights, and is about to load them again.";

@@ -42,7 +42,7 @@ export interface UpdaterDeps {
 export class WeightUpdater {
   private readonly roots: string[];
   private readonly checkpoints: Checkpoints | undefined;
-  private readonly updates: Counter<'outcome'>;
+  readonly updates: Counter<'outcome'>;
 
   constructor(
     { weightsRoot = [], checkpointDir, keepCheckpoints }: WeightOptions,

@@ -59,7 +59,8 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
   const client = httpClient(`http://127.0.0.1:${gateway.port}`);
   const member = ({ address }) => gateway.pool.roster.members.get(address);
   const conditionOf = (worker) => gateway.pool.roster.conditionOf(member(worker));
-  await until(() => workers.every((worker) => conditionOf(worker) === 'serving'), { interval: 2 });
+  const allServing = () => until(() => workers.every((worker) => conditionOf(worker) === 'serving'), { interval: 2 });
+  await allServing();
 
   /** Starts a streamed completion. `tokens()` counts what has come, and `done` has the whole of it. */
   function rollout(fields) {
@@ -90,7 +91,10 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
     workers,
     gateway,
     checkpointDir,
+    allServing,
     conditionOf,
+    /** The folder of each label, for `rescored`. */
+    folders,
     problemOf: (worker) => member(worker).problem,
     rollout,
 
@@ -116,9 +120,18 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
         return logprobUnder(weights.get(folder), id);
       }),
 
+    /** Another gateway on the same workers, as an httpClient with its `pool`. It has a store of its own. */
+    async addGateway(options) {
+      const another = await startGateway({ port: 0, worker: addresses(), ...options }, logger);
+      t.teardown(() => another.close());
+      await another.modelLoaded;
+      await until(() => another.pool.roster.workers().length === workers.length, { interval: 2 });
+      return { ...httpClient(`http://127.0.0.1:${another.port}`), pool: another.pool };
+    },
+
     /** Adds a worker, on a new engine unless it is given one. */
-    async join(format, engine) {
-      const worker = await startWorker(format, engine ?? (await mockEngine(t, format, base, mock)));
+    async join(format, engine, options) {
+      const worker = await startWorker(format, engine ?? (await mockEngine(t, format, base, { ...mock, ...options })));
       workers.push(worker);
       if (!engines.includes(worker.engine)) engines.push(worker.engine);
       gateway.pool.setWorkers(addresses());

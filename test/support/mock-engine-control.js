@@ -28,11 +28,13 @@ export function controlRoutes(engine, { sglang, base, model, losesWeights }) {
   };
   const begin = () => {
     Object.assign(engine, { label: 'default', paused: false, asleep: new Set(), prefixes: new Map() });
+    Object.assign(engine, { groups: new Set(), updating: false });
     engine.adapters.clear();
     setTensors(readTensors(model));
   };
   Object.assign(engine, { loads: [], loadFaults: [], abuses: [], running: new Set() });
   engine.overwrite = (folder) => setTensors(readTensors(folder));
+  engine.setTensors = (some) => setTensors(new Map([...tensors, ...some]));
   engine.restart = () => {
     engine.server.closeAllConnections();
     begin();
@@ -43,6 +45,7 @@ export function controlRoutes(engine, { sglang, base, model, losesWeights }) {
   async function load(path) {
     if (!engine.paused && engine.running.size > 0) engine.abuses.push('a load under running requests');
     if (engine.asleep.has('weights')) engine.abuses.push('a load while asleep');
+    if (engine.updating) engine.abuses.push('a load within a broadcast');
     engine.loads.push(path);
     await engine.beforeLoad?.(path);
     const fault = engine.loadFaults.shift();
@@ -63,6 +66,7 @@ export function controlRoutes(engine, { sglang, base, model, losesWeights }) {
 
   const resume = () => {
     if (engine.asleep.size > 0) engine.abuses.push('a resume while asleep');
+    if (engine.updating) engine.abuses.push('a resume within a broadcast');
     engine.paused = false;
     return {};
   };

@@ -3,6 +3,7 @@ import { json } from 'node:stream/consumers';
 import { setTimeout as delay } from 'node:timers/promises';
 import { Tokenizer } from 'tokenizers';
 import { loopbackServer } from './loopback-server.js';
+import { broadcastRoutes } from './mock-engine-broadcast.js';
 import { controlRoutes, Refused } from './mock-engine-control.js';
 import { logprobUnder } from './mock-engine-weights.js';
 import { until } from './processes.js';
@@ -89,7 +90,6 @@ const VLLM_INFO = {
     model_config: { logprobs_mode: 'processed_logprobs', max_logprobs: 21, enable_sleep_mode: false },
     device_config: { device_type: 'cpu' },
     lora_config: { max_lora_rank: 64 },
-    weight_transfer_config: null,
   },
   vllm_env: { VLLM_ALLOW_RUNTIME_LORA_UPDATING: true },
 };
@@ -122,9 +122,11 @@ export async function mockEngine(t, format, folder, options = {}) {
     holdAt: Infinity,
     noise: () => 0,
   };
+  const { ranks = 1, unpaired } = options;
   const sglang = format.endsWith('sglang');
   const losesWeights = serverInfo?.enable_memory_saver && !serverInfo.enable_weights_cpu_backup;
   const control = controlRoutes(engine, { sglang, base: folder, model, losesWeights });
+  const broadcast = broadcastRoutes(engine, { sglang, ranks, unpaired });
   const when = (condition, response) =>
     until(() => response.destroyed || (!engine.paused && condition()), { interval: 2 });
 
@@ -166,14 +168,16 @@ export async function mockEngine(t, format, folder, options = {}) {
 
   const { vllm_config } = VLLM_INFO;
   const model_config = { ...vllm_config.model_config, model, dtype: `torch.${dtype}` };
+  const weight_transfer_config = options.ranks ? { backend: 'nccl' } : null;
   const routes = {
     ...control,
+    ...broadcast,
     '/health': () => '',
     '/v1/models': () => ({ data: [{ max_model_len: 200 }] }),
     '/server_info': () => ({
       ...(sglang
-        ? { ...SGLANG_INFO, model_path: model, dtype }
-        : { ...VLLM_INFO, vllm_config: { ...vllm_config, model_config } }),
+        ? { ...SGLANG_INFO, model_path: model, dtype, tp_size: ranks }
+        : { ...VLLM_INFO, vllm_config: { ...vllm_config, model_config, weight_transfer_config } }),
       ...serverInfo,
     }),
     '/abort_request': ({ rid }) => engine.aborts.push(rid),
@@ -206,7 +210,8 @@ export async function mockEngine(t, format, folder, options = {}) {
 
   async function handle(request, response) {
     const body = request.method === 'POST' ? await json(request) : {};
-    const { pathname: path, searchParams } = new URL(request.url, 'http://engine');
+    const { pathname, searchParams } = new URL(request.url, 'http://engine');
+    const path = broadcast[body.method] ? body.method : pathname;
     const key = keyFor(path);
     if (key && request.headers.authorization !== `Bearer ${key}`) throw new Refused(401, { error: 'No' });
     if (sglang && engine.paused && path === '/health') throw new Refused(503);
@@ -230,6 +235,8 @@ export async function mockEngine(t, format, folder, options = {}) {
       return response.end(`data: ${JSON.stringify({ error })}\n\n`);
     }
     if (!routes[path]) throw new Refused(404, { detail: 'Not Found' });
+    if (options.score && !body.stream && path.endsWith('/generate'))
+      return when(() => true, response).then(() => response.end(JSON.stringify(options.score(body, engine))));
     if (!body.stream) return response.end(JSON.stringify(await routes[path](body, searchParams, response)));
     if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
     engine.requests.push({ path, headers: request.headers, ...body });

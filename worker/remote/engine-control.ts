@@ -1,3 +1,5 @@
+import type { v1 } from '../../proto/contract.js';
+
 /** An engine's number formats as one name. The types of quantized weights and of the cache follow the main one. */
 export const precisionOf = (dtype: string, ...others: (string | null | undefined)[]) =>
   [dtype, ...others.filter((each) => each && each !== 'auto')].join(' with ');
@@ -10,6 +12,7 @@ export interface EngineControl {
   readonly precision: string;
   /** What becomes of the weights in its sleep. Absent if sleep would free nothing. */
   readonly asleep?: 'parked' | 'lost';
+  readonly receiver: Pick<v1.BroadcastStatus.$Properties, 'ranks' | 'backend' | 'obstacle' | 'preservedNames'>;
   /** Requests stay in the engine. With `recompute`, it drops their keys and values, and its prefix cache. */
   pause(recompute: boolean): Promise<void>;
   resume(): Promise<void>;

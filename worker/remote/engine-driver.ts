@@ -31,6 +31,8 @@ export class EngineDriver {
   paused = false;
   /** `partly` is between the two steps of a wake, or after a sleep or wake that failed. */
   asleep: boolean | 'partly' = false;
+  /** Rises whenever the engine is found with the label that it starts with. */
+  restarts = 0;
   private names = new Set([initialFleetState.weightVersion]);
   private label = initialFleetState.weightVersion;
 
@@ -53,18 +55,26 @@ export class EngineDriver {
 
   /** Has `put` overwrite the weights. Then the engine runs, and what it samples is held back until `trust`. */
   async change(digest: string, put: () => Promise<void>): Promise<Probe> {
+    await this.beginChange();
+    await put();
+    return this.endChange(digest);
+  }
+
+  async beginChange(): Promise<void> {
     if (this.asleep) {
       this.asleep = 'partly';
       await this.control.wake('weights');
     } else await this.pause(true);
     this.has = undefined;
     // It is set first, so that a worker that takes over from this one finds the weights in doubt.
-    const label = await this.markInDoubt();
-    await put();
+    await this.markInDoubt();
+  }
+
+  async endChange(digest: string): Promise<Probe> {
     // The engine has sampled nothing since its pause, so all that it sampled before has arrived.
     if (this.trusted) this.distrust();
     else this.traffic.discard();
-    this.names = new Set([label]);
+    this.names = new Set([this.label]);
     this.traffic.hideCache();
     await this.run();
     this.has = { digest, probe: await this.probe() };
@@ -83,7 +93,18 @@ export class EngineDriver {
   }
 
   async hasOurLabel(): Promise<boolean> {
-    return this.names.has(await this.control.label());
+    const { names } = this;
+    const label = await this.control.label();
+    if (label === initialFleetState.weightVersion && !names.has(label)) this.restarts++;
+    return names.has(label) || this.names.has(label);
+  }
+
+  /** Takes note that the engine's weights are not known to be any that we have seen. */
+  async disown(): Promise<void> {
+    this.distrust();
+    this.has = undefined;
+    await this.markInDoubt();
+    this.names = new Set([this.label]);
   }
 
   /** The probe waits in the engine's queue, and has the noise of whatever batch it falls into. */
@@ -142,9 +163,8 @@ export class EngineDriver {
     this.distrust();
   }
 
-  private async markInDoubt(): Promise<string> {
-    await this.setLabel(`tokenwire-unchecked-${randomUUID()}`);
-    return this.label;
+  private markInDoubt(): Promise<void> {
+    return this.setLabel(`tokenwire-unchecked-${randomUUID()}`);
   }
 
   private async setLabel(label: string): Promise<void> {

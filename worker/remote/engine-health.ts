@@ -10,7 +10,7 @@ export class EngineHealth {
   private timer?: NodeJS.Timeout;
   private onLost?: (error: Error) => void;
   private checking = false;
-  private excused = false;
+  private excuses = 0;
   private route = '/health';
 
   constructor(
@@ -42,16 +42,16 @@ export class EngineHealth {
     this.checking = true;
     const problem = (await this.problem()) && (await this.problem());
     this.checking = false;
-    if (problem && !this.excused) this.onLost?.(new Error(`The engine failed its health check. ${problem}`));
+    if (problem && this.excuses === 0) this.onLost?.(new Error(`The engine failed its health check. ${problem}`));
   }
 
   /** An engine may answer nothing else while it loads weights. Its death would break off the load itself. */
   async excuse<Result>(load: () => Promise<Result>): Promise<Result> {
-    this.excused = true;
+    this.excuses++;
     try {
       return await load();
     } finally {
-      this.excused = false;
+      this.excuses--;
     }
   }
 

@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Logger } from 'pino';
-import { type Probe, probeMismatch, STAGE_LEASE_MS, v1 } from '../../proto/contract.js';
+import { isBroadcast, type Probe, probeMismatch, STAGE_LEASE_MS, v1 } from '../../proto/contract.js';
 import { type InPlaceWeights, initialOrders, type Orders } from '../backend.js';
 import { inTurns } from '../in-turns.js';
 import { internal, Refusal } from '../refusal.js';
@@ -13,7 +13,7 @@ const LONGEST_RETRY_MS = 300_000;
 
 interface Weights {
   digest: string;
-  /** What the engine loads them from. */
+  /** What the engine loads them from. Empty if they came by broadcast. */
   path: string;
   /** The first that this engine gave with them. */
   probe?: Probe;
@@ -44,6 +44,8 @@ export class EngineWeights implements InPlaceWeights {
   private candidate?: Weights;
   /** Set for as long as the engine has the candidate in place of the serving weights. */
   private leased?: NodeJS.Timeout;
+  /** Set while a broadcast has the engine, which then gets no other call. `had` is the digest that it had before. */
+  private lent?: { had?: string; blocked?: boolean };
   private loading = false;
   private lacking = false;
   /** Until a gateway has told of the fleet's state, the engine may well have the right weights. */
@@ -70,7 +72,7 @@ export class EngineWeights implements InPlaceWeights {
   /** Whether the engine may get another request. */
   get open(): boolean {
     const { trusted, paused, has } = this.driver;
-    return this.ordersWaiting === 0 && trusted && !paused && has?.digest === this.serving.digest;
+    return this.ordersWaiting === 0 && !this.lent && trusted && !paused && has?.digest === this.serving.digest;
   }
 
   /** The engine's memory is another's, so nothing may be loaded or scored. */
@@ -78,9 +80,14 @@ export class EngineWeights implements InPlaceWeights {
     return this.orders.asleep;
   }
 
+  get whole(): boolean {
+    return this.driver.has?.digest === this.serving.digest;
+  }
+
   status() {
-    const loading = this.loading || Boolean(this.leased);
-    return { loading, lacksWeights: this.lacking, startingProbe: this.starting.probe };
+    const blocked = Boolean(this.lent?.blocked);
+    const loading = !blocked && (this.loading || Boolean(this.leased || this.lent));
+    return { loading, lacksWeights: this.lacking || blocked, startingProbe: this.starting.probe };
   }
 
   probeOf(digest: string): Probe | undefined {
@@ -90,13 +97,16 @@ export class EngineWeights implements InPlaceWeights {
   /** The worker that is `first` also reads every value. Asleep, the load waits for the wake. */
   stage(digest: string, folder: string, first: boolean): Promise<void> {
     return this.turn(async () => {
+      this.expectAtHand();
       if (digest === this.serving.digest) return this.undo();
       if (this.leased && digest === this.candidate?.digest) return this.renew(STAGE_LEASE_MS);
       const weights = digest ? { digest, path: folder } : this.starting;
-      if (digest) checkLayout(folder, this.deps.folder, this.serving.path);
+      if (digest) checkLayout(folder, this.deps.folder, this.serving.path || this.starting.path);
       const check = async () => (first ? checkValues(folder) : undefined);
-      if (this.asleep) await check();
-      else await this.tryOut(weights, check, first);
+      // With no checkpoint to go back to, the values are read before the load and not beside it.
+      const readFirst = this.asleep || !this.serving.path;
+      if (readFirst) await check();
+      if (!this.asleep) await this.tryOut(weights, readFirst ? undefined : check, first);
       this.candidate = weights;
     });
   }
@@ -109,10 +119,68 @@ export class EngineWeights implements InPlaceWeights {
     });
   }
 
+  /** Finds out whether the engine has restarted, before a broadcast counts on it. */
+  recognize(): Promise<void> {
+    return this.turn(async () => {
+      if (await this.driver.hasOurLabel()) return;
+      this.lacking = true;
+      await this.driver.disown();
+    });
+  }
+
+  /** Pauses the engine for a broadcast. `receive` or `takeBack` must follow. */
+  lend(): Promise<void> {
+    return this.turn(async () => {
+      if (this.leased && this.candidate?.path) throw new Refusal('An update from disk is under way.');
+      this.endLease();
+      this.lent = { ...this.lent, had: this.driver.has?.digest };
+      await this.driver.beginChange();
+      this.driver.distrust();
+    });
+  }
+
+  /** Says that the engine may never answer the call that it is in, until `takeBack`. */
+  block(): void {
+    this.lent = { ...this.lent, blocked: true };
+  }
+
+  /** Stages what the engine has received, for `leaseMs`. */
+  receive(digest: string, scoreIds: number[], leaseMs: number) {
+    return this.turn(async () => {
+      const { driver } = this;
+      const hadWeights = this.lent?.had === this.serving.digest;
+      if (!(await driver.hasOurLabel())) throw new Refusal('The engine has restarted during the update.');
+      const probe = await driver.endChange(digest);
+      const logprobs = scoreIds.length > 0 ? await driver.control.score(scoreIds) : [];
+      await driver.obey(this.orders.running);
+      this.lent = undefined;
+      this.candidate = { digest, path: '', probe };
+      this.renew(leaseMs);
+      return { probe, logprobs, hadWeights };
+    });
+  }
+
+  /** Gives up a broadcast, or what it has staged as `digest`. An engine that was not `touched` keeps what it had. */
+  takeBack(touched: boolean, digest: string): Promise<void> {
+    return this.turn(async () => {
+      const { driver, lent } = this;
+      const staged = this.leased && this.candidate?.digest === digest;
+      if (!lent && !staged) return;
+      this.lent = undefined;
+      if (staged) this.endLease();
+      const had = touched ? undefined : lent?.had;
+      this.lacking = true;
+      if (had !== undefined && (await driver.hasOurLabel())) await driver.endChange(had);
+      if (!this.asleep) await this.restore();
+      else if (this.whole) this.lacking = false;
+    });
+  }
+
   /** Runs `score` on the weights of `digest`, if need be in a gap of a pause. Undefined while asleep. */
   whileRunning<Result>(digest: string, score: () => Promise<Result>): Promise<Result | undefined> {
     return this.turn(async () => {
       if (this.asleep) return undefined;
+      this.expectAtHand();
       if (digest === this.serving.digest) await this.undo();
       if (this.driver.has?.digest !== digest) throw internal('The staged weights were replaced. Try again.');
       await this.driver.run();
@@ -132,7 +200,10 @@ export class EngineWeights implements InPlaceWeights {
       this.orders = orders;
       this.told = true;
       adopt();
+      if (this.lent) return;
       if (orders.asleep) {
+        // The trainer is about to wake the pool, and another sleep could lose what it has sent.
+        if (commits && !this.serving.path) return;
         this.endLease();
         return driver.sleep();
       }
@@ -148,7 +219,7 @@ export class EngineWeights implements InPlaceWeights {
   wake(): Promise<void> {
     return this.turn(async () => {
       this.failure = undefined;
-      if (this.driver.asleep) await this.restore();
+      if (this.driver.asleep && !this.lent) await this.restore();
     });
   }
 
@@ -156,7 +227,7 @@ export class EngineWeights implements InPlaceWeights {
   recompute(): Promise<void> {
     return this.turn(async () => {
       this.deps.traffic.withdraw();
-      if (this.deps.traffic.inEngine === 0 || this.asleep || !this.driver.has) return;
+      if (this.deps.traffic.inEngine === 0 || this.asleep || this.lent || !this.driver.has) return;
       await this.driver.pause(true).finally(() => this.driver.obey(this.orders.running));
     });
   }
@@ -164,7 +235,7 @@ export class EngineWeights implements InPlaceWeights {
   check(): Promise<void> {
     return this.turn(async () => {
       const { driver } = this;
-      if (this.asleep || this.leased || !driver.has) return;
+      if (this.asleep || this.leased || this.lent || !driver.has) return;
       await driver.run();
       if (!((await driver.hasOurLabel()) && (await driver.seemsUnchanged()))) {
         driver.distrust();
@@ -191,11 +262,15 @@ export class EngineWeights implements InPlaceWeights {
     return this.told && Boolean(this.orders.admitting || this.orders.finishing);
   }
 
+  private expectAtHand(): void {
+    if (this.lent) throw new Refusal("The engine is taken up by a trainer's broadcast.");
+  }
+
   private turn<Result>(task: () => Promise<Result>): Promise<Result> {
     return this.inTurn(() => task().finally(this.deps.changed));
   }
 
-  private async tryOut(weights: Weights, check: () => Promise<void>, first: boolean): Promise<void> {
+  private async tryOut(weights: Weights, check: (() => Promise<void>) | undefined, first: boolean): Promise<void> {
     this.endLease();
     try {
       await this.load(weights, check);
@@ -231,12 +306,29 @@ export class EngineWeights implements InPlaceWeights {
 
   private async commit({ checkpointDigest, asleep }: Orders): Promise<void> {
     const { candidate, driver } = this;
+    if (isBroadcast(checkpointDigest) && driver.has?.digest !== checkpointDigest) return this.miss(checkpointDigest);
     if (candidate?.digest !== checkpointDigest) throw new Refusal('The checkpoint is not staged.');
     this.endLease();
     if (driver.has?.digest !== checkpointDigest) await (asleep ? driver.sleep() : this.load(candidate));
     this.serving = candidate;
     this.candidate = undefined;
     this.failure = undefined;
+  }
+
+  private miss(digest: string): void {
+    this.endLease();
+    this.driver.distrust();
+    this.driver.has = undefined;
+    this.serving = { digest, path: '' };
+    this.candidate = undefined;
+    this.failure = undefined;
+    this.awaitBroadcast();
+  }
+
+  private awaitBroadcast(): void {
+    if (!this.lacking) this.deps.logger.error("the engine lacks the fleet's weights, and waits for the next update");
+    this.lacking = true;
+    this.deps.traffic.withdraw();
   }
 
   private renew(ms: number): void {
@@ -255,7 +347,7 @@ export class EngineWeights implements InPlaceWeights {
 
   private async undo(): Promise<void> {
     this.endLease();
-    if (!this.asleep) await this.restore();
+    if (!this.asleep && !this.lent) await this.restore();
   }
 
   /** Makes sure that the engine has the serving weights under their label, and does what the orders say. */
@@ -266,6 +358,7 @@ export class EngineWeights implements InPlaceWeights {
     try {
       if (!driver.trusted && driver.has?.digest === serving.digest) await this.confirm(isUnchanged);
       loads = driver.has?.digest !== serving.digest;
+      if (loads && !serving.path) return this.awaitBroadcast();
       if (loads) await this.load(serving);
       if (!driver.trusted) await this.compareWith(orders.probe ?? serving.probe);
       await driver.trust(orders.weightVersion);
@@ -297,13 +390,15 @@ export class EngineWeights implements InPlaceWeights {
     const figures = alike ? probeMismatch(own.logprobs, expected) : await driver.mismatchWith(expected);
     if (!figures) return;
     driver.has = undefined;
-    throw new Refusal(`With ${this.serving.path}, the engine's logprobs differ from this version's by ${figures}.`);
+    throw new Refusal(
+      `With ${this.serving.path || 'the weights that it received'}, the engine's logprobs differ from this version's by ${figures}.`,
+    );
   }
 
   private recover(): Promise<void> {
     const recover = async () => {
       const { driver } = this;
-      if (this.asleep || this.leased) return;
+      if (this.asleep || this.leased || this.lent) return;
       if (driver.has && !driver.trusted) await this.confirm(() => driver.isUnchanged());
       if (driver.has || this.mayRepair) await this.restore(async () => true);
     };
@@ -314,7 +409,7 @@ export class EngineWeights implements InPlaceWeights {
   private async look(): Promise<void> {
     const { driver } = this;
     const { has, trusted } = driver;
-    if (this.looking || this.asleep || this.leased || this.loading) return;
+    if (this.looking || this.asleep || this.leased || this.lent || this.loading) return;
     const doubtUnless = (unchanged: boolean) => unchanged || driver.has !== has || this.doubt();
     if (trusted && has && !driver.paused && !this.probing) {
       this.probing = true;

@@ -2,7 +2,9 @@ import type { Logger } from 'pino';
 import type { v1 } from '../../proto/contract.js';
 import type { AdapterShelf } from '../adapter-shelf.js';
 import type { Backend, BackendCounters, BackendListener, Ending, Orders, Staged } from '../backend.js';
+import type { CallEngine } from './broadcast-routes.js';
 import type { EngineAdapter } from './engine-adapters.js';
+import { EngineBroadcasts } from './engine-broadcasts.js';
 import type { EngineControl } from './engine-control.js';
 import { EngineDriver } from './engine-driver.js';
 import type { EngineHealth } from './engine-health.js';
@@ -13,6 +15,7 @@ import type { RemoteEngine } from './remote-sequence.js';
 export interface RemoteParts extends Pick<Backend, 'slots' | 'maxModelLen' | 'adapterLimits'> {
   engine: RemoteEngine;
   control: EngineControl;
+  callInBroadcast: CallEngine;
   health: EngineHealth;
   adapters: AdapterShelf<EngineAdapter>;
   folder: string;
@@ -31,6 +34,7 @@ export class RemoteBackend implements Backend {
   readonly outputAsPrompt = true;
   readonly canFreeze = true;
   readonly inPlace: EngineWeights;
+  readonly broadcasts: EngineBroadcasts;
   readonly prepareWake?: () => Promise<void>;
   private readonly scheduler: RemoteScheduler;
   private listener?: BackendListener;
@@ -61,6 +65,8 @@ export class RemoteBackend implements Backend {
     };
     this.scheduler = traffic;
     this.inPlace = new EngineWeights({ ...parts, driver, traffic, changed });
+    const { callInBroadcast: call, logger } = parts;
+    this.broadcasts = new EngineBroadcasts({ call, driver, weights: this.inPlace, health, logger, changed });
     if (control.asleep) this.prepareWake = () => this.inPlace.wake();
   }
 
@@ -128,6 +134,7 @@ export class RemoteBackend implements Backend {
 
   close(): Promise<void> {
     this.inPlace.close();
+    this.broadcasts.close();
     this.scheduler.close();
     return this.parts.health.close();
   }

@@ -11,6 +11,9 @@ interface ServerInfo {
   quantization?: string | null;
   kv_cache_dtype?: string;
   device?: string;
+  tp_size?: number;
+  pp_size?: number;
+  dp_size?: number;
   enable_memory_saver?: boolean;
   enable_weights_cpu_backup?: boolean;
 }
@@ -58,6 +61,10 @@ export async function sglangControl(client: EngineClient, folder: string): Promi
     startingPath: info.model_path,
     precision: sglangPrecision(info, folder),
     asleep: canSleep ? (losesWeights ? 'lost' : 'parked') : undefined,
+    receiver: {
+      ranks: (info.tp_size ?? 1) * (info.pp_size ?? 1),
+      obstacle: (info.dp_size ?? 1) > 1 ? 'SGLang needs a --dp-size of 1. Give each replica a worker.' : '',
+    },
 
     async pause(recompute) {
       if (!recompute) return post('/pause_generation', { mode: 'in_place' });

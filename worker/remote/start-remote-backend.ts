@@ -3,6 +3,7 @@ import type { Logger } from 'pino';
 import { encodeNative, loadTokenizer } from '../../tokenizer/native.js';
 import type { Backend } from '../backend.js';
 import { readTextFiles } from '../hub/model-files.js';
+import { broadcastCalls } from './broadcast-routes.js';
 import { engineAdapters } from './engine-adapters.js';
 import { EngineClient } from './engine-client.js';
 import { EngineHealth } from './engine-health.js';
@@ -30,6 +31,7 @@ export interface RemoteOptions {
   maxModelLen?: number;
   maxNumSeqs?: number;
   adapterLimits?: Backend['adapterLimits'];
+  skipDrawnSeeds?: boolean;
   healthTimeoutMs: number;
   /** How often the engine's weights are checked. */
   watchMs?: number;
@@ -38,7 +40,7 @@ export interface RemoteOptions {
 
 /** Resolves once the engine is up and has shown that it reads token IDs as this model's tokenizer does. */
 export async function startRemoteBackend(options: RemoteOptions): Promise<Backend> {
-  const { engine: name, folder, eosTokenIds, logger } = options;
+  const { engine: name, folder, logger } = options;
   const { rouse, dialectOf, controlOf } = ENGINES[name];
   // The address that OpenAI clients are given ends in /v1.
   const url = options.engineUrl.replace(/(\/v1)?\/*$/, '');
@@ -60,8 +62,9 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
     const { adapterLimits, maxNumSeqs = 256, watchMs = 5_000 } = options;
     const backend = new RemoteBackend({
-      engine: { name, dialect, eosTokenIds },
+      engine: { ...options, name, dialect },
       control: await controlOf(client, folder),
+      callInBroadcast: broadcastCalls(client),
       health,
       adapters: engineAdapters(client, dialect, adapterLimits?.count ?? 0),
       adapterLimits,

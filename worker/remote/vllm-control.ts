@@ -5,7 +5,14 @@ import { isLogprob } from './engine-dialect.js';
 
 interface ServerInfo {
   vllm_config: {
-    model_config: { model: string; dtype: string; quantization?: string | null; enable_sleep_mode: boolean };
+    model_config: {
+      model: string;
+      dtype: string;
+      quantization?: string | null;
+      enable_sleep_mode: boolean;
+      sleep_preserve_parameter_names?: string[] | null;
+    };
+    weight_transfer_config?: { backend: string } | null;
     cache_config?: { cache_dtype: string };
     device_config: { device_type: string };
     scheduler_config?: { policy: string };
@@ -26,12 +33,18 @@ export async function rouseVllm(client: EngineClient): Promise<void> {
 export async function vllmControl(client: EngineClient): Promise<EngineControl> {
   const { vllm_config: config } = await client.json<ServerInfo>('/server_info?config_format=json');
   const { model, dtype, quantization, enable_sleep_mode } = config.model_config;
+  const { world_size } = await client.json<{ world_size: number }>('/get_world_size');
   const post = async (path: string, body = {}) => void (await client.text(path, body));
   return {
     // The configuration is that of the API's process, which a reload does not change.
     startingPath: model,
     precision: precisionOf(dtype.replace('torch.', ''), quantization, config.cache_config?.cache_dtype),
     asleep: enable_sleep_mode || config.device_config.device_type === 'cpu' ? 'parked' : undefined,
+    receiver: {
+      ranks: world_size,
+      backend: config.weight_transfer_config?.backend,
+      preservedNames: config.model_config.sleep_preserve_parameter_names ?? [],
+    },
     pause: (recompute) => post(`/pause?mode=keep&clear_cache=${recompute}`),
     resume: () => post('/resume'),
     load: (weights_path) => post('/collective_rpc', { method: 'reload_weights', kwargs: { weights_path } }),

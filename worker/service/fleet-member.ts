@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
 import { resolve } from 'node:path';
-import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, v1 } from '../../proto/contract.js';
+import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
 import type { Backend, Staged } from '../backend.js';
 import { inTurns } from '../in-turns.js';
 import { Refusal } from '../refusal.js';
@@ -95,6 +95,11 @@ export class FleetMember {
 
   private async load(digest: string, first = false): Promise<void> {
     if (digest === this.state.checkpointDigest) return;
+    if (isBroadcast(digest)) {
+      // An engine that has missed it takes the state all the same, and says that it lacks the weights.
+      if (this.backend.broadcasts) return;
+      throw new CannotStage("The fleet's weights came by a broadcast, which this worker cannot receive.");
+    }
     await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder, first);
   }
 

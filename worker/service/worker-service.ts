@@ -71,6 +71,7 @@ export class WorkerService {
       canSleep: Boolean(backend.prepareWake),
       loadsInPlace: Boolean(backend.inPlace),
       ...backend.inPlace?.status(),
+      broadcast: backend.broadcasts?.status(),
       heldAdapters: backend.heldAdapters?.(),
     });
   }

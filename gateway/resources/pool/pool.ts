@@ -9,7 +9,7 @@ import { canContinue, hasOutput, type Job, type JobRunner } from './job.js';
 import { registerPoolMetrics } from './metrics.js';
 import { type PoolOptions, type PoolSettings, poolDefaults } from './options.js';
 import { type JobListener, PooledJob, type Setback } from './pooled-job.js';
-import { Roster, type Worker } from './roster.js';
+import { AWAITS_BROADCAST, Roster, type Worker } from './roster.js';
 import { Router, routingKeys } from './routing.js';
 
 export type { PoolOptions } from './options.js';
@@ -82,6 +82,10 @@ export class Pool implements JobRunner {
   /** Whether a request would be served. A pause only delays it. */
   get ready(): boolean {
     return this.roster.ready;
+  }
+
+  get controlTimeoutMs(): number {
+    return this.settings.controlTimeout * 1000;
   }
 
   /** The newest label known. */
@@ -281,7 +285,9 @@ export class Pool implements JobRunner {
     for (const job of this.held) {
       if (job.refusals.size > 0 && retries-- > 0) job.refusals.clear();
       if (anyServing || now - Math.max(job.heldSince, this.servedAt) <= workerWait * 1000) continue;
-      job.fail(new ApiError('unavailable', `No worker was available for ${workerWait} seconds.`, null, 'no_worker'));
+      const reason = this.roster.awaitsBroadcast ? ` ${AWAITS_BROADCAST}` : '';
+      const message = `No worker was available for ${workerWait} seconds.${reason}`;
+      job.fail(new ApiError('unavailable', message, null, 'no_worker'));
     }
     this.schedule();
   }

@@ -5,6 +5,7 @@ import {
   compareFleetStates,
   contractMismatch,
   initialFleetState,
+  isBroadcast,
   v1,
 } from '../../../proto/contract.js';
 import { readChannelCredentials } from './channel.js';
@@ -14,6 +15,10 @@ import { HOW_TO_TAKE_OVER, otherArithmetic, otherWeights, type PoolIdentity } fr
 import type { PoolSettings } from './options.js';
 
 const RECONNECT_MS = { first: 50, longest: 1000 };
+
+export const AWAITS_BROADCAST =
+  "The pool's weights came by broadcast, so no copy is kept. An engine that lacks them waits for the next broadcast to a " +
+  'group that it is in, or for /update_weights_from_disk.';
 
 /** Only a `serving` worker gets new sequences. One that is `draining` is shutting down or is no longer listed. */
 export const conditions = ['serving', 'behind', 'draining', 'down'] as const;
@@ -129,6 +134,11 @@ export class Roster extends EventEmitter<{
   /** A worker that has served, and is a moment behind during a switch, is about to serve again. */
   get ready(): boolean {
     return [...this.members.values()].some((member) => member.caughtUp && this.conditionOf(member) !== 'draining');
+  }
+
+  /** Whether some engine lacks weights that only a trainer can give it. */
+  get awaitsBroadcast(): boolean {
+    return isBroadcast(this.state.checkpointDigest) && this.workers().some(({ status }) => status.lacksWeights);
   }
 
   /** The worker could not apply a state, so it is no longer about to serve. */

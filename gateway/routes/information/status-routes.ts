@@ -6,7 +6,7 @@ export interface GatewayStatus {
   draining(): boolean;
   /** Whether it knows which weights the fleet should have. */
   informed(): boolean;
-  /** Whether a request would be served. */
+  /** Whether a request would be served, or would be after a broadcast, which no trainer sends to an unhealthy engine. */
   serving(): boolean;
 }
 
