@@ -1,7 +1,15 @@
-import type { Option } from 'commander';
+import { InvalidArgumentError, type Option } from 'commander';
 import { poolDefaults } from '../gateway/resources/pool/options.js';
 import { flag, integer, positiveSeconds, seconds } from './flags.js';
 import { pemFile } from './text-file.js';
+
+/** A secret often ends in a newline, and a blank variable means no key. */
+function headerKey(text: string): string {
+  if (/^[ -~]*$/.test(text.trim())) return text.trim();
+  throw new InvalidArgumentError('Expected printable ASCII.');
+}
+
+export const workerKeyFlag = flag('--worker-key <key>', 'the key that gateways show to workers').argParser(headerKey);
 
 /** With `--worker`, their values are the pool's options. */
 export const poolFlags: Option[] = [
@@ -26,6 +34,7 @@ export const poolFlags: Option[] = [
   flag('--dns-interval <seconds>', 'how often a dns: worker name is looked up')
     .argParser(seconds)
     .default(poolDefaults.dnsInterval),
+  workerKeyFlag,
   flag('--worker-tls-ca <file>', 'reach workers over TLS, and trust this certificate authority').argParser(pemFile),
   flag('--worker-tls-cert <file>', 'the client certificate to show to workers').argParser(pemFile),
   flag('--worker-tls-key <file>', "the client certificate's private key").argParser(pemFile),

@@ -1,4 +1,5 @@
 // `tokenwire serve`: a gateway in this process, and workers in processes of their own.
+import { randomUUID } from 'node:crypto';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -35,6 +36,8 @@ function temporaryCheckpointDir(options: ServeOptions): string | undefined {
 export async function runServe(options: ServeOptions): Promise<void> {
   options.checkpointDir ||= temporaryCheckpointDir(options);
   options.enableLora ||= Boolean(options.loraModules?.length);
+  // Agents on this machine can reach the workers' ports.
+  options.workerKey = randomUUID();
   const logger = createLogger('gateway', options);
   const supervisor = new Supervisor(logger);
   // Listening comes first, so that a taken port is reported before a model is downloaded.

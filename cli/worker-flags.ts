@@ -3,6 +3,7 @@ import type { TlsFiles } from '../worker/service/worker-server.js';
 import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { checkpointDirFlag } from './fleet-flags.js';
 import type { LogOptions } from './logging.js';
+import { workerKeyFlag } from './pool-flags.js';
 import { pemFile } from './text-file.js';
 
 /** The parsed flags. Durations are in seconds and sizes in bytes. */
@@ -33,6 +34,7 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   heartbeatInterval: number;
   stepTimeout: number;
   metricsPort?: number;
+  workerKey?: string;
   engine?: 'sglang' | 'vllm';
   engineUrl?: string;
   engineApiKey?: string;
@@ -111,6 +113,7 @@ export const workerFlags: Option[] = [
     .argParser(positiveSeconds)
     .default(120),
   flag('--metrics-port <port>', "serve the worker's Prometheus metrics on this port").argParser(integer(0, 65_535)),
+  workerKeyFlag,
   flag('--grpc-cert <file>', "the worker's TLS certificate chain").argParser(pemFile),
   flag('--grpc-key <file>', "the worker's TLS private key").argParser(pemFile),
   flag('--grpc-client-ca <file>', 'accept only gateways with a certificate from this authority').argParser(pemFile),

@@ -1,5 +1,6 @@
 // `tokenwire worker`. Code from worker/ is imported only inside runWorker, so that a gateway process never loads it.
 import type { Logger } from 'pino';
+import { isLoopback } from '../gateway/routes/http/local-caller.js';
 import type { Backend } from '../worker/backend.js';
 import { createLogger } from './logging.js';
 import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
@@ -52,6 +53,9 @@ async function start(options: WorkerOptions, logger: Logger) {
   const { describeModel } = await import('../worker/service/describe-model.js');
   const { readServerCredentials, startWorkerServer } = await import('../worker/service/worker-server.js');
 
+  if (!isLoopback(options.host) && !options.workerKey && !options.grpcClientCa) {
+    throw new Error('Whoever reaches a worker controls it. Beyond loopback, set --worker-key or --grpc-client-ca.');
+  }
   if (options.engineUrl && !options.engine) throw new Error('--engine-url needs --engine.');
   if (options.engineArg.length > 0 && (options.engineUrl || !options.engine)) {
     throw new Error('--engine-arg is for an --engine that the worker starts, without --engine-url.');

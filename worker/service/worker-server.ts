@@ -16,6 +16,7 @@ import {
 } from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
 import { CannotStage } from './fleet-member.js';
+import { keyChecks } from './gateway-key.js';
 import type { GenerateCall } from './gateway-stream.js';
 import { serveMetrics } from './metrics.js';
 import { type ServiceOptions, WorkerService } from './worker-service.js';
@@ -31,6 +32,7 @@ export interface ServerOptions extends ServiceOptions {
   host: string;
   port: number;
   credentials: ServerCredentials;
+  workerKey?: string;
   metricsPort?: number;
   stepTimeoutMs: number;
   /** How often a client is pinged. It has twice as long to answer. */
@@ -76,6 +78,7 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
   const health = new HealthImplementation({ '': 'SERVING', liveness: 'SERVING' });
   const server = new Server({
     ...channelOptions,
+    interceptors: keyChecks(options.workerKey),
     // A gateway whose host has vanished closes nothing, and its sequences would run on.
     'grpc.keepalive_time_ms': keepaliveMs,
     'grpc.keepalive_timeout_ms': 2 * keepaliveMs,

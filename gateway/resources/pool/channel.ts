@@ -18,18 +18,18 @@ export function readChannelCredentials({ workerTlsCa, workerTlsCert, workerTlsKe
   return credentials.createSsl(read(workerTlsCa), read(workerTlsKey), read(workerTlsCert));
 }
 
-const metadata = new Metadata();
-metadata.set(CONTRACT_KEY, String(CONTRACT_VERSION));
-
 /** One TCP connection to one worker process: its Generate stream and its other calls, which all end together. */
 export class Channel {
   readonly stream;
   private readonly client: Client;
   private readonly calls = new Set<ClientUnaryCall>();
   private readonly timeoutMs: number;
+  private readonly metadata = new Metadata();
 
   constructor(endpoint: Endpoint, options: PoolSettings) {
     this.timeoutMs = options.controlTimeout * 1000;
+    this.metadata.set(CONTRACT_KEY, String(CONTRACT_VERSION));
+    if (options.workerKey) this.metadata.set('authorization', `Bearer ${options.workerKey}`);
     const name = options.workerTlsName || endpoint.name;
     this.client = new Client(`dns:${endpoint.address}`, readChannelCredentials(options), {
       ...channelOptions,
@@ -42,7 +42,7 @@ export class Channel {
       'grpc.service_config_disable_resolution': 1,
     });
     const { path, requestSerialize, responseDeserialize } = workerService.generate;
-    this.stream = this.client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize, metadata);
+    this.stream = this.client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize, this.metadata);
   }
 
   call<Request, Response>(method: UnaryMethod<Request, Response>, request: Request): Promise<Response> {
@@ -53,7 +53,7 @@ export class Channel {
         requestSerialize,
         responseDeserialize,
         request,
-        metadata,
+        this.metadata,
         { deadline: Date.now() + this.timeoutMs },
         (error, reply) => {
           this.calls.delete(call);

@@ -12,6 +12,7 @@ export const poolDefaults = {
 export interface PoolOptions extends Partial<typeof poolDefaults> {
   /** `HOST:PORT`, or `dns:NAME:PORT` for every address of a name. */
   worker: string[];
+  workerKey?: string;
   workerTlsCa?: string;
   workerTlsCert?: string;
   workerTlsKey?: string;
