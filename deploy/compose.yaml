@@ -8,6 +8,9 @@ x-service: &service
   read_only: true
   tmpfs: [/tmp]
 
+# The host's programs can reach every container, so the worker and Redis ask for a key too.
+x-key: &key ${TOKENWIRE_ADMIN_KEY:?Set TOKENWIRE_ADMIN_KEY to a secret of your choice}
+
 services:
   gateway:
     <<: *service
@@ -19,8 +22,12 @@ services:
       - --redis=redis://redis:6379
       - --weights-root=${WEIGHTS_ROOT:-/weights}
       - --checkpoint-dir=/checkpoints
-    # Passed on if they are set. Control routes stay closed without the admin key.
-    environment: [TOKENWIRE_API_KEY, TOKENWIRE_ADMIN_KEY]
+    # Those without a value are passed on if they are set.
+    environment:
+      TOKENWIRE_API_KEY:
+      TOKENWIRE_ADMIN_KEY: *key
+      TOKENWIRE_WORKER_KEY: *key
+      TOKENWIRE_REDIS_PASSWORD: *key
     ports: ["127.0.0.1:8000:8000"]
     volumes:
       # The trainer's folder on the host, at the same path, or else a named volume.
@@ -37,7 +44,12 @@ services:
     <<: *service
     build: { context: .., dockerfile: deploy/Dockerfile, target: gateway }
     command: [worker, --port=50051, --metrics-port=9090, --checkpoint-dir=/checkpoints]
-    environment: [TOKENWIRE_MODEL, TOKENWIRE_MAX_MODEL_LEN, TOKENWIRE_KV_MEMORY, HF_TOKEN]
+    environment:
+      TOKENWIRE_WORKER_KEY: *key
+      TOKENWIRE_MODEL:
+      TOKENWIRE_MAX_MODEL_LEN:
+      TOKENWIRE_KV_MEMORY:
+      HF_TOKEN:
     volumes: ["models:/models", "checkpoints:/checkpoints:ro"]
     stop_grace_period: 75s
 
@@ -46,7 +58,7 @@ services:
     image: redis:7.4-alpine
     user: redis
     # Each write is on disk before it is acknowledged, so a crash loses no turn.
-    command: [redis-server, --appendonly, "yes", --appendfsync, always]
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --requirepass, *key]
     volumes: ["redis:/data"]
 
 volumes:

@@ -7,7 +7,8 @@ import { composeServices } from './compose.js';
 const dockerfile = readFileSync(`${DEPLOY}Dockerfile`, 'utf8');
 
 t.test('the Compose files are valid, and build stages that exist', needs('docker-compose'), async (t) => {
-  const cpu = composeServices(['compose.yaml']);
+  t.throws(() => composeServices(['compose.yaml']), { stderr: /Set TOKENWIRE_ADMIN_KEY/ });
+  const cpu = composeServices(['compose.yaml'], { TOKENWIRE_ADMIN_KEY: 'key' });
   t.match(cpu.gateway, { ports: [{ host_ip: '127.0.0.1' }], volumes: [{ type: 'volume', target: '/weights' }] });
 
   const cuda = composeServices(['compose.yaml', 'compose.cuda.yaml'], {

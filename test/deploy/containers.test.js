@@ -1,10 +1,13 @@
 // Runs the containers of the chart and of the Compose file as local processes, with their own arguments and variables.
 import { copyFileSync, readFileSync } from 'node:fs';
+import { connect } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { join } from 'node:path';
+import { text } from 'node:stream/consumers';
 import t from 'tap';
 import { selfSignedCertificate } from '../support/certificate.js';
 import { httpClient } from '../support/http-client.js';
+import { mockEngine } from '../support/mock-engine.js';
 import { freePort, startGateway, startProcess, startWorker, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
 import { startRedis } from '../support/redis.js';
@@ -14,16 +17,17 @@ import { workerClient } from '../support/worker-client.js';
 import { DEPLOY, render } from './chart.js';
 import { composeServices } from './compose.js';
 
-const SECRET = { TOKENWIRE_API_KEY: 'client', TOKENWIRE_ADMIN_KEY: 'admin', TOKENWIRE_REDIS_PASSWORD: 'p@ss/w$rd' };
+const SECRET = { TOKENWIRE_API_KEY: 'client', TOKENWIRE_ADMIN_KEY: 'admin' };
 
 /** Stands in for the network and the volumes: each name leads to loopback, each port and mount to a local one. */
 async function localHost(folders, ipv6 = false) {
   const ports = {};
-  for (const port of [8000, 50051, 9090, 6379]) ports[port] = await freePort();
+  for (const port of [8000, 50051, 9090, 6379, 30000]) ports[port] = await freePort();
   const localize = (arg, { hosts, mounts }) =>
     arg
       .replace('0.0.0.0', '127.0.0.1')
       .replace(/([\w.-]+)(?=:\d+$)/, (host) => {
+        if (host === '127.0.0.1') return host;
         if (!hosts.includes(host)) throw new Error(`${arg} names no service`);
         return 'localhost';
       })
@@ -44,7 +48,7 @@ async function run(t, [command, ...args], env) {
   return started;
 }
 
-/** Starts the chart's three containers. */
+/** Starts the chart's three containers, and a mock in the place of an engine's. */
 async function runChart(t, values, folders) {
   const weights = { trainerClaim: 'trainer', checkpointClaim: 'checkpoints' };
   const objects = render({
@@ -63,7 +67,7 @@ async function runChart(t, values, folders) {
       const mounts = container.volumeMounts.map((mount) => mount.mountPath);
       const variables = container.env.map(({ name, value, valueFrom }) => [
         name,
-        value ?? SECRET[valueFrom.secretKeyRef.key],
+        value ?? atob(objects[`Secret/${valueFrom.secretKeyRef.name}`].data[valueFrom.secretKeyRef.key]),
       ]);
       return {
         ...container,
@@ -76,8 +80,11 @@ async function runChart(t, values, folders) {
   const store = startProcess(shell, [...script, ...redis.args, '--bind', '127.0.0.1'], { env: redis.env });
   t.teardown(() => store.stop());
   await until(() => store.output().includes('Ready to accept connections'));
+  const [sidecar] = objects['Deployment/pool-worker'].spec.template.spec.initContainers ?? [];
+  const apiKey = worker.env.TOKENWIRE_ENGINE_API_KEY;
+  if (sidecar) await mockEngine(t, sidecar.command[0], folders['/models'], { port: ports[30000], apiKey });
   const processes = await Promise.all([worker, gateway].map(({ args, env }) => run(t, args, env)));
-  return { ports, worker, gateway, processes };
+  return { ports, worker, gateway, sidecar, processes };
 }
 
 /** A session's turn needs Redis and a worker, and an update needs both volumes. */
@@ -115,6 +122,12 @@ t.test("the chart's containers", needs('helm', 'redis-server'), async (t) => {
     }
   });
 
+  await t.test('keep the worker and Redis from others in the cluster', async (t) => {
+    await t.rejects(workerClient(t, ports[50051]).getStatus(), /--worker-key/);
+    const redis = connect(ports[6379], '127.0.0.1').end('KEYS *\r\n');
+    t.match(await text(redis), /NOAUTH/);
+  });
+
   await t.test('export, with no key, every metric and label that the dashboard and the manual name', async (t) => {
     const scrape = async (port) => (await fetch(`http://127.0.0.1:${ports[port]}/metrics`)).text();
     const exported = (await scrape(8000)) + (await scrape(9090));
@@ -142,6 +155,25 @@ t.test("the chart's containers under mutual TLS", needs('helm', 'redis-server', 
   await t.rejects(workerClient(t, ports[50051]).health(), 'a client without TLS is refused');
 });
 
+for (const name of ['vllm', 'sglang']) {
+  t.test(`the chart's containers in front of ${name}`, needs('helm', 'redis-server', 'python3'), async (t) => {
+    const engine = { name, image: 'example/engine' };
+    const { ports, sidecar } = await runChart(t, { engine }, { '/models': tinyCheckpoint() });
+    const url = `http://127.0.0.1:${ports[8000]}`;
+    await until(async () => (await fetch(`${url}/health`)).ok);
+    const request = { prompt: [10, 11], max_tokens: 2, return_token_ids: true };
+    t.match(await httpClient(url, 'client').ok('/v1/completions', request), { choices: [{ token_ids: [12, 13] }] });
+
+    const probe = ({ exec }, port) =>
+      startProcess(
+        exec.command[0],
+        exec.command.slice(1).map((word) => word.replace('30000', port)),
+      ).exited;
+    for (const each of [sidecar.startupProbe, sidecar.livenessProbe]) t.equal(await probe(each, ports[30000]), 0);
+    t.equal(await probe(sidecar.livenessProbe, await freePort()), 1, 'the probe fails without an engine');
+  });
+}
+
 const hasIpv6 = Object.values(networkInterfaces()).some((all) => all.some(({ address }) => address === '::1'));
 
 t.test("the chart's containers with an adapter, on IPv6 if there is any", needs('helm', 'redis-server'), async (t) => {
@@ -162,7 +194,7 @@ t.test("the Compose file's containers", needs('docker-compose', 'redis-server'),
   const services = composeServices(['compose.yaml'], { ...SECRET, TOKENWIRE_MODEL: tinyCheckpoint() });
   const folders = {};
   const { ports, localize } = await localHost(folders);
-  const redis = await startRedis();
+  const redis = await startRedis({ config: [`requirepass ${services.redis.command.at(-1)}`] });
   t.teardown(redis.stop);
   ports[6379] = redis.port;
   await Promise.all(

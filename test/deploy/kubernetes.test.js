@@ -36,6 +36,13 @@ const VARIANTS = {
     lora: { enabled: true, modules: { sql: '/mnt/run 1/sql' } },
     networkPolicy: { clients: trainers, scrapers: trainers },
   },
+  vllm: {
+    engine: { name: 'vllm', image: 'example/vllm', gpus: 8, args: ['--max-model-len=16384'], env: pod.env },
+    worker: pod,
+    revision: 'v2',
+    networkPolicy: { trainers },
+  },
+  sglang: { engine: { name: 'sglang', image: 'example/sglang', gpus: 0 }, internalSecret: 'own' },
   'external-redis': { redis: { url: 'rediss://redis.example' }, worker: { device: 'cpu' } },
   [`bare-${'x'.repeat(48)}`]: { redis: { bundled: { storage: '' } }, networkPolicy: { enabled: false } },
 };
@@ -113,9 +120,9 @@ t.test('the chart passes helm lint, and its schema refuses mistakes', needs('hel
 
 t.test('what the API server does not check', needs('helm'), async (t) => {
   const objects = render(VARIANTS.everything);
-  const workloads = Object.values(objects).filter(({ spec }) => spec.template);
+  const workloads = Object.values(objects).filter(({ spec }) => spec?.template);
   for (const [name, { kind, metadata, spec }] of Object.entries(objects)) {
-    if (kind === 'HorizontalPodAutoscaler') continue;
+    if (kind === 'HorizontalPodAutoscaler' || kind === 'Secret') continue;
     const selector = Object.entries(spec.podSelector?.matchLabels ?? spec.selector.matchLabels ?? spec.selector);
     const selected = workloads.filter((it) =>
       selector.every(([key, value]) => it.spec.template.metadata.labels[key] === value),
@@ -138,7 +145,10 @@ t.test('what the API server does not check', needs('helm'), async (t) => {
   for (const name of ['gateway', 'worker']) {
     t.same(objects[`Deployment/pool-${name}`].spec.template.spec.securityContext.supplementalGroups, [2000]);
   }
+  t.notMatch(JSON.stringify(external['Deployment/pool-gateway']), /REDIS_PASSWORD/, "an external Redis has the user's");
   t.notMatch(Object.keys(external).join(), /redis/);
+  const { requests, limits: most } = external['Deployment/pool-gateway'].spec.template.spec.containers[0].resources;
+  t.equal(requests.memory, most.memory, 'a gateway may use what it sizes itself for');
 });
 
 t.test('a real API server takes every variant', needs('helm', 'etcd', 'kube-apiserver', 'kubectl'), async (t) => {
@@ -157,5 +167,8 @@ t.test('a real API server takes every variant', needs('helm', 'etcd', 'kube-apis
   }
   const upgrade = ['upgrade', '--install', 'pool', CHART, '--namespace', 'rl'];
   t.match(helm(upgrade, {}, env), 'http://pool-gateway.rl.svc:8000/v1');
+  const keys = () => kubectl('get secret pool-internal --namespace rl --output jsonpath={.data}');
+  const drawn = await keys();
   t.match(helm(upgrade, { ...VARIANTS.everything, redis: {} }, env), 'REVISION: 2');
+  t.equal(await keys(), drawn, 'an upgrade keeps the keys that the chart drew');
 });

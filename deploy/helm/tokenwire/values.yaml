@@ -1,5 +1,7 @@
 # A Hugging Face model ID, or a folder on the model volume, which is mounted at /models.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+# A Hub model's branch, tag or commit. Empty is main.
+revision: ""
 
 imagePullSecrets: []
 # Listen on IPv6 as well as IPv4. Pods that have only an IPv6 address need it, and kernels without IPv6 refuse it.
@@ -19,8 +21,9 @@ gateway:
   image:
     repository: "" # required
     tag: "" # the chart's appVersion if empty
-  # A Secret whose keys become variables: TOKENWIRE_API_KEY, TOKENWIRE_ADMIN_KEY, TOKENWIRE_REDIS_PASSWORD.
-  # Control routes, such as weight updates, stay closed without the admin key or --open-control-routes in `args`.
+  # A Secret whose keys become variables: TOKENWIRE_API_KEY, TOKENWIRE_ADMIN_KEY, and for an external Redis
+  # TOKENWIRE_REDIS_PASSWORD. Control routes, such as weight updates and reading sessions, stay closed
+  # without the admin key or --open-control-routes in `args`.
   secret: ""
   # More flags, such as --served-model-name=policy.
   args: []
@@ -31,9 +34,10 @@ gateway:
   service: { type: ClusterIP, port: 8000, annotations: {} }
   # How long running requests may go on after SIGTERM. Set it above your longest rollout.
   drainSeconds: 600
+  # A gateway sizes its heap and its budget for bodies from the limit, so keep the request equal to it. It needs 1Gi or more.
   resources:
-    requests: { cpu: "1", memory: 1Gi }
-    limits: { memory: 4Gi }
+    requests: { cpu: "1", memory: 2Gi }
+    limits: { memory: 2Gi }
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
@@ -43,7 +47,7 @@ gateway:
 
 worker:
   image:
-    repository: "" # required
+    repository: "" # required, unless there is an engine
     tag: ""
   # A Secret whose keys become variables, such as HF_TOKEN.
   secret: ""
@@ -75,6 +79,25 @@ worker:
   volumes: []
   volumeMounts: []
 
+# With a name, each worker's pod runs the model on that engine. The worker then uses the gateway's image, and ignores
+# `worker.device` and `worker.resources`. `worker.secret` and `worker.volumeMounts` apply to the engine too.
+engine:
+  name: "" # vllm or sglang
+  # It must have `vllm` or `sglang`, and `python3`, on its PATH.
+  image: ""
+  # Also the tensor-parallel size, unless `args` give another. 0 runs on the CPU.
+  gpus: 1
+  # More of the engine's own flags, such as --max-model-len=16384.
+  args: []
+  env: []
+  # Sleep keeps the weights in host memory, and what is used of `sharedMemory` counts too. This fits 8B parameters.
+  resources:
+    requests: { cpu: "4", memory: 40Gi }
+  # The size of /dev/shm, through which the engine's processes talk.
+  sharedMemory: 16Gi
+  workerResources:
+    requests: { cpu: "1", memory: 2Gi }
+
 # Live weight updates need both claims, each mountable from every node.
 weights:
   # The volume that the trainer saves to, and the path at which the trainer sees it.
@@ -105,6 +128,10 @@ redis:
       requests: { cpu: 250m, memory: 1Gi }
       limits: { memory: 3Gi }
 
+# A Secret with `worker-key` and `redis-password`, which gateways show to workers and to the bundled Redis. If empty, the
+# chart makes one. Name your own if you deploy from `helm template`, as Argo CD does, or each run would draw new values.
+internalSecret: ""
+
 # A Secret with tls.crt, tls.key and ca.crt turns on mutual TLS between gateways and workers. The certificate must be
 # good for both server and client authentication, and name the workers' Service: RELEASE-worker.NAMESPACE.svc.
 grpcTlsSecret: ""
@@ -114,3 +141,5 @@ networkPolicy:
   # Peers that may reach the gateways, and the workers' metrics. Empty allows any.
   clients: []
   scrapers: []
+  # Peers that may reach every port of the workers' pods, as a trainer that broadcasts over NCCL must. Empty allows none.
+  trainers: []

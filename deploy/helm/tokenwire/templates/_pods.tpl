@@ -63,26 +63,52 @@ volumes:
   {{- end }}
 {{- end -}}
 
-{{/* What their containers share. It ends in the list of mounts. */}}
+{{/* A variable from the Secret that the parts share. It takes the root context, the variable's name and the Secret's key. */}}
+{{- define "tokenwire.internal" -}}
+{{- $secret := (first .).Values.internalSecret | default (include "tokenwire.name" (list (first .) "internal")) -}}
+{{- dict "name" (index . 1) "valueFrom" (dict "secretKeyRef" (dict "name" $secret "key" (last .))) | toJson -}}
+{{- end -}}
+
+{{/* What the containers of gateways and workers share. It ends in the list of mounts. */}}
 {{- define "tokenwire.container" -}}
 {{- $root := first . -}}
 {{- $values := get $root.Values (last .) -}}
+{{- $isWorker := eq (last .) "worker" -}}
+{{- $engine := $isWorker | ternary $root.Values.engine.name "" -}}
+{{- /* A worker in front of an engine needs no CUDA. */ -}}
+{{- $image := empty $engine | ternary $values.image $root.Values.gateway.image -}}
+{{- $repository := required (printf "%s.image.repository is required." (last .)) $image.repository -}}
 name: {{ last . }}
-image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ printf "%s:%s" $repository ($image.tag | default $root.Chart.AppVersion) | quote }}
 securityContext: {{- include "tokenwire.containerSecurity" . | nindent 2 }}
-env: {{ toJson $values.env }}
+env:
+  - {{ include "tokenwire.internal" (list $root "TOKENWIRE_WORKER_KEY" "worker-key") }}
+  {{- if not (or $isWorker $root.Values.redis.url) }}
+  - {{ include "tokenwire.internal" (list $root "TOKENWIRE_REDIS_PASSWORD" "redis-password") }}
+  {{- end }}
+  {{- with $engine }}
+  - {{ include "tokenwire.internal" (list $root (eq . "vllm" | ternary "TOKENWIRE_ENGINE_API_KEY" "TOKENWIRE_ENGINE_ADMIN_KEY") "worker-key") }}
+  {{- end }}
+  {{- range $values.env }}
+  - {{ toJson . }}
+  {{- end }}
 {{- with $values.secret }}
 envFrom: [{ secretRef: { name: {{ quote . }} } }]
 {{- end }}
 volumeMounts:
-  - { name: tmp, mountPath: /tmp }
-  {{- if $root.Values.weights.checkpointClaim }}
-  - { name: checkpoints, mountPath: /checkpoints, readOnly: {{ eq (last .) "worker" }} }
-  {{- end }}
+  {{- include "tokenwire.sharedMounts" . | nindent 2 }}
   {{- if $root.Values.grpcTlsSecret }}
   - { name: grpc-tls, mountPath: /grpc-tls, readOnly: true }
   {{- end }}
-  {{- range $values.volumeMounts }}
-  - {{ toJson . }}
-  {{- end }}
+{{- end -}}
+
+{{/* The mounts of every container in a pod. */}}
+{{- define "tokenwire.sharedMounts" -}}
+- { name: tmp, mountPath: /tmp }
+{{- if (first .).Values.weights.checkpointClaim }}
+- { name: checkpoints, mountPath: /checkpoints, readOnly: {{ eq (last .) "worker" }} }
+{{- end }}
+{{- range (get (first .).Values (last .)).volumeMounts }}
+- {{ toJson . }}
+{{- end }}
 {{- end -}}

@@ -20,5 +20,9 @@ spec:
     - ports: [{ port: {{ $port }} }]
       from: {{ toJson $from }}
     {{- end }}
+    {{- if and (eq $component "worker") $.Values.networkPolicy.trainers }}
+    # NCCL chooses its ports as it connects.
+    - from: {{ toJson $.Values.networkPolicy.trainers }}
+    {{- end }}
 {{- end }}
 {{- end }}

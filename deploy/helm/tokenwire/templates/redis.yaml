@@ -18,16 +18,11 @@ spec:
       containers:
         - name: redis
           image: {{ quote $values.image }}
-          # Through a shell, where an unset password is an empty one.
           command: [sh, -c, 'exec redis-server --requirepass "$PASSWORD" "$@"', redis]
           # Each write is on disk before it is acknowledged, so a crash loses no turn.
           args: [--port, "6379", --dir, /data, --appendonly, "yes", --appendfsync, always, --save, "", --protected-mode, "no"]
-          {{- with .Values.gateway.secret }}
           env:
-            - name: PASSWORD
-              valueFrom:
-                secretKeyRef: { name: {{ quote . }}, key: TOKENWIRE_REDIS_PASSWORD, optional: true }
-          {{- end }}
+            - {{ include "tokenwire.internal" (list . "PASSWORD" "redis-password") }}
           ports: [{ name: redis, containerPort: 6379 }]
           resources: {{ toJson $values.resources }}
           readinessProbe: { tcpSocket: { port: redis }, periodSeconds: 2 }

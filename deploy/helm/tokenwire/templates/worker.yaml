@@ -2,6 +2,11 @@
 {{- $values := .Values.worker }}
 {{- /* A worker on the CPU sizes itself from its limits, and without any would take the whole node for its own. */}}
 {{- $limits := eq $values.device "cuda" | ternary (dict "nvidia.com/gpu" 1) (deepCopy ($values.resources.requests | default (dict))) }}
+{{- $resources := mergeOverwrite (dict "limits" $limits) $values.resources }}
+{{- $engine := .Values.engine }}
+{{- if and $engine.name (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail "engine.name needs Kubernetes 1.29 or later, for sidecar containers." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tokenwire.metadata" $self | nindent 2 }}
@@ -17,7 +22,7 @@ spec:
   template:
     metadata: {{- include "tokenwire.podMetadata" $self | nindent 6 }}
     spec:
-      terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+      terminationGracePeriodSeconds: {{ add $values.drainSeconds (empty $engine.name | ternary 15 45) }}
       {{- with $values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -27,6 +32,11 @@ spec:
         {{- else }}
         - { name: models, emptyDir: {} }
         {{- end }}
+        {{- if $engine.name }}
+        - { name: shared-memory, emptyDir: { medium: Memory, sizeLimit: {{ quote $engine.sharedMemory }} } }
+      initContainers:
+        - {{ include "tokenwire.engine" . | indent 10 | trim }}
+        {{- end }}
       containers:
         - args:
             - worker
@@ -34,7 +44,15 @@ spec:
             - --port=50051
             - --metrics-port=9090
             - {{ printf "--model=%s" .Values.model | quote }}
+            {{- with .Values.revision }}
+            - {{ printf "--revision=%s" . | quote }}
+            {{- end }}
+            {{- if $engine.name }}
+            - --engine={{ $engine.name }}
+            - --engine-url=http://127.0.0.1:30000
+            {{- else }}
             - --device={{ $values.device }}
+            {{- end }}
             - --drain-timeout={{ int $values.drainSeconds }}
             {{- if .Values.weights.checkpointClaim }}
             - --checkpoint-dir=/checkpoints
@@ -53,7 +71,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           ports: [{ name: grpc, containerPort: 50051 }, { name: metrics, containerPort: 9090 }]
-          resources: {{ mergeOverwrite (dict "limits" $limits) $values.resources | toJson }}
+          resources: {{ empty $engine.name | ternary $resources $engine.workerResources | toJson }}
           {{- $ready := dict "grpc" (dict "port" 50051) }}
           {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
           {{- if .Values.grpcTlsSecret }}
