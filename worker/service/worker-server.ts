@@ -155,6 +155,10 @@ function addCalls(server: Server, service: WorkerService, { backend, description
         backend.inPlace?.lease(checkpointDigest, ms),
       ),
       stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request)),
+      broadcast: unary(logger, async (request: v1.BroadcastRequest) => {
+        if (!backend.broadcasts) throw new CannotStage('This worker takes no broadcasts.');
+        return backend.broadcasts.step(request);
+      }),
       applyState: unary(logger, async (request: v1.ApplyStateRequest) => {
         await service.applyState(request.state);
         return { status: service.status() };

@@ -3,12 +3,13 @@ import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
 import type { Fleet } from '../../fleet/fleet.js';
 import type { Model } from '../../generation/model.js';
-import { ApiError, invalid } from '../../ground/errors.js';
+import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { addAdapterRoutes } from './adapter-routes.js';
+import { addBroadcastRoutes, receiveUpdateInfo } from './broadcast-routes.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 import { addSleepRoutes } from './sleep-routes.js';
-import { addTransportRoutes, FROM_DISK } from './transport-routes.js';
+import { addTransportRoutes } from './transport-routes.js';
 
 const config = { access: 'admin' } as const;
 
@@ -47,6 +48,7 @@ export function addControlRoutes(
   addPauseRoutes(server, fleet);
   addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
+  addBroadcastRoutes(server, fleet);
   addTransportRoutes(server);
   addAdapterRoutes(server, fleet, model);
 }
@@ -57,8 +59,8 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
     success: z.literal(true),
     status: z.literal('ok'),
     message,
-    weight_version: z.string(),
-    num_paused_requests: z.int(),
+    weight_version: z.string().optional(),
+    num_paused_requests: z.int().optional(),
   });
   const update = async (folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
     const { weight_version, abort_all_requests: abort } = body;
@@ -82,7 +84,8 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
   const body = only({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
   server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body }) => {
     if (body.update_info !== undefined) {
-      throw new ApiError('unsupported', `update_info: weights cannot be sent over NCCL. ${FROM_DISK}`, 'update_info');
+      await receiveUpdateInfo(fleet, body.update_info);
+      return { success: true, status: 'ok', message: 'Every engine has received the tensors.' } as const;
     }
     if (!body.weight_dir) throw invalid('weight_dir', 'name the folder that holds the weights');
     return update(body.weight_dir, body);

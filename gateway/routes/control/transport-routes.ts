@@ -1,28 +1,34 @@
 // The ways of sending weights that trainers try and that Tokenwire lacks.
+import { FROM_DISK } from '../../fleet/broadcast-group.js';
 import { ApiError } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 
-export const FROM_DISK = 'Save the weights as safetensors and call /update_weights_from_disk.';
+const AS_FOLDER = 'Save it as a PEFT folder and call /load_lora_adapter.';
 
-const paths = [
-  '/init_weights_update_group',
-  '/destroy_weights_update_group',
-  '/update_weights_from_distributed',
-  '/update_weights_from_tensor',
-  '/update_weights_from_ipc',
-  '/pull_weights',
-  '/init_weight_transfer_engine',
-  '/init_broadcaster',
-  '/start_weight_update',
-  '/finish_weight_update',
-  '/fetch_weights',
-  '/collective_rpc',
-];
+const refusals = {
+  [`Weights cannot be sent as tensors, over CUDA IPC or as deltas. ${FROM_DISK}`]: [
+    '/update_weights_from_tensor',
+    '/update_weights_from_ipc',
+    '/pull_weights',
+    '/fetch_weights',
+  ],
+  [`prime-rl's own NCCL broadcast is not passed on. Use its filesystem broadcast. ${FROM_DISK}`]: ['/init_broadcaster'],
+  [`An adapter cannot be sent over NCCL. ${AS_FOLDER}`]: [
+    '/load_lora_adapter_from_distributed',
+    '/areal_set_update_weight_meta_lora',
+    '/areal_update_weights_lora_xccl',
+  ],
+  "A draft model's weights cannot be updated. Turn speculative decoding off in the trainer.": [
+    '/start_draft_weight_update',
+  ],
+};
 
 export function addTransportRoutes(server: HttpServer): void {
-  for (const path of paths) {
-    server.post(path, { config: { access: 'admin' }, schema: { hide: true } }, async () => {
-      throw new ApiError('unsupported', `Weights cannot be sent over NCCL, CUDA IPC or as deltas. ${FROM_DISK}`);
-    });
+  for (const [message, paths] of Object.entries(refusals)) {
+    for (const path of paths) {
+      server.post(path, { config: { access: 'admin' }, schema: { hide: true } }, async () => {
+        throw new ApiError('unsupported', message);
+      });
+    }
   }
 }

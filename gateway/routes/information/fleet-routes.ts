@@ -2,14 +2,15 @@
 import { hostname, networkInterfaces } from 'node:os';
 import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { v1 } from '../../../proto/contract.js';
+import { isBroadcast, v1 } from '../../../proto/contract.js';
+import { poolRanks } from '../../fleet/broadcast-group.js';
 import type { Fleet, Survey } from '../../fleet/fleet.js';
 import type { Model } from '../../generation/model.js';
 import { invalid } from '../../ground/errors.js';
 import type { Pool } from '../../resources/pool/pool.js';
-import type { Worker } from '../../resources/pool/roster.js';
+import { AWAITS_BROADCAST, type Worker } from '../../resources/pool/roster.js';
 import type { HttpServer } from '../http/server.js';
-import { sglangPlacement, vllmConfig } from './server-info.js';
+import { sglangPlacement, sglangSizes, vllmConfig } from './server-info.js';
 
 export interface InformationDeps {
   fleet: Fleet;
@@ -41,6 +42,12 @@ const identity = ({ description, names }: Model, { weightVersion }: v1.FleetStat
 
 const pauseName = ({ pause }: v1.FleetState) =>
   pause ? (v1.PauseMode[pause] ?? 'unknown').replace('PAUSE_MODE_', '').toLowerCase() : null;
+
+function broadcastProblem(status: v1.WorkerStatus | undefined): string {
+  if (!status?.lacksWeights) return '';
+  const waits = isBroadcast(status.state?.checkpointDigest ?? '');
+  return `${status.broadcast?.problem ?? ''} ${waits ? AWAITS_BROADCAST : ''}`.trim();
+}
 
 /** This gateway as the caller reaches it. It is only ever told to that same caller, so its headers can be believed. */
 function ownUrl({ headers, protocol, host }: FastifyRequest): string {
@@ -79,7 +86,11 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
     weight_version: state.weightVersion,
   }));
 
-  report(['/get_world_size'], 'The number of workers', ({ workers }) => ({ world_size: workers.length }));
+  report(
+    ['/get_world_size'],
+    "The ranks of all engines, or the number of workers on Tokenwire's own",
+    ({ workers }) => ({ world_size: poolRanks(workers) ?? workers.length }),
+  );
 
   report(['/model_info', '/get_model_info'], 'The model and its weight version', ({ state }, model) => ({
     ...identity(model, state),
@@ -100,13 +111,10 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
       ...sglangPlacement(ownUrl(request), workers),
       context_length: model.description.maxModelLen,
       max_running_requests: total(workers, 'slots'),
-      tp_size: 1,
-      pp_size: 1,
-      ep_size: 1,
-      dp_size: workers.length,
+      ...sglangSizes(workers),
       disaggregation_mode: 'null',
       enable_memory_saver: false,
-      vllm_config: vllmConfig(model),
+      vllm_config: vllmConfig(model, workers),
     }),
   );
 
@@ -138,7 +146,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
         worker_type: 'regular',
         is_healthy: condition === 'serving',
         condition,
-        problem: member.problem ?? null,
+        problem: member.problem ?? (broadcastProblem(status) || null),
         device: status?.device ?? null,
         weight_version: status?.state?.weightVersion ?? null,
         slots,

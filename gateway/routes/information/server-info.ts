@@ -1,4 +1,5 @@
 // The pool as the configuration of one engine, in the fields that trainers check before they start.
+import { poolRanks } from '../../fleet/broadcast-group.js';
 import type { Model } from '../../generation/model.js';
 import type { Worker } from '../../resources/pool/roster.js';
 
@@ -16,23 +17,32 @@ export function sglangPlacement(ownUrl: string, workers: Worker[]) {
   };
 }
 
-export function vllmConfig({ description, names, maxLogprobs }: Model) {
+/** A trainer that broadcasts takes the pool's ranks from the tensor-parallel size. */
+export function sglangSizes(workers: Worker[]) {
+  const ranks = poolRanks(workers);
+  return { tp_size: ranks ?? 1, pp_size: 1, ep_size: 1, dp_size: ranks ? 1 : workers.length };
+}
+
+export function vllmConfig({ description, names, maxLogprobs }: Model, workers: Worker[]) {
+  const ranks = poolRanks(workers);
+  const receiver = ranks ? workers[0]?.status.broadcast : undefined;
   const { adapterLimits: adapters } = description;
   return {
     model_config: {
       model: description.model,
       served_model_name: names[0],
       max_model_len: description.maxModelLen,
-      // Each worker's device decides it.
-      dtype: 'auto',
+      // Our own engine's precision is no type of torch's.
+      dtype: receiver ? `torch.${description.precision.split(' ')[0]}` : 'auto',
+      sleep_preserve_parameter_names: receiver?.preservedNames,
       logprobs_mode: 'processed_logprobs',
       max_logprobs: maxLogprobs,
       return_sampling_mask: false,
     },
     // To TRL, several replicas mean that an adapter would reach only one. Ours reaches every worker.
-    parallel_config: { tensor_parallel_size: 1, pipeline_parallel_size: 1, data_parallel_size: 1 },
+    parallel_config: { tensor_parallel_size: ranks ?? 1, pipeline_parallel_size: 1, data_parallel_size: 1 },
     lora_config: adapters ? { max_loras: adapters.count, max_lora_rank: adapters.rank } : null,
-    // Anything else would start an NCCL rendezvous that nobody joins.
-    weight_transfer_config: null,
+    // With a backend here, TRL starts a rendezvous and waits for engines to join it.
+    weight_transfer_config: receiver?.backend ? { backend: receiver.backend } : null,
   };
 }

@@ -1,0 +1,161 @@
+// The routes by which a trainer broadcasts weights to vLLM or SGLang. A body reaches each engine as the trainer sent
+// it, but for the rank offset, and for the label and the cache, which are ours.
+import { z } from 'zod';
+import { v1 } from '../../../proto/contract.js';
+import { FROM_DISK } from '../../fleet/broadcast-group.js';
+import type { Fleet } from '../../fleet/fleet.js';
+import { ApiError } from '../../ground/errors.js';
+import type { HttpServer } from '../http/server.js';
+import { errorHandler, label, noQuery, only, SGLANG } from './fields.js';
+
+const {
+  BROADCAST_PROTOCOL_AREAL: areal,
+  BROADCAST_PROTOCOL_SGLANG: sglang,
+  BROADCAST_PROTOCOL_SKYRL: skyrl,
+  BROADCAST_PROTOCOL_VLLM: vllm,
+} = v1.BroadcastProtocol;
+
+const names = z.array(z.string());
+const ranks = { rank_offset: z.int().min(0), world_size: z.int().min(1) };
+const group_name = z.string().min(1).max(256).default('weight_update_group');
+const selector = z.enum(['target', 'all'], "a draft model's weights cannot be updated alone").optional();
+const tensors = { names, dtypes: names, shapes: z.array(z.array(z.int().min(0))), group_name };
+const rendezvous = {
+  ...ranks,
+  master_address: z.string(),
+  // AReaL sends a string.
+  master_port: z.union([z.int(), z.string()]),
+  group_name,
+  backend: z.string().optional(),
+};
+
+/** What is inside depends on the engine's backend, which checks it. */
+export const updateInfo = z.looseObject({ names });
+
+const reply = z.object({ success: z.literal(true), message: z.string(), weight_version: z.string().optional() });
+
+/** `handle` resolves to the new label if it commits an update. */
+type AddRoute = <Body extends z.ZodType>(
+  path: string,
+  summary: string,
+  body: Body,
+  handle: (body: z.infer<Body>) => Promise<unknown>,
+) => void;
+
+export function addBroadcastRoutes(server: HttpServer, fleet: Fleet): void {
+  const routesOf =
+    (protocol: v1.BroadcastProtocol): AddRoute =>
+    (path, summary, body, handle) => {
+      const schema = { summary, querystring: noQuery, body: body as z.ZodType, response: { 200: reply } };
+      const preValidation = async () => fleet.broadcasts.expect(protocol);
+      server.post(path, { config: { access: 'admin' }, errorHandler, preValidation, schema }, async (request) => {
+        const version = await handle(request.body as z.infer<typeof body>);
+        if (typeof version !== 'string') return { success: true, message: 'Every engine has done so.' } as const;
+        const message = `Every serving worker has version ${version}.`;
+        return { success: true, message, weight_version: version } as const;
+      });
+    };
+  addVllmRoutes(routesOf(vllm), fleet);
+  addSkyrlRoute(routesOf(skyrl), fleet);
+  addSglangRoutes(routesOf(sglang), fleet);
+  addArealRoutes(routesOf(areal), fleet);
+}
+
+const JOIN = "Have every engine join a trainer's group";
+const LEAVE = "Have every engine leave a trainer's group";
+const BEGIN = 'Begin an update by broadcast';
+const RECEIVE = 'Have every engine receive tensors from the trainer';
+const END = 'Check and commit an update by broadcast';
+
+/** vLLM's /update_weights, whose path an update from disk has too. */
+export async function receiveUpdateInfo({ broadcasts }: Fleet, given: unknown): Promise<void> {
+  broadcasts.expect(vllm);
+  const { data: update_info } = updateInfo.safeParse(given);
+  if (!update_info) throw new ApiError('unsupported', `update_info: only NCCL's, with names, is taken. ${FROM_DISK}`);
+  await broadcasts.pass(vllm, { receives: true, body: { update_info }, tensors: update_info.names });
+}
+
+function addVllmRoutes(add: AddRoute, { broadcasts }: Fleet): void {
+  add('/init_weight_transfer_engine', JOIN, only({ init_info: z.looseObject(ranks).partial() }), ({ init_info }) => {
+    const { rank_offset: rankOffset, world_size: worldSize } = init_info;
+    if (rankOffset === undefined || worldSize === undefined) {
+      throw new ApiError(
+        'unsupported',
+        `init_info: only NCCL's, with rank_offset and world_size, is taken. ${FROM_DISK}`,
+      );
+    }
+    const bodyAt = (rank_offset: number) => ({ init_info: { ...init_info, rank_offset } });
+    return broadcasts.join(vllm, { name: '', rankOffset, worldSize }, bodyAt);
+  });
+  add('/shutdown_weight_transfer_engine', LEAVE, only({}), () => broadcasts.leave(vllm, ''));
+  add('/start_weight_update', BEGIN, only({ is_checkpoint_format: z.boolean().optional() }), (body) =>
+    broadcasts.begin(vllm, body),
+  );
+  add('/finish_weight_update', END, only({ weight_version: label.optional() }), (body) =>
+    broadcasts.end(body.weight_version?.toString()),
+  );
+}
+
+/** Before 0.5, SkyRL sent vLLM's steps to its own extension of the engine. */
+function addSkyrlRoute(add: AddRoute, { broadcasts }: Fleet): void {
+  const kwargs = z.looseObject({ update_info: updateInfo.optional() }).default({});
+  const body = only({ method: z.string(), kwargs }, 'args', 'timeout');
+  add('/collective_rpc', "SkyRL's steps of an update by broadcast", body, async ({ method, kwargs }) => {
+    if (method === 'skyrl_start_weight_update') return broadcasts.begin(skyrl, { kwargs });
+    if (method === 'skyrl_finish_weight_update') return broadcasts.end();
+    if (method === 'update_weights_nccl')
+      return broadcasts.pass(skyrl, { receives: true, body: { kwargs }, tensors: kwargs.update_info?.names });
+    const advice = method.endsWith('_for_weight_sync') ? "Turn SkyRL's offload_kv_for_weight_sync off." : FROM_DISK;
+    throw new ApiError('unsupported', `The method "${method.slice(0, 64)}" is not passed on to the engines. ${advice}`);
+  });
+}
+
+function addJoinRoute(add: AddRoute, { broadcasts }: Fleet, path: string, protocol: v1.BroadcastProtocol): void {
+  add(path, JOIN, only(rendezvous), (body) => {
+    const placement = { name: body.group_name, rankOffset: body.rank_offset, worldSize: body.world_size };
+    return broadcasts.join(protocol, placement, (rank_offset) => ({ ...body, rank_offset }));
+  });
+}
+
+function addSglangRoutes(add: AddRoute, fleet: Fleet): void {
+  const { broadcasts } = fleet;
+  addJoinRoute(add, fleet, '/init_weights_update_group', sglang);
+  add('/destroy_weights_update_group', LEAVE, only({ group_name }, ...SGLANG), (body) =>
+    broadcasts.leave(sglang, body.group_name),
+  );
+  add('/begin_weight_update', BEGIN, only({ selector }, ...SGLANG), ({ selector }) =>
+    broadcasts.begin(sglang, { selector }),
+  );
+
+  const settings = {
+    selector,
+    load_format: z.string().optional(),
+    torch_empty_cache: z.boolean().optional(),
+    weight_version: label.optional(),
+    abort_all_requests: z.boolean().optional(),
+  };
+  const bucket = only({ ...tensors, ...settings }, 'flush_cache', ...SGLANG);
+  add('/update_weights_from_distributed', RECEIVE, bucket, async ({ weight_version, abort_all_requests, ...given }) => {
+    if (abort_all_requests) await fleet.abort('all');
+    const { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache } = given;
+    const body = { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache, flush_cache: false };
+    const label = weight_version?.toString();
+    await broadcasts.pass(sglang, { receives: true, body, tensors: names, group: group_name, label });
+  });
+
+  const flag = z.boolean().optional();
+  const work = only({ restore_weights_before_load: flag, post_process_quantization: flag, post_load_weights: flag });
+  add('/post_process_weights', "Run slime's and Miles's steps around an update", work, (body) =>
+    broadcasts.pass(sglang, { receives: false, body }),
+  );
+  add('/end_weight_update', END, only({}, ...SGLANG), () => broadcasts.end());
+}
+
+function addArealRoutes(add: AddRoute, fleet: Fleet): void {
+  const { broadcasts } = fleet;
+  addJoinRoute(add, fleet, '/areal_init_weights_update_group', areal);
+  add('/areal_set_update_weight_meta', 'Tell every engine of the tensors to come', only(tensors), (body) =>
+    broadcasts.pass(areal, { receives: false, body, tensors: body.names, group: body.group_name }),
+  );
+  add('/areal_update_weights_xccl', RECEIVE, only({}), () => broadcasts.pass(areal, { receives: true, body: {} }));
+}
