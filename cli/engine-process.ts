@@ -43,14 +43,15 @@ export async function startEngine(
   const settings = { ...options, ...source, port, key, onGpu, adapterLimits, maxLogprobs: MOST_ALTERNATIVES };
   const { command, args, env } = engineLaunch(engine, settings, options.engineArg);
 
-  // The operator's words may hold a secret.
-  logger.info({ command, flags: args.flatMap((word) => /^--[\w-]+/.exec(word) ?? []), port }, 'starting the engine');
   // It leads a process group, which its own children are ended with. Standard output is kept for our JSON lines.
   const child = spawn(command, args, {
     env: { ...process.env, ...env, ...(options.engineGpus && { CUDA_VISIBLE_DEVICES: options.engineGpus }) },
     stdio: ['ignore', process.stderr, process.stderr],
     detached: true,
   });
+  // The operator's words may hold a secret.
+  const flags = args.flatMap((word) => /^--[\w-]+/.exec(word) ?? []);
+  logger.info({ command, flags, port, enginePid: child.pid }, 'starting the engine');
   if (child.pid) afterExit('kill -s KILL -- "-$0"', String(child.pid));
   const ended = once(child, 'exit').then(
     ([code, signal]) => new Error(`${command} ended with ${signal ?? `status ${code}`}. Its own output says why.`),

@@ -24,7 +24,7 @@ const { values, positionals } = parseArgs({
   options: { timeout: { type: 'string', default: '180' }, verbose: { type: 'boolean' } },
 });
 const quick = readdirSync('test', { recursive: true })
-  .filter((name) => name.endsWith('.test.js') && !/^(interop|chaos|deploy|gpu|package)\b/.test(name))
+  .filter((name) => name.endsWith('.test.js') && !/^(interop|chaos|deploy|engines|gpu|package)\b/.test(name))
   .map((name) => `test/${name}`);
 const files = (positionals.length > 0 ? positionals : quick).toSorted(
   (a, b) => LONGEST.test(b) - LONGEST.test(a) || statSync(b).size - statSync(a).size,
@@ -33,7 +33,7 @@ const files = (positionals.length > 0 ? positionals : quick).toSorted(
 function optionsFor(file) {
   const env = { ...process.env, TAP_TIMEOUT: values.timeout };
   // This variable doubles the time that Node takes to start, and only the suites that download have a use for it.
-  if (!/\b(interop|package)\//.test(file)) delete env.NODE_EXTRA_CA_CERTS;
+  if (!/\b(interop|engines|package)\//.test(file)) delete env.NODE_EXTRA_CA_CERTS;
   // tap ends a test that takes too long. This limit is for a process that stays after its tests.
   return { env, maxBuffer: Infinity, timeout: 2000 * Number(values.timeout), killSignal: 'SIGKILL' };
 }
