@@ -109,7 +109,7 @@ export class Conversations {
       ? await model.encodePrompt(fields.input_ids, 'input_ids')
       : (turn?.promptIds ??
         (await model.encodeConversation(conversation, fields.add_special_tokens, model.roomFor(fields))));
-    const { parser, grammar, markers } = await planOutput(model, this.parsers, conversation, promptIds, request.output);
+    const { parser, grammar, markers } = planOutput(model, this.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
       requestId: request.requestId,

@@ -157,6 +157,16 @@ t.test('a spent thinking budget hands over to a grammar, and its close has no lo
   });
 });
 
+t.test('an output that begins inside its reasoning owes its grammar an answer', async (t) => {
+  const fields = { messages: [...messages, { role: 'assistant', content: '<think>' }], continue_final_message: true };
+  const answer = async (settings) =>
+    (await neutral.ok(CHAT, { ...fields, regex: '\\d', max_tokens: 16, ...settings })).choices[0];
+  const answered = { finish_reason: 'stop', message: { content: /^\d$/ } };
+  t.match(await answer({ logit_bias: { [EOS]: 100, [thought]: 50 } }), answered, 'however much it wants to end');
+  const inBytes = [...Buffer.from('a</think>')].map((byte) => 3 + byte);
+  t.match(await answer({ forced_token_ids: inBytes }), answered, 'however it spells the close');
+});
+
 t.test('sglext.sampling reproduces a sample whose seed was drawn', async (t) => {
   const { sglext } = await configured.ok(COMPLETIONS, { prompt, top_k: 40, temperature: 0.9, return_token_ids: true });
   t.strictSame((await sample(t, sglext.sampling)).ids, sglext.completion_token_ids[0]);

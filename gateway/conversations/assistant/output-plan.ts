@@ -41,24 +41,26 @@ export interface OutputPlan {
   markers: string[];
 }
 
-export async function planOutput(
+export function planOutput(
   model: Model,
   parsers: ParserChoice,
   conversation: Conversation,
   promptIds: number[],
   request: OutputRequest,
-): Promise<OutputPlan> {
+): OutputPlan {
   const { tools, calls } = planTools(model, parsers.toolCallParser, conversation, request);
   let { grammar } = request;
   if (calls && request.toolChoice === 'required') grammar = structural(calls, grammar);
   else if (calls && grammar) grammar = structural({ type: 'or', elements: [calls, formatOf(grammar)] }, grammar);
 
   const thinking = parsers.reasoningParser === 'none' ? 'over' : thinkingAfter(model, conversation, promptIds);
-  if (grammar && thinking === 'open') grammar = (await afterReasoning(model, true))(grammar);
-  else if (grammar?.afterTokenIds.length === 0 && thinking === 'ahead' && templateThinks(model, conversation)) {
+  // The reasoning is part of the grammar, so the output cannot end before its answer.
+  if (grammar?.afterTokenIds.length === 0 && thinking === 'open') {
+    grammar = structural({ type: 'sequence', elements: [reasoningFrom(''), formatOf(grammar)] }, grammar);
+  } else if (grammar?.afterTokenIds.length === 0 && thinking === 'ahead' && templateThinks(model, conversation)) {
     const answer = formatOf(grammar);
-    const span = { type: 'tag', begin: think.open, content: { type: 'any_text' }, end: think.close };
-    const reasoned = { type: 'sequence', elements: [span, { type: 'const_string', value: '\n\n' }, answer] };
+    const gap = { type: 'const_string', value: '\n\n' };
+    const reasoned = { type: 'sequence', elements: [reasoningFrom(think.open), gap, answer] };
     grammar = structural({ type: 'or', elements: [reasoned, answer] }, grammar);
   }
 
@@ -70,7 +72,7 @@ export async function planOutput(
   return { parser: { reasoning, tools }, grammar, markers };
 }
 
-/** For an output that begins inside its reasoning: makes a grammar wait for the close, unless it has its own start. */
+/** For the token-level routes: makes a grammar wait for the close, unless it has its own start. */
 export async function afterReasoning(model: Model, reasons: boolean) {
   const afterTokenIds = reasons ? await model.tokenizer.encode(think.close, false) : [];
   return (grammar: Grammar | undefined) =>
@@ -121,6 +123,8 @@ function thinkingAfter(
 function templateThinks(model: Model, conversation: Conversation): boolean {
   return model.template.source(conversation.tools.length > 0).includes(think.close);
 }
+
+const reasoningFrom = (begin: string) => ({ type: 'tag', begin, content: { type: 'any_text' }, end: think.close });
 
 function structural(format: unknown, base: Grammar | undefined): Grammar {
   const source = stringifyJson({ type: 'structural_tag', format });

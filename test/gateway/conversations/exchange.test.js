@@ -69,9 +69,8 @@ t.test('tools that the template ignores are refused', async (t) => {
   t.strictSame([status, body.error.param], [400, 'tools']);
 });
 
-t.test('reasoning that the prompt opens is parsed, and a grammar waits for its end', async (t) => {
+t.test('reasoning that the prompt opens is parsed', async (t) => {
   const opened = await start(t, `${HERMES_TEMPLATE}<think>\n\n`);
   const choice = await answer('hm</think>7', { tools: [], regex: '\\d' }, opened);
   t.hasStrict(choice.message, { reasoning: 'hm', content: '7' });
-  t.strictSame(opened.lastSubmission().grammar.afterTokenIds, await opened.encode('</think>'));
 });
