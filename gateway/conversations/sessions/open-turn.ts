@@ -9,6 +9,7 @@ import { type Conversation, type Message, withAnswer } from '../../resources/tex
 import { digest, extendHash, findLineage, hashChain, reasoningDigest } from './history.js';
 import { findReplay, type RetryMarks } from './replay.js';
 import {
+  begunList,
   locateTurn,
   type Placement,
   type StoredExchange,
@@ -122,7 +123,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       if (retry) items.set('ended', JSON.stringify({ id: exchange.id, turns: records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
-      const requires = parent ? `exchange:${locateTurn(parent.id).exchange}` : retry && 'running';
+      const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.id).exchange}`;
       if (await store.append(key, items, { requires, unless, intact: true, admitted: retry !== undefined })) return;
       const message =
         'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';

@@ -2,6 +2,7 @@ import { setTimeout as delay } from 'node:timers/promises';
 import { ApiError } from '../../ground/errors.js';
 import { recordLost } from '../../resources/store/limits.js';
 import type { Store } from '../../resources/store/store.js';
+import { begunList } from './session-format.js';
 import { describeError, type Ending, PULSE_MS, readTurnSettings, type SessionSettings } from './session-state.js';
 
 const RETRY_MS = 100;
@@ -52,8 +53,12 @@ export class RunningRequest {
   async begin({ follows, keyed }: { follows: boolean; keyed: boolean }): Promise<SessionSettings> {
     // A key shows that the trainer has opened the session, even to a store that has forgotten everything.
     const requires = keyed ? 'opened' : undefined;
-    if (!(await this.store.append(this.key, this.beat(), { note: true, intact: true, follows, requires })))
+    const items = this.beat().set(begunList(this.id), '');
+    const options = { note: true, intact: true, follows, requires, unless: 'missed' };
+    if (!(await this.store.append(this.key, items, options))) {
+      await this.store.append(this.key, new Map([['missed', '']]), { note: true, replace: true, admitted: true });
       throw recordLost();
+    }
     this.pulse = setInterval(() => this.note(this.beat()).catch(() => {}), PULSE_MS).unref();
     const settings = await readTurnSettings(this.store, this.key);
     if (settings.closed) throw new ApiError('conflict', 'The trainer has closed this session', null, 'session_closed');
@@ -89,6 +94,6 @@ export class RunningRequest {
   }
 
   private note(items: Map<string, string>): Promise<boolean> {
-    return this.store.append(this.key, items, { note: true, admitted: true, requires: 'running' });
+    return this.store.append(this.key, items, { note: true, admitted: true, requires: begunList(this.id) });
   }
 }

@@ -10,6 +10,8 @@
 //   setting:NAME     a SessionSettings with the last value of that one field
 //   settings         in sessions from before release 0.2.0, every SessionSettings that was sent. Those above override it.
 //   opened           not empty once the trainer has sent a PATCH
+//   missed           not empty once a request with the session's key has found it gone, which makes it lost
+//   begun:ID         not empty once that request has begun
 //   running          [ID, time] when a request begins, and from time to time while it runs
 //   ended            an Ending for each request
 //   refusal          the Ending of the last request that was refused when `ended` had no room
@@ -83,6 +85,9 @@ export interface TurnHead {
 }
 
 export const sessionKey = (id: string) => LISTED + id;
+
+/** A request writes only where this list is, so never into a later session that has been given the same ID. */
+export const begunList = (request: string) => `begun:${request}`;
 
 export const turnId = (exchange: string, choice: number) => `turn_${exchange}_${choice}`;
 

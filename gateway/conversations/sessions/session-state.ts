@@ -68,10 +68,10 @@ export function describeError(cause: unknown, parent: string | null): SessionErr
 
 /** Undefined if there is no such session. */
 export async function readState(store: Store, key: string) {
-  const names = ['exchanges', 'running', 'ended', 'refusal', ...settingLists(SETTINGS)];
+  const names = ['exchanges', 'running', 'ended', 'refusal', 'missed', ...settingLists(SETTINGS)];
   const { lists, lost, bytes, stamp } = await store.inspect(key, names);
   if (stamp === undefined && !lost) return undefined;
-  const [exchanges = [], pulses = [], endings = [], refusal = [], ...settings] = lists;
+  const [exchanges = [], pulses = [], endings = [], refusal = [], missed = [], ...settings] = lists;
   const ended = endings.concat(refusal).map((json): Ending => JSON.parse(json));
   // An ending that Redis did not confirm is written again.
   const failures = new Map(ended.flatMap(({ id, error }, at) => (error ? [[id ?? at, error]] : [])));
@@ -90,8 +90,7 @@ export async function readState(store: Store, key: string) {
     settings: foldSettings(settings),
     running,
     errors: [...failures.values(), ...Array<SessionError>(open.size - running.length).fill(abandoned)],
-    // Only a request with the session's key can have found it gone when the store could not tell.
-    lost: lost || (exchanges.length === 0 && ended.some(({ error }) => error?.code === 'session_lost')),
+    lost: lost || missed.length > 0,
     bytes,
     stamp,
   };

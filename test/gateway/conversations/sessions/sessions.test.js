@@ -189,6 +189,22 @@ t.test('of two running requests with one key, one is stored and only that one fi
   t.equal((await turns()).length, 1);
 });
 
+t.test('a turn of a deleted session stays out of the next one with its ID', async (t) => {
+  const { base } = session();
+  const waiting = [];
+  gateway.play((call) => waiting.push(call));
+  const send = (temperature) => gateway.call(base + CHAT, { messages: [user('Hi')], temperature });
+  const old = send(0.5);
+  await until(() => waiting.length === 1);
+  await gateway.ok(base, undefined, { method: 'DELETE' });
+  const fresh = send(1);
+  await until(() => waiting.length === 2);
+  await Promise.all(waiting.map(saying(sample('a'))));
+  t.same([(await old).status, (await fresh).status], [409, 200]);
+  const { turns, errors, running } = await gateway.ok(base);
+  t.same([turns.map(({ sampling }) => sampling.temperature), errors, running], [[1], [], 0]);
+});
+
 t.test('responses in a session, with resent items or a previous ID', async (t) => {
   const { base, turns } = session();
   const respond = async (fields) => {

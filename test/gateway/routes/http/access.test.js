@@ -126,6 +126,9 @@ t.test("a session's key", async (t) => {
       t.match(await httpClient(url, key).call(own + CHAT, chat), { status: 409, text: /session_lost/ });
     }
     t.hasStrict(await httpClient(url, 'root').ok(own, { reward: 1 }, { method: 'PATCH' }), { lost: true, key });
+    t.match(await httpClient(url, key).call(own + CHAT, chat), { status: 409 }, 'a reward does not bring its pin back');
+    await httpClient(url, 'root').ok(own, undefined, { method: 'DELETE' });
+    t.hasStrict(await httpClient(url, 'root').ok(own, {}, { method: 'PATCH' }), { lost: false });
   });
 
   await t.test('opens its generation routes, with either SDK', async (t) => {
