@@ -94,10 +94,15 @@ export const isBroadcast = (digest: string) => digest.startsWith(BROADCAST_DIGES
 
 export type Probe = Pick<v1.Probe, 'tokenIds' | 'logprobs' | 'tolerance'>;
 
+/** NaN if a logprob is missing. */
+export function meanGap(logprobs: number[], expected: number[]): number {
+  const gaps = expected.map((value, index) => Math.abs(value - (logprobs[index] ?? Number.NaN)));
+  return gaps.reduce((sum, gap) => sum + gap, 0) / gaps.length;
+}
+
 /** The mean gap and the tolerance, in words, unless these logprobs of a probe's tokens agree with it. NaN never does. */
 export function probeMismatch(logprobs: number[], expected: Probe): string | undefined {
-  const gaps = expected.logprobs.map((value, index) => Math.abs(value - (logprobs[index] ?? Number.NaN)));
-  const mean = gaps.reduce((sum, gap) => sum + gap, 0) / gaps.length;
+  const mean = meanGap(logprobs, expected.logprobs);
   if (mean <= expected.tolerance) return undefined;
   return `a mean of ${mean.toPrecision(2)}, where ${expected.tolerance.toPrecision(2)} is allowed`;
 }

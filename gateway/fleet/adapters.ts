@@ -5,6 +5,7 @@ import { ApiError } from '../ground/errors.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, highestOf, nextLabel, type StateChange } from './desired-state.js';
 import { stageEverywhere } from './staging.js';
+import type { ProbeCheck } from './trainer-probe.js';
 import { findAdapterFiles } from './weight-files.js';
 import type { UpdaterDeps, WeightOptions } from './weight-updater.js';
 
@@ -16,6 +17,7 @@ export interface AdapterLoad {
   folder: string;
   /** One more than the name's highest integer label so far, if absent. */
   label?: string;
+  probe?: ProbeCheck;
 }
 
 const named = (adapters: v1.Adapter[], name: string) => adapters.find((each) => each.name === name);
@@ -73,7 +75,7 @@ export class Adapters {
     await this.prune(state);
   }
 
-  private async commit({ name, label, folder }: AdapterLoad, roots: string[], first = false): Promise<string> {
+  private async commit({ name, label, folder, probe }: AdapterLoad, roots: string[], first = false): Promise<string> {
     const { roster, logger, refresh, change } = this.deps;
     const [kept, started] = [this.kept as Checkpoints, performance.now()];
     await refresh();
@@ -99,7 +101,11 @@ export class Adapters {
 
     try {
       decide(roster.state);
-      await stageEverywhere(roster, (channel) => channel.call(workerService.stageAdapter, { digest }));
+      await stageEverywhere(roster, async ({ address, connection }) => {
+        const reply = await connection.channel.call(workerService.stageAdapter, { digest, scoreIds: probe?.tokenIds });
+        probe?.take(address, reply);
+      });
+      probe?.expectScored();
     } catch (error) {
       if (checkpoint.created) await kept.remove(checkpoint);
       throw kept.blame(error, checkpoint, folder);

@@ -1,5 +1,4 @@
 import { ApiError } from '../ground/errors.js';
-import type { Channel } from '../resources/pool/channel.js';
 import type { Roster, Worker } from '../resources/pool/roster.js';
 import { gather, isFailure, isTimeout, type Outcome, outcomeOf } from './outcomes.js';
 
@@ -23,6 +22,6 @@ export function expectStaged(outcomes: Outcome[]): void {
   );
 }
 
-export async function stageEverywhere(roster: Roster, stage: (channel: Channel) => Promise<unknown>): Promise<void> {
-  expectStaged(await stageOn(stagingWorkers(roster), ({ connection }) => stage(connection.channel)));
+export async function stageEverywhere(roster: Roster, stage: (worker: Worker) => Promise<unknown>): Promise<void> {
+  expectStaged(await stageOn(stagingWorkers(roster), stage));
 }

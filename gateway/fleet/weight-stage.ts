@@ -2,6 +2,7 @@ import { type Probe, probeMismatch, STAGE_LEASE_MS, workerService } from '../../
 import { ApiError } from '../ground/errors.js';
 import type { Roster, Worker } from '../resources/pool/roster.js';
 import { expectStaged, isServing, stageOn, stagingWorkers } from './staging.js';
+import type { ProbeCheck } from './trainer-probe.js';
 
 const servingAndIdleFirst = (a: Worker, b: Worker) =>
   Number(isServing(b)) - Number(isServing(a)) || a.connection.load - b.connection.load;
@@ -20,6 +21,7 @@ export class WeightStage {
   constructor(
     private readonly roster: Roster,
     private readonly checkpointDigest: string,
+    private readonly trainers?: ProbeCheck,
   ) {}
 
   /** `end` or `undo` must follow, whatever comes of it. */
@@ -36,6 +38,9 @@ export class WeightStage {
       outcomes.push(...(await stageOn(wave, (worker) => this.stage(worker, first))));
     }
     expectStaged(outcomes);
+    // Engines that are asleep load at the wake, and must then give the fleet's probe. So the trainer's stands in for it.
+    if (this.leased.length > 0 && !this.probe) this.probe = this.trainers?.expected;
+    else this.trainers?.expectScored();
   }
 
   end(): void {
@@ -51,10 +56,12 @@ export class WeightStage {
 
   private async stage(worker: Worker, first: boolean): Promise<void> {
     const { checkpointDigest } = this;
-    const { probe } = await worker.connection.channel.call(workerService.stageWeights, { checkpointDigest, first });
+    const request = { checkpointDigest, first, scoreIds: this.trainers?.tokenIds };
+    const reply = await worker.connection.channel.call(workerService.stageWeights, request);
     if (worker.status.loadsInPlace) this.leased.push(worker);
     if (this.undone) await this.lease(0);
-    if (probe) this.compare(probe, worker);
+    this.trainers?.take(worker.address, reply);
+    if (reply.probe) this.compare(reply.probe, worker);
   }
 
   private compare(probe: Probe, { address }: Worker): void {

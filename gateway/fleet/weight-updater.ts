@@ -8,6 +8,7 @@ import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
 import type { Intake } from './intake.js';
 import type { TextCheckOptions } from './text-check.js';
+import type { ProbeCheck } from './trainer-probe.js';
 import { findWeightFiles } from './weight-files.js';
 import { WeightStage } from './weight-stage.js';
 
@@ -24,6 +25,7 @@ export interface WeightUpdate {
   label?: string;
   /** Ends all requests just before the switch. */
   abort?: boolean;
+  probe?: ProbeCheck;
 }
 
 export interface UpdaterDeps {
@@ -80,7 +82,7 @@ export class WeightUpdater {
     }
   }
 
-  private async switchWeights({ folder, label, abort }: WeightUpdate): Promise<string> {
+  private async switchWeights({ folder, label, abort, probe }: WeightUpdate): Promise<string> {
     const { checkpoints, deps } = this;
     const { roster, logger } = deps;
     if (!checkpoints || this.roots.length === 0) {
@@ -91,7 +93,7 @@ export class WeightUpdater {
     const base = roster.state;
     const checkpoint = await deps.intake.take(checkpoints, folder, () => findWeightFiles(folder, this.roots));
     const { digest } = checkpoint;
-    const stage = new WeightStage(roster, digest);
+    const stage = new WeightStage(roster, digest, probe);
     // True of a repeated call, and of one that ran beside its own repetition.
     const isDone = (state: v1.FleetState) =>
       state.checkpointDigest === digest && (label ?? state.weightVersion) === state.weightVersion;

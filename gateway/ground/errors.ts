@@ -7,6 +7,7 @@ const kinds = {
   conflict: [409, 'conflict_error'],
   tooLarge: [413, 'invalid_request_error'],
   unsupportedMedia: [415, 'invalid_request_error'],
+  unprocessable: [422, 'invalid_request_error'],
   overloaded: [429, 'rate_limit_error'],
   internal: [500, 'server_error'],
   unsupported: [501, 'not_implemented_error'],

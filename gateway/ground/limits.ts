@@ -26,4 +26,6 @@ export const limits = {
   nameCharacters: 256,
   metadataCharacters: 65_536,
   listedSessions: 1000,
+  /** A worker takes no step while it scores them. */
+  probeTokens: 1024,
 } as const;

@@ -2,6 +2,6 @@
 
 from .client import AsyncClient, Client
 from .errors import LostSessionsError, ServerError, TokenwireError
-from .records import Sample, Span
+from .records import Probe, Sample, Span
 
-__all__ = ["AsyncClient", "Client", "LostSessionsError", "Sample", "ServerError", "Span", "TokenwireError"]
+__all__ = ["AsyncClient", "Client", "LostSessionsError", "Probe", "Sample", "ServerError", "Span", "TokenwireError"]

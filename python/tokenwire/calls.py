@@ -1,8 +1,10 @@
 """Every call to the server, written once. A subclass supplies the transport."""
 
 import json
+import math
 import operator
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ from urllib.parse import quote
 import httpx2
 
 from .errors import ServerError, TokenwireError
-from .records import LogprobsMode, Sample
+from .records import LogprobsMode, Probe, Sample
 
 if TYPE_CHECKING:
     from .batches import Batch
@@ -93,16 +95,22 @@ class Calls(ABC):
         config: Mapping[str, Any] | None = None,
         without_adapter: bool = False,
         collective: bool = True,
+        probe: Probe | bool = True,
+        tolerance: float | None = None,
     ) -> str:
         """Switches the pool to a model's weights, or to named tensors with an optional config.json. Returns the label.
 
         A PEFT model needs `without_adapter`, and then sends its base. Under torch.distributed every rank must call
         this, and each gets rank 0's result or error. With `collective=False` the calling rank acts alone.
+
+        A model is sent with a probe, and refused if the server's logprobs differ from its own by more than `tolerance`.
         """
         from .checkpoints import full_checkpoint
 
-        checkpoint = full_checkpoint(weights, config, without_adapter)
-        return await self._push(checkpoint, collective, "/update_weights", "weight_dir", weight_version=version)
+        checkpoint = full_checkpoint(weights, config, without_adapter, probe)
+        return await self._push(
+            checkpoint, collective, tolerance, "/update_weights", "weight_dir", weight_version=version
+        )
 
     async def push_adapter(
         self,
@@ -112,18 +120,24 @@ class Calls(ABC):
         version: str | int | None = None,
         config: Mapping[str, Any] | None = None,
         collective: bool = True,
+        probe: Probe | bool = True,
+        tolerance: float | None = None,
     ) -> str:
         """Serves a PEFT model's active adapter as `name`, or named tensors with their PEFT `config`. Returns the label.
 
-        An adapter of that name is replaced. Ranks take part as in `push_weights`.
+        An adapter of that name is replaced. Ranks and the probe work as in `push_weights`.
         """
         from .checkpoints import adapter_checkpoint
 
-        checkpoint = adapter_checkpoint(weights, config)
+        checkpoint = adapter_checkpoint(weights, config, probe)
         route = "/v1/load_lora_adapter"
-        return await self._push(checkpoint, collective, route, "lora_path", lora_name=name, weight_version=version)
+        return await self._push(
+            checkpoint, collective, tolerance, route, "lora_path", lora_name=name, weight_version=version
+        )
 
-    async def _push(self, checkpoint: "Checkpoint", collective: bool, path: str, field: str, **body: Any) -> str:
+    async def _push(
+        self, checkpoint: "Checkpoint", collective: bool, tolerance: float | None, path: str, field: str, **body: Any
+    ) -> str:
         from .ranks import on_first_rank
 
         root = self.weights_root
@@ -131,10 +145,27 @@ class Calls(ABC):
             raise ValueError("Give the client a weights_root: a folder under the server's --weights-root.")
 
         async def push() -> str:
+            probe = checkpoint.probe and await self._probe_field(checkpoint.probe, tolerance)
             with checkpoint.saved_under(root) as folder:
-                return str((await self._post(path, **{field: str(folder)}, **body))["weight_version"])
+                body[field] = str(folder)
+                try:
+                    reply = await self._post(path, **body, probe=probe)
+                except ServerError as error:
+                    if error.code != "probe_not_scored":
+                        raise
+                    warnings.warn(f"The push goes without its probe. {error.message}", stacklevel=1)
+                    reply = await self._post(path, **body)
+            return str(reply["weight_version"])
 
         return await (on_first_rank(push, checkpoint.tensors) if collective else push())
+
+    async def _probe_field(self, probe: Probe, tolerance: float | None) -> dict[str, Any]:
+        if not all(map(math.isfinite, probe.logprobs)):
+            raise TokenwireError("The model gives logprobs that are NaN or infinite, so it was not pushed.")
+        length = await self.context_length() - 1
+        [token_ids] = _plain([probe.token_ids[:length]])
+        logprobs = [float(logprob) for logprob in probe.logprobs[: length - 1]]
+        return {"token_ids": token_ids, "logprobs": logprobs, "dtype": probe.dtype, "tolerance": tolerance}
 
     async def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> str:
         """Serves an adapter that PEFT has saved under the server's --weights-root. Returns the label."""

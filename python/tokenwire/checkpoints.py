@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from . import models
+from . import models, probes
+from .records import Probe
 
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
@@ -28,6 +29,7 @@ class Checkpoint:
     tensors: Iterator[tuple[str, torch.Tensor]]
     config: Mapping[str, Any] | None
     is_adapter: bool
+    probe: Probe | None
 
     @contextmanager
     def saved_under(self, root: Path) -> Iterator[Path]:
@@ -66,20 +68,27 @@ class Checkpoint:
             yield shard
 
 
-def full_checkpoint(weights: Weights, config: Mapping[str, Any] | None, without_adapter: bool) -> Checkpoint:
+def full_checkpoint(
+    weights: Weights, config: Mapping[str, Any] | None, without_adapter: bool, probe: Probe | bool
+) -> Checkpoint:
     if isinstance(weights, torch.nn.Module):
+        models.expect_base(weights, without_adapter)
+        if probe is True:
+            probe = probes.measure(weights, without_adapter=without_adapter) or False
         config = config or models.config_of(weights)
-        weights = models.base_tensors(weights, without_adapter)
-    return Checkpoint(_gathered(weights), config, is_adapter=False)
+        weights = models.base_tensors(weights)
+    return Checkpoint(_gathered(weights), config, is_adapter=False, probe=probe if isinstance(probe, Probe) else None)
 
 
-def adapter_checkpoint(weights: Weights, config: Mapping[str, Any] | None) -> Checkpoint:
+def adapter_checkpoint(weights: Weights, config: Mapping[str, Any] | None, probe: Probe | bool) -> Checkpoint:
     if isinstance(weights, torch.nn.Module):
+        if probe is True:
+            probe = probes.measure(weights) or False
         weights, own_config = models.active_adapter(weights)
         config = config or own_config
     if config is None:
         raise ValueError("An adapter's tensors need its PEFT config, which holds their scale.")
-    return Checkpoint(_gathered(weights), config, is_adapter=True)
+    return Checkpoint(_gathered(weights), config, is_adapter=True, probe=probe if isinstance(probe, Probe) else None)
 
 
 def _gathered(

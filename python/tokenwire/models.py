@@ -17,19 +17,22 @@ def without_peft_wrappers(name: str) -> str:
 
 def config_of(model: torch.nn.Module) -> dict[str, Any] | None:
     """The transformers config. With it, the server refuses another model that has the same shapes."""
-    owner = _first_with(model, "config_class")
+    owner = first_with(model, "config_class")
     return None if owner is None else dict(owner.config.to_dict())
 
 
-def base_tensors(model: torch.nn.Module, without_adapter: bool) -> dict[str, torch.Tensor]:
-    if _first_with(model, "peft_config") is not None and not without_adapter:
+def expect_base(model: torch.nn.Module, without_adapter: bool) -> None:
+    if first_with(model, "peft_config") is not None and not without_adapter:
         raise ValueError("This model has an adapter. Use push_adapter, or without_adapter=True to push only its base.")
-    if _first_with(model, "merged_adapters") is not None:
+    if first_with(model, "merged_adapters") is not None:
         raise ValueError("An adapter is merged into this model's base. Call unmerge_adapter() first.")
+
+
+def base_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors = {
         without_peft_wrappers(name): value for name, value in _state(model).items() if not _PEFT_OWN.search(name)
     }
-    owner = _first_with(model, "config_class")
+    owner = first_with(model, "config_class")
     # The config can claim a tie that training has undone. Then both matrices go.
     if owner is not None and owner.get_output_embeddings().weight is owner.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
@@ -56,5 +59,5 @@ def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return cast(dict[str, torch.Tensor], get_model_state_dict(model, options=StateDictOptions(full_state_dict=whole)))
 
 
-def _first_with(model: torch.nn.Module, attribute: str) -> Any:
+def first_with(model: torch.nn.Module, attribute: str) -> Any:
     return next((module for module in model.modules() if getattr(module, attribute, None)), None)

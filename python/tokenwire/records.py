@@ -1,9 +1,18 @@
-"""What generation returns."""
+"""What generation returns, and what goes with a push."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 LogprobsMode = Literal["tempered", "processed", "raw"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A trainer's own logprobs of `token_ids[1:]`, and the type that it computed them in."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)

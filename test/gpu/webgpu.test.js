@@ -55,7 +55,16 @@ for (const [architecture, dtype, config] of [
       t.ok((await load()).num_preemptions > 0);
     }
 
-    await client.ok('/update_weights', { weight_dir: next });
+    const token_ids = tokens(3, 70);
+    const probes = judges.map(async (judge) => {
+      const { scores } = await judge.generate({ promptIds: token_ids, maxTokens: 0, scoreFrom: 1 });
+      return { token_ids, logprobs: scores };
+    });
+    const [stale, probe] = await Promise.all(probes);
+    t.equal((await client.call('/update_weights', { weight_dir: next, probe: stale })).status, 422);
+    await assertClose(await sample(tokens(1, 140), { max_tokens: 4 }), judges[0], 'after a refused probe');
+
+    await client.ok('/update_weights', { weight_dir: next, probe });
     const running = sample(tokens(1, 100), { n: 2, max_tokens: 40 });
     await until(async () => (await load()).num_running_reqs === 2);
     await client.ok('/sleep', {});
@@ -101,8 +110,13 @@ t.test(
     ]) {
       const list = [0, other].map((index, at) => ({ name: 'ab'[at], digest: `${index}`, version: '1' }));
       for (const { digest } of list) await subject.target.stageAdapter(digest, adapters[digest].folder);
-      for (const asleep of states) await subject.target.apply(orders({ adapters: list, asleep }));
       const promptIds = tokens(1, 30);
+      const { scores: probe } = await judges[1].generate({ promptIds, maxTokens: 0, scoreFrom: 1 });
+      for (const asleep of states) {
+        await subject.target.apply(orders({ adapters: list, asleep }));
+        const gap = largestGap(await subject.target.score({ kind: 'adapter', digest: '0' }, promptIds), probe);
+        t.ok(gap < 0.05, `a probe in the other's slot: ${gap}`);
+      }
       const records = await Promise.all(
         ['', 'a', 'b'].map((adapter) => subject.generate({ promptIds, adapter, maxTokens: 8 })),
       );

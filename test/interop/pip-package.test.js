@@ -192,10 +192,11 @@ t.test('a batch is on policy, whatever shaped its samples', async (t) => {
 });
 
 function checkWrapped(t, reports) {
-  for (const [name, { labels, found, wanted }] of Object.entries(reports)) {
+  for (const [name, { labels, found, wanted, losses }] of Object.entries(reports)) {
     t.equal(labels[0], name);
     t.match(labels[1], /^\d0$/);
     sameLogprobs(t, found.flat(), wanted.flat(), `${name}: full weights, a base and its adapter`);
+    if (losses) t.strictSame(losses.probed, losses.plain, 'probes leave no trace in training');
   }
 }
 
@@ -213,6 +214,25 @@ t.test('pushes', async (t) => {
     no_root: /weights_root/,
   });
   t.strictSame(leftovers(), [], 'no folder stays, after success or failure');
+});
+
+t.test('a push is refused unless the server computes what the model does', async (t) => {
+  const refused = { error: 'ServerError', status: 422, code: 'probe_mismatch', unchanged: true };
+  const passed = { label: /^\d+$/ };
+  t.match(await python('probed_pushes', both), {
+    skipped: refused,
+    transposed: refused,
+    unmerged: refused,
+    unapplied: refused,
+    other_base: refused,
+    nan: { error: 'TokenwireError', text: /NaN/, unchanged: true },
+    reused_label: { status: 409, code: 'label_in_use', unchanged: true },
+    other_eos: { status: 400, message: /EOS tokens/, unchanged: true },
+    tolerated: passed,
+    autocast: passed,
+    bfloat16: passed,
+    bfloat16_adapter: passed,
+  });
 });
 
 t.test('pushes from two ranks', async (t) => {
@@ -245,7 +265,13 @@ t.test('TRL', async (t) => {
     checkTraining(t, report, 3);
   }
   checkTrained(t, await python('train_merged', { ...both, kind: 'RLOO' }));
-  t.match(await python('trl_refusals', both), [/vllm_mode="server"/, /stranger-0 sampled/, /stranger-1 sampled/]);
+  t.match(await python('trl_refusals', both), [
+    /vllm_mode="server"/,
+    /stranger-0 sampled/,
+    /stranger-1 sampled/,
+    /HTTP 422/,
+    /HTTP 422/,
+  ]);
   agrees(t, await python('async_trainer_sync', both), "the asynchronous trainer's weight sync");
 });
 
@@ -299,7 +325,9 @@ t.test('the example that trains on episodes', async (t) => {
     t.strictSame(batch.groups.toSorted(), [...Array(8).fill(0), ...Array(8).fill(1)]);
     t.ok(new Set(batch.rewards).size > 1, 'the rewards give a gradient');
     const labels = batch.weight_versions.map((spans) => spans.map(({ adapter, version }) => `${adapter} ${version}`));
-    t.strictSame(labels, Array(16).fill(Array(2).fill(`agent ${step + 1}`)), 'two turns each, by the latest adapter');
+    t.strictSame(new Set(labels.flat()), new Set([`agent ${step + 1}`]), 'by the latest adapter');
+    // Random weights may run out of tokens in the call, which ends the episode.
+    t.equal(Math.max(...labels.map((spans) => spans.length)), 2, 'a call and an answer');
   }
   t.strictSame((await http.ok('/sessions')).sessions, []);
 });

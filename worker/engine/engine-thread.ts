@@ -2,6 +2,7 @@
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { v1 } from '../../proto/contract.js';
 import { AdapterShelf } from '../adapter-shelf.js';
+import type { Staged } from '../backend.js';
 import { readModelConfig } from '../checkpoint/config.js';
 import { embeddingName, openWeights, weightNamed } from '../checkpoint/weights.js';
 import { createConstraints } from '../constraints/constraints.js';
@@ -86,12 +87,29 @@ function switchWeights(digest: string, adapters: PackedWeights[]): void {
     servingDigest = digest;
     model.adapters.set(adapters);
   } catch (error) {
-    // The device may hold some of each set, so the thread ends before its next step.
-    process.nextTick(() => {
-      throw error;
-    });
-    throw error;
+    endThread(error);
   }
+}
+
+function score({ kind, digest }: Staged, tokenIds: number[]): number[] | undefined {
+  const adapter = kind === 'adapter' ? shelf.get({ name: digest, digest }) : undefined;
+  const weights = adapter ? undefined : staged.peek(digest);
+  if (!adapter && !weights && digest !== servingDigest) throw new Refusal(`The checkpoint "${digest}" is not staged.`);
+  try {
+    return model.probe(tokenIds, { weights, adapter });
+  } catch (error) {
+    if (error instanceof OutOfMemory) return undefined;
+    if (error instanceof Refusal) throw error;
+    return endThread(error);
+  }
+}
+
+/** The device may hold some of each of two sets of weights, so the thread ends before its next step. */
+function endThread(error: unknown): never {
+  process.nextTick(() => {
+    throw error;
+  });
+  throw error;
 }
 
 const commands: Commands = {
@@ -101,6 +119,7 @@ const commands: Commands = {
   flushCache: (recompute) => engine.flushCache(recompute),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
   stageAdapter: (digest, folder) => shelf.stage(digest, folder),
+  score,
   prepareWake: wake,
   apply(orders) {
     const newWeights = orders.checkpointDigest !== servingDigest;
@@ -129,8 +148,8 @@ const commands: Commands = {
 /** An error that nobody waits for ends the thread. */
 async function obey({ id, name, parameters }: Call): Promise<void> {
   try {
-    await (commands[name] as (...values: unknown[]) => unknown)(...parameters);
-    if (id !== undefined) tell({ kind: 'reply', id });
+    const result = await (commands[name] as (...values: unknown[]) => unknown)(...parameters);
+    if (id !== undefined) tell({ kind: 'reply', id, result });
   } catch (error) {
     if (id === undefined) throw error;
     tell({ kind: 'reply', id, error: { message: (error as Error).message, refusal: error instanceof Refusal } });

@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
-import type { Backend, BackendCounters, BackendListener, Ending, Orders } from '../backend.js';
+import type { Backend, BackendCounters, BackendListener, Ending, Orders, Staged } from '../backend.js';
 import { setLibraryEnvironment } from '../onnx/c-api.js';
 import { Refusal } from '../refusal.js';
 import {
@@ -18,6 +18,8 @@ import {
 } from './messages.js';
 import { unpackReport } from './packed-report.js';
 import { usableCores } from './usable-cores.js';
+
+type Answer<Name extends keyof Commands> = Awaited<ReturnType<Commands[Name]>>;
 
 export interface LocalBackendOptions extends EngineOptions {
   logger: Logger;
@@ -50,15 +52,15 @@ class LocalBackend implements Backend {
   readonly slots: number;
   readonly maxModelLen: number;
   readonly canFreeze = true;
-  readonly #thread: Worker;
-  readonly #pulse: BigInt64Array;
-  readonly #exited: Promise<void>;
-  readonly #waiting = new Map<number, (error?: Error) => void>();
-  #listener?: BackendListener;
-  #counters: BackendCounters;
-  #calls = 0;
+  private readonly thread: Worker;
+  private readonly pulse: BigInt64Array;
+  private readonly exited: Promise<void>;
+  private readonly waiting = new Map<number, (error?: Error, result?: unknown) => void>();
+  private listener?: BackendListener;
+  private latestCounters: BackendCounters;
+  private calls = 0;
   /** Why the engine takes no more calls. */
-  #ended?: Error;
+  private ended?: Error;
 
   constructor(
     thread: Worker,
@@ -68,103 +70,112 @@ class LocalBackend implements Backend {
     private readonly logger: Logger,
   ) {
     const cache = { capacityTokens: facts.kvTokens, usedTokens: 0, preemptions: 0 };
-    this.#counters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0, cache };
+    this.latestCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0, cache };
     this.device = facts.device;
     this.precision = facts.precision;
     this.slots = facts.slots;
     this.maxModelLen = facts.maxModelLen;
-    this.#thread = thread;
-    this.#pulse = pulse;
-    thread.on('message', (notice: Notice) => this.#receive(notice));
-    thread.on('error', (error) => this.#fail(error));
-    this.#exited = new Promise((resolve) => {
+    this.thread = thread;
+    this.pulse = pulse;
+    thread.on('message', (notice: Notice) => this.receive(notice));
+    thread.on('error', (error) => this.fail(error));
+    this.exited = new Promise((resolve) => {
       thread.on('exit', () => {
-        this.#fail(new Error('The engine thread has ended.'));
-        for (const settle of this.#waiting.values()) settle(this.#ended);
+        this.fail(new Error('The engine thread has ended.'));
+        for (const settle of this.waiting.values()) settle(this.ended);
         resolve();
       });
     });
   }
 
   listen(listener: BackendListener): void {
-    this.#listener = listener;
+    this.listener = listener;
   }
 
   submit(submission: v1.Submission): void {
     // The copy leaves the encoder's shared pool behind.
-    this.#tell('submit', new Uint8Array(v1.Submission.encode(submission).finish()));
+    this.tell('submit', new Uint8Array(v1.Submission.encode(submission).finish()));
   }
 
   cancel(attempts: number[]): void {
-    this.#tell('cancel', attempts);
+    this.tell('cancel', attempts);
   }
 
   end(attempts: number[], ending: Ending, queuedOnly?: boolean): Promise<void> {
-    return this.#ask('end', attempts, ending, queuedOnly);
+    return this.ask('end', attempts, ending, queuedOnly);
   }
 
   flushCache(recompute?: boolean): Promise<void> {
-    return this.#ask('flushCache', recompute);
+    return this.ask('flushCache', recompute);
   }
 
   stage(digest: string, folder: string): Promise<void> {
-    return this.#ask('stage', digest, folder);
+    return this.ask('stage', digest, folder);
   }
 
   stageAdapter(digest: string, folder: string): Promise<void> {
-    return this.#ask('stageAdapter', digest, folder);
+    return this.ask('stageAdapter', digest, folder);
+  }
+
+  score(staged: Staged, tokenIds: number[]): Promise<number[] | undefined> {
+    return this.ask('score', staged, tokenIds);
   }
 
   prepareWake(): Promise<void> {
-    return this.#ask('prepareWake');
+    return this.ask('prepareWake');
   }
 
   apply(orders: Orders): Promise<void> {
-    return this.#ask('apply', orders);
+    return this.ask('apply', orders);
   }
 
   /** Counts anything that blocks the thread, such as a plug-in. A step shorter than two pulses reads as 0. */
   stepAge(): number {
-    const silence = Number(process.hrtime.bigint() - Atomics.load(this.#pulse, 0)) / 1e6;
-    return this.#ended ? 0 : Math.max(silence - 2 * pulseMs, 0);
+    const silence = Number(process.hrtime.bigint() - Atomics.load(this.pulse, 0)) / 1e6;
+    return this.ended ? 0 : Math.max(silence - 2 * pulseMs, 0);
   }
 
   counters(): BackendCounters {
-    return this.#counters;
+    return this.latestCounters;
   }
 
   close(): Promise<void> {
-    this.#ended ??= new Error('The engine is closed.');
-    this.#tell('close');
-    return this.#exited;
+    this.ended ??= new Error('The engine is closed.');
+    this.tell('close');
+    return this.exited;
   }
 
-  #tell<Name extends keyof Commands>(name: Name, ...parameters: Parameters<Commands[Name]>): void {
-    this.#thread.postMessage({ name, parameters } satisfies Call);
+  private tell<Name extends keyof Commands>(name: Name, ...parameters: Parameters<Commands[Name]>): void {
+    this.thread.postMessage({ name, parameters } satisfies Call);
   }
 
-  #ask<Name extends keyof Commands>(name: Name, ...parameters: Parameters<Commands[Name]>): Promise<void> {
-    if (this.#ended) return Promise.reject(this.#ended);
-    const id = this.#calls++;
-    this.#thread.postMessage({ id, name, parameters } satisfies Call);
-    return new Promise((resolve, reject) => this.#waiting.set(id, (error) => (error ? reject(error) : resolve())));
+  private ask<Name extends keyof Commands>(
+    name: Name,
+    ...parameters: Parameters<Commands[Name]>
+  ): Promise<Answer<Name>> {
+    if (this.ended) return Promise.reject(this.ended);
+    const id = this.calls++;
+    this.thread.postMessage({ id, name, parameters } satisfies Call);
+    return new Promise((resolve, reject) => {
+      this.waiting.set(id, (error, result) => (error ? reject(error) : resolve(result as Answer<Name>)));
+    });
   }
 
-  #receive(notice: Notice): void {
+  private receive(notice: Notice): void {
     if (notice.kind === 'report') {
-      this.#counters = notice.counters;
-      this.#listener?.report(unpackReport(notice.report));
+      this.latestCounters = notice.counters;
+      this.listener?.report(unpackReport(notice.report));
     } else if (notice.kind === 'warning') this.logger.warn(notice.message);
     else if (notice.kind === 'reply') {
-      const { id, error } = notice;
-      this.#waiting.get(id)?.(error && (error.refusal ? new Refusal(error.message) : new Error(error.message)));
-      this.#waiting.delete(id);
+      const { id, error, result } = notice;
+      this.waiting.get(id)?.(error && (error.refusal ? new Refusal(error.message) : new Error(error.message)), result);
+      this.waiting.delete(id);
     }
   }
 
-  #fail(error: Error): void {
-    if (this.#ended) return;
-    this.#ended = error;
-    this.#listener?.fail(error);
+  private fail(error: Error): void {
+    if (this.ended) return;
+    this.ended = error;
+    this.listener?.fail(error);
   }
 }

@@ -1,5 +1,5 @@
 // What the main thread and the engine thread say to each other.
-import type { BackendCounters, Ending, Orders } from '../backend.js';
+import type { BackendCounters, Ending, Orders, Staged } from '../backend.js';
 import type { OperatorOptions } from '../operators/choose-operators.js';
 import type { AdapterLimits } from '../operators/operators.js';
 import type { PackedReport } from './packed-report.js';
@@ -33,6 +33,7 @@ export interface Commands {
   flushCache(recompute?: boolean): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
   stageAdapter(digest: string, folder: string): Promise<void>;
+  score(staged: Staged, tokenIds: number[]): number[] | undefined;
   prepareWake(): void;
   apply(orders: Orders): void;
   close(): Promise<void>;
@@ -64,4 +65,4 @@ export type Notice =
   | { kind: 'ready'; facts: EngineFacts; warning?: string }
   | { kind: 'report'; report: PackedReport; counters: BackendCounters }
   | { kind: 'warning'; message: string }
-  | { kind: 'reply'; id: number; error?: { message: string; refusal: boolean } };
+  | { kind: 'reply'; id: number; result?: unknown; error?: { message: string; refusal: boolean } };

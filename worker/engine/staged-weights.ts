@@ -3,8 +3,8 @@
  * so of two updates that race, the winner may have to load again when it commits.
  */
 export class StagedWeights<Weights> {
-  #staged?: { digest: string; weights: Weights; expiry: NodeJS.Timeout };
-  #loading?: Promise<Weights>;
+  private staged?: { digest: string; weights: Weights; expiry: NodeJS.Timeout };
+  private loading?: Promise<Weights>;
 
   constructor(
     private readonly load: (folder: string) => Promise<Weights>,
@@ -16,32 +16,37 @@ export class StagedWeights<Weights> {
   async stage(digest: string, folder: string): Promise<void> {
     let weights = this.take(digest);
     if (!weights) {
-      this.#discard();
-      this.#loading = this.load(folder);
-      weights = await this.#loading;
+      this.discard();
+      this.loading = this.load(folder);
+      weights = await this.loading;
     }
-    this.#staged = { digest, weights, expiry: setTimeout(() => this.#discard(), this.lifetimeMs).unref() };
+    this.staged = { digest, weights, expiry: setTimeout(() => this.discard(), this.lifetimeMs).unref() };
   }
 
   has(digest: string): boolean {
-    return this.#staged?.digest === digest;
+    return this.staged?.digest === digest;
+  }
+
+  /** They stay staged, and may be freed once the caller yields. */
+  peek(digest: string): Weights | undefined {
+    return this.has(digest) ? this.staged?.weights : undefined;
   }
 
   /** Hands the weights over to the caller, who must free them. */
   take(digest: string): Weights | undefined {
-    if (this.#staged?.digest !== digest) return undefined;
-    const { weights, expiry } = this.#staged;
+    if (this.staged?.digest !== digest) return undefined;
+    const { weights, expiry } = this.staged;
     clearTimeout(expiry);
-    this.#staged = undefined;
+    this.staged = undefined;
     return weights;
   }
 
   async close(): Promise<void> {
-    await Promise.allSettled([this.#loading]);
-    this.#discard();
+    await Promise.allSettled([this.loading]);
+    this.discard();
   }
 
-  #discard(): void {
-    if (this.#staged) this.free(this.take(this.#staged.digest) as Weights);
+  private discard(): void {
+    if (this.staged) this.free(this.take(this.staged.digest) as Weights);
   }
 }

@@ -2,6 +2,7 @@ import { existsSync } from 'node:fs';
 import { resolve } from 'node:path';
 import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
 import type { Backend, Staged } from '../backend.js';
+import { storedDtype } from '../checkpoint/stored-dtype.js';
 import { inTurns } from '../in-turns.js';
 import { Refusal } from '../refusal.js';
 import type { Control } from './control.js';
@@ -40,15 +41,15 @@ export class FleetMember {
   stage({ checkpointDigest: digest, scoreIds, first }: v1.StageWeightsRequest) {
     return this.staging(async () => {
       await this.load(digest, first);
-      const logprobs = await this.score({ kind: 'weights', digest }, scoreIds);
-      return { logprobs, probe: this.backend.inPlace?.probeOf(digest) };
+      const scored = await this.score({ kind: 'weights', digest }, scoreIds);
+      return { ...scored, probe: this.backend.inPlace?.probeOf(digest) };
     });
   }
 
   stageAdapter({ digest, scoreIds }: v1.StageAdapterRequest) {
     return this.staging(async () => {
       await this.loadAdapter(digest);
-      return { logprobs: await this.score({ kind: 'adapter', digest }, scoreIds) };
+      return this.score({ kind: 'adapter', digest }, scoreIds);
     });
   }
 
@@ -89,8 +90,11 @@ export class FleetMember {
     await this.backend.stageAdapter(digest, this.keptFolder(digest, ADAPTER_FOLDER));
   }
 
-  private async score(staged: Staged, tokenIds: number[]): Promise<number[] | undefined> {
-    return tokenIds.length > 0 ? this.backend.score?.(staged, tokenIds) : undefined;
+  private async score(staged: Staged, tokenIds: number[]) {
+    if (tokenIds.length === 0) return {};
+    const base = staged.kind === 'weights' ? staged.digest : this.state.checkpointDigest;
+    const folder = base ? this.keptFolder(base) : this.folders.folder;
+    return { logprobs: await this.backend.score?.(staged, tokenIds), storedDtype: storedDtype(folder) };
   }
 
   private async load(digest: string, first = false): Promise<void> {

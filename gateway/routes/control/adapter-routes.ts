@@ -6,6 +6,7 @@ import { nameField } from '../../generation/settings/fields.js';
 import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
+import { probeField, probeResult, readProbe } from './probe-field.js';
 
 const config = { access: 'admin' } as const;
 const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
@@ -16,10 +17,10 @@ export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => 
     summary: 'Load a PEFT folder on the whole pool, in place of any adapter with that name',
     querystring: noQuery,
     body: only(
-      { lora_name, lora_path: folder, weight_version: label.optional() },
+      { lora_name, lora_path: folder, weight_version: label.optional(), probe: probeField },
       ...['load_inplace', 'is_3d_lora_weight', 'pinned', 'lora_id', ...SGLANG],
     ),
-    response: { 200: done.extend({ weight_version: z.string() }) },
+    response: { 200: done.extend({ weight_version: z.string(), probe: probeResult }) },
   };
   const unload = {
     summary: 'Unload an adapter, and abort its requests',
@@ -33,15 +34,18 @@ export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => 
       const name = body.lora_name;
       if (['default', ...(await model()).names].includes(name))
         throw invalid('lora_name', `"${name}" is the base model`);
+      const probe = await readProbe(body.probe, model);
       const version = await fleet.adapters.load({
         name,
         folder: body.lora_path,
         label: body.weight_version?.toString(),
+        probe,
       });
       return {
         success: true,
         message: `Every serving worker has version ${version} of the adapter.`,
         weight_version: version,
+        probe: probe?.result,
       } as const;
     });
     server.post(`${prefix}/unload_lora_adapter`, { config, errorHandler, schema: unload }, async ({ body }) => {

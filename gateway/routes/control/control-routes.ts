@@ -8,6 +8,7 @@ import type { HttpServer } from '../http/server.js';
 import { addAdapterRoutes } from './adapter-routes.js';
 import { addBroadcastRoutes, receiveUpdateInfo } from './broadcast-routes.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
+import { probeField, probeResult, readProbe } from './probe-field.js';
 import { addSleepRoutes } from './sleep-routes.js';
 import { addTransportRoutes } from './transport-routes.js';
 
@@ -44,7 +45,7 @@ export function addControlRoutes(
   server: HttpServer,
   { fleet, model }: { fleet: Fleet; model(): Promise<Model> },
 ): void {
-  addWeightRoutes(server, fleet);
+  addWeightRoutes(server, fleet, model);
   addPauseRoutes(server, fleet);
   addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
@@ -53,20 +54,29 @@ export function addControlRoutes(
   addAdapterRoutes(server, fleet, model);
 }
 
-function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
-  const settings = { weight_version: label.optional(), abort_all_requests: z.boolean().optional() };
+function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
+  const settings = { weight_version: label.optional(), abort_all_requests: z.boolean().optional(), probe: probeField };
   const updated = z.object({
     success: z.literal(true),
     status: z.literal('ok'),
     message,
     weight_version: z.string().optional(),
     num_paused_requests: z.int().optional(),
+    probe: probeResult,
   });
   const update = async (folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
     const { weight_version, abort_all_requests: abort } = body;
-    const version = await fleet.updateWeights({ folder, label: weight_version?.toString(), abort });
+    const probe = await readProbe(body.probe, model);
+    const version = await fleet.updateWeights({ folder, label: weight_version?.toString(), abort, probe });
     const message = `Every serving worker has version ${version}.`;
-    return { success: true, status: 'ok', message, weight_version: version, num_paused_requests: 0 } as const;
+    return {
+      success: true,
+      status: 'ok',
+      message,
+      weight_version: version,
+      num_paused_requests: 0,
+      probe: probe?.result,
+    } as const;
   };
   const common = {
     summary: 'Switch the whole pool to the weights in a folder',
@@ -84,6 +94,7 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet): void {
   const body = only({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
   server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body }) => {
     if (body.update_info !== undefined) {
+      if (body.probe) throw invalid('probe', 'cannot go with update_info, which may be only a part of the weights');
       await receiveUpdateInfo(fleet, body.update_info);
       return { success: true, status: 'ok', message: 'Every engine has received the tensors.' } as const;
     }

@@ -12,13 +12,23 @@ from .generation import Generation, generate_with_loss_mask
 __all__ = ["use_tokenwire"]
 
 
-def use_tokenwire(weights_root: str | os.PathLike[str], *, adapter: str | None = "trl", key: str | None = None) -> None:
+def use_tokenwire(
+    weights_root: str | os.PathLike[str],
+    *,
+    adapter: str | None = "trl",
+    key: str | None = None,
+    probe: bool = True,
+    tolerance: float | None = None,
+) -> None:
     """Applies to the configs and trainers that are built afterwards. The server's address is the one in their config.
 
     A PEFT model is served as the adapter `adapter`. With None, it is merged into the weights at every step.
+    `probe` and `tolerance` are those of each push.
     """
     # TRL has no hook for any of these, so each is replaced where a trainer looks it up.
-    generation = functools.partial(Generation, weights_root=weights_root, adapter=adapter, key=key)
+    generation = functools.partial(
+        Generation, weights_root=weights_root, adapter=adapter, key=key, probe=probe, tolerance=tolerance
+    )
     for trainer in (grpo_trainer, rloo_trainer):
         vars(trainer)["VLLMGeneration"] = generation
     grpo_trainer.GRPOTrainer._generate = generate_with_loss_mask

@@ -1,5 +1,6 @@
 """TRL's generation backend. Its own code still gathers the ranks' prompts and hands out the samples."""
 
+import functools
 import os
 from typing import Any
 
@@ -10,7 +11,8 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from ..client import Client
 from ..errors import TokenwireError
 from ..models import config_of
-from ..records import Sample
+from ..probes import measure
+from ..records import Probe, Sample
 
 _generate = GRPOTrainer._generate
 
@@ -92,7 +94,14 @@ def _expect(sampled: str | None, pushed: str | None) -> None:
 
 class Generation(VLLMGeneration):
     def __init__(
-        self, *, weights_root: str | os.PathLike[str], adapter: str | None, key: str | None, **options: Any
+        self,
+        *,
+        weights_root: str | os.PathLike[str],
+        adapter: str | None,
+        key: str | None,
+        probe: bool,
+        tolerance: float | None,
+        **options: Any,
     ) -> None:
         if options["mode"] != "server":
             raise ValueError('Tokenwire is a server: set vllm_mode="server" in the config.')
@@ -105,6 +114,8 @@ class Generation(VLLMGeneration):
         self.accelerator.wait_for_everyone()
         client = Client(url, key=key, weights_root=weights_root)
         self.sampler = Sampler(client, adapter if hasattr(self.model, "peft_config") else None)
+        self.probes = probe
+        self.tolerance = tolerance
         self.vllm_client: Any = self.sampler
 
     def _init_vllm(self) -> None:
@@ -112,12 +123,21 @@ class Generation(VLLMGeneration):
 
     def sync_weights(self) -> None:
         client, adapter = self.sampler.client, self.sampler.adapter
+        # TRL names its stop tokens in each request, so it need not have the server's.
+        config = {name: value for name, value in (config_of(self.model) or {}).items() if name != "eos_token_id"}
+        push_base = functools.partial(client.push_weights, config=config, tolerance=self.tolerance)
         if adapter is None:
-            self.sampler.version = client.push_weights(self._iter_named_params(), config=config_of(self.model))
+            self.sampler.version = push_base(self._iter_named_params(), probe=self._probe())
             return
         # The server may hold the base of an earlier run. A quantized base cannot be sent, so there it is trusted.
         with_base = self.sampler.version is None and not getattr(self.model, "is_quantized", False)
+        probe = self._probe()
         with self._dist.gather_params(list(self.model.parameters())):
             if with_base:
-                self.sampler.base_version = client.push_weights(self.model, without_adapter=True)
-            self.sampler.version = client.push_adapter(adapter, self.model)
+                # The adapter's probe, which follows, checks the base too.
+                self.sampler.base_version = push_base(self.model, without_adapter=True, probe=False)
+            self.sampler.version = client.push_adapter(adapter, self.model, probe=probe, tolerance=self.tolerance)
+
+    def _probe(self) -> Probe | bool:
+        with self.accelerator.autocast():
+            return (self.probes and measure(self.model)) or False

@@ -1,5 +1,6 @@
 // The expected values are those of checkpoints into which the test has merged each adapter.
 import t from 'tap';
+import { v1 } from '#proto/contract.js';
 import { readAdapter } from '#worker/checkpoint/adapter.js';
 import { readModelConfig } from '#worker/checkpoint/config.js';
 import { largestGap, localEngine, orders, tokens } from '../../support/engine-client.js';
@@ -24,7 +25,7 @@ for (const name of names) {
   await judge.target.close();
 }
 
-async function start(t, options) {
+async function start(t, options, served = { all: 'all', some: 'some', late: 'late' }) {
   const client = await localEngine(model, { adapterLimits: { count: 3, rank: 19 }, ...options });
   t.teardown(() => client.target.close());
   for (const [digest, { folder }] of Object.entries(adapters)) await client.target.stageAdapter(digest, folder);
@@ -32,9 +33,36 @@ async function start(t, options) {
     const list = Object.entries(digests).map(([name, digest]) => ({ name, digest, version: digest }));
     return client.target.apply(orders({ adapters: list, ...state }));
   };
-  await client.serve({ all: 'all', some: 'some', late: 'late' });
+  await client.serve(served);
   return client;
 }
+
+t.test('a probe scores what is staged, and no sequence feels it', async (t) => {
+  const client = await start(t, { adapterLimits: { count: 1, rank: 19 } }, { late: 'late' });
+  const { target } = client;
+  const request = { promptIds, adapter: 'late', maxTokens: 200, seed: 1 };
+  const alone = await client.generate(request);
+  const expectProbes = async () => {
+    await target.stageAdapter('all', adapters.all.folder);
+    t.ok(largestGap(await target.score({ kind: 'adapter', digest: 'all' }, promptIds), expected.all) < 1e-4);
+    t.strictSame(await target.score({ kind: 'weights', digest: 'next' }, promptIds), expected.some);
+    t.strictSame(await target.score({ kind: 'weights', digest: '' }, promptIds), expected['']);
+  };
+  await target.stage('next', adapters.some.merged(checkpoint));
+
+  const record = client.submit({ ...request, cacheSalt: 'again' });
+  await client.until(() => record.tokenIds.length > 0);
+  await client.serve({ late: 'late' }, { pause: v1.PauseMode.PAUSE_MODE_KEEP });
+  await expectProbes();
+  await client.serve({ late: 'late' });
+  t.strictSame((await record.done).logprobs, alone.logprobs, 'though it had the only slot, and the cache');
+
+  await client.serve({ late: 'late' }, { asleep: true });
+  await expectProbes();
+  await client.serve({ late: 'late' });
+  t.strictSame((await client.generate(request)).logprobs, alone.logprobs);
+  await t.rejects(target.score({ kind: 'weights', digest: 'other' }, promptIds), /not staged/);
+});
 
 for (const [options, tolerance] of [
   [{ threads: 2, kvMemory: 12 * 64 * 512 }, 1e-4],

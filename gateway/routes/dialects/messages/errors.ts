@@ -8,6 +8,7 @@ const types: Record<ErrorKind, string> = {
   conflict: 'conflict_error',
   tooLarge: 'request_too_large',
   unsupportedMedia: 'invalid_request_error',
+  unprocessable: 'invalid_request_error',
   overloaded: 'rate_limit_error',
   internal: 'api_error',
   unsupported: 'api_error',

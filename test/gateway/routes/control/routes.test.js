@@ -47,6 +47,32 @@ t.test('what trainers ask at start-up', async (t) => {
   t.match(await post('/workers', { url: 'http://127.0.0.1:1' }), { status: 400, body: { error: { param: 'url' } } });
 });
 
+t.test('a probe is checked before anything changes', async (t) => {
+  const token_ids = [5, 6, 7, 8];
+  const probe = { token_ids, logprobs: [-99, -99, -99] };
+  for (const [dtype, tolerance] of Object.entries({ F32: 0.001, F16: 0.03, BF16: 0.15 })) {
+    const { status, body } = await post('/update_weights', { weight_dir: save(`probed-${dtype}`, { dtype }), probe });
+    t.equal(status, 422);
+    t.match(
+      body.message,
+      new RegExp(`a mean of \\d\\d\\.\\d, and the tolerance is ${tolerance}\\.`),
+      'by the stored type',
+    );
+  }
+  for (const [fields, param] of [
+    [{ logprobs: [0, -1, -1, -1] }, 'probe.logprobs'],
+    [{ token_ids: [5], logprobs: [] }, 'probe.token_ids'],
+    [{ token_ids: [5, 6, 7, 1e6] }, 'probe.token_ids'],
+    [{ token_ids: Array(512).fill(5), logprobs: Array(511).fill(-1) }, 'probe.token_ids'],
+    [{ tolerance: -1 }, 'probe.tolerance'],
+    [{ tolerence: 1 }, 'probe'],
+  ]) {
+    const reply = await post('/update_weights', { weight_dir: model, probe: { ...probe, ...fields } });
+    t.has(reply, { status: 400, body: { error: { param } } }, param);
+  }
+  t.same((await complete()).choices[0].token_ids, original);
+});
+
 t.test('a bad checkpoint leaves the old weights serving', async (t) => {
   const [truncated, partial] = [save('truncated'), save('partial', { shards: 2 })];
   truncateSync(join(truncated, 'model.safetensors'), 20_000);

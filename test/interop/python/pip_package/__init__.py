@@ -2,6 +2,7 @@
 
 from .client import *  # noqa: F403
 from .episodes import *  # noqa: F403
+from .probes import *  # noqa: F403
 from .pushes import *  # noqa: F403
 from .trl_async import *  # noqa: F403
 from .trl_trainers import *  # noqa: F403

@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import tokenwire
 
 from .client import failure
+from .probes import losses_with_and_without_probes
 from .ranks import on_two_ranks
 from .reference import changed, logprobs
 
@@ -50,6 +51,8 @@ def _push_wrapped(server, model, wrappers):
         labels.append(client.push_adapter("pushed", adapted, version=seed))
         found += client.score([IDS]) + client.score([IDS], adapter="pushed")
         reports[name] = {"labels": labels, "found": found, "wanted": wanted}
+        if wrap is not _compiled:
+            reports[name]["losses"] = losses_with_and_without_probes(model, wrap)
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
     return reports

@@ -117,4 +117,14 @@ def trl_refusals(server, model):
             generation.generate([IDS], None, 1)
         except tokenwire.TokenwireError as error:
             messages.append(str(error))
+    for adapter in ("trl", None):
+        use_tokenwire(server["weights_root"], adapter=adapter)
+        generation = _trainer(server, model, "GRPO", LoraConfig(target_modules="all-linear")).vllm_generation
+        generation.sync_weights()
+        # What the model computes is then no longer what its tensors say.
+        generation.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: 2 * logits)
+        try:
+            generation.sync_weights()
+        except tokenwire.ServerError as error:
+            messages.append(str(error))
     return messages
