@@ -39,6 +39,7 @@ export interface WorkerOptions extends LogOptions, TlsFiles {
   engineUrl?: string;
   engineApiKey?: string;
   engineAdminKey?: string;
+  skipDrawnSeeds?: boolean;
   engineArg: string[];
   /** Set by `tokenwire serve`: the GPUs of the engine that this worker starts, if it starts several. */
   engineGpus?: string;
@@ -124,6 +125,7 @@ export const workerFlags: Option[] = [
   flag('--engine-url <url>', 'the HTTP address of an engine that runs already').argParser(httpUrl),
   flag('--engine-api-key <key>', 'the key that the engine was given as --api-key'),
   flag('--engine-admin-key <key>', 'the key that SGLang was given as --admin-api-key'),
+  switchFlag('--skip-drawn-seeds', 'send the engine only the seeds that clients gave; each engine then needs its own'),
   flag('--engine-arg <word>', "one word of the engine's own command line; may be repeated")
     .argParser((word, previous: string[]) => [...previous, word])
     .default([], 'none'),

@@ -111,7 +111,7 @@ const SGLANG_ORDINARY = ['/generate', '/server_info', '/model_info', '/v1/models
  * rest.
  */
 export async function mockEngine(t, format, folder, options = {}) {
-  const { probedLogprob = 0, apiKey, adminKey, serverInfo, port, model = folder, dtype = 'float32' } = options;
+  const { apiKey, adminKey, serverInfo, port, model = folder, dtype = 'float32' } = options;
   const engine = {
     requests: [],
     aborts: [],
@@ -188,7 +188,7 @@ export async function mockEngine(t, format, folder, options = {}) {
       return { tokens: (await tokenizer.encode(prompt, null, { addSpecialTokens: false })).getIds() };
     },
     '/inference/v1/generate': async ({ token_ids }, _, response) => ({
-      choices: [{ token_ids: [0], logprobs: { content: [{ token_id: 0, logprob: probedLogprob }] } }],
+      choices: [{ token_ids: [0], logprobs: { content: [{ token_id: 0, logprob: 0 }] } }],
       prompt_logprobs: (await scores(token_ids, response)).map((logprob, position) => {
         const id = token_ids[position];
         return position === 0

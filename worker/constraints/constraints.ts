@@ -1,11 +1,10 @@
 import type { v1 } from '../../proto/contract.js';
-import { Refusal } from '../refusal.js';
 import type { Constraint, Constraints, Restriction } from './constraint.js';
 import { GrammarCache, type GrammarOptions } from './grammar/grammar-cache.js';
 import { GrammarConstraint } from './grammar/grammar-constraint.js';
-import { type PackedVocabulary, unpackVocabulary } from './grammar/packed-vocabulary.js';
+import { unpackVocabulary } from './grammar/packed-vocabulary.js';
 import { loadPlugins } from './plugins.js';
-import { type Closer, ThinkingSpans } from './thinking-span.js';
+import { type Closer, type ThinkingSpans, thinkingSpansOf } from './thinking-span.js';
 import { allow, intersect } from './token-mask.js';
 
 export interface ConstraintsOptions extends GrammarOptions {
@@ -25,7 +24,7 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
     const budget = sampling.thinkingBudget ?? undefined;
     if (budget === undefined) return prepareMasks(submission);
     const vocabulary = await cache.readVocabulary();
-    spans ??= thinkingSpansOf(vocabulary);
+    spans ??= thinkingSpansOf(unpackVocabulary(vocabulary));
     const closer = spans.closer.bind(spans, budget, promptIds, grammar?.afterTokenIds);
     return (await prepareMasks(submission)).map((each) => withCloser(each, closer(), options.vocabSize));
   }
@@ -55,16 +54,6 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
     },
     close: () => cache.close(),
   };
-}
-
-function thinkingSpansOf(vocabulary: PackedVocabulary): ThinkingSpans {
-  const { bytes, special } = unpackVocabulary(vocabulary);
-  const decoder = new TextDecoder();
-  try {
-    return new ThinkingSpans({ special, tokens: bytes.map((token) => decoder.decode(token)) });
-  } catch (error) {
-    throw new Refusal((error as Error).message, 'thinking_token_budget');
-  }
 }
 
 /** The close waits where the constraint forbids it, as a grammar does in the middle of a character. */

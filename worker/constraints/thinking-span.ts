@@ -1,6 +1,8 @@
 // Follows an output through its <think> span. It reads text, not IDs, because a model may spell a marker with one token
 // or with several, and in more than one way.
+import { Refusal } from '../refusal.js';
 import type { Model } from './plugin.js';
+import type { TokenTable } from './token-table.js';
 
 const OPEN = '<think>';
 const CLOSE = '</think>';
@@ -60,5 +62,15 @@ export class ThinkingSpans {
       const isWritten = (count: number) => awaited.slice(0, count).every((id, at) => outputIds.at(at - count) === id);
       return awaited.findLast((_, count) => isWritten(count));
     };
+  }
+}
+
+/** Refuses the budget if the vocabulary cannot close a span. */
+export function thinkingSpansOf({ bytes, special }: Pick<TokenTable, 'bytes' | 'special'>): ThinkingSpans {
+  const decoder = new TextDecoder();
+  try {
+    return new ThinkingSpans({ special, tokens: bytes.map((token) => decoder.decode(token)) });
+  } catch (error) {
+    throw new Refusal((error as Error).message, 'thinking_token_budget');
   }
 }

@@ -1,6 +1,7 @@
 import { v1 } from '../../proto/contract.js';
 import { Refusal } from '../refusal.js';
 import type { CallOptions } from './engine-client.js';
+import type { Stage } from './logprob-kinds.js';
 
 /** One HTTP request's worth of a sequence. Tokens that were sampled earlier have become part of its prompt. */
 export interface Leg {
@@ -8,7 +9,9 @@ export interface Leg {
   inputIds: number[];
   maxTokens: number;
   minTokens: number;
-  seed: number;
+  seed?: number;
+  /** The whole output, in place of the draws. */
+  forcedIds?: number[];
   cacheSalt?: string;
   /** The engine's name for the adapter. */
   adapter?: string;
@@ -17,11 +20,18 @@ export interface Leg {
   call: CallOptions;
 }
 
-export interface SampledToken {
-  id: number;
+export interface TokenScores {
   logprob?: number;
   /** Pairs of a token and its logprob, in any order, and maybe more than were asked for. */
   alternatives?: [number, number][];
+  /** One for each of the sampling's given tokens. */
+  given?: number[];
+  /** 1 for the most likely token. */
+  rank?: number;
+}
+
+export interface SampledToken extends TokenScores {
+  id: number;
 }
 
 export interface VersionSpan {
@@ -61,11 +71,25 @@ export interface EngineDialect {
     /** Matches its answer to a request for an adapter that it lacks. */
     unknown: RegExp;
   };
+  /** Requests without a seed all draw the same numbers. */
+  readonly needsSeeds?: boolean;
+  /** It obeys `Leg.forcedIds`. */
+  readonly forcesTokens?: boolean;
+  /** It gives the logprobs of given tokens. */
+  readonly scoresGiven: boolean;
+  /** One request can have both the best tokens' logprobs and those of given tokens. */
+  readonly listsBesideGiven?: boolean;
+  /** `score` computes only the positions that it scores, if the cache has the others. */
+  readonly scoresFromCache?: boolean;
+  /** The longest input of `score`, where that is less than the context. */
+  readonly longestScored?: number;
+  /** The stages that a draw's logprobs have been through. */
+  stagesOf(sampling: v1.Sampling): Stage[];
   /** Throws a `Refusal` for what the engine cannot do, or would do with another meaning. */
-  check(submission: v1.Submission): void;
+  check(submission: v1.Submission, scoresPrompt: boolean): void;
   generate(leg: Leg): AsyncIterable<Chunk>;
-  /** Scores the prompt from a position on. Absent if the engine cannot. */
-  score?(leg: Leg, from: number): Promise<v1.PromptScores.$Properties>;
+  /** The raw logprobs of the leg's input from a position on, with the lists that the sampling wants for a prompt. */
+  score(leg: Leg, from: number): Promise<TokenScores[]>;
 }
 
 /** Returns a function that refuses a request field when a condition holds. */
@@ -75,31 +99,8 @@ export function refuser(engine: string) {
   };
 }
 
-/** The stages of sampling that can lie between the model's logits and a logprob. */
-export type Stage = 'adjustments' | 'temperature' | 'filters';
-
-export const stagesByMode: Record<'raw' | 'tempered' | 'processed', Stage[]> = {
-  raw: [],
-  tempered: ['temperature'],
-  processed: ['adjustments', 'temperature', 'filters'],
-};
-
-export function modeOf({ logprobsMode }: v1.Sampling): keyof typeof stagesByMode {
-  if (logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_RAW) return 'raw';
-  return logprobsMode === v1.LogprobsMode.LOGPROBS_MODE_TEMPERED ? 'tempered' : 'processed';
-}
-
-/** Whether two kinds of logprob are the same numbers, as they differ only in stages that the request does not use. */
-export function sameLogprobs({ sampling, grammar }: v1.Submission, one: Stage[], other: Stage[]): boolean {
-  const { temperature, presencePenalty, frequencyPenalty, repetitionPenalty, logitBias, allowedTokenIds } = sampling;
-  const penalized = presencePenalty !== 0 || frequencyPenalty !== 0 || repetitionPenalty !== 1;
-  const masked = Boolean(grammar) || allowedTokenIds.length > 0 || sampling.minTokens > 0;
-  const used = {
-    adjustments: penalized || masked || logitBias.length > 0,
-    temperature: temperature !== 0 && temperature !== 1,
-    filters: temperature !== 0 && (sampling.topK > 0 || sampling.topP < 1 || sampling.minP > 0),
-  };
-  return stagesByMode.processed.every((stage) => !used[stage] || one.includes(stage) === other.includes(stage));
+export function withSampling(submission: v1.Submission, changes: v1.Sampling.$Properties): v1.Submission {
+  return new v1.Submission({ ...submission, sampling: new v1.Sampling({ ...submission.sampling, ...changes }) });
 }
 
 /** False for null, and for the -9999 that vLLM writes in place of minus infinity and NaN. */
@@ -107,11 +108,22 @@ export function isLogprob(value: number | undefined): value is number {
   return Number.isFinite(value) && (value as number) > -9999;
 }
 
+export const possible = (logprob: number | undefined) => (isLogprob(logprob) ? logprob : -Infinity);
+
 /** The best `count` alternatives, without masked tokens. */
 export function topLogprobs(alternatives: [number, number][], count: number): v1.TopLogprobs.$Properties {
   const possible = [...new Map(alternatives)].filter(([, logprob]) => isLogprob(logprob));
   const best = possible.sort((a, b) => b[1] - a[1]).slice(0, count);
   return { tokenIds: best.map(([id]) => id), logprobs: best.map(([, logprob]) => logprob) };
+}
+
+/** Each token's `count` best alternatives and its given tokens' logprobs, unless neither are wanted. */
+export function listsOf(scores: TokenScores[], count: number, { givenTokenIds }: v1.Sampling) {
+  if (count === 0 && givenTokenIds.length === 0) return undefined;
+  return scores.map(({ alternatives = [], given }) => ({
+    ...topLogprobs(alternatives, count),
+    givenLogprobs: given?.map(possible),
+  }));
 }
 
 /** The sampling fields that both engines spell alike. */

@@ -3,15 +3,12 @@ import type { EngineClient } from './engine-client.js';
 import {
   commonParameters,
   type EngineDialect,
-  isLogprob,
   type Leg,
-  modeOf,
   refuser,
-  sameLogprobs,
-  stagesByMode,
-  topLogprobs,
+  type SampledToken,
   type VersionSpan,
 } from './engine-dialect.js';
+import { modeOf, stagesByMode, stagesUsed } from './logprob-kinds.js';
 
 /** Older versions write the token as "token_id:41". */
 interface Logprob {
@@ -31,6 +28,10 @@ interface Answer {
   prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
 }
 
+interface ServerInfo {
+  vllm_config: { model_config: { max_model_len?: number; enable_trace_replay?: boolean } };
+}
+
 const PATH = '/inference/v1/generate';
 const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
   [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: 'json',
@@ -42,18 +43,24 @@ const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
 const MOST = { listedTokens: 1024, maskedStopTokens: 128 };
 const refuse = refuser('vllm');
 
-/** vLLM's --logprobs-mode holds for the whole server and no route reports it, so one forced token is sampled to see. */
-async function probeLogprobsMode(client: EngineClient): Promise<'raw' | 'processed' | 'logits'> {
-  const sampling_params = { max_tokens: 1, temperature: 1, allowed_token_ids: [0], logprobs: 2 };
-  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params });
-  const { logprob = Number.NaN, top_logprobs = [] } = answer.choices[0]?.logprobs?.content[0] ?? {};
-  if (Math.abs(logprob) < 1e-6) return 'processed';
-  return logprob < 0 && top_logprobs.every((each) => isLogprob(each.logprob) && each.logprob <= 0) ? 'raw' : 'logits';
+/** From version 0.36 on, it scores a prompt from a given position, and takes what lies before from its cache. */
+const scoringFrom = (from: number) => ({ prompt_logprob_start: from - 1, skip_reading_prefix_cache: false });
+
+async function scoresFromCache(client: EngineClient): Promise<boolean> {
+  const sampling_params = { max_tokens: 1, prompt_logprobs: 0, ...scoringFrom(2) };
+  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
+    if (error.code !== v1.ErrorCode.ERROR_CODE_INVALID) throw error;
+  });
+  return answer?.prompt_logprobs?.[1] === null;
 }
 
+/** The engine runs with --logprobs-mode processed_logprobs. */
 export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
-  const mode = await probeLogprobsMode(client);
-  if (mode === 'logits') throw new Error('vLLM returns logits. Start it with --logprobs-mode processed_logprobs.');
+  const { vllm_config } = await client.json<ServerInfo>('/server_info?config_format=json');
+  const { max_model_len: context = Infinity, enable_trace_replay } = vllm_config.model_config;
+  const fromCache = await scoresFromCache(client);
+  // In its V1 model runner, given tokens empty the lists of every other request in the batch. These two rule that one out.
+  const scoresGiven = Boolean(enable_trace_replay) || fromCache;
   return {
     reservedTokens: 0,
     aliveRoute: '/health',
@@ -65,12 +72,26 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       unknown: /404: The model .* does not exist/,
     },
 
-    check(submission) {
-      const { sampling } = submission;
-      const wanted = modeOf(sampling);
-      const differs = sampling.logprobs !== null && !sameLogprobs(submission, stagesByMode[wanted], stagesByMode[mode]);
-      const advice = wanted === 'tempered' ? '' : `, unless vLLM runs with --logprobs-mode ${wanted}_logprobs`;
-      refuse(differs, 'logprobs_mode', `"${wanted}" here${advice}`);
+    forcesTokens: enable_trace_replay,
+    scoresFromCache: fromCache,
+    scoresGiven,
+    // It must sample a token to score a prompt.
+    longestScored: context - 1,
+    stagesOf: () => stagesByMode.processed,
+
+    check(submission, scoresPrompt) {
+      const { sampling, grammar } = submission;
+      const needs = 'before vLLM 0.36, without --enable-trace-replay';
+      refuse(!scoresGiven && sampling.givenTokenIds.length > 0, 'logprob_token_ids', needs);
+      const filtered = modeOf(sampling) === 'processed' && stagesUsed(submission).filters;
+      refuse(
+        !scoresGiven && filtered && sampling.forcedTokenIds.length > 0,
+        'forced_token_ids',
+        `with processed logprobs under a filter, ${needs}`,
+      );
+      const lists = scoresPrompt || Boolean(sampling.logprobs) || (sampling.forcedPositions && Boolean(grammar));
+      const beside = "together with top logprobs, prompt scores or a grammar's loss mask";
+      refuse(sampling.givenTokenIds.length > 0 && lists, 'logprob_token_ids', beside);
       refuse(sampling.temperature > 0 && sampling.temperature < 0.01, 'temperature', 'between 0 and 0.01');
       refuse(
         sampling.logitBias.some(({ bias }) => Math.abs(bias) > 100),
@@ -88,65 +109,69 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       const body = { ...request(leg, samplingParameters(leg)), stream: true };
       for await (const { choices } of client.events<Answer>(PATH, body, leg.call)) {
         for (const { token_ids, logprobs, finish_reason, weight_versions } of choices) {
-          const tokens = (token_ids ?? []).map((id, index) => {
-            const entry = logprobs?.content[index];
-            return { id, logprob: entry?.logprob, alternatives: entry?.top_logprobs?.map(pairOf) };
-          });
+          const tokens = (token_ids ?? []).map((id, index) => tokenOf(id, logprobs?.content[index], leg));
           yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined };
         }
       }
     },
 
-    // vLLM does not stream prompt scores, and must sample a token to give them.
+    // vLLM does not stream prompt scores.
     async score(leg, from) {
-      const { promptIds, sampling } = leg.submission;
-      const parameters = { max_tokens: 1, prompt_logprobs: sampling.promptLogprobs };
-      const answer = await client.json<Answer>(PATH, request({ ...leg, inputIds: promptIds }, parameters), leg.call);
-      const positions = promptIds.slice(from).map((id, index) => {
-        const entries = answer.prompt_logprobs?.[from + index];
-        const own = entries?.[id];
-        if (typeof own?.logprob !== 'number')
-          throw new Error(`The engine gave no score for prompt position ${from + index}.`);
-        const pairs = Object.entries(entries ?? {}).map(([key, { logprob }]): [number, number] => [
+      const { promptLogprobs } = leg.submission.sampling;
+      const parameters = { max_tokens: 1, prompt_logprobs: promptLogprobs, ...(fromCache && scoringFrom(from)) };
+      const answer = await client.json<Answer>(PATH, request(leg, parameters), leg.call);
+      return leg.inputIds.slice(from).map((id, index) => {
+        const entries = answer.prompt_logprobs?.[from + index] ?? {};
+        const own = entries[id];
+        if (typeof own?.logprob !== 'number') throw new Error(`The engine gave no score for position ${from + index}.`);
+        const alternatives = Object.entries(entries).map(([key, { logprob }]): [number, number] => [
           Number(key),
           logprob,
         ]);
-        return { ...own, top: topLogprobs(pairs, sampling.promptLogprobs) };
+        return { logprob: own.logprob, rank: own.rank, alternatives };
       });
-      return {
-        start: from,
-        logprobs: positions.map(({ logprob }) => (isLogprob(logprob) ? logprob : -Infinity)),
-        ranks: positions.map(({ rank }) => rank),
-        topLogprobs: sampling.promptLogprobs > 0 ? positions.map(({ top }) => top) : [],
-      };
     },
   };
 }
 
-function request({ inputIds, cacheSalt, adapter }: Leg, parameters: object) {
+function request({ submission, inputIds, cacheSalt, adapter }: Leg, parameters: object) {
   return {
     model: adapter,
     token_ids: inputIds,
     cache_salt: cacheSalt,
+    // A grammar holds from the leg's first token. With a reasoning parser, vLLM would wait for </think>.
+    reasoning_ended: submission.grammar ? true : undefined,
     sampling_params: { ...parameters, detokenize: false },
   };
 }
 
-function samplingParameters({ submission, maxTokens, minTokens, seed }: Leg) {
+function samplingParameters({ submission, maxTokens, minTokens, seed, forcedIds }: Leg) {
   const { sampling, grammar } = submission;
+  const given = sampling.givenTokenIds;
+  const listed = given.length || sampling.logprobs;
   return {
     ...commonParameters(submission),
     max_tokens: maxTokens,
     min_tokens: minTokens,
-    // Without one, replicas that were started alike draw the same random numbers.
     seed,
     // The stop tokens say whether EOS stops.
     ignore_eos: true,
     allowed_token_ids: sampling.allowedTokenIds.length > 0 ? sampling.allowedTokenIds : undefined,
-    // A list starts with the sampled token, which can push out the last alternative.
-    logprobs: sampling.logprobs === null ? undefined : sampling.logprobs && sampling.logprobs + 1,
+    // A list starts with the sampled token, which can push out the last one. The two fields must have one length.
+    logprobs: listed === null ? undefined : listed && listed + 1,
+    logprob_token_ids: given.length > 0 ? [...given, given[0]] : undefined,
+    trace_decode_token_ids: forcedIds,
     structured_outputs: grammar ? { [GRAMMAR_FIELDS[grammar.kind] as string]: grammar.source } : undefined,
   };
+}
+
+/** Given tokens come in place of the best ones. */
+function tokenOf(id: number, entry: Logprob | undefined, { submission }: Leg): SampledToken {
+  const { givenTokenIds } = submission.sampling;
+  const pairs = entry?.top_logprobs?.map(pairOf);
+  if (givenTokenIds.length === 0) return { id, logprob: entry?.logprob, alternatives: pairs };
+  const listed = new Map(pairs);
+  return { id, logprob: entry?.logprob, given: givenTokenIds.flatMap((each) => listed.get(each) ?? []) };
 }
 
 function pairOf({ token_id, token, logprob }: Logprob): [number, number] {

@@ -82,7 +82,7 @@ export class LogprobsFormat {
     if (count === undefined) return undefined;
     if (!scores) return null;
     const field = (id: number, logprob: number, rank: number) =>
-      `"${id}":${JSON.stringify({ logprob, rank, decoded_token: this.name(id) })}`;
+      `"${id}":${JSON.stringify({ logprob, rank: rank || null, decoded_token: this.name(id) })}`;
     return new LazyList(prompt.ids, (own, position) => {
       const score = scores.get(position - 1);
       if (!score) return null;

@@ -148,32 +148,46 @@ t.test('choices get seeds of their own, and a flush hides the cache', async (t) 
   t.equal(new Set(engine.requests.map(({ cache_salt }) => cache_salt)).size, 4);
 });
 
+t.test('drawn seeds can be left out, but not where all samples would then be equal', async (t) => {
+  for (const [format, deterministic] of [['vllm'], ['sglang'], ['sglang', true]]) {
+    const mock = { serverInfo: { enable_deterministic_inference: deterministic } };
+    const { engine, stream } = await start(t, format, { mock, skipDrawnSeeds: true });
+    for (const seedDrawn of [false, true]) await stream.run({ sampling: { seedDrawn } });
+    const sent = engine.requests.map(({ sampling_params: all }) => 'seed' in all || 'sampling_seed' in all);
+    t.same(sent, [true, Boolean(deterministic)], format);
+  }
+});
+
 t.test('what an engine would do differently is refused by name', async (t) => {
   const shared = [
-    ['forced_token_ids', { forcedTokenIds: [1] }],
-    ['min_tokens', { minTokens: 1, stopTokenIds: [] }],
+    ['forced_token_ids', { forcedTokenIds: [1], presencePenalty: 1 }],
+    ['forced_token_ids', { forcedTokenIds: [1, 1, 1, 1], logprobs: 0 }, { grammar: regex }],
+    ['thinking_token_budget', { thinkingBudget: 1 }, { grammar: regex }],
+    ['min_tokens', { minTokens: 1, stopTokenIds: [5] }],
     ['grammar', { stopTokenIds: [] }, { grammar: regex }],
-    ['grammar', {}, { grammar: { ...regex, afterTokenIds: [5] } }],
+    ['grammar', { frequencyPenalty: 1 }, { grammar: { ...regex, afterTokenIds: [5] } }],
     ['temperature', { temperature: 1e-7 }],
-    ['logprobs_mode', { logprobs: 0, logprobsMode: RAW, temperature: 0.5 }],
   ];
-  for (const [format, options, cases] of [
-    ['vllm', {}, [...shared, ['logit_bias', { logitBias: [{ tokenId: 1, bias: 101 }] }]]],
-    ['vllm', { mock: { probedLogprob: -3 } }, [['logprobs_mode', { logprobs: 0, topK: 5 }]]],
+  for (const [format, cases] of [
     [
-      'sglang',
-      {},
+      'vllm',
       [
         ...shared,
-        ['allowed_token_ids', { allowedTokenIds: [1] }],
+        ['logit_bias', { logitBias: [{ tokenId: 1, bias: 101 }] }],
+        ['logprob_token_ids', { givenTokenIds: [1], logprobs: 2 }],
+      ],
+    ],
+    [
+      'sglang',
+      [
+        ...shared,
         ['repetition_penalty', { repetitionPenalty: 1.1 }],
         ['top_p', { topP: 0.9, topK: 5 }],
-        ['logprobs_mode', { logprobs: 0, topP: 0.9 }],
-        ['prompt_logprobs', {}, { sequence: { scoreFrom: 1 } }],
+        ['logprobs_mode', { logprobs: 0, minP: 0.1 }],
       ],
     ],
   ]) {
-    const { engine, stream } = await start(t, format, options);
+    const { engine, stream } = await start(t, format);
     for (const [param, sampling, fields] of cases) {
       const result = await stream.run({ sampling: { stopTokenIds: [EOS], ...sampling }, ...fields });
       t.match(
@@ -185,6 +199,9 @@ t.test('what an engine would do differently is refused by name', async (t) => {
     t.same(engine.requests, []);
     for (const logprobsMode of [0, RAW])
       t.equal((await stream.run({ sampling: { logprobs: 0, logprobsMode } })).error, null);
+    await stream.run({ sampling: { minTokens: 4 } });
+    const { min_tokens, min_new_tokens = min_tokens } = engine.requests.at(-1).sampling_params;
+    t.equal(min_new_tokens, 0, 'with ignore_eos, min_tokens must not mask EOS');
   }
 });
 
@@ -301,7 +318,6 @@ t.test("start-up takes the engine's context, and stops at another tokenizer or a
     start(t, 'vllm', { folder: tinyCheckpoint({ tokenizer: { style: 'sentencepiece' } }) }),
     /--model must name/,
   );
-  await t.rejects(start(t, 'vllm', { mock: { probedLogprob: 7 } }), /returns logits/);
 });
 
 t.test("SGLang's context is the longest prompt that it takes", async (t) => {
