@@ -107,6 +107,9 @@ def _fault(session: dict[str, Any], column: str, needs_reward: bool, allow_ambig
             "has a turn that could have followed either of two samples with the same text. "
             "Give each episode its own session, or take the newer sample with allow_ambiguous=True."
         )
+    modes = {turn["sampling"].get("logprobs_mode", "processed") for row in rows for turn in row["turns"]}
+    if column == "logprobs" and modes - {"processed"}:
+        return "has a turn whose request chose another logprobs_mode. Pin it to processed, or use the tempered ones."
     if any(column not in row for row in rows):
         return f"has no {column}. Choose another logprobs_mode, and compute the trainer's logprobs to match."
     return None

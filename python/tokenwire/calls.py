@@ -1,5 +1,6 @@
 """Every call to the server, written once. A subclass supplies the transport."""
 
+import functools
 import json
 import math
 import operator
@@ -238,9 +239,9 @@ class Calls(ABC):
                 return sessions
             query["after"] = page["next"]
 
-    async def export_sessions(self, prefix: str) -> list[dict[str, Any]]:
-        """Those sessions with their trajectories, as the server exports them."""
-        reply = await self._request("GET", "/trajectories", params={"prefix": prefix})
+    async def export_sessions(self, prefix: str, *, peek: bool = False) -> list[dict[str, Any]]:
+        """Those sessions with their trajectories. A full store may then evict them, unless this is a `peek`."""
+        reply = await self._request("GET", "/trajectories", params={"prefix": prefix, "peek": peek})
         # As bytes, since text would also be split at separators that JSON leaves unescaped, such as U+2028.
         return [json.loads(line) for line in reply.content.splitlines()]
 
@@ -260,14 +261,19 @@ class Calls(ABC):
         """
         from .batches import Batch
 
-        return Batch.from_exports(
-            await self.export_sessions(prefix),
+        batch_of = functools.partial(
+            Batch.from_exports,
             pad_token_id=pad_token_id,
             logprobs_mode=logprobs_mode,
             default_reward=default_reward,
             skip_lost=skip_lost,
             allow_ambiguous=allow_ambiguous,
         )
+        # An export lets the store evict its sessions, so it is made only once they are known to give a batch.
+        peeked = await self.export_sessions(prefix, peek=True)
+        batch = batch_of(peeked)
+        exported = await self.export_sessions(prefix)
+        return batch if exported == peeked else batch_of(exported)
 
     async def delete_sessions(self, prefix: str) -> int:
         """Removes those sessions, and returns how many there were."""

@@ -383,6 +383,9 @@ t.test('sessions', async (t) => {
     t.has(await python('batch_of_export', { export: session, ...waiver }), { value: { sessions: [branched] } });
   }
 
+  const inRaw = withRow({ turns: [{ ...first.turns[0], sampling: { logprobs_mode: 'raw' } }] });
+  t.match(await python('batch_of_export', { export: inRaw, logprobs_mode: 'processed' }), { text: /chose another/ });
+
   await http.ok('/pause_generation', {});
   const straggler = ask(long);
   await until(async () => (await http.ok(`/sessions/${encodeURIComponent(long)}/trajectories`)).running);
@@ -399,12 +402,15 @@ t.test('sessions', async (t) => {
 
   await ask('late/evicted');
   await call('export_sessions', ['']);
+  await ask('refused/a');
+  t.match(await call('fetch_batch', ['refused/']), { text: /has no reward/ });
   const metadata30k = { text: 'x'.repeat(30_000) };
   let refusal;
   for (let index = 0; index < 40 && !refusal?.error; index++) {
     refusal = await call('update_session', [`filler/${index}`], { metadata: metadata30k });
   }
   t.match(refusal, { error: 'ServerError', status: 507, code: 'store_full' }, 'nothing unread makes room');
+  t.has(await call('list_sessions', ['refused/']), { value: [{ lost: false }] }, 'nor does a refused batch');
   await call('delete_sessions', ['filler/']);
   await ask('late/kept');
   t.has(await call('fetch_batch', ['late/']), { error: 'LostSessionsError', ids: ['late/evicted'] });
