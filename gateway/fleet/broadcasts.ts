@@ -15,6 +15,7 @@ import {
 } from './broadcast-group.js';
 import { nextLabel, type StateChange } from './desired-state.js';
 import { outcomeOf } from './outcomes.js';
+import type { ProbeCheck } from './trainer-probe.js';
 
 const Step = v1.BroadcastStep;
 
@@ -107,10 +108,10 @@ export class Broadcasts {
   }
 
   /** Commits the update, and returns its label. */
-  async end(label?: string): Promise<string> {
+  async end(label?: string, check?: ProbeCheck): Promise<string> {
     const workers = await this.look();
     const open = openAmong(workers);
-    if (open.length > 0) return this.orAbandon(() => this.commit(open, label));
+    if (open.length > 0) return this.orAbandon(() => this.commit(open, label, check));
     const { checkpointDigest, weightVersion } = this.deps.roster.state;
     const repeated = isBroadcast(checkpointDigest) && (label ?? weightVersion) === weightVersion;
     if (repeated && !lastProblem(workers)) return weightVersion;
@@ -129,14 +130,16 @@ export class Broadcasts {
       await this.abandon(`The trainer's broadcast was interrupted by ${by}.`);
   }
 
-  private async commit(open: Receiver[], given?: string): Promise<string> {
+  private async commit(open: Receiver[], given?: string, check?: ProbeCheck): Promise<string> {
     const { roster, change, logger, count } = this.deps;
     const base = roster.state;
     const label = given ?? open.find(({ broadcast }) => broadcast.label)?.broadcast.label;
     const checkpointDigest = BROADCAST_DIGEST + randomUUID();
+    const request = { step: Step.BROADCAST_STEP_END, digest: checkpointDigest, scoreIds: check?.tokenIds };
     // Every tensor has arrived by now, so the others can do without an engine that is lost.
-    const replies = await this.fanOut(open, () => ({ step: Step.BROADCAST_STEP_END, digest: checkpointDigest }), true);
+    const replies = await this.fanOut(open, () => request, true);
     const probe = agreedProbe(replies);
+    for (const [{ address }, { logprobs }] of replies) check?.take(address, { logprobs, storedDtype: '' });
     const { weightVersion } = await change((state) => {
       if (state.checkpointDigest !== base.checkpointDigest) {
         throw broadcastError(`Another update, to version ${state.weightVersion}, was committed meanwhile.`);
@@ -187,7 +190,9 @@ export class Broadcasts {
       if (!(error instanceof ApiError)) this.deps.logger.error({ err: error }, 'broadcast failed');
       const problem = (error instanceof ApiError ? error.message : 'The gateway failed.').replace(/\.?\s*$/, '.');
       await this.abandon(problem);
-      throw broadcastError(`${problem} ${AFTER_FAILURE}`);
+      const message = `${problem} ${AFTER_FAILURE}`;
+      const ofProbe = error instanceof ApiError && error.kind === 'unprocessable';
+      throw ofProbe ? new ApiError(error.kind, message, error.param, error.code) : broadcastError(message);
     }
   }
 

@@ -214,6 +214,7 @@ export class EngineBroadcasts implements BroadcastReceiver {
     const tidy = async () => {
       const { update } = this;
       this.update = undefined;
+      if (this.pending.size === 0) clearTimeout(this.patience);
       // The engine refuses to load or to begin while an update is open in it.
       if (update) await call(update.protocol, 'end').catch(() => {});
       await weights.takeBack(update?.touched ?? false, this.ended).catch(() => {});

@@ -4,9 +4,11 @@ import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
 import { FROM_DISK } from '../../fleet/broadcast-group.js';
 import type { Fleet } from '../../fleet/fleet.js';
+import type { Model } from '../../generation/model.js';
 import { ApiError } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { errorHandler, label, noQuery, only, SGLANG } from './fields.js';
+import { probeField, readProbe } from './probe-field.js';
 
 const {
   BROADCAST_PROTOCOL_AREAL: areal,
@@ -34,6 +36,9 @@ export const updateInfo = z.looseObject({ names });
 
 const reply = z.object({ success: z.literal(true), message: z.string(), weight_version: z.string().optional() });
 
+const ending = { weight_version: label.optional(), probe: probeField };
+type End = (body: z.infer<z.ZodObject<typeof ending>>) => Promise<string>;
+
 /** `handle` resolves to the new label if it commits an update. */
 type AddRoute = <Body extends z.ZodType>(
   path: string,
@@ -42,7 +47,9 @@ type AddRoute = <Body extends z.ZodType>(
   handle: (body: z.infer<Body>) => Promise<unknown>,
 ) => void;
 
-export function addBroadcastRoutes(server: HttpServer, fleet: Fleet): void {
+export function addBroadcastRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
+  const end: End = async (body) =>
+    fleet.broadcasts.end(body.weight_version?.toString(), await readProbe(body.probe, model));
   const routesOf =
     (protocol: v1.BroadcastProtocol): AddRoute =>
     (path, summary, body, handle) => {
@@ -55,9 +62,9 @@ export function addBroadcastRoutes(server: HttpServer, fleet: Fleet): void {
         return { success: true, message, weight_version: version } as const;
       });
     };
-  addVllmRoutes(routesOf(vllm), fleet);
+  addVllmRoutes(routesOf(vllm), fleet, end);
   addSkyrlRoute(routesOf(skyrl), fleet);
-  addSglangRoutes(routesOf(sglang), fleet);
+  addSglangRoutes(routesOf(sglang), fleet, end);
   addArealRoutes(routesOf(areal), fleet);
 }
 
@@ -75,7 +82,7 @@ export async function receiveUpdateInfo({ broadcasts }: Fleet, given: unknown): 
   await broadcasts.pass(vllm, { receives: true, body: { update_info }, tensors: update_info.names });
 }
 
-function addVllmRoutes(add: AddRoute, { broadcasts }: Fleet): void {
+function addVllmRoutes(add: AddRoute, { broadcasts }: Fleet, end: End): void {
   add('/init_weight_transfer_engine', JOIN, only({ init_info: z.looseObject(ranks).partial() }), ({ init_info }) => {
     const { rank_offset: rankOffset, world_size: worldSize } = init_info;
     if (rankOffset === undefined || worldSize === undefined) {
@@ -91,9 +98,7 @@ function addVllmRoutes(add: AddRoute, { broadcasts }: Fleet): void {
   add('/start_weight_update', BEGIN, only({ is_checkpoint_format: z.boolean().optional() }), (body) =>
     broadcasts.begin(vllm, body),
   );
-  add('/finish_weight_update', END, only({ weight_version: label.optional() }), (body) =>
-    broadcasts.end(body.weight_version?.toString()),
-  );
+  add('/finish_weight_update', END, only(ending), end);
 }
 
 /** Before 0.5, SkyRL sent vLLM's steps to its own extension of the engine. */
@@ -117,7 +122,7 @@ function addJoinRoute(add: AddRoute, { broadcasts }: Fleet, path: string, protoc
   });
 }
 
-function addSglangRoutes(add: AddRoute, fleet: Fleet): void {
+function addSglangRoutes(add: AddRoute, fleet: Fleet, end: End): void {
   const { broadcasts } = fleet;
   addJoinRoute(add, fleet, '/init_weights_update_group', sglang);
   add('/destroy_weights_update_group', LEAVE, only({ group_name }, ...SGLANG), (body) =>
@@ -148,7 +153,7 @@ function addSglangRoutes(add: AddRoute, fleet: Fleet): void {
   add('/post_process_weights', "Run slime's and Miles's steps around an update", work, (body) =>
     broadcasts.pass(sglang, { receives: false, body }),
   );
-  add('/end_weight_update', END, only({}, ...SGLANG), () => broadcasts.end());
+  add('/end_weight_update', END, only(ending, ...SGLANG), end);
 }
 
 function addArealRoutes(add: AddRoute, fleet: Fleet): void {

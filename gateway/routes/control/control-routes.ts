@@ -49,7 +49,7 @@ export function addControlRoutes(
   addPauseRoutes(server, fleet);
   addSleepRoutes(server, fleet);
   addRequestRoutes(server, fleet);
-  addBroadcastRoutes(server, fleet);
+  addBroadcastRoutes(server, fleet, model);
   addTransportRoutes(server);
   addAdapterRoutes(server, fleet, model);
 }
@@ -94,7 +94,11 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<
   const body = only({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
   server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body }) => {
     if (body.update_info !== undefined) {
-      if (body.probe) throw invalid('probe', 'cannot go with update_info, which may be only a part of the weights');
+      if (body.probe)
+        throw invalid(
+          'probe',
+          'cannot go with update_info, which may be only a part of the weights. Send it to /finish_weight_update',
+        );
       await receiveUpdateInfo(fleet, body.update_info);
       return { success: true, status: 'ok', message: 'Every engine has received the tensors.' } as const;
     }
