@@ -1,8 +1,10 @@
 /** A real gateway and real workers in this process, over mock engines. */
+import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { pino } from 'pino';
 import { startGateway } from '#gateway/gateway.js';
 import { readModelFacts } from '#worker/hub/model-facts.js';
+import { TEXT_FILES } from '#worker/hub/model-files.js';
 import { startRemoteBackend } from '#worker/remote/start-remote-backend.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { COMPLETIONS, foldChunks, httpClient } from './http-client.js';
@@ -18,9 +20,12 @@ const facts = await readModelFacts(base);
 const logger = pino({ level: process.env.LOG_LEVEL ?? 'silent' });
 let saved = 0;
 
-/** A checkpoint under the gateway's --weights-root. */
-export const checkpoint = (options) =>
-  tinyCheckpoint({ seed: 100 + ++saved, folder: join(root, `step-${saved}`), ...options });
+/** A checkpoint under the gateway's --weights-root. It has no tokenizer, which the gateway would take time to compare. */
+export function checkpoint(options) {
+  const folder = tinyCheckpoint({ seed: 100 + ++saved, folder: join(root, `step-${saved}`), ...options });
+  for (const name of TEXT_FILES) rmSync(join(folder, name), { force: true });
+  return folder;
+}
 
 /**
  * One engine and worker for each of `formats`. The result is an httpClient, with `engines` and `workers`. `watchMs` is
@@ -47,7 +52,7 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
     const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
     const served = await serveBackend(t, backend, { description, checkpointDir, folder: base });
     const stop = () => served.server.close(0).then(() => backend.close());
-    return { ...served, address: `127.0.0.1:${served.server.port}`, engine, stop };
+    return { ...served, address: `127.0.0.1:${served.server.port}`, engine, backend, stop };
   }
 
   const engines = await Promise.all(formats.map((format) => mockEngine(t, format, base, mock)));

@@ -11,6 +11,8 @@ export interface Traffic {
   readonly inEngine: number;
   /** Takes back into the queue those that can go on from their output. */
   withdraw(): void;
+  /** Sends those that have waited in the engine since this time, and one more, to the back of the engine's queue. */
+  makeRoom(silentSince: number): void;
   /** Reports what has been held back. */
   release(): void;
   /** Drops what has been held back, and takes its sequences out of the engine. */

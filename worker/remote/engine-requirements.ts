@@ -36,6 +36,7 @@ interface VllmInfo {
 interface SglangInfo {
   device?: string;
   stream_interval?: number;
+  tokenizer_worker_num?: number;
   incremental_streaming_output?: boolean;
   enable_memory_saver?: boolean;
   enable_weights_cpu_backup?: boolean;
@@ -114,6 +115,8 @@ async function sglang(client: EngineClient, { adapterLimits }: Wanted): Promise<
   const requirements: Requirement[] = [
     { setting: '--admin-api-key KEY, which the worker gets as --engine-admin-key', met: Boolean(info.admin_api_key) },
     streamsEachToken(info.stream_interval),
+    // Each of these processes has a version label of its own.
+    { setting: '--tokenizer-worker-num 1', met: (info.tokenizer_worker_num ?? 1) === 1 },
     {
       setting: '--incremental-streaming-output',
       onlyFor: 'long outputs, which it otherwise repeats whole with each token',

@@ -8,6 +8,7 @@ import { checkLayout, checkValues } from './checkpoint-check.js';
 import { EngineError } from './engine-client.js';
 import type { EngineDriver, Traffic } from './engine-driver.js';
 import type { EngineHealth } from './engine-health.js';
+import { EngineWatch } from './engine-watch.js';
 
 const LONGEST_RETRY_MS = 300_000;
 
@@ -37,6 +38,7 @@ export class EngineWeights implements InPlaceWeights {
   /** Runs whatever must not meet a load, a pause or a sleep halfway. */
   readonly inTurn = inTurns();
   private readonly driver: EngineDriver;
+  private readonly watch: EngineWatch;
   private orders = initialOrders;
   private readonly starting: Weights;
   private serving: Weights;
@@ -54,10 +56,10 @@ export class EngineWeights implements InPlaceWeights {
   private failure?: { error: unknown; waitMs: number; until: number };
   private watcher?: NodeJS.Timeout;
   private looking = false;
-  private probing = false;
 
   constructor(private readonly deps: WeightsDeps) {
     this.driver = deps.driver;
+    this.watch = new EngineWatch(deps.driver, deps.traffic, () => this.doubt());
     this.starting = { digest: '', path: this.driver.control.startingPath };
     this.serving = this.starting;
   }
@@ -405,24 +407,10 @@ export class EngineWeights implements InPlaceWeights {
     return this.turn(recover).catch(() => {});
   }
 
-  /** An engine that does not answer is for the health check to judge. */
   private async look(): Promise<void> {
-    const { driver } = this;
-    const { has, trusted } = driver;
     if (this.looking || this.asleep || this.leased || this.lent || this.loading) return;
-    const doubtUnless = (unchanged: boolean) => unchanged || driver.has !== has || this.doubt();
-    if (trusted && has && !driver.paused && !this.probing) {
-      this.probing = true;
-      void driver
-        .seemsUnchanged()
-        .then(doubtUnless, () => {})
-        .then(() => {
-          this.probing = false;
-        });
-    }
     this.looking = true;
-    if (trusted && has && !this.lacking) await driver.hasOurLabel().then(doubtUnless, () => {});
-    else await this.recover();
+    await (this.driver.trusted && this.driver.has && !this.lacking ? this.watch.look() : this.recover());
     this.looking = false;
   }
 }

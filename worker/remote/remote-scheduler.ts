@@ -37,6 +37,8 @@ interface Run {
   adapter?: Adapter;
   /** The updates that may not be reported yet. */
   held: Update[];
+  /** When its last update came, if one has. */
+  heardAt?: number;
 }
 
 /** Slots that are HTTP requests to another engine. The queue stays here, where pause and abort see it. */
@@ -112,6 +114,13 @@ export class RemoteScheduler implements Traffic {
     for (const sequence of this.running.keys()) if (this.canLeave(sequence)) this.requeue(sequence);
   }
 
+  makeRoom(silentSince: number): void {
+    const movable = [...this.running].filter(([sequence]) => this.canLeave(sequence));
+    const waits = ({ heardAt = -Infinity }: Run) => heardAt < silentSince;
+    const newest = movable.findLast(([, run]) => !waits(run))?.[0];
+    for (const [sequence, run] of movable) if (waits(run) || sequence === newest) this.requeue(sequence);
+  }
+
   release(): void {
     for (const [sequence, run] of this.running) {
       for (const update of run.held.splice(0)) this.deliver(sequence, run, update);
@@ -185,6 +194,7 @@ export class RemoteScheduler implements Traffic {
     const salt = this.cacheEra + sequence.submission.cacheSalt;
     const cacheSalt = salt ? createHash('sha256').update(salt).digest('hex') : undefined;
     const emit = (update: Update) => {
+      run.heardAt = performance.now();
       if (this.delivering && run.held.length === 0) this.deliver(sequence, run, update);
       else run.held.push(update);
     };

@@ -317,6 +317,21 @@ t.test("sequences move off an engine that cannot get the fleet's weights back", 
   await expectTrue(t, fleet, [rollout], labels('default', 'default'));
 });
 
+t.test('a probe that waits in a full engine has room made for it', async (t) => {
+  const fleet = await engineFleet(t, ['vllm']);
+  const [{ engine, backend }] = fleet.workers;
+  const rollouts = await beginAll(fleet);
+  const { control } = backend.parts;
+  const { score } = control;
+  control.score = (ids) => soon(() => engine.requests.length > KINDS.length).then(() => score(ids));
+  const now = performance.now();
+  for (const later of [0, 5_000]) await backend.inPlace.watch.look(now + later);
+  t.equal(engine.requests.length, KINDS.length);
+  await backend.inPlace.watch.look(now + 10_001);
+  await expectTrue(t, fleet, rollouts, labels('default', 'default'));
+  t.match(engine.requests.slice(KINDS.length), [{ token_ids: [10, 11, 12, 13, 14] }]);
+});
+
 t.test("tokens that the engine itself says are another version's end their request with an error", async (t) => {
   const fleet = await engineFleet(t, ['vllm']);
   const [engine] = fleet.engines;
