@@ -2,6 +2,7 @@
 import type { Logger } from 'pino';
 import { type EngineClient, EngineError } from './engine-client.js';
 import { vllmRank } from './engine-launch.js';
+import { onCpu } from './vllm-control.js';
 
 interface Requirement {
   /** A flag or a variable, as the operator would write it. */
@@ -25,7 +26,7 @@ interface VllmInfo {
       enable_sleep_mode: boolean;
       enable_trace_replay: boolean;
     };
-    device_config: { device_type: string };
+    device_config: object;
     scheduler_config?: { stream_interval: number };
     lora_config: { max_lora_rank: number } | null;
     weight_transfer_config: object | null;
@@ -60,7 +61,10 @@ function unless<Answer>(statuses: number[], call: Promise<Answer>): Promise<Answ
 }
 
 async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Requirement[]> {
-  const info = await unless([404], client.json<VllmInfo>('/server_info?config_format=json'));
+  const info = await unless([404], client.json<VllmInfo>('/server_info?config_format=json')).catch((error) => {
+    if (error.status !== 500) throw error;
+    throw new Error(`${error.message} (vLLM's /server_info lists its packages. Install pip in its environment.)`);
+  });
   // Its answer to a wrong key is 401.
   const sample = { token_ids: [1], sampling_params: { max_tokens: 1 } };
   const scalesOut = await unless([403, 404], client.text('/inference/v1/generate', sample));
@@ -77,7 +81,7 @@ async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Re
       met: model && (model.max_logprobs < 0 || model.max_logprobs > USUAL_ALTERNATIVES),
     },
   ];
-  if (config?.device_config.device_type !== 'cpu') {
+  if (!onCpu(config)) {
     requirements.push(
       { setting: '--enable-sleep-mode', onlyFor: 'sleep on GPUs', met: model?.enable_sleep_mode },
       {

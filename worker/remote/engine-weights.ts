@@ -205,7 +205,7 @@ export class EngineWeights implements InPlaceWeights {
       if (this.lent) return;
       if (orders.asleep) {
         // The trainer is about to wake the pool, and another sleep could lose what it has sent.
-        if (commits && !this.serving.path) return;
+        if (commits && !this.serving.path && this.whole) return;
         this.endLease();
         return driver.sleep();
       }

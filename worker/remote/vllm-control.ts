@@ -14,7 +14,7 @@ interface ServerInfo {
     };
     weight_transfer_config?: { backend: string } | null;
     cache_config?: { cache_dtype: string };
-    device_config: { device_type: string };
+    device_config: object;
     scheduler_config?: { policy: string };
   };
 }
@@ -22,6 +22,8 @@ interface ServerInfo {
 interface Scores {
   prompt_logprobs?: (Record<number, { logprob: number }> | null)[];
 }
+
+export const onCpu = (config?: { device_config: object }) => Object.values(config?.device_config ?? {}).includes('cpu');
 
 /** A worker may have died while its engine was paused or asleep. Waking ends both. */
 export async function rouseVllm(client: EngineClient): Promise<void> {
@@ -39,7 +41,7 @@ export async function vllmControl(client: EngineClient): Promise<EngineControl> 
     // The configuration is that of the API's process, which a reload does not change.
     startingPath: model,
     precision: precisionOf(dtype.replace('torch.', ''), quantization, config.cache_config?.cache_dtype),
-    asleep: enable_sleep_mode || config.device_config.device_type === 'cpu' ? 'parked' : undefined,
+    asleep: enable_sleep_mode || onCpu(config) ? 'parked' : undefined,
     receiver: {
       ranks: world_size,
       backend: config.weight_transfer_config?.backend,

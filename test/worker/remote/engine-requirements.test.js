@@ -22,10 +22,10 @@ async function check(t, wanted, answers) {
   );
 }
 
-const vllmInfo = (model_config, device_type) => ({
+const vllmInfo = (model_config, device) => ({
   vllm_config: {
     model_config: { logprobs_mode: 'raw_logprobs', max_logprobs: 20, enable_sleep_mode: false, ...model_config },
-    device_config: { device_type },
+    device_config: { device },
     lora_config: null,
     weight_transfer_config: null,
   },
