@@ -1,12 +1,12 @@
 import t from 'tap';
-import { scenario, startCluster } from './cluster.js';
+import { scenario, sharedCluster } from './cluster.js';
 import { post, promptIds } from './traffic.js';
 
 t.test(
   '16 groups of 8 samples, each its own request, take 80% of their prompts from the cache',
   scenario,
   async (t) => {
-    const { url } = await startCluster(t);
+    const { url } = await sharedCluster();
     const requests = Array.from({ length: 16 * 8 }, (_, seed) => {
       const body = { prompt: promptIds(seed >> 3, 256), seed, max_tokens: 64, ignore_eos: true };
       return post(url, '/v1/completions', body);

@@ -1,4 +1,5 @@
 /** Two gateways behind nginx, three workers and Redis, as real processes on loopback. */
+import { fileURLToPath } from 'node:url';
 import tap from 'tap';
 import { freePort, startGateway, startWorker, until } from '../support/processes.js';
 import { needs } from '../support/programs.js';
@@ -13,6 +14,9 @@ tap.setTimeout(0);
 
 /** Chooses between the full form and the one for CI. */
 export const size = (full, short) => (process.argv.includes('--short') ? short : full);
+
+/** Settings for traffic that only has to be under way while something else happens. */
+export const background = size({}, { logits_processors: ['slow'] });
 
 /** A process that comes back on its port. `restart(signal)` resolves to how the old one ended. */
 async function restartable(t, start, args) {
@@ -45,6 +49,7 @@ export async function startCluster(
   t.teardown(redis.stop);
   const shared = ['--checkpoint-dir', checkpointDir];
   const workerFlags = [...shared, '--model', model, '--threads', 1, '--max-num-seqs', 16, '--heartbeat-interval', 0.2];
+  workerFlags.push('--logits-processor', fileURLToPath(new URL('slow.js', import.meta.url)));
   const workers = await Promise.all([0, 1, 2].map(() => restartable(t, startWorker, [...workerFlags, ...workerArgs])));
   const gatewayFlags = [...shared, '--weights-root', weightsRoot, '--redis', redis.url, '--heartbeat-timeout', 2];
   gatewayFlags.push('--open-control-routes', '--worker', ...workers.map(({ address }) => address), ...gatewayArgs);
@@ -71,4 +76,12 @@ export async function startCluster(
   await whole();
   const nginx = await startNginx(t, await freePort(), gateways, proxyIdleTimeout);
   return { url: nginx.url, nginx, gateways, workers, redis, model, weightsRoot, checkpointDir, whole, busy, metric };
+}
+
+let shared;
+
+/** One cluster for the scenarios that need no flags of their own, and that leave it as they found it. */
+export function sharedCluster() {
+  shared ??= startCluster(tap, { gatewayArgs: ['--drain-delay', 2] });
+  return shared;
 }

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { until } from '../support/processes.js';
-import { scenario, size, startCluster } from './cluster.js';
+import { scenario, sharedCluster, size } from './cluster.js';
 import { loadOf, randomIntegers, sample } from './traffic.js';
 
 const WAVE = 40;
@@ -27,7 +27,7 @@ async function isNearTie({ url, model }, { seed, choice, ids, instead }) {
 }
 
 t.test('workers are killed, frozen and restarted, and every sample is what it would have been', scenario, async (t) => {
-  const cluster = await startCluster(t);
+  const cluster = await sharedCluster();
   const { url, workers, metric } = cluster;
   const waves = Array.from({ length: size(25, 6) }, (_, wave) =>
     Array.from({ length: WAVE }, (_, at) => wave * WAVE + at),

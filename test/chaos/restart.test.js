@@ -1,11 +1,11 @@
 import t from 'tap';
 import { until } from '../support/processes.js';
-import { scenario, size, startCluster } from './cluster.js';
+import { background, scenario, sharedCluster, size } from './cluster.js';
 import { keepBusy, sample } from './traffic.js';
 
 t.test('a rolling restart of every gateway and worker fails no request', scenario, async (t) => {
-  const { url, nginx, gateways, workers, whole, busy } = await startCluster(t, { gatewayArgs: ['--drain-delay', 2] });
-  const stop = keepBusy(size(32, 8), (seed) => sample(url, seed));
+  const { url, nginx, gateways, workers, whole, busy } = await sharedCluster();
+  const stop = keepBusy(size(32, 8), (seed) => sample(url, seed, background));
   for (const [index, gateway] of gateways.entries()) {
     await busy();
     const restarted = gateway.restart('SIGTERM');

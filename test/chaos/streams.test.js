@@ -2,7 +2,7 @@ import { execFileSync } from 'node:child_process';
 import { request } from 'node:http';
 import t from 'tap';
 import { until } from '../support/processes.js';
-import { scenario, size, startCluster } from './cluster.js';
+import { scenario, sharedCluster, size } from './cluster.js';
 import { eventsOf, loadOf, post, promptIds, send } from './traffic.js';
 
 const STREAMS = size(2000, 200);
@@ -28,7 +28,7 @@ function openRaw(url, seed, onResponse) {
 }
 
 t.test('streams that are never read or are hung up cost no slot and no lasting memory', scenario, async (t) => {
-  const { url, gateways, workers } = await startCluster(t);
+  const { url, gateways, workers } = await sharedCluster();
   const times = (share, make) => Array.from({ length: STREAMS * share }, (_, seed) => make(seed));
   const loadIs = (count) => until(async () => (await loadOf(url)) === count, { timeout: 300_000, interval: 200 });
   const memory = { gateway: [], worker: [] };

@@ -1,9 +1,10 @@
 import { readdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { startServe, until } from '../support/processes.js';
+import { localEngine } from '../support/engine-client.js';
+import { until } from '../support/processes.js';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
-import { scenario, size, startCluster } from './cluster.js';
+import { background, scenario, size, startCluster } from './cluster.js';
 import { get, keepBusy, post, promptIds } from './traffic.js';
 
 const UPDATES = size(20, 4);
@@ -24,33 +25,28 @@ async function update({ weightsRoot }, gateway, version) {
 }
 
 /** Four prompts come again and again, so a prefix that outlived its weights would be used. */
-async function rollout(url, seed) {
+async function rollout(url, seed, settings) {
   const prompt = promptIds(seed % 4, PROMPT_LENGTH);
   const body = { prompt, seed, max_tokens: 200, temperature: 1, ignore_eos: true, logprobs: 0, return_token_ids: true };
-  const { choices, metadata } = await post(url, '/v1/completions', body);
+  const { choices, metadata } = await post(url, '/v1/completions', { ...body, ...settings });
   const [{ token_ids, logprobs }] = choices;
   return { ids: [...prompt, ...token_ids], logprobs: logprobs.token_logprobs, spans: metadata.weight_versions };
 }
 
-/** Scores every span on a server that was started from its version's weights and has never had others. */
+/** Scores every span on an engine that was started from its version's weights and has never had others. */
 async function checkLogprobs(t, rollouts) {
   const spans = rollouts.flatMap((each) => each.spans.map((span) => ({ ...each, ...span })));
   const gaps = [];
   for (const version of new Set(spans.map(({ version }) => version))) {
-    const reference = await startServe(['--model', checkpointOf(version), '--threads', 1, '--max-num-seqs', 16]);
+    const judge = await localEngine(checkpointOf(version));
     const own = spans.filter((span) => span.version === version);
-    const prompt = own.map(({ ids, end }) => ids.slice(0, PROMPT_LENGTH + end));
-    const { choices } = await post(reference.url, '/v1/completions', {
-      prompt,
-      echo: true,
-      logprobs: 0,
-      max_tokens: 0,
+    const checks = own.map(async ({ ids, logprobs, start, end }) => {
+      const promptIds = ids.slice(0, PROMPT_LENGTH + end);
+      const { scores } = await judge.generate({ promptIds, scoreFrom: PROMPT_LENGTH + start, maxTokens: 0 });
+      gaps.push(...scores.map((score, at) => Math.abs(score - logprobs[start + at])));
     });
-    await reference.stop();
-    for (const [index, { logprobs, start, end }] of own.entries()) {
-      const scores = choices[index].logprobs.token_logprobs.slice(PROMPT_LENGTH);
-      for (let at = start; at < end; at++) gaps.push(Math.abs(scores[at] - logprobs[at]));
-    }
+    await Promise.all(checks);
+    await judge.target.close();
   }
   const worst = gaps.reduce((a, b) => Math.max(a, b));
   t.equal(gaps.length, rollouts.length * 200, 'every token has a version');
@@ -70,7 +66,7 @@ t.test('weight updates', scenario, async (t) => {
   const options = { timeout: 0 };
 
   await t.test('under load, through alternating gateways, with a worker killed during one', options, async (t) => {
-    const stop = keepBusy(size(24, 8), (seed) => rollout(url, seed));
+    const stop = keepBusy(size(24, 8), (seed) => rollout(url, seed, background));
     const durations = [];
     for (let version = 1; version <= UPDATES; version++) {
       const [victim] = await cluster.busy();

@@ -1,4 +1,4 @@
-// IDs and logprobs against transformers in float32.
+// IDs and logprobs against transformers in float32. MORE_MODELS names others to compare as well, separated by commas.
 import t from 'tap';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { pythonModule } from './python.js';
@@ -60,7 +60,7 @@ const QUESTION = 'What is the weather in Zürich? Steps:\n\n1. Mix 250 g';
 const STORY = 'Good morning, said the cat. It sat on the mat for one more day, and then it said hello to the dog. ';
 const FILTERS = { repetition_penalty: 1.2, temperature: 0.8, min_p: 0.02, top_k: 40, top_p: 0.9 };
 
-for (const model of [SMOLLM2, 'HuggingFaceTB/SmolLM2-360M-Instruct']) t.test(model, (t) => compare(t, model));
+for (const model of [SMOLLM2, ...(process.env.MORE_MODELS?.split(',') ?? [])]) t.test(model, (t) => compare(t, model));
 
 for (const [index, options] of TINY.entries()) {
   t.test(JSON.stringify(options), (t) => compare(t, tinyCheckpoint({ ...options, seed: index })));
