@@ -9,6 +9,7 @@ import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
 import { memoryUnderCap } from './memory.js';
 import { footprint, growth, samplingCost, throughput } from './model-modes.js';
+import { outsideEngine } from './outside-engine.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
 import { sessionCost } from './session-store.js';
@@ -71,6 +72,9 @@ mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu)
   );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
 mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).addOption(baseline);
+mode('engine', 'throughput and updates through Tokenwire, beside the same vLLM alone', outsideEngine)
+  .option('--dtype <type>', "the engine's precision", 'float32')
+  .option('--compile', 'let vLLM compile the model, which takes minutes');
 mode('adapters', 'what an adapter of rank 16 costs in rollouts, and to replace', adapterCost);
 mode('bystander', 'what the heaviest requests do to a small stream and a probe', bystanderDelay).option(
   '--only <pattern>',

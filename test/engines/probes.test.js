@@ -1,0 +1,27 @@
+// A real vLLM in bfloat16, whose rounding a probe must tell from a tensor that has not arrived.
+import t from 'tap';
+import { serveAndTrain } from './setup.js';
+
+const { http, trainer } = await serveAndTrain(t, ['--dtype', 'bfloat16']);
+
+t.test('right updates pass', async (t) => {
+  for (const [number, dtype] of ['float32', 'bfloat16', 'bfloat16'].entries()) {
+    const { mean_gap, tolerance } = await trainer('push', { number, dtype });
+    t.ok(mean_gap < 0.75 * tolerance, `from a trainer in ${dtype}, with room: a gap of ${mean_gap} in ${tolerance}`);
+  }
+});
+
+t.test('a damaged update is refused, and the engine goes back to its weights', async (t) => {
+  // It is square, so its shape does not give it away.
+  const name = 'model.layers.15.self_attn.o_proj.weight';
+  for (const [damage, status, message] of [
+    ['missing', 400, `lacks the tensor ${name}`],
+    ['transposed', 422, "differ from the trainer's"],
+  ]) {
+    const refusal = await trainer('push_damaged', { number: 3, dtype: 'bfloat16', name, damage });
+    t.match(refusal, { status, message }, `${damage}: ${refusal.message}`);
+    t.has((await http.ok('/workers')).workers, [{ condition: 'serving', weight_version: 'v2' }]);
+    const gap = await trainer('served_gap', { number: 2, dtype: 'bfloat16' });
+    t.ok(gap < 0.25, `the engine's logprobs are still those of v2 (mean gap ${gap})`);
+  }
+});
