@@ -37,7 +37,7 @@ export async function runServe(options: ServeOptions): Promise<void> {
   options.checkpointDir ||= temporaryCheckpointDir(options);
   options.enableLora ||= Boolean(options.loraModules?.length);
   // Agents on this machine can reach the workers' ports.
-  options.workerKey = randomUUID();
+  options.workerKey ||= randomUUID();
   const logger = createLogger('gateway', options);
   const supervisor = new Supervisor(logger);
   // Listening comes first, so that a taken port is reported before a model is downloaded.

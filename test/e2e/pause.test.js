@@ -21,7 +21,7 @@ writeFileSync(
   };`,
 );
 const flags = ['--model', tinyCheckpoint(), '--threads', 1, '--weights-root', root, '--logits-processor', plugin];
-const serve = await startServe(flags);
+const serve = await startServe([...flags, '--worker-key', 'key']);
 t.teardown(() => serve.stop('SIGTERM'));
 const { ok } = httpClient(serve.url);
 
@@ -57,7 +57,7 @@ t.test('wait also finishes a sequence that comes from a lost worker', async (t) 
   const expected = (await ok(COMPLETIONS, request)).choices[0].token_ids;
   for (const file of [held, released]) rmSync(file, { force: true });
   await ok('/pause?mode=wait', {});
-  const worker = workerClient(t, serve.logs.find(({ msg }) => msg === 'worker ready').port);
+  const worker = workerClient(t, serve.logs.find(({ msg }) => msg === 'worker ready').port, undefined, { key: 'key' });
   const stream = worker.generate();
   const sequences = [{ attempt: 1 }, { attempt: 2, outputIds: expected.slice(0, 2) }];
   const sampling = { maxTokens: 12, temperature: 0 };

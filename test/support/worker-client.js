@@ -16,15 +16,16 @@ export function submission({ sampling, ...fields } = {}) {
   };
 }
 
-/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. `options` are the channel's, but for `contract`. */
+/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. `options` are the channel's, but for `contract` and `key`. */
 export function workerClient(
   t,
   port,
   channelCredentials = credentials.createInsecure(),
-  { contract = CONTRACT_VERSION, ...options } = {},
+  { contract = CONTRACT_VERSION, key, ...options } = {},
 ) {
   const metadata = new Metadata();
   if (contract) metadata.set(CONTRACT_KEY, String(contract));
+  if (key) metadata.set('authorization', `Bearer ${key}`);
   const Client = makeGenericClientConstructor({ ...workerService, check: healthService.Check }, 'Worker');
   const client = new Client(`127.0.0.1:${port}`, channelCredentials, { ...channelOptions, ...options });
   t.teardown(() => client.close());

@@ -184,7 +184,11 @@ t.test('Abort matches whole request IDs across gateways', async (t) => {
   t.equal((await client.abort({ requestIds: ['a1'] })).aborted, 2);
   t.equal((await client.abort({ all: true })).aborted, 3);
   await client.flushCache();
-  t.same(backend.calls, [['end', [a, b], ABORTED], ['end', [a, b, c], ABORTED], ['flushCache']]);
+  t.same(backend.calls, [
+    ['end', [a, b], ABORTED],
+    ['end', [a, b, c], ABORTED],
+    ['flushCache', false],
+  ]);
 });
 
 t.test('an abort that lands late, twice or after the end spares a new request with the same ID', async (t) => {
