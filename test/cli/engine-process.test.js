@@ -89,6 +89,6 @@ t.test('on GPUs an engine can sleep and take broadcasts, and has room for the ad
     adapterLimits: { count: 2, rank: 48 },
   };
   const line = (engine) => engineLaunch(engine, settings, []).args.join(' ');
-  t.match(line('vllm'), /--enable-sleep-mode --weight-transfer-config {"backend":"nccl"} .*--max-lora-rank 64/);
+  t.match(line('vllm'), /--enable-sleep-mode .*--weight-transfer-config {"backend":"nccl"} .*--max-lora-rank 64/);
   t.match(line('sglang'), /--enable-memory-saver --enable-weights-cpu-backup .*--max-lora-rank 48/);
 });

@@ -29,7 +29,7 @@ t.test('an answer is accepted back on every dialect, wherever it was cut off', a
       const responses = { ...chat, tools: RESPONSE_TOOLS };
       const { id, output } = await send(base + RESPONSES, { ...responses, input: 'Hi' });
       await send(base + RESPONSES, { ...responses, input: [user('Hi'), ...output, user('On')] });
-      await send(RESPONSES, { ...responses, input: 'On', previous_response_id: id, instructions: 'Other' });
+      await send(base + RESPONSES, { ...responses, input: 'On', previous_response_id: id, instructions: 'Other' });
     }
     t.same(refused, []);
   }
