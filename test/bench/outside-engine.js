@@ -2,6 +2,7 @@
 import { cpSync, readFileSync, watch, writeFileSync } from 'node:fs';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { resolveModel } from '#worker/hub/resolve-model.js';
 import { engineLaunch } from '#worker/remote/engine-launch.js';
 import { installVllm, vllmVariables } from '../engines/vllm.js';
@@ -25,7 +26,8 @@ async function startVllm(model, { dtype, compile }) {
   const url = `http://127.0.0.1:${port}`;
   const ended = () => (child.exitCode ?? child.signalCode) !== null;
   await until(async () => ended() || (await fetch(`${url}/health`)).ok, { timeout: 1_200_000, interval: 500 });
-  if (ended()) throw new Error(`vLLM exited before it was ready:\n${output()}`);
+  process.on('exit', (code) => code && console.error(`vLLM's output ends with:\n${output().slice(-30_000)}`));
+  if (ended()) throw new Error('vLLM exited before it was ready.');
   return { url, pid: child.pid };
 }
 
@@ -47,13 +49,18 @@ export async function outsideEngine(options, results) {
   async function take(name, measure) {
     process.kill(-tokenwire.child.pid, name === OURS ? 'SIGCONT' : 'SIGSTOP');
     await send(name, WARM_UP);
+    // vLLM polls for a second after a request. A copy would outlast that, and a reload alone would not.
+    await sleep(1200);
     const cpu = () => [cpuSeconds(engine.pid), cpuSeconds(tokenwire.child.pid)];
     const before = cpu();
     const [job, metrics] = await measure();
     const [engines, ours] = cpu().map((seconds, index) => seconds - before[index]);
-    results.add(job, name, { ...metrics, "The engine's CPU seconds": engines, "Tokenwire's CPU seconds": ours });
+    const own = name === OURS && { "Tokenwire's CPU seconds": ours };
+    results.add(job, name, { ...metrics, "The engine's CPU seconds": engines, ...own });
   }
 
+  // V8 needs a whole job to compile the worker's and the gateway's code.
+  await send(OURS, WORKLOADS.rollout);
   for (const name of alternate([OURS, ALONE], options.rounds)) {
     await take(name, async () => {
       const { tokens, seconds } = await send(name, WORKLOADS.rollout);
@@ -75,7 +82,7 @@ export async function outsideEngine(options, results) {
     writeNext();
     return ['first update', await updates[OURS]()];
   });
-  for (const name of alternate([ALONE, OURS], 3 * options.rounds)) {
+  for (const name of alternate([ALONE, OURS], 2 * options.rounds)) {
     writeNext();
     await take(name, async () => ['update', await updates[name]()]);
   }
