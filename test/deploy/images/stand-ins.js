@@ -82,13 +82,21 @@ export function build(target) {
   return image;
 }
 
+/** A command outlives a buildah that is killed. Under chroot isolation, the process ID that it logs is this machine's. */
+function end({ child, exited, output, stop }) {
+  const pid = /"pid":(\d+)/.exec(output())?.[1];
+  if (!pid || child.exitCode !== null) return stop();
+  process.kill(Number(pid), 'SIGINT');
+  return exited;
+}
+
 /** A container on this machine's network. `start` runs the image's entry point, and `run` any command, as its user. */
 export function container(t, image) {
   const name = buildah('from', '--pull-never', image);
   const { config } = JSON.parse(buildah('inspect', name)).OCIv1;
   const started = [];
   t.teardown(async () => {
-    await Promise.all(started.map(({ stop }) => stop()));
+    await Promise.all(started.map(end));
     buildah('rm', name);
   });
   return {
