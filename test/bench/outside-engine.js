@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { resolveModel } from '#worker/hub/resolve-model.js';
 import { engineLaunch } from '#worker/remote/engine-launch.js';
+import { untiedModel } from '../engines/untied-model.js';
 import { installVllm, vllmVariables } from '../engines/vllm.js';
 import { httpClient } from '../support/http-client.js';
 import { freePort, startProcess, startServe, until } from '../support/processes.js';
@@ -33,7 +34,7 @@ async function startVllm(model, { dtype, compile }) {
 
 export async function outsideEngine(options, results) {
   installVllm();
-  const model = await resolveModel(options.model);
+  const model = untiedModel(await resolveModel(options.model));
   const [folder, kept] = [temporaryFolder(), temporaryFolder()];
   const engine = await startVllm(model, options);
   const tokenwire = await startServe([

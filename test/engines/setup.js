@@ -6,11 +6,12 @@ import { SMOLLM2 } from '../interop/server.js';
 import { httpClient } from '../support/http-client.js';
 import { startServe } from '../support/processes.js';
 import { temporaryFolder } from '../support/tiny-checkpoint.js';
+import { untiedModel } from './untied-model.js';
 import { vllmVariables } from './vllm.js';
 
 /** Both end with the test `t`. `trainer` calls a function of trainer.py. */
 export async function serveAndTrain(t, flags) {
-  const model = await resolveModel(SMOLLM2);
+  const model = untiedModel(await resolveModel(SMOLLM2));
   const root = temporaryFolder();
   const serving = startServe(
     [

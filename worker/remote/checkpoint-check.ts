@@ -47,6 +47,9 @@ function textConfig(folder: string): ModelConfig {
   return { ...config.rope_parameters, ...config };
 }
 
+/** Where config.json is silent, transformers ties the head of some architectures. */
+export const mayTieHead = (folder: string) => textConfig(folder).tie_word_embeddings ?? true;
+
 /** An engine keeps the settings that it started with. Only numbers that both files have are compared, as releases of transformers write others. */
 function checkSettings(folder: string, serving: ModelConfig): void {
   for (const [key, value] of Object.entries(textConfig(folder))) {

@@ -8,6 +8,8 @@ export const precisionOf = (dtype: string, ...others: (string | null | undefined
 export interface EngineControl {
   /** The folder or Hub ID that the engine was started with. */
   readonly startingPath: string;
+  /** Why a load would leave it with a mixture of old and new weights, if it would. */
+  readonly cannotLoad?: string;
   /** As in `DescribeResponse`. */
   readonly precision: string;
   /** What becomes of the weights in its sleep. Absent if sleep would free nothing. */

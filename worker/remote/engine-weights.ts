@@ -102,6 +102,7 @@ export class EngineWeights implements InPlaceWeights {
       this.expectAtHand();
       if (digest === this.serving.digest) return this.undo();
       if (this.leased && digest === this.candidate?.digest) return this.renew(STAGE_LEASE_MS);
+      if (this.driver.control.cannotLoad) throw new Refusal(this.driver.control.cannotLoad);
       const weights = digest ? { digest, path: folder } : this.starting;
       if (digest) checkLayout(folder, this.deps.folder, this.serving.path || this.starting.path);
       const check = async () => (first ? checkValues(folder) : undefined);

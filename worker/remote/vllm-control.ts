@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { mayTieHead } from './checkpoint-check.js';
 import type { EngineClient } from './engine-client.js';
 import { type EngineControl, precisionOf } from './engine-control.js';
 import { isLogprob } from './engine-dialect.js';
@@ -23,6 +24,11 @@ interface Scores {
   prompt_logprobs?: (Record<number, { logprob: number }> | null)[];
 }
 
+/** It packs a copy of each matrix as it loads, and a reload passes over a head that is tied. */
+const STALE_HEAD =
+  "vLLM's CPU build would keep the old head of a model with tied embeddings. " +
+  'Serve a copy with an lm_head.weight and "tie_word_embeddings": false.';
+
 export const onCpu = (config?: { device_config: object }) => Object.values(config?.device_config ?? {}).includes('cpu');
 
 /** A worker may have died while its engine was paused or asleep. Waking ends both. */
@@ -32,7 +38,7 @@ export async function rouseVllm(client: EngineClient): Promise<void> {
 }
 
 /** These routes are there with VLLM_SERVER_DEV_MODE=1. */
-export async function vllmControl(client: EngineClient): Promise<EngineControl> {
+export async function vllmControl(client: EngineClient, folder: string): Promise<EngineControl> {
   const { vllm_config: config } = await client.json<ServerInfo>('/server_info?config_format=json');
   const { model, dtype, quantization, enable_sleep_mode } = config.model_config;
   const { world_size } = await client.json<{ world_size: number }>('/get_world_size');
@@ -40,6 +46,7 @@ export async function vllmControl(client: EngineClient): Promise<EngineControl> 
   return {
     // The configuration is that of the API's process, which a reload does not change.
     startingPath: model,
+    cannotLoad: onCpu(config) && mayTieHead(folder) ? STALE_HEAD : undefined,
     precision: precisionOf(dtype.replace('torch.', ''), quantization, config.cache_config?.cache_dtype),
     asleep: enable_sleep_mode || onCpu(config) ? 'parked' : undefined,
     receiver: {

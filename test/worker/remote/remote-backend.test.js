@@ -439,3 +439,9 @@ for (const format of ['vllm', 'sglang']) {
     await t.rejects(backend.stageAdapter('bb', '/kept/bb'), /400: the memory is already full .*--enable-lora/);
   });
 }
+
+t.test("vLLM's CPU build gets no update of a tied model, whose head it would leave as it was", async (t) => {
+  const [tied, next] = [1, 2].map((seed) => tinyCheckpoint({ tied: true, seed }));
+  const { backend } = await start(t, 'vllm', { folder: tied, mock: { folder: tied } });
+  await t.rejects(backend.stage('aa', next), /old head.*"tie_word_embeddings": false/);
+});
