@@ -21,8 +21,6 @@ export interface ProbeResult {
 const TOLERANCES: Record<string, number> = { float32: 0.001, float16: 0.03, bfloat16: 0.15, int8: 0.2 };
 /** For another engine's quantization, which has not been measured. */
 const OTHER_TOLERANCE = 0.4;
-/** An engine's kernels round further in bfloat16 than a trainer's do. */
-const BFLOAT16_WORKER_TOLERANCE = 0.25;
 
 const toleranceOf = (precision: string) => TOLERANCES[precision] ?? OTHER_TOLERANCE;
 
@@ -44,8 +42,7 @@ export class ProbeCheck {
   /** The probe with its tolerance. The coarser of the two sides decides the default. */
   get expected(): Probe {
     const { tokenIds, logprobs, dtype, tolerance } = this.probe;
-    const workers = this.precision === 'bfloat16' ? BFLOAT16_WORKER_TOLERANCE : toleranceOf(this.precision);
-    const usual = Math.max(workers, toleranceOf(dtype ?? (this.storedDtype || 'float32')));
+    const usual = Math.max(toleranceOf(this.precision), toleranceOf(dtype ?? (this.storedDtype || 'float32')));
     return { tokenIds, logprobs, tolerance: tolerance ?? usual };
   }
 

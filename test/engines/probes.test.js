@@ -22,6 +22,6 @@ t.test('a damaged update is refused, and the engine goes back to its weights', a
     t.match(refusal, { status, message }, `${damage}: ${refusal.message}`);
     t.has((await http.ok('/workers')).workers, [{ condition: 'serving', weight_version: 'v2' }]);
     const gap = await trainer('served_gap', { number: 2, dtype: 'bfloat16' });
-    t.ok(gap < 0.25, `the engine's logprobs are still those of v2 (mean gap ${gap})`);
+    t.ok(gap < 0.15, `the engine's logprobs are still those of v2 (mean gap ${gap})`);
   }
 });

@@ -65,10 +65,3 @@ for (const format of ['vllm', 'sglang']) {
     });
   });
 }
-
-t.test('an engine in bfloat16 gets room for its rounding', async (t) => {
-  const fleet = await engineFleet(t, ['vllm'], { mock: { dtype: 'bfloat16' } });
-  const update = (weight_dir, gap) => fleet.call('/update_weights', { weight_dir, probe: probeOf(weight_dir, gap) });
-  t.match(await update(checkpoint(), 0.49), refused);
-  t.has(await update(checkpoint(), 0.18), { status: 200, body: { probe: { tolerance: 0.25 } } });
-});
