@@ -41,8 +41,14 @@ t.test('a session under a filter', async (t) => {
     const gap = largestGap(found, (await trainer('score', { number: 0, spans })).flat());
     t.ok(gap < TOLERANCE, `has transformers' ${column} (largest gap ${gap})`);
   }
-  const audit = startProcess(process.execPath, ['dist/cli/main.js', 'audit', 'episode', '--url', server.url]);
-  t.equal(await audit.exited, 0, 'passes its audit', { output: audit.output() });
+  const audit = async (session) => {
+    const run = startProcess(process.execPath, ['dist/cli/main.js', 'audit', session, '--url', server.url]);
+    return [await run.exited, run.output()];
+  };
+  // This build has no trace replay, so it cannot give a forced token's logprob after the filter.
+  t.match(await audit('episode'), [3, /cannot score processed logprobs.*2 of 2 turns within/s]);
+  await http.ok('/sessions/plain/v1/chat/completions', { messages: messages.slice(0, 1), temperature, max_tokens: 12 });
+  t.match(await audit('plain'), [0, /1 of 1 turns within/], 'without the filter, every column is audited');
 });
 
 /** One rollout, as its spans. Every other one has a filter, under which its tempered logprobs need a scoring pass. */
