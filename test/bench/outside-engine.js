@@ -27,7 +27,18 @@ async function startVllm(model, { dtype, compile }) {
   const url = `http://127.0.0.1:${port}`;
   const ended = () => (child.exitCode ?? child.signalCode) !== null;
   await until(async () => ended() || (await fetch(`${url}/health`)).ok, { timeout: 1_200_000, interval: 500 });
-  process.on('exit', (code) => code && console.error(`vLLM's output ends with:\n${output().slice(-30_000)}`));
+  process.on(
+    'exit',
+    (code) =>
+      code &&
+      console.error(
+        `vLLM's output ends with:\n${output()
+          .split('\n')
+          .filter((line) => !line.startsWith('(APIServer'))
+          .join('\n')
+          .slice(-30_000)}`,
+      ),
+  );
   if (ended()) throw new Error('vLLM exited before it was ready.');
   return { url, pid: child.pid };
 }

@@ -44,6 +44,8 @@ function vllm({ model, key, onGpu, adapterLimits, ...settings }: EngineSettings)
     'max-logprobs': settings.maxLogprobs + 1,
     // The gateway resolves every default.
     'generation-config': 'vllm',
+    // On a CPU, a request with a seed ends the engine if its prompt is read in chunks.
+    'no-enable-chunked-prefill': !onGpu,
     'enable-sleep-mode': onGpu,
     'enable-trace-replay': onGpu,
     'weight-transfer-config': onGpu && '{"backend":"nccl"}',

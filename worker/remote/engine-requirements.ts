@@ -27,7 +27,7 @@ interface VllmInfo {
       enable_trace_replay: boolean;
     };
     device_config: object;
-    scheduler_config?: { stream_interval: number };
+    scheduler_config?: { stream_interval: number; enable_chunked_prefill: boolean };
     lora_config: { max_lora_rank: number } | null;
     weight_transfer_config: object | null;
   };
@@ -81,7 +81,12 @@ async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Re
       met: model && (model.max_logprobs < 0 || model.max_logprobs > USUAL_ALTERNATIVES),
     },
   ];
-  if (!onCpu(config)) {
+  if (onCpu(config)) {
+    requirements.push({
+      setting: '--no-enable-chunked-prefill',
+      met: !config?.scheduler_config?.enable_chunked_prefill,
+    });
+  } else {
     requirements.push(
       { setting: '--enable-sleep-mode', onlyFor: 'sleep on GPUs', met: model?.enable_sleep_mode },
       {

@@ -52,6 +52,14 @@ t.test('what only some trainers need is a warning', async (t) => {
   t.same(await on('cpu'), {});
 });
 
+t.test('a vLLM on a CPU must not cut prompts, since it dies of a cut one that has a seed', async (t) => {
+  const info = vllmInfo({ logprobs_mode: 'processed_logprobs', max_logprobs: -1 }, 'cpu');
+  info.vllm_config.scheduler_config = { stream_interval: 1, enable_chunked_prefill: true };
+  t.same(await check(t, { engine: 'vllm' }, { [GENERATE]: {}, '/server_info': info }), {
+    refused: ['--no-enable-chunked-prefill'],
+  });
+});
+
 t.test('an SGLang that was started with no flag', async (t) => {
   t.same(await check(t, { engine: 'sglang' }, { '/server_info': { device: 'cuda', admin_api_key: null } }), {
     refused: [

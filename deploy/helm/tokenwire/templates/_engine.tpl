@@ -23,6 +23,8 @@ args:
   - --enable-sleep-mode
   - --enable-trace-replay
   - '--weight-transfer-config={"backend":"nccl"}'
+  {{- else }}
+  - --no-enable-chunked-prefill
   {{- end }}
   {{- if $lora.enabled }}
   {{- $rank := int $lora.maxRank }}
