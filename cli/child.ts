@@ -7,6 +7,6 @@ import { runWorker } from './worker.js';
 const [task] = (await once(process, 'message')) as [ChildTask];
 if ('worker' in task) await runWorker(task.worker).catch(exitWithError);
 else {
-  const { countGpus } = await import('../worker/onnx/devices.js');
+  const { countGpus } = await import('../worker/devices/devices.js');
   process.send?.({ gpus: countGpus(task.gpusOf.ortLibrary) }, () => process.exit(0));
 }

@@ -1,6 +1,6 @@
 // `tokenwire doctor`. Code from worker/ is imported only inside runDoctor, so that a gateway process never loads it.
 import type { Option } from 'commander';
-import type { DoctorOptions } from '../worker/doctor/doctor.js';
+import type { DoctorOptions } from '../worker/service/doctor.js';
 import { workerFlags } from './worker-flags.js';
 
 export const doctorFlags: Option[] = workerFlags.filter((option) =>
@@ -9,6 +9,6 @@ export const doctorFlags: Option[] = workerFlags.filter((option) =>
 
 /** Prints the report, and sets the exit code to 1 if the device fails its check. */
 export async function runDoctor(options: DoctorOptions): Promise<void> {
-  const { doctor } = await import('../worker/doctor/doctor.js');
+  const { doctor } = await import('../worker/service/doctor.js');
   if (!doctor(options, console.log)) process.exitCode = 1;
 }

@@ -8,8 +8,8 @@ import { basename, resolve } from 'node:path';
 import { setTimeout as delay } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { MOST_ALTERNATIVES } from '../proto/contract.js';
-import { expandHome } from '../worker/hub/hub-settings.js';
-import { engineLaunch } from '../worker/remote/engine-launch.js';
+import { engineLaunch } from '../worker/backends/remote/engine-launch.js';
+import { expandHome } from '../worker/ground/hub/hub-settings.js';
 import { afterExit } from './after-exit.js';
 import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
 

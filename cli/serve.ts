@@ -43,7 +43,7 @@ export async function runServe(options: ServeOptions): Promise<void> {
   // Listening comes first, so that a taken port is reported before a model is downloaded.
   const gateway = await listen({ ...options, worker: [] }, logger, () => supervisor.stop());
 
-  const { resolveModel } = await import('../worker/hub/resolve-model.js');
+  const { resolveModel } = await import('../worker/ground/hub/resolve-model.js');
   const anyGpu = !options.engine && (options.device === 'auto' || options.device === 'cuda');
   const [folder, gpus] = await Promise.all([
     resolveModel(options.model, { ...options, logger }),

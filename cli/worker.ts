@@ -1,7 +1,7 @@
 // `tokenwire worker`. Code from worker/ is imported only inside runWorker, so that a gateway process never loads it.
 import type { Logger } from 'pino';
 import { isLoopback } from '../gateway/routes/http/local-caller.js';
-import type { Backend } from '../worker/backend.js';
+import type { Backend } from '../worker/backends/backend.js';
 import { createLogger } from './logging.js';
 import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
 
@@ -45,11 +45,11 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 
 async function start(options: WorkerOptions, logger: Logger) {
   const { startEngine } = await import('./engine-process.js');
-  const { arithmeticDigest } = await import('../worker/checkpoint/arithmetic-digest.js');
-  const { weightsDigest } = await import('../worker/checkpoint/weights-digest.js');
-  const { pluginName } = await import('../worker/constraints/plugins.js');
-  const { resolveModel } = await import('../worker/hub/resolve-model.js');
-  const { readModelFacts } = await import('../worker/hub/model-facts.js');
+  const { arithmeticDigest } = await import('../worker/model/weights/arithmetic-digest.js');
+  const { weightsDigest } = await import('../worker/ground/checkpoint/weights-digest.js');
+  const { pluginName } = await import('../worker/model/constraints/plugins.js');
+  const { resolveModel } = await import('../worker/ground/hub/resolve-model.js');
+  const { readModelFacts } = await import('../worker/ground/hub/model-facts.js');
   const { describeModel } = await import('../worker/service/describe-model.js');
   const { readServerCredentials, startWorkerServer } = await import('../worker/service/worker-server.js');
 
@@ -115,7 +115,7 @@ async function startBackend(
     };
     const flags = Object.entries(given).flatMap(([name, value]) => (value ? name : []));
     if (flags.length > 0) logger.warn({ flags }, 'these flags have no effect with --engine; set them on the engine');
-    const { startRemoteBackend } = await import('../worker/remote/start-remote-backend.js');
+    const { startRemoteBackend } = await import('../worker/backends/remote/start-remote-backend.js');
     const healthTimeoutMs = Math.round(options.stepTimeout * 1000);
     return startRemoteBackend({
       ...options,
@@ -128,6 +128,6 @@ async function startBackend(
       logger,
     });
   }
-  const { startLocalBackend } = await import('../worker/engine/local-backend.js');
+  const { startLocalBackend } = await import('../worker/backends/engine/local-backend.js');
   return startLocalBackend({ ...options, folder, adapterLimits, logitsProcessors: options.logitsProcessor, logger });
 }

@@ -11,7 +11,7 @@ COPY . .
 RUN npm run build && npm prune --omit=dev --ignore-scripts \
     && rm -r node_modules/onnxruntime-node/bin/*/darwin node_modules/onnxruntime-node/bin/*/win32
 # The images have no compiler, so they carry the CPU's operators for every processor of their architecture.
-RUN node dist/worker/operators/build-all.js /app/operators
+RUN node dist/worker/devices/cpu/build-all.js /app/operators
 
 # Python only unpacks Microsoft's CUDA build of onnxruntime and NVIDIA's libraries. Neither image contains it.
 FROM ${PYTHON_IMAGE} AS cuda-libraries

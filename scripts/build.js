@@ -26,5 +26,5 @@ run('node_modules/typescript/bin/tsc', '--project', page);
 cpSync(page, `dist/${page}`, { recursive: true, filter: (path) => !/\.(ts|json)$/.test(path) });
 cpSync('gateway/resources/text/tools.jinja', 'dist/gateway/resources/text/tools.jinja');
 // A worker compiles the CPU's operators for its own processor.
-cpSync('worker/operators/c', 'dist/worker/operators/c', { recursive: true });
+cpSync('worker/devices/cpu/c', 'dist/worker/devices/cpu/c', { recursive: true });
 chmodSync('dist/cli/main.js', 0o755);

@@ -20,7 +20,7 @@ const filter = (path) => !path.endsWith('onnxruntime-node/bin');
 for (const path of paths) cpSync(path, join(tree, path), { recursive: true, filter });
 for (const file of fetchCudaBuild().files) cpSync(file, join(tree, 'onnxruntime', basename(file)));
 cpSync(process.execPath, join(tree, 'node'), { dereference: true });
-run(process.execPath, ['dist/worker/operators/build-all.js', join(tree, 'operators')]);
+run(process.execPath, ['dist/worker/devices/cpu/build-all.js', join(tree, 'operators')]);
 
 mkdirSync(out, { recursive: true });
 const parts = () => readdirSync(out).filter((name) => name.startsWith('bundle.tar.xz.'));

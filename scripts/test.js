@@ -11,7 +11,7 @@ const JOBS = Math.min(availableParallelism() + 2, 8);
 
 /** These start first, so that no core is idle at the end. The others follow by their size. */
 const LONGEST =
-  /\/(interop\/(models|folders|pip-package|clients|jinja)|e2e\/.*|release\/.*|worker\/(engine|operators)\/.*|page)\.test\.js$/;
+  /\/(interop\/(models|folders|pip-package|clients|jinja)|e2e\/.*|release\/.*|worker\/(backends\/engine|devices)\/.*|page)\.test\.js$/;
 
 /**
  * Most processes of a test live for seconds, and Node 20 spends a fifth of that optimizing its own module loader. With
@@ -63,7 +63,7 @@ async function runFile(file) {
 }
 
 // On a new machine each of the first workers would otherwise compile the operators for itself.
-const { buildKernels, CompilerFailure, usableBuilds } = await import('#worker/operators/build.js');
+const { buildKernels, CompilerFailure, usableBuilds } = await import('#worker/devices/cpu/build.js');
 try {
   buildKernels(usableBuilds({})[0], {});
 } catch (error) {

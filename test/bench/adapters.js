@@ -1,7 +1,7 @@
 /** What an adapter of rank 16 on every projection costs: in rollouts, and to replace. */
 import { appendFileSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { httpClient } from '../support/http-client.js';
 import { tinyAdapter } from '../support/tiny-adapter.js';
 import { temporaryFolder } from '../support/tiny-checkpoint.js';

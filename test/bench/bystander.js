@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { connect } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Agent, request } from 'undici';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { startGateway, until } from '../support/processes.js';
 import { ALLOWED, REFUSED } from './heavy-cases.js';
 import { withPeakMemory } from './process-usage.js';

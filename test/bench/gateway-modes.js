@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { freePort, startGateway, until } from '../support/processes.js';
 import { drive } from './client.js';
 import { alternate, startPeer } from './contestants.js';

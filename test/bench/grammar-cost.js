@@ -1,6 +1,6 @@
 /** What a grammar costs to compile and for each mask, what it costs a small grammar beside it, and memory. */
 import { setTimeout as sleep } from 'node:timers/promises';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { grammar, openConstraints } from '../support/grammar-walks.js';
 import { callText, fourFields, manyTools } from '../support/many-tools.js';
 

@@ -4,7 +4,7 @@ import { Readable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { Agent, request } from 'undici';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { freePort, startProcess, until } from '../support/processes.js';
 import { startChild } from './bystander.js';
 import { memoryCap } from './memory-cap.js';

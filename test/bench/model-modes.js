@@ -1,7 +1,7 @@
 /** The benchmarks that run a real model. */
 import { fileURLToPath } from 'node:url';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { startProcess } from '../support/processes.js';
 import { drive, play } from './client.js';
 import { alternate, contestants } from './contestants.js';

@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { builds, commonFlags, sourceFolder, usableBuilds } from '#worker/operators/build.js';
+import { builds, commonFlags, sourceFolder, usableBuilds } from '#worker/devices/cpu/build.js';
 import { temporaryFolder } from '../support/tiny-checkpoint.js';
 
 /** In a second, with the widest instructions that the processor has. */

@@ -8,7 +8,7 @@ import { parseArgs } from 'node:util';
 import { Template } from '@huggingface/jinja';
 import { pino } from 'pino';
 import { Tokenizer } from 'tokenizers';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { localEngine } from '../support/engine-client.js';
 
 const QUESTIONS = [

@@ -3,7 +3,7 @@ import { promisify } from 'node:util';
 import { Server, ServerCredentials } from '@grpc/grpc-js';
 import protobuf from 'protobufjs';
 import { channelOptions, initialFleetState, v1, workerService } from '#proto/contract.js';
-import { readModelFacts } from '#worker/hub/model-facts.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
 
 const CONTEXT = 131_072;

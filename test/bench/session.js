@@ -4,8 +4,8 @@
 import { randomInt } from 'node:crypto';
 import { parseArgs } from 'node:util';
 import { pino } from 'pino';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { localEngine, tokens } from '../support/engine-client.js';
 
 const WORKLOADS = {

@@ -1,7 +1,7 @@
 /** How long a weight update takes, beside a cold start. */
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { httpClient } from '../support/http-client.js';
 import { startServe } from '../support/processes.js';
 import { temporaryFolder } from '../support/tiny-checkpoint.js';

@@ -2,7 +2,7 @@ import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { engineLaunch } from '#worker/remote/engine-launch.js';
+import { engineLaunch } from '#worker/backends/remote/engine-launch.js';
 import { httpClient } from '../support/http-client.js';
 import { startServe, until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';

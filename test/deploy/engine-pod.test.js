@@ -1,6 +1,6 @@
 import t from 'tap';
 import { MOST_ALTERNATIVES } from '#proto/contract.js';
-import { engineLaunch } from '#worker/remote/engine-launch.js';
+import { engineLaunch } from '#worker/backends/remote/engine-launch.js';
 import { needs } from '../support/programs.js';
 import { CHART, helm, render } from './chart.js';
 

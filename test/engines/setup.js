@@ -1,6 +1,6 @@
 /** What the tests of this folder share: SmolLM2 on vLLM, started as a user would, and a trainer's process. */
 import { delimiter, resolve } from 'node:path';
-import { resolveModel } from '#worker/hub/resolve-model.js';
+import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { pythonModule, TRL_FOLDER } from '../interop/python.js';
 import { SMOLLM2 } from '../interop/server.js';
 import { httpClient } from '../support/http-client.js';

@@ -1,13 +1,13 @@
 // Placement, memory and traffic on the real CUDA provider. No kernel runs, so nothing here says that a result is right.
 import assert from 'node:assert/strict';
 import t from 'tap';
-import { generatedAdapter } from '#worker/doctor/generated-model.js';
-import { packAdapter } from '#worker/model/adapter-packing.js';
-import { loadWeights } from '#worker/model/loader.js';
+import { OutOfMemory } from '#worker/devices/device.js';
+import { copyBytes } from '#worker/ground/onnx/host-memory.js';
+import { Session } from '#worker/ground/onnx/session.js';
 import { Runner } from '#worker/model/runner.js';
-import { OutOfMemory } from '#worker/onnx/device.js';
-import { copyBytes } from '#worker/onnx/host-memory.js';
-import { Session } from '#worker/onnx/session.js';
+import { generatedAdapter } from '#worker/model/self-check/generated-model.js';
+import { packAdapter } from '#worker/model/weights/adapter-packing.js';
+import { loadWeights } from '#worker/model/weights/loader.js';
 import { sampling, tokens } from '../support/engine-client.js';
 import { startWorker } from '../support/processes.js';
 import { shapedCheckpoint } from '../support/shaped-checkpoint.js';

@@ -2,14 +2,14 @@
  * The engine's parts on the real CUDA provider, over stand-in.c. A worker's self-check rightly fails there, so tests
  * start below it.
  */
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { BlockCache } from '#worker/engine/block-cache.js';
-import { startModel } from '#worker/engine/start-model.js';
-import { loadLibrary } from '#worker/onnx/c-api.js';
-import { openDevice } from '#worker/onnx/devices.js';
-import { Runtime } from '#worker/onnx/runtime.js';
-import { Session } from '#worker/onnx/session.js';
-import { chooseOperators } from '#worker/operators/choose-operators.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { BlockCache } from '#worker/backends/engine/block-cache.js';
+import { startModel } from '#worker/backends/engine/start-model.js';
+import { chooseOperators } from '#worker/devices/choose-operators.js';
+import { openDevice } from '#worker/devices/devices.js';
+import { loadLibrary } from '#worker/ground/onnx/c-api.js';
+import { Runtime } from '#worker/ground/onnx/runtime.js';
+import { Session } from '#worker/ground/onnx/session.js';
 import { inProcessEngine } from '../support/simulated-engine.js';
 
 const library = loadLibrary('libcudart.so.13');

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import t from 'tap';
 import { ModelText } from '#gateway/resources/text/model-text.js';
 import { Tokenizer } from '#gateway/resources/text/tokenizer.js';
-import { readTextFiles } from '#worker/hub/model-files.js';
+import { readTextFiles } from '#worker/ground/hub/model-files.js';
 import { CHAT, COMPLETIONS, httpClient, user } from '../support/http-client.js';
 import { CHAT_TOOLS } from '../support/templates.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';

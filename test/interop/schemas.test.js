@@ -1,4 +1,4 @@
-// The schemas that pydantic writes. zod's are in test/worker/constraints.
+// The schemas that pydantic writes. zod's are in test/worker/model/constraints.
 import t from 'tap';
 import { constraintsRig } from '../support/grammar-walks.js';
 import { checkSchema } from '../support/schema-checks.js';

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import Long from 'long';
 import { v1 } from '#proto/contract.js';
-import { startLocalBackend } from '#worker/engine/local-backend.js';
+import { startLocalBackend } from '#worker/backends/engine/local-backend.js';
 import { ordersFor } from '#worker/service/control.js';
 
 /** Repeatable token IDs that every tiny checkpoint has. */

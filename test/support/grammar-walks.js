@@ -3,8 +3,8 @@ import { Ajv2020 } from 'ajv/dist/2020.js';
 import addFormats from 'ajv-formats';
 import { Tokenizer } from 'tokenizers';
 import { v1 } from '#proto/contract.js';
-import { createConstraints } from '#worker/constraints/constraints.js';
-import { readModelFacts } from '#worker/hub/model-facts.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
+import { createConstraints } from '#worker/model/constraints/constraints.js';
 import { tinyCheckpoint } from './tiny-checkpoint.js';
 import { submission } from './worker-client.js';
 

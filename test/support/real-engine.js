@@ -1,14 +1,14 @@
 /** The real model on the calling thread, for tests that steer it step by step or reach into its memory. */
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { openWeights } from '#worker/checkpoint/weights.js';
-import { Decoder } from '#worker/model/decoder.js';
-import { modelGraph } from '#worker/model/model-graph.js';
-import { packWeights } from '#worker/model/packing.js';
-import { PlacedWeights } from '#worker/model/placed-weights.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { chooseOperators } from '#worker/devices/choose-operators.js';
+import { Cpu } from '#worker/devices/cpu/cpu.js';
+import { Decoder } from '#worker/model/decoder/decoder.js';
+import { modelGraph } from '#worker/model/decoder/model-graph.js';
 import { Runner } from '#worker/model/runner.js';
-import { Sampler } from '#worker/model/sampler.js';
-import { Cpu } from '#worker/onnx/cpu.js';
-import { chooseOperators } from '#worker/operators/choose-operators.js';
+import { Sampler } from '#worker/model/sampler/sampler.js';
+import { packWeights } from '#worker/model/weights/packing.js';
+import { PlacedWeights } from '#worker/model/weights/placed-weights.js';
+import { openWeights } from '#worker/model/weights/weights.js';
 
 /** `options` are the worker's `operators` and `quantize`. */
 export const cpuOperators = (options = {}) => chooseOperators(new Cpu(), 'float32', options).operators;

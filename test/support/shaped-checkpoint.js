@@ -1,10 +1,10 @@
 /** Checkpoints with a real model's shapes, written a piece at a time. Their weights are random and repeat. */
 import { closeSync, ftruncateSync, openSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { headName, weightShapes } from '#worker/checkpoint/weights.js';
-import { uniform } from '#worker/doctor/generated-model.js';
-import { narrow } from '#worker/onnx/floats.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { narrow } from '#worker/ground/onnx/floats.js';
+import { uniform } from '#worker/model/self-check/generated-model.js';
+import { headName, weightShapes } from '#worker/model/weights/weights.js';
 import { safetensorsHead, tinyCheckpoint } from './tiny-checkpoint.js';
 
 const qwen3 = (hidden_size, intermediate_size, num_hidden_layers, num_attention_heads, tie_word_embeddings) => ({

@@ -3,9 +3,9 @@
  * the weights, and each result is a hash of all the cells that it sees, so a wrong block or a stale cell shows.
  */
 import assert from 'node:assert/strict';
-import { BlockCache } from '#worker/engine/block-cache.js';
-import { Engine } from '#worker/engine/engine.js';
-import { Scheduler } from '#worker/engine/scheduler.js';
+import { BlockCache } from '#worker/backends/engine/block-cache.js';
+import { Engine } from '#worker/backends/engine/engine.js';
+import { Scheduler } from '#worker/backends/engine/scheduler.js';
 import { EngineClient } from './engine-client.js';
 
 const mix = (a, b) => Math.imul(Math.imul(a, 31) + b + 1, 0x9e3779b1) >>> 9;

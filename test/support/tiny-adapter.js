@@ -1,8 +1,8 @@
 /** Writes LoRA adapters as PEFT saves them, and the checkpoints that they make when merged. */
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { readModelConfig } from '#worker/checkpoint/config.js';
-import { weightShapes } from '#worker/checkpoint/weights.js';
+import { readModelConfig } from '#worker/architectures/config.js';
+import { weightShapes } from '#worker/model/weights/weights.js';
 import { safetensors, temporaryFolder, tinyCheckpoint, unitNoise } from './tiny-checkpoint.js';
 
 /**

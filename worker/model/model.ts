@@ -1,19 +1,19 @@
 // The model on its device: weights, decoder and sampler, from start-up through updates and sleep.
 
-import { Cpu } from '../onnx/cpu.js';
-import type { BlockCopy, Device } from '../onnx/device.js';
-import type { Runtime } from '../onnx/runtime.js';
-import { AdapterSlots } from './adapter-slots.js';
-import { Decoder, type ModelSpec } from './decoder.js';
+import { Cpu } from '../devices/cpu/cpu.js';
+import type { BlockCopy, Device } from '../devices/device.js';
+import type { Runtime } from '../ground/onnx/runtime.js';
+import { Decoder, type ModelSpec } from './decoder/decoder.js';
+import { modelGraph } from './decoder/model-graph.js';
 import type { ModelSizes } from './largest-steps.js';
 import { runLargestSteps } from './largest-steps.js';
-import { modelGraph } from './model-graph.js';
-import type { PackedWeights, WeightLayout } from './packing.js';
-import { PlacedWeights } from './placed-weights.js';
 import { scoreProbe } from './probe.js';
 import { maxScoredRows, type Outcome, Runner, type Task } from './runner.js';
-import { Sampler } from './sampler.js';
+import { Sampler } from './sampler/sampler.js';
 import { trialRun } from './trial-run.js';
+import { AdapterSlots } from './weights/adapter-slots.js';
+import type { PackedWeights, WeightLayout } from './weights/packing.js';
+import { PlacedWeights } from './weights/placed-weights.js';
 
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {

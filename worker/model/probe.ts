@@ -1,5 +1,5 @@
-import { Refusal } from '../refusal.js';
-import type { Span } from './feeds.js';
+import { Refusal } from '../ground/refusal.js';
+import type { Span } from './decoder/feeds.js';
 import type { Runner } from './runner.js';
 
 /** The model's own logprob of each token after the first. No step is longer than `stride`. */

@@ -1,10 +1,10 @@
 // One step of the model: the decoder's logits, through the sampler.
 
-import type { BlockCopy } from '../onnx/device.js';
-import type { Decoder } from './decoder.js';
-import type { Span } from './feeds.js';
-import type { SampleRow, Scored } from './sample-row.js';
-import type { Sampler } from './sampler.js';
+import type { BlockCopy } from '../devices/device.js';
+import type { Decoder } from './decoder/decoder.js';
+import type { Span } from './decoder/feeds.js';
+import type { SampleRow, Scored } from './sampler/sample-row.js';
+import type { Sampler } from './sampler/sampler.js';
 
 /** A span, and what is wanted of its logits. */
 export interface Task extends Span {

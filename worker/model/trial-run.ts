@@ -1,4 +1,4 @@
-import { Refusal } from '../refusal.js';
+import { Refusal } from '../ground/refusal.js';
 import type { Runner } from './runner.js';
 
 const length = 4;

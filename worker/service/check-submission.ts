@@ -1,5 +1,5 @@
 import { MOST_ALTERNATIVES, v1 } from '../../proto/contract.js';
-import { Refusal } from '../refusal.js';
+import { Refusal } from '../ground/refusal.js';
 
 type Model = Pick<v1.DescribeResponse, 'vocabSize' | 'maxModelLen' | 'logitsProcessors'>;
 

@@ -1,8 +1,8 @@
 // Pause, drain and abort, for every kind of backend.
 import { once } from 'node:events';
 import { v1 } from '../../proto/contract.js';
-import { type Adapter, adapterNamed, type Backend, type Orders } from '../backend.js';
-import { unavailable } from '../refusal.js';
+import { type Adapter, adapterNamed, type Backend, type Orders } from '../backends/backend.js';
+import { unavailable } from '../ground/refusal.js';
 import type { SequenceTable } from './sequence-table.js';
 
 const { PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_RECOMPUTE, PAUSE_MODE_WAIT } = v1.PauseMode;

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { CONTRACT_VERSION, v1 } from '../../proto/contract.js';
-import type { Backend } from '../backend.js';
-import type { ModelFacts } from '../hub/model-facts.js';
+import type { Backend } from '../backends/backend.js';
+import type { ModelFacts } from '../ground/hub/model-facts.js';
 
 /**
  * The answer to Describe. The model's name is no part of the fingerprint, since hosts may mount it in other places. Nor

@@ -1,10 +1,10 @@
 import { existsSync } from 'node:fs';
 import { resolve } from 'node:path';
 import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
-import type { Backend, Staged } from '../backend.js';
-import { storedDtype } from '../checkpoint/stored-dtype.js';
-import { inTurns } from '../in-turns.js';
-import { Refusal } from '../refusal.js';
+import type { Backend, Staged } from '../backends/backend.js';
+import { inTurns } from '../ground/in-turns.js';
+import { Refusal } from '../ground/refusal.js';
+import { storedDtype } from '../model/weights/stored-dtype.js';
 import type { Control } from './control.js';
 
 export interface WeightFolders {

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { createServer, type Server } from 'node:http';
 import { Counter, collectDefaultMetrics, exponentialBuckets, Gauge, Histogram, Registry } from 'prom-client';
 import type { v1 } from '../../proto/contract.js';
-import type { BackendCounters } from '../backend.js';
+import type { BackendCounters } from '../backends/backend.js';
 
 /** What is measured as sequences pass. */
 export interface SequenceMetrics {

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events';
 import { v1 } from '../../proto/contract.js';
-import { adapterNamed, type Backend, type StepReport } from '../backend.js';
-import { Refusal } from '../refusal.js';
+import { adapterNamed, type Backend, type StepReport } from '../backends/backend.js';
+import { Refusal } from '../ground/refusal.js';
 import type { GatewayStream } from './gateway-stream.js';
 import { RequestRecord, type SequenceObserver, type SequenceRecord } from './request-record.js';
 

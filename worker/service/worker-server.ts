@@ -14,7 +14,7 @@ import {
   v1,
   workerService,
 } from '../../proto/contract.js';
-import { Refusal } from '../refusal.js';
+import { Refusal } from '../ground/refusal.js';
 import { CannotStage } from './fleet-member.js';
 import { keyChecks } from './gateway-key.js';
 import type { GenerateCall } from './gateway-stream.js';

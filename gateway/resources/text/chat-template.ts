@@ -1,12 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
+import { parse } from '../../../jinja/parser.js';
+import { pythonStrip } from '../../../jinja/python-strip.js';
+import { tryRender } from '../../../jinja/render.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import type { ControlTokens } from './control-tokens.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
-import { parse } from './jinja/parser.js';
-import { pythonStrip } from './jinja/python-strip.js';
-import { tryRender } from './jinja/render.js';
 import type { TextThreads } from './threads.js';
 import { expectLength } from './tokenizer.js';
 
@@ -32,7 +32,9 @@ export class ChatTemplate {
     threads: TextThreads,
     private readonly controlTokens?: ControlTokens,
   ) {
-    this.onThread = threads.tasksOf<{ tryRender: typeof tryRender }>(new URL('./jinja/render.js', import.meta.url));
+    this.onThread = threads.tasksOf<{ tryRender: typeof tryRender }>(
+      new URL('../../../jinja/render.js', import.meta.url),
+    );
   }
 
   /** Throws if `source` is no template. */

@@ -1,10 +1,11 @@
 // `sanitize_control_tokens`: a control token that a message spells out is encoded as ordinary text. Such tokens are
 // marked before the template runs, which tells them from those that the template writes.
+
+import { tokenize } from '../../../jinja/lexer.js';
 import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import { encodeNative, loadTokenizer, type NativeTokenizer } from '../../../tokenizer/native.js';
 import type { ConfiguredToken } from '../../../tokenizer/tokenizer-config.js';
 import { invalid } from '../../ground/errors.js';
-import { tokenize } from './jinja/lexer.js';
 
 const START = '\u{f0000}';
 const END = '\u{f0001}';

@@ -1,10 +1,10 @@
 // Whether two sets of a model's files give the same IDs and stops. Saving a tokenizer again changes how its files are
 // spelled, so this compares what they do. It loads two tokenizers, and so belongs on a thread.
 import { isDeepStrictEqual } from 'node:util';
+import { parse } from '../../../jinja/parser.js';
 import { withMistralRegex } from '../../../tokenizer/mistral-regex.js';
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
 import { encodeNative, type LoadedTokenizer, loadTokenizer } from '../../../tokenizer/native.js';
-import { parse } from './jinja/parser.js';
 import { templateSources } from './model-text.js';
 
 /** Texts on which normalizers and pre-tokenizers differ. */

@@ -4,7 +4,7 @@ import t from 'tap';
 import { TextCheck } from '#gateway/fleet/text-check.js';
 import { findWeightFiles } from '#gateway/fleet/weight-files.js';
 import { textDifference } from '#gateway/resources/text/text-difference.js';
-import { readModelFacts } from '#worker/hub/model-facts.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
 const usual = { configStyle: 5, generationConfig: { eos_token_id: [2, 0] } };

@@ -1,7 +1,7 @@
 // What a GPU would pay for each decode step. Arrays are on the host, and addresses on the device.
 import t from 'tap';
-import { Runtime } from '#worker/onnx/runtime.js';
-import { Session } from '#worker/onnx/session.js';
+import { Runtime } from '#worker/ground/onnx/runtime.js';
+import { Session } from '#worker/ground/onnx/session.js';
 import { sampling } from '../../support/engine-client.js';
 import { realModel } from '../../support/real-engine.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';

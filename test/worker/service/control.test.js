@@ -1,4 +1,4 @@
-// Pause, drain and abort over our own engine. test/worker/remote has them over the others.
+// Pause, drain and abort over our own engine. test/worker/backends/remote has them over the others.
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { localEngine } from '../../support/engine-client.js';

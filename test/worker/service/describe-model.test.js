@@ -1,9 +1,9 @@
 import { copyFileSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { arithmeticDigest } from '#worker/checkpoint/arithmetic-digest.js';
-import { weightsDigest } from '#worker/checkpoint/weights-digest.js';
-import { readModelFacts } from '#worker/hub/model-facts.js';
+import { weightsDigest } from '#worker/ground/checkpoint/weights-digest.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
+import { arithmeticDigest } from '#worker/model/weights/arithmetic-digest.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 

@@ -5,7 +5,7 @@ import { status } from '@grpc/grpc-js';
 import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
-import { Refusal } from '#worker/refusal.js';
+import { Refusal } from '#worker/ground/refusal.js';
 import { until } from '../../support/processes.js';
 import { temporaryFolder } from '../../support/tiny-checkpoint.js';
 import { scriptedBackend, serveBackend } from '../../support/worker-server.js';

@@ -1,5 +1,5 @@
 {{/*
-The container of a vLLM or SGLang beside its worker. Its flags and variables are those of worker/remote/engine-launch.ts.
+The container of a vLLM or SGLang beside its worker. Its flags and variables are those of worker/backends/remote/engine-launch.ts.
 As a sidecar it is up before the worker starts, and is stopped only once the worker has drained.
 */}}
 {{- define "tokenwire.engine" -}}

@@ -1,6 +1,6 @@
 import t from 'tap';
-import { render } from '#gateway/resources/text/jinja/render.js';
-import { readTextFiles } from '#worker/hub/model-files.js';
+import { render } from '#jinja/render.js';
+import { readTextFiles } from '#worker/ground/hub/model-files.js';
 import { CHAT, COMPLETIONS, RESPONSES, user } from '../../../support/http-client.js';
 import { scriptedGateway } from '../../../support/scripted-gateway.js';
 import { HERMES_TEMPLATE, LLAMA_TEMPLATE } from '../../../support/templates.js';

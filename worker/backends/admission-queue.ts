@@ -1,0 +1,30 @@
+import type { Orders } from './backend.js';
+import { goesBefore, type Sequence } from './engine/sequence.js';
+import { Queue } from './queue.js';
+
+type Waiting = Pick<Sequence, 'submission' | 'arrival' | 'outputIds'>;
+
+/** The sequences that have yet to start here. Those that have begun elsewhere can be told from the rest. */
+export class AdmissionQueue<Item extends Waiting> extends Queue<Item> {
+  readonly #begun = new Queue<Item>(goesBefore);
+
+  constructor() {
+    super(goesBefore);
+  }
+
+  /** The first that the orders allow to start. */
+  next({ admitting, finishing }: Pick<Orders, 'admitting' | 'finishing'>): Item | undefined {
+    if (admitting) return this.first();
+    return finishing ? this.#begun.first() : undefined;
+  }
+
+  override add(item: Item): void {
+    super.add(item);
+    if (item.outputIds.length > 0) this.#begun.add(item);
+  }
+
+  override delete(item: Item): void {
+    super.delete(item);
+    this.#begun.delete(item);
+  }
+}

@@ -1,0 +1,175 @@
+// The body of the engine thread: builds the engine, then obeys the main thread between steps.
+import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
+import { v1 } from '../../../proto/contract.js';
+import { readModelConfig } from '../../architectures/config.js';
+import { chooseOperators } from '../../devices/choose-operators.js';
+import { OutOfMemory } from '../../devices/device.js';
+import { openDevice } from '../../devices/devices.js';
+import { freeHost } from '../../ground/onnx/host-memory.js';
+import { Runtime } from '../../ground/onnx/runtime.js';
+import { Refusal } from '../../ground/refusal.js';
+import { createConstraints } from '../../model/constraints/constraints.js';
+import { requireAgreement } from '../../model/self-check/self-check.js';
+import { AdapterLoader, loadWeights } from '../../model/weights/loader.js';
+import type { PackedWeights } from '../../model/weights/packing.js';
+import { embeddingName, openWeights, weightNamed } from '../../model/weights/weights.js';
+import { AdapterShelf } from '../adapter-shelf.js';
+import type { Staged } from '../backend.js';
+import { BlockCache } from './block-cache.js';
+import { Engine } from './engine.js';
+import { type Call, type Commands, type Notice, pulseMs, type ThreadData } from './messages.js';
+import { packReport } from './packed-report.js';
+import { Scheduler } from './scheduler.js';
+import { StagedWeights } from './staged-weights.js';
+import { startModel } from './start-model.js';
+
+const port = parentPort as MessagePort;
+const tell = (notice: Notice) => port.postMessage(notice);
+const { options, pulse }: ThreadData = workerData;
+
+const config = readModelConfig(options.folder);
+const stored = weightNamed(openWeights(options.folder, config), embeddingName).type;
+const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: options.threads });
+const { device, reason } = openDevice(runtime, options.device);
+// This also runs after an exception, and the process would crash at its exit without it.
+process.once('exit', () => {
+  device.release();
+  runtime.close();
+});
+const { operators, warning } = chooseOperators(device, stored, options);
+const limits = options.adapterLimits;
+const spec = { config, operators, adapters: limits };
+if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
+
+const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
+const { model, sizes } = startModel(runtime, device, spec, options);
+const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
+const adapterLoader = limits && new AdapterLoader();
+const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
+const engine = new Engine({
+  scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
+  runner: model,
+  slotOf: (adapter) => model.adapters.slotOf(shelf.get(adapter)),
+  constraints,
+  report: (report, counters) => tell({ kind: 'report', report: packReport(report), counters }),
+  warn: (message) => tell({ kind: 'warning', message }),
+});
+let servingDigest = '';
+
+async function load(folder: string): Promise<PackedWeights> {
+  const packed = await loadWeights({ folder, config, layout: model.layout });
+  try {
+    model.tryWeights(packed);
+    return packed;
+  } catch (error) {
+    freeHost(packed.memory);
+    throw error;
+  }
+}
+
+async function loadAdapter(_digest: string, folder: string): Promise<PackedWeights> {
+  if (!limits || !adapterLoader) throw new Refusal('This worker takes no adapters.');
+  return adapterLoader.load({ folder, config, layout: model.layout, limits });
+}
+
+function wake(): void {
+  try {
+    model.wake(() => sizes.blocks);
+  } catch (error) {
+    if (!(error instanceof OutOfMemory)) throw error;
+    throw new Refusal(`${device.name} has too little free memory to wake. Free some and try again. ${error.message}`);
+  }
+}
+
+function switchWeights(digest: string, adapters: PackedWeights[]): void {
+  try {
+    if (digest !== servingDigest) model.setWeights(staged.take(digest) as PackedWeights);
+    servingDigest = digest;
+    model.adapters.set(adapters);
+  } catch (error) {
+    endThread(error);
+  }
+}
+
+function score({ kind, digest }: Staged, tokenIds: number[]): number[] | undefined {
+  const adapter = kind === 'adapter' ? shelf.get({ name: digest, digest }) : undefined;
+  const weights = adapter ? undefined : staged.peek(digest);
+  if (!adapter && !weights && digest !== servingDigest) throw new Refusal(`The checkpoint "${digest}" is not staged.`);
+  try {
+    return model.probe(tokenIds, { weights, adapter });
+  } catch (error) {
+    if (error instanceof OutOfMemory) return undefined;
+    if (error instanceof Refusal) throw error;
+    return endThread(error);
+  }
+}
+
+/** The device may hold some of each of two sets of weights, so the thread ends before its next step. */
+function endThread(error: unknown): never {
+  process.nextTick(() => {
+    throw error;
+  });
+  throw error;
+}
+
+const commands: Commands = {
+  submit: (encoded) => engine.submit(v1.Submission.decode(encoded)),
+  cancel: (attempts) => engine.cancel(attempts),
+  end: (...parameters) => engine.end(...parameters),
+  flushCache: (recompute) => engine.flushCache(recompute),
+  stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
+  stageAdapter: (digest, folder) => shelf.stage(digest, folder),
+  score,
+  prepareWake: wake,
+  apply(orders) {
+    const newWeights = orders.checkpointDigest !== servingDigest;
+    // What can fail comes first, and leaves the engine as it was.
+    if (newWeights && !staged.has(orders.checkpointDigest)) {
+      throw new Refusal(`The checkpoint "${orders.checkpointDigest}" is not staged.`);
+    }
+    const adapters = orders.adapters.map((adapter) => shelf.get(adapter));
+    if (orders.asleep) model.sleep();
+    else wake();
+    switchWeights(orders.checkpointDigest, adapters);
+    shelf.use(orders.adapters);
+    engine.apply(orders, newWeights);
+  },
+  async close() {
+    port.off('message', obey);
+    engine.close();
+    shelf.close();
+    await Promise.all([staged.close(), constraints.close(), adapterLoader?.close()]);
+    model.close();
+    // A plug-in may have left a timer or a socket open. This ends only the thread.
+    process.exit(0);
+  },
+};
+
+/** An error that nobody waits for ends the thread. */
+async function obey({ id, name, parameters }: Call): Promise<void> {
+  try {
+    const result = await (commands[name] as (...values: unknown[]) => unknown)(...parameters);
+    if (id !== undefined) tell({ kind: 'reply', id, result });
+  } catch (error) {
+    if (id === undefined) throw error;
+    tell({ kind: 'reply', id, error: { message: (error as Error).message, refusal: error instanceof Refusal } });
+  }
+}
+
+port.on('message', obey);
+const beat = () => Atomics.store(pulse, 0, process.hrtime.bigint());
+beat();
+setInterval(beat, pulseMs);
+const facts = {
+  device: device.name,
+  reason,
+  onnxruntime: runtime.api.version,
+  operators: operators.name,
+  precision: options.quantize ?? operators.precision,
+  slots: sizes.sequences,
+  maxModelLen: sizes.context,
+  modelPositions: config.maxPositions,
+  kvMemory: sizes.kvMemory,
+  kvTokens: sizes.blocks * operators.blockSize,
+};
+tell({ kind: 'ready', facts, warning });

@@ -1,0 +1,267 @@
+// Decides what each step computes, and who holds blocks. It sees no tensors.
+//
+// A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
+// tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
+
+import type { BlockCopy } from '../../devices/device.js';
+import type { Task } from '../../model/runner.js';
+import { AdmissionQueue } from '../admission-queue.js';
+import type { CacheStatus, Orders } from '../backend.js';
+import { Queue } from '../queue.js';
+import type { BlockCache, Match, Table } from './block-cache.js';
+import { goesBefore, type Sequence } from './sequence.js';
+
+export interface SchedulerLimits {
+  /** The most sequences that run at once. */
+  sequences: number;
+  /** The most tokens that one step prefills, beside its decodes, and the most of them that it scores. */
+  prefillTokens: number;
+  scoredTokens: number;
+  /** A sequence is admitted only if it and all that hold blocks could grow by this many tokens. */
+  headroomTokens: number;
+  /** Steps that prefill and steps that decode take turns, and none does both. */
+  pureDecode?: boolean;
+}
+
+export interface Work extends Task {
+  sequence: Sequence;
+}
+
+export interface Step {
+  /** These come first. */
+  copies: BlockCopy[];
+  work: Work[];
+  /** Those with work, and those that have just found all that they need for now in the cache. */
+  sequences: Sequence[];
+}
+
+/** The prefill of the step that is being planned. */
+interface Prefill {
+  work: Work[];
+  opened: Sequence[];
+  tokensLeft: number;
+  scoresLeft: number;
+}
+
+export class Scheduler {
+  readonly running = new Set<Sequence>();
+  readonly #limits: SchedulerLimits;
+  readonly #queue = new AdmissionQueue<Sequence>();
+  readonly #suspended = new Queue<Sequence>(goesBefore);
+  /** The sequences that have a table, best first. */
+  readonly #active: Sequence[] = [];
+  #prefilledLast = false;
+  #preemptions = 0;
+  /** The most tokens in a step, since one ran out of memory. It creeps up again. */
+  #stepTokens = Infinity;
+
+  constructor(
+    private readonly cache: BlockCache,
+    limits: SchedulerLimits,
+  ) {
+    this.#limits = limits;
+  }
+
+  enqueue(sequence: Sequence): void {
+    this.#queue.add(sequence);
+  }
+
+  /** Takes a sequence out, wherever it is. What it has computed stays as a prefix. */
+  remove(sequence: Sequence): void {
+    this.#close(sequence);
+    this.#queue.delete(sequence);
+    this.#suspended.delete(sequence);
+    this.running.delete(sequence);
+  }
+
+  /** Forgets every prefix. Running sequences go on with what they have, except those that must `recompute`. */
+  flush(recompute: (sequence: Sequence) => boolean = () => false): void {
+    this.cache.flush();
+    for (const sequence of this.#active.filter(recompute)) this.#suspend(sequence);
+  }
+
+  /** For a sequence whose adapter has changed. Unless it must `recompute`, it goes on with blocks that serve no other. */
+  outdate(sequence: Sequence, recompute: boolean): void {
+    if (sequence.table && recompute) this.#suspend(sequence);
+    if (sequence.table) this.cache.withhold(sequence.table);
+  }
+
+  /**
+   * For a sequence that has met NaN, and is about to be removed. A GPU's attention can spread that to neighbours, whose
+   * blocks are already on offer, and can read it in a block's unused cells.
+   */
+  purge({ table }: Sequence): void {
+    this.cache.flush();
+    this.cache.erase(table as Table);
+  }
+
+  /** Instead of `commit`, for a step that ran out of memory. Halves the next ones, or returns false if it cannot. */
+  shrink({ work }: Step): boolean {
+    const tokens = work.reduce((sum, { tokens }) => sum + tokens.length, 0);
+    this.#stepTokens = Math.ceil(tokens / 2);
+    return tokens > 1;
+  }
+
+  cacheStatus(): CacheStatus {
+    const { blocks, available, blockSize } = this.cache;
+    const usedTokens = (blocks - available) * blockSize;
+    return { capacityTokens: blocks * blockSize, usedTokens, preemptions: this.#preemptions };
+  }
+
+  /** Throws unless the cache's counts are right, and blocks are held only if a sequence is running. */
+  audit(): void {
+    this.cache.audit();
+    const { usedTokens } = this.cacheStatus();
+    if (usedTokens > 0 && this.running.size === 0) throw new Error(`Nothing runs, but ${usedTokens} tokens are held.`);
+  }
+
+  /** Whether all its tokens but the last are in the cache. */
+  prefilled({ table, length }: Sequence): boolean {
+    return table?.length === length - 1;
+  }
+
+  /** The caller must run the step and `commit` it before anything else. The two flags are those of `Orders`. */
+  next(admitting: boolean, finishing = false): Step | undefined {
+    this.#grow();
+    const { pureDecode, scoredTokens } = this.#limits;
+    const stepTokens = Math.floor(this.#stepTokens);
+    const prefillTokens = Math.min(this.#limits.prefillTokens, stepTokens);
+    const ready = this.#active.filter((sequence) => this.prefilled(sequence) && sequence.canSample);
+    const prefill: Prefill = { work: [], opened: [], tokensLeft: prefillTokens, scoresLeft: scoredTokens };
+    if (!(pureDecode && this.#prefilledLast && ready.length > 0)) {
+      for (const sequence of this.#active) if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
+      this.#admit(prefill, { admitting, finishing });
+    }
+    this.#prefilledLast = prefill.work.length > 0;
+
+    // Those that the cache has spared all but their last token decode at once.
+    const fresh = prefill.opened.filter((sequence) => this.prefilled(sequence));
+    const decoding = pureDecode && this.#prefilledLast ? [] : [...ready, ...fresh.filter((each) => each.canSample)];
+    const work = decoding
+      .slice(0, stepTokens - (prefillTokens - prefill.tokensLeft))
+      .map((sequence) => this.#work(sequence, sequence.length))
+      .sort(byBlocks)
+      .concat(prefill.work);
+    const busy = work.map(({ sequence }) => sequence);
+    const sequences = fresh.length > 0 ? [...new Set([...busy, ...fresh])] : busy;
+    return sequences.length > 0 ? { copies: this.cache.takeCopies(), work, sequences } : undefined;
+  }
+
+  /** Notes what a step has computed. This comes before its tokens are appended. */
+  commit({ work }: Step): void {
+    this.#stepTokens *= 1.01;
+    for (const { sequence, start, tokens, scoring } of work) {
+      const table = sequence.table as Table;
+      this.cache.advance(table, start + tokens.length);
+      // Siblings need the end of a prompt now. Nobody needs the end of an output before its sequence is over.
+      if (tokens.length > 1 || !sequence.sampled) this.cache.offerRest(table);
+      if (scoring) sequence.scoredUntil = scoring.start + scoring.targets.length;
+    }
+  }
+
+  /** Makes room for the tokens that were sampled last. When blocks run out, the last sequences give up theirs. */
+  #grow(): void {
+    for (const sequence of this.#active) {
+      while (sequence.table && !this.cache.reserve(sequence.table, sequence.length)) {
+        this.#suspend(this.#active.at(-1) as Sequence);
+        this.#preemptions++;
+      }
+    }
+  }
+
+  /** Opens tables in order of priority and arrival, until the step is full or the next one does not fit. */
+  #admit(prefill: Prefill, orders: Pick<Orders, 'admitting' | 'finishing'>): void {
+    const { cache } = this;
+    const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.#limits.headroomTokens, maxLength);
+    const growth = (sequence: Sequence) => cache.blocksFor(reach(sequence)) - (sequence.table?.blocks.length ?? 0);
+    let promised: number | undefined;
+    const waiting: Sequence[] = [];
+    let seats = this.#limits.sequences - this.running.size;
+
+    while (prefill.tokensLeft > 0 && prefill.scoresLeft > 0) {
+      const [queued, suspended] = [seats > 0 ? this.#queue.next(orders) : undefined, this.#suspended.first()];
+      const sequence = queued && !(suspended && goesBefore(suspended, queued)) ? queued : suspended;
+      if (!sequence) break;
+      const match = cache.match(sequence, sequence.salt, sequence.reusable);
+      promised ??= this.#active.reduce((sum, each) => sum + growth(each), 0);
+      if (promised + cache.cost(match, reach(sequence)) > cache.available) break;
+
+      (sequence === queued ? this.#queue : this.#suspended).delete(sequence);
+      if (sequence === queued) seats--;
+      if (prefill.work.some((work) => overlaps(work, match, sequence))) {
+        waiting.push(sequence);
+        promised += cache.blocksFor(reach(sequence)) - Math.floor(sequence.reusable / cache.blockSize);
+        continue;
+      }
+      this.#open(sequence, match);
+      promised += growth(sequence);
+      prefill.opened.push(sequence);
+      if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
+    }
+    for (const sequence of waiting) (this.running.has(sequence) ? this.#suspended : this.#queue).add(sequence);
+  }
+
+  /** The chunk reaches the last token only if the next can be drawn at once. */
+  #addChunk(sequence: Sequence, prefill: Prefill): void {
+    const start = (sequence.table as Table).length;
+    let end = Math.min(start + prefill.tokensLeft, sequence.length - Number(!sequence.canSample));
+    // Position p gives the score of token p + 1.
+    const { promptIds, sampling } = sequence.submission;
+    const first = sequence.nextScored ?? Infinity;
+    const wanted = Math.min(end + 1, promptIds.length) - first;
+    if (wanted > prefill.scoresLeft) end = first - 1 + prefill.scoresLeft;
+    if (end <= start) return;
+
+    const work = this.#work(sequence, end);
+    const targets = promptIds.slice(first, end + 1);
+    if (targets.length > 0)
+      work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs, given: sampling.givenTokenIds };
+    prefill.work.push(work);
+    prefill.tokensLeft -= end - start;
+    prefill.scoresLeft -= targets.length;
+  }
+
+  #work(sequence: Sequence, end: number): Work {
+    const { blocks, length: start } = sequence.table as Table;
+    const row = end === sequence.length ? sequence.sampleRow() : undefined;
+    return { sequence, slot: sequence.slot, blocks, start, tokens: sequence.tokens(start, end), row };
+  }
+
+  #open(sequence: Sequence, match: Match): void {
+    sequence.table = this.cache.open(match);
+    this.cache.reserve(sequence.table, sequence.length);
+    // What it finds of its own work after a suspension was not spared.
+    sequence.cachedTokens = Math.min(sequence.cachedTokens, match.length);
+    this.running.add(sequence);
+    this.#active.splice(this.#active.findLastIndex((other) => goesBefore(other, sequence)) + 1, 0, sequence);
+  }
+
+  #close(sequence: Sequence): void {
+    if (!sequence.table) return;
+    this.cache.release(sequence.table);
+    sequence.table = undefined;
+    sequence.context = undefined;
+    this.#active.splice(this.#active.lastIndexOf(sequence), 1);
+  }
+
+  #suspend(sequence: Sequence): void {
+    this.#close(sequence);
+    this.#suspended.add(sequence);
+  }
+}
+
+/** Whether this work is about to put more of the sequence into the cache than the match has. */
+function overlaps({ sequence: other, start, tokens }: Work, { length, salt }: Match, sequence: Sequence): boolean {
+  if (length >= sequence.reusable || other.table?.salt !== salt) return false;
+  if (tokens[length - start] !== sequence.tokens(length, length + 1)[0]) return false;
+  const own = sequence.tokens(0, length);
+  return other.tokens(0, length).every((token, at) => token === own[at]);
+}
+
+/** Puts spans that share blocks side by side, so that attention reads those blocks once. So too an adapter's. */
+function byBlocks({ blocks: a, slot = 0 }: Work, { blocks: b, slot: other = 0 }: Work): number {
+  if (slot !== other) return slot - other;
+  let at = 0;
+  while (at < a.length && a[at] === b[at]) at++;
+  return (a[at] ?? -1) - (b[at] ?? -1);
+}

@@ -1,0 +1,82 @@
+import { v1 } from '../../../proto/contract.js';
+import { internal, Refusal } from '../../ground/refusal.js';
+import { isUnset, readAdapterConfig } from '../../model/weights/adapter.js';
+import { AdapterShelf } from '../adapter-shelf.js';
+import { type EngineClient, EngineError } from './engine-client.js';
+import type { EngineDialect } from './engine-dialect.js';
+
+/**
+ * An adapter in another engine, which must see the kept folder at the worker's own path. Each version has its own name
+ * there, so a request can neither meet another version nor share its prefixes.
+ */
+export class EngineAdapter {
+  private readonly name: string;
+  private placed = false;
+  private reloading?: Promise<void>;
+
+  constructor(
+    private readonly client: EngineClient,
+    private readonly dialect: EngineDialect['adapters'],
+    digest: string,
+    private readonly folder: string,
+  ) {
+    this.name = `tokenwire-${digest}`;
+  }
+
+  /** Has the engine load it, unless it has done so before. */
+  async place(): Promise<void> {
+    if (!this.placed) await this.load();
+    this.placed = true;
+  }
+
+  private async load(): Promise<void> {
+    const { routes, needs } = this.dialect;
+    try {
+      const body = { lora_name: this.name, lora_path: this.folder };
+      await this.client.text(`${routes}/load_lora_adapter`, body, { admin: this.dialect.admin });
+    } catch (error) {
+      if (!(error instanceof EngineError)) throw error;
+      // The engine may have outlived a worker.
+      if (error.status === 400 && error.message.includes(this.name) && /already (been )?loaded/.test(error.message))
+        return;
+      throw new Refusal(`${error.message} (It needs ${needs}, and the worker's path to the kept adapters.)`);
+    }
+  }
+
+  /** One that stays behind only takes memory. */
+  unload(): void {
+    this.client
+      .text(`${this.dialect.routes}/unload_lora_adapter`, { lora_name: this.name }, { admin: this.dialect.admin })
+      .catch(() => {});
+  }
+
+  /**
+   * Runs a request under the engine's name for the adapter. An engine brings back one that it has evicted, but not one
+   * that it has lost by a restart or by somebody's unloading it. It says so before it samples anything.
+   */
+  async use<Result>(run: (name: string) => Promise<Result>): Promise<Result> {
+    try {
+      return await run(this.name);
+    } catch (error) {
+      if (!(error instanceof EngineError && this.dialect.unknown.test(error.message))) throw error;
+    }
+    this.reloading ??= this.load().finally(() => {
+      this.reloading = undefined;
+    });
+    await this.reloading.catch((error: Refusal) => {
+      throw error.code === v1.ErrorCode.ERROR_CODE_INVALID ? internal(error.message) : error;
+    });
+    return run(this.name);
+  }
+}
+
+export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
+  const open = async (digest: string, folder: string) => {
+    // An engine would load such an adapter, and compute something else than PEFT does.
+    const config = readAdapterConfig(folder, ['target_parameters']);
+    const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
+    if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
+    return new EngineAdapter(client, adapters, digest, folder);
+  };
+  return new AdapterShelf(open, (adapter) => adapter.unload(), spare);
+}

@@ -1,0 +1,145 @@
+// An engine gives one kind of logprob with a draw. The other kinds come from scoring the same tokens again.
+import type { v1 } from '../../../proto/contract.js';
+import { isForced } from '../../model/constraints/forced-token.js';
+import type { Phase } from './course.js';
+import {
+  type EngineDialect,
+  isLogprob,
+  type Leg,
+  listsOf,
+  possible,
+  type SampledToken,
+  type TokenScores,
+  topLogprobs,
+  withSampling,
+} from './engine-dialect.js';
+import { afterFilters, listForFilters } from './filtered-logprobs.js';
+import { type Mode, modeOf, type Stage, sameLogprobs, stagesByMode, stagesUsed } from './logprob-kinds.js';
+import { noLists, prefill, replay } from './scoring-passes.js';
+
+/** Where logprobs come from. A token that the thinking budget forces is `certain`. */
+type Source = 'draw' | 'certain' | 'prefill' | 'replay';
+/** `reply` is the logprobs of the request's own mode. */
+type Column = 'reply' | 'raw' | 'tempered' | 'ranks';
+type Passes = Partial<Record<Column, TokenScores[]>>;
+
+/** All that one leg's tokens are to have besides their IDs. */
+export class LegLogprobs {
+  /** What to ask of the engine for the draw. */
+  readonly draw: v1.Submission;
+  /** Whether `score` must come before `fields`. */
+  readonly needsPass: boolean;
+  private readonly sources = new Map<Column, Source>();
+  /** The submission has filters, and the engine's logprobs come after them, or before them. */
+  private readonly filters?: 'included' | 'left out';
+
+  /** `submission` has a grammar only if that holds in this phase. Without `columns`, only the reply gets a pass. */
+  constructor(
+    private readonly dialect: EngineDialect,
+    private readonly submission: v1.Submission,
+    private readonly phase: Phase,
+    columns = true,
+  ) {
+    const { sampling } = submission;
+    const { sources } = this;
+    const mode = modeOf(sampling);
+    if (stagesUsed(submission).filters)
+      this.filters = dialect.stagesOf(sampling).includes('filters') ? 'included' : 'left out';
+    const readsMasks = sampling.forcedPositions && phase === 'grammar';
+    if (sampling.rawLogprobs) sources.set('raw', this.sourceOf('raw'));
+    if (sampling.temperedLogprobs) sources.set('tempered', this.sourceOf('tempered'));
+    if (readsMasks && this.filters === 'included') sources.set('ranks', 'prefill');
+    for (const [column, source] of sources) if (!columns && source !== 'draw') sources.delete(column);
+    if (mode) sources.set('reply', this.sourceOf(mode, sampling.givenTokenIds.length > 0));
+
+    const lists = sources.get('reply') === 'draw' ? this.replyLists : noLists;
+    const logprobs = readsMasks || this.uses('draw') ? Math.max(lists.logprobs, readsMasks ? 2 : 0) : null;
+    this.draw = withSampling(submission, { ...lists, logprobs });
+    this.needsPass = this.uses('prefill') || this.uses('replay');
+  }
+
+  /** Asks the engine for what the draws of `tokens` lack. They follow the input of `leg`. */
+  async score(leg: Leg, tokens: SampledToken[]): Promise<Passes> {
+    const { dialect, sources } = this;
+    const ids = tokens.map(({ id }) => id);
+    const listed = sources.get('reply') === 'prefill' ? this.replyLists.logprobs : 0;
+    const prefilled = this.uses('prefill') ? prefill(dialect, leg, ids, listed) : undefined;
+    const pass = (column: Column, source: Source) => {
+      if (source !== 'replay') return source === 'prefill' ? prefilled : undefined;
+      if (column !== 'reply') return replay(dialect, leg, ids, 'tempered', noLists);
+      return replay(dialect, leg, ids, modeOf(this.submission.sampling) as Mode, this.replyLists);
+    };
+    return Object.fromEntries(await Promise.all([...sources].map(async (each) => [each[0], await pass(...each)])));
+  }
+
+  /** The fields of the update that has `tokens` from the output position `start` on. */
+  fields(tokens: SampledToken[], start: number, passes: Passes = {}): v1.SequenceUpdate.$Properties {
+    const { sampling } = this.submission;
+    if (this.draw.sampling.logprobs !== null) checkDrawn(tokens, this.draw.sampling);
+    const read = (column: Column) => {
+      const source = this.sources.get(column);
+      if (source === 'certain') return tokens.map(({ id }) => certain(id, sampling));
+      return source === 'draw' ? tokens : passes[column];
+    };
+    const logprobsOf = (scores?: TokenScores[]) => scores?.map(({ logprob }) => possible(logprob));
+    const drawn = this.sources.get('reply') === 'draw';
+    const reply = this.appliesFilters
+      ? read('reply')?.map((each) => afterFilters(each, sampling, drawn))
+      : read('reply');
+    const forced = (token: SampledToken, at: number) =>
+      this.isForced(token, start + at, passes.ranks?.[at]?.rank) ? start + at : [];
+    return {
+      logprobs: logprobsOf(reply),
+      topLogprobs: reply && listsOf(reply, sampling.logprobs ?? 0, sampling),
+      rawLogprobs: logprobsOf(read('raw')),
+      temperedLogprobs: logprobsOf(read('tempered')),
+      forcedPositions: sampling.forcedPositions ? tokens.flatMap(forced) : undefined,
+    };
+  }
+
+  private uses(source: Source): boolean {
+    return [...this.sources.values()].includes(source);
+  }
+
+  private get appliesFilters(): boolean {
+    return this.filters === 'left out' && modeOf(this.submission.sampling) === 'processed' && this.phase !== 'closing';
+  }
+
+  private get replyLists() {
+    const { sampling } = this.submission;
+    const logprobs = Math.max(sampling.logprobs ?? 0, this.appliesFilters ? listForFilters(sampling) : 0);
+    return { logprobs, givenTokenIds: sampling.givenTokenIds };
+  }
+
+  private sourceOf(mode: Mode, givenTokens = false): Source {
+    const { dialect, submission, phase } = this;
+    const same = (stages: Stage[]) => sameLogprobs(submission, stagesByMode[mode], stages);
+    if (phase === 'closing' && mode === 'processed') return 'certain';
+    const drawn = phase === 'free' || phase === 'grammar';
+    if (drawn && (mode === 'processed' || same(dialect.stagesOf(submission.sampling)))) return 'draw';
+    return same([]) && !givenTokens ? 'prefill' : 'replay';
+  }
+
+  /**
+   * The engine's grammar shows only in its alternatives. Where those have passed filters, a token that is alone may just
+   * be likely, so it counts as forced only if the model itself ranks another higher.
+   */
+  private isForced({ alternatives = [] }: SampledToken, position: number, rank = 1): boolean {
+    if (this.phase === 'closing' || isForced(this.submission.sampling, position)) return true;
+    const alone = this.phase === 'grammar' && topLogprobs(alternatives, 2).tokenIds?.length === 1;
+    return alone && (this.filters !== 'included' || rank > 1);
+  }
+}
+
+function certain(id: number, { givenTokenIds }: v1.Sampling): TokenScores {
+  return { logprob: 0, alternatives: [[id, 0]], given: givenTokenIds.map((each) => (each === id ? 0 : -Infinity)) };
+}
+
+function checkDrawn(tokens: SampledToken[], { logprobs, givenTokenIds }: v1.Sampling): void {
+  const whole = ({ logprob, alternatives, given = [] }: SampledToken) =>
+    Number.isFinite(logprob) && (alternatives || !logprobs) && given.length === givenTokenIds.length;
+  if (!tokens.every(whole)) throw new Error('The engine sent a token without its logprobs.');
+  if (!tokens.every(({ logprob }) => isLogprob(logprob))) {
+    throw new Error('The engine sampled a token that has no probability. Its logits may be NaN.');
+  }
+}

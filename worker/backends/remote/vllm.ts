@@ -1,0 +1,179 @@
+import { v1 } from '../../../proto/contract.js';
+import type { EngineClient } from './engine-client.js';
+import {
+  commonParameters,
+  type EngineDialect,
+  type Leg,
+  refuser,
+  type SampledToken,
+  type VersionSpan,
+} from './engine-dialect.js';
+import { modeOf, stagesByMode, stagesUsed } from './logprob-kinds.js';
+
+/** Older versions write the token as "token_id:41". */
+interface Logprob {
+  token_id?: number;
+  token?: string;
+  logprob: number;
+  top_logprobs?: Logprob[];
+}
+
+interface Answer {
+  choices: {
+    token_ids?: number[];
+    finish_reason?: string;
+    logprobs?: { content: Logprob[] };
+    weight_versions?: VersionSpan[] | null;
+  }[];
+  prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
+}
+
+interface ServerInfo {
+  vllm_config: { model_config: { max_model_len?: number; enable_trace_replay?: boolean } };
+}
+
+const PATH = '/inference/v1/generate';
+const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
+  [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: 'json',
+  [v1.GrammarKind.GRAMMAR_KIND_REGEX]: 'regex',
+  [v1.GrammarKind.GRAMMAR_KIND_EBNF]: 'grammar',
+  [v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG]: 'structural_tag',
+};
+/** The sizes of its sampler's tables. It does not check a request against them, and dies of one that is larger. */
+const MOST = { listedTokens: 1024, maskedStopTokens: 128 };
+const refuse = refuser('vllm');
+
+/** From version 0.36 on, it scores a prompt from a given position, and takes what lies before from its cache. */
+const scoringFrom = (from: number) => ({ prompt_logprob_start: from - 1, skip_reading_prefix_cache: false });
+
+async function scoresFromCache(client: EngineClient): Promise<boolean> {
+  const sampling_params = { max_tokens: 1, prompt_logprobs: 0, ...scoringFrom(2) };
+  const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
+    if (error.code !== v1.ErrorCode.ERROR_CODE_INVALID) throw error;
+  });
+  return answer?.prompt_logprobs?.[1] === null;
+}
+
+/** The engine runs with --logprobs-mode processed_logprobs. */
+export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
+  const { vllm_config } = await client.json<ServerInfo>('/server_info?config_format=json');
+  const { max_model_len: context = Infinity, enable_trace_replay } = vllm_config.model_config;
+  const fromCache = await scoresFromCache(client);
+  // In its V1 model runner, given tokens empty the lists of every other request in the batch. These two rule that one out.
+  const scoresGiven = Boolean(enable_trace_replay) || fromCache;
+  return {
+    reservedTokens: 0,
+    aliveRoute: '/health',
+    adapters: {
+      routes: '/v1',
+      admin: false,
+      needs: '--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank that fits',
+      ignores: [],
+      unknown: /404: The model .* does not exist/,
+    },
+
+    forcesTokens: enable_trace_replay,
+    scoresFromCache: fromCache,
+    scoresGiven,
+    // It must sample a token to score a prompt.
+    longestScored: context - 1,
+    stagesOf: () => stagesByMode.processed,
+
+    check(submission, scoresPrompt) {
+      const { sampling, grammar } = submission;
+      const needs = 'before vLLM 0.36, without --enable-trace-replay';
+      refuse(!scoresGiven && sampling.givenTokenIds.length > 0, 'logprob_token_ids', needs);
+      const filtered = modeOf(sampling) === 'processed' && stagesUsed(submission).filters;
+      refuse(
+        !scoresGiven && filtered && sampling.forcedTokenIds.length > 0,
+        'forced_token_ids',
+        `with processed logprobs under a filter, ${needs}`,
+      );
+      const lists = scoresPrompt || Boolean(sampling.logprobs) || (sampling.forcedPositions && Boolean(grammar));
+      const beside = "together with top logprobs, prompt scores or a grammar's loss mask";
+      refuse(sampling.givenTokenIds.length > 0 && lists, 'logprob_token_ids', beside);
+      refuse(sampling.temperature > 0 && sampling.temperature < 0.01, 'temperature', 'between 0 and 0.01');
+      refuse(
+        sampling.logitBias.some(({ bias }) => Math.abs(bias) > 100),
+        'logit_bias',
+        'beyond 100',
+      );
+      const { listedTokens, maskedStopTokens } = MOST;
+      refuse(sampling.logitBias.length > listedTokens, 'logit_bias', `with over ${listedTokens} tokens`);
+      refuse(sampling.allowedTokenIds.length > listedTokens, 'allowed_token_ids', `with over ${listedTokens} tokens`);
+      const manyStops = sampling.minTokens > 0 && new Set(sampling.stopTokenIds).size > maskedStopTokens;
+      refuse(manyStops, 'min_tokens', `together with over ${maskedStopTokens} stop tokens`);
+    },
+
+    async *generate(leg) {
+      const body = { ...request(leg, samplingParameters(leg)), stream: true };
+      for await (const { choices } of client.events<Answer>(PATH, body, leg.call)) {
+        for (const { token_ids, logprobs, finish_reason, weight_versions } of choices) {
+          const tokens = (token_ids ?? []).map((id, index) => tokenOf(id, logprobs?.content[index], leg));
+          yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined };
+        }
+      }
+    },
+
+    // vLLM does not stream prompt scores.
+    async score(leg, from) {
+      const { promptLogprobs } = leg.submission.sampling;
+      const parameters = { max_tokens: 1, prompt_logprobs: promptLogprobs, ...(fromCache && scoringFrom(from)) };
+      const answer = await client.json<Answer>(PATH, request(leg, parameters), leg.call);
+      return leg.inputIds.slice(from).map((id, index) => {
+        const entries = answer.prompt_logprobs?.[from + index] ?? {};
+        const own = entries[id];
+        if (typeof own?.logprob !== 'number') throw new Error(`The engine gave no score for position ${from + index}.`);
+        const alternatives = Object.entries(entries).map(([key, { logprob }]): [number, number] => [
+          Number(key),
+          logprob,
+        ]);
+        return { logprob: own.logprob, rank: own.rank, alternatives };
+      });
+    },
+  };
+}
+
+function request({ submission, inputIds, cacheSalt, adapter }: Leg, parameters: object) {
+  return {
+    model: adapter,
+    token_ids: inputIds,
+    cache_salt: cacheSalt,
+    // A grammar holds from the leg's first token. With a reasoning parser, vLLM would wait for </think>.
+    reasoning_ended: submission.grammar ? true : undefined,
+    sampling_params: { ...parameters, detokenize: false },
+  };
+}
+
+function samplingParameters({ submission, maxTokens, minTokens, seed, forcedIds }: Leg) {
+  const { sampling, grammar } = submission;
+  const given = sampling.givenTokenIds;
+  const listed = given.length || sampling.logprobs;
+  return {
+    ...commonParameters(submission),
+    max_tokens: maxTokens,
+    min_tokens: minTokens,
+    seed,
+    // The stop tokens say whether EOS stops.
+    ignore_eos: true,
+    allowed_token_ids: sampling.allowedTokenIds.length > 0 ? sampling.allowedTokenIds : undefined,
+    // A list starts with the sampled token, which can push out the last one. The two fields must have one length.
+    logprobs: listed === null ? undefined : listed && listed + 1,
+    logprob_token_ids: given.length > 0 ? [...given, given[0]] : undefined,
+    trace_decode_token_ids: forcedIds,
+    structured_outputs: grammar ? { [GRAMMAR_FIELDS[grammar.kind] as string]: grammar.source } : undefined,
+  };
+}
+
+/** Given tokens come in place of the best ones. */
+function tokenOf(id: number, entry: Logprob | undefined, { submission }: Leg): SampledToken {
+  const { givenTokenIds } = submission.sampling;
+  const pairs = entry?.top_logprobs?.map(pairOf);
+  if (givenTokenIds.length === 0) return { id, logprob: entry?.logprob, alternatives: pairs };
+  const listed = new Map(pairs);
+  return { id, logprob: entry?.logprob, given: givenTokenIds.flatMap((each) => listed.get(each) ?? []) };
+}
+
+function pairOf({ token_id, token, logprob }: Logprob): [number, number] {
+  return [token_id ?? Number(token?.replace('token_id:', '')), logprob];
+}

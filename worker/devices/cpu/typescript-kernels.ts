@@ -1,0 +1,166 @@
+// The kernels as plain loops on one thread: the tests' reference, and what serves where there is no C compiler.
+// A matrix holds float32 rows, and a block of the cache is [token][KV head][channel].
+import koffi from 'koffi';
+import type { KernelContext } from '../../ground/onnx/custom-operators.js';
+import { widen } from '../../ground/onnx/floats.js';
+import { copyBytes } from '../../ground/onnx/host-memory.js';
+import { blockSize, headerBytes, type Kernels, matrixTypes } from './kernels.js';
+
+/** How many weights of a row share a scale in int8, as in c/matrix.h. */
+const scaleGroup = 64;
+
+export const typescriptKernels: Kernels = {
+  matrixBytes: ({ outputs, inputs, gated }) => headerBytes + 4 * inputs * outputs * (gated ? 2 : 1),
+
+  packRows(matrix, first, count, stored, rows) {
+    const [type = 0, , inputs = 0]: Uint32Array = koffi.decode(matrix, 'uint32_t', 3);
+    const values = widen(stored, rows);
+    for (let row = 0; row < count && matrixTypes[type] === 'int8'; row++) {
+      for (let at = 0; at < inputs; at += scaleGroup)
+        roundToInt8(rowOf(values, row, inputs).subarray(at, at + scaleGroup));
+    }
+    copyBytes(matrix + BigInt(headerBytes + 4 * first * inputs), values, values.byteLength);
+  },
+
+  embed(context) {
+    const [ids, { inputs, weights }] = [integers(context, 0), matrixOf(context)];
+    const y = context.output(0, ids.length, inputs);
+    for (const [token, id] of ids.entries()) y.set(rowOf(weights, id, inputs), token * inputs);
+  },
+
+  linear(context) {
+    const { outputs, inputs, gated, weights } = matrixOf(context);
+    const x = (floats(context, 0) as Float32Array).slice();
+    const [epsilon, gain, bias, residual] = [2, 3, 4, 5].map((index) => floats(context, index));
+    const rows = x.length / inputs;
+    const y = context.output(0, rows, outputs);
+    context.output(1, 0, 0);
+    for (let row = 0; row < rows && gain; row++) normalize(rowOf(x, row, inputs), gain, epsilon?.[0] as number);
+    const changes = adapterChanges(context, x, inputs);
+    const product = (row: number, output: number) =>
+      dot(x, row * inputs, weights, output * inputs, inputs) + (changes[row]?.(output) ?? 0) + (bias?.[output] ?? 0);
+    for (let output = 0; output < outputs; output++) {
+      for (let row = 0; row < rows; row++) {
+        let value = product(row, output);
+        if (gated) value = (value / (1 + Math.exp(-value))) * product(row, outputs + output);
+        y[row * outputs + output] = value + (residual?.[row * outputs + output] ?? 0);
+      }
+    }
+  },
+
+  attention(context) {
+    const [qkv, keys, values] = [0, 1, 2].map((index) => floats(context, index)) as Three<Float32Array>;
+    const [bounds, starts, table] = [3, 4, 5].map((index) => integers(context, index)) as Three<Int32Array>;
+    const [heads = 0, kvHeads = 0, size = 0, window = 0, epsilon = 0] = floats(context, 6) as Float32Array;
+    const [cos, sin, queryGain, keyGain] = [7, 8, 9, 10].map((index) => floats(context, index));
+    const y = context.output(0, bounds.at(-1) as number, heads * size);
+    context.output(1, 0, 0);
+
+    for (const [span, start] of starts.entries()) {
+      const blocks = rowOf(table, span, table.length / starts.length);
+      const cell = (position: number, kvHead: number) =>
+        (((blocks[Math.floor(position / blockSize)] as number) * blockSize + (position % blockSize)) * kvHeads +
+          kvHead) *
+        size;
+      const [first, end] = [bounds[span] as number, bounds[span + 1] as number];
+      for (let token = first, position = start; token < end; token++, position++) {
+        const headOf = (head: number) => rowOf(qkv, token * (heads + 2 * kvHeads) + head, size);
+        const prepared = (head: number, gain: Float32Array | undefined) => {
+          const result = headOf(head).slice();
+          if (gain) normalize(result, gain, epsilon);
+          if (cos && sin) rotate(result, rowOf(cos, position, size / 2), rowOf(sin, position, size / 2));
+          return result;
+        };
+        for (let kvHead = 0; kvHead < kvHeads; kvHead++) {
+          keys.set(prepared(heads + kvHead, keyGain), cell(position, kvHead));
+          values.set(headOf(heads + kvHeads + kvHead), cell(position, kvHead));
+        }
+        const length = Math.min(position + 1, window || Infinity);
+        for (let head = 0; head < heads; head++) {
+          const cells = Array.from({ length }, (_, back) =>
+            cell(position - back, Math.floor((head * kvHeads) / heads)),
+          );
+          y.set(attend(prepared(head, queryGain), keys, values, cells), (token * heads + head) * size);
+        }
+      }
+    }
+  },
+};
+
+type Three<Item> = [Item, Item, Item];
+
+function floats(context: KernelContext, index: number): Float32Array | undefined {
+  const buffer = context.input(index);
+  return buffer && new Float32Array(buffer);
+}
+
+function integers(context: KernelContext, index: number): Int32Array {
+  return new Int32Array(context.input(index) as ArrayBuffer);
+}
+
+/** For each row that has an adapter, what that adds to an output. */
+function adapterChanges(context: KernelContext, x: Float32Array, inputs: number) {
+  const table = context.input(7);
+  return [...(table ? integers(context, 6) : [])].map((slot, row) => {
+    const addresses = [...new BigUint64Array(table as ArrayBuffer, 16 * slot, 2)];
+    const [a, b] = addresses.filter(Boolean).map((address) => {
+      const [, outputs = 0, inputs = 0, gated]: Uint32Array = koffi.decode(address, 'uint32_t', 4);
+      const bytes = typescriptKernels.matrixBytes({ type: 'float32', outputs, inputs, gated: Boolean(gated) });
+      return readMatrix(koffi.view(address, bytes));
+    });
+    if (!a || !b) return undefined;
+    const middle = new Float32Array(a.outputs).map((_, at) => dot(x, row * inputs, a.weights, at * inputs, inputs));
+    return (output: number) => dot(middle, 0, b.weights, output * b.inputs, b.inputs);
+  });
+}
+
+const matrixOf = (context: KernelContext) => readMatrix(context.input(1) as ArrayBuffer);
+
+function readMatrix(buffer: ArrayBuffer) {
+  const [, outputs = 0, inputs = 0, gated] = new Uint32Array(buffer, 0, 4);
+  return { outputs, inputs, gated, weights: new Float32Array(buffer, headerBytes) };
+}
+
+function rowOf<Values extends Float32Array | Int32Array>(values: Values, row: number, width: number): Values {
+  return values.subarray(row * width, (row + 1) * width) as Values;
+}
+
+function dot(a: Float32Array, aStart: number, b: Float32Array, bStart: number, length: number): number {
+  let sum = 0;
+  for (let at = 0; at < length; at++) sum += (a[aStart + at] as number) * (b[bStart + at] as number);
+  return sum;
+}
+
+function normalize(x: Float32Array, gain: Float32Array, epsilon: number): void {
+  const factor = 1 / Math.sqrt(dot(x, 0, x, 0, x.length) / x.length + epsilon);
+  x.set(x.map((value, at) => value * factor * (gain[at] as number)));
+}
+
+function rotate(head: Float32Array, cos: Float32Array, sin: Float32Array): void {
+  for (const [at, cosine] of cos.entries()) {
+    const [a, b, sine] = [head[at], head[at + cos.length], sin[at]] as Three<number>;
+    head[at] = a * cosine - b * sine;
+    head[at + cos.length] = b * cosine + a * sine;
+  }
+}
+
+/** The mean of the values at `cells`, weighted by the softmax of their keys' scores. */
+function attend(query: Float32Array, keys: Float32Array, values: Float32Array, cells: number[]): Float64Array {
+  const scores = cells.map((cell) => dot(query, 0, keys, cell, query.length) / Math.sqrt(query.length));
+  const peak = scores.reduce((a, b) => Math.max(a, b));
+  const sums = new Float64Array(query.length);
+  let total = 0;
+  for (const [index, cell] of cells.entries()) {
+    const weight = Math.exp((scores[index] as number) - peak);
+    total += weight;
+    for (let at = 0; at < sums.length; at++) sums[at] = (sums[at] as number) + weight * (values[cell + at] as number);
+  }
+  return sums.map((sum) => sum / total);
+}
+
+/** Moves each weight to the value that it has in int8. float32 holds only integers beside 1.5 × 2^23. */
+function roundToInt8(group: Float32Array): void {
+  const scale = Math.fround(group.reduce((peak, value) => Math.max(peak, Math.abs(value)), 2 ** -100) / 127);
+  const rounder = 1.5 * 2 ** 23;
+  group.set(group.map((value) => (Math.fround(Math.fround(value / scale) + rounder) - rounder) * scale));
+}

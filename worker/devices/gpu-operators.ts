@@ -1,0 +1,114 @@
+// A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
+
+import { type FloatType, hostTensor } from '../ground/onnx/tensor.js';
+import type { Gpu } from './device.js';
+import {
+  type AdapterLimits,
+  type AttentionLayer,
+  adapterTensors,
+  type LinearLayer,
+  type ModelGraph,
+  type Operators,
+  updated,
+} from './operators.js';
+
+export class GpuOperators implements Operators {
+  readonly name = 'onnxruntime';
+  readonly blockSize: number;
+  readonly prefillTokens: number;
+  readonly longestWindowedSpan?: number;
+
+  constructor(
+    readonly precision: FloatType,
+    gpu: Gpu,
+  ) {
+    // With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy.
+    [this.blockSize, this.prefillTokens] = gpu === 'webgpu' ? [64, 256] : [256, 2048];
+    // From 32 tokens on, WebGPU gives a windowed layer to a shader whose logprobs are off by over 1 on Mesa's adapter.
+    if (gpu === 'webgpu') this.longestWindowedSpan = 31;
+  }
+
+  embed(graph: ModelGraph, tokenIds: string, tensor: string): string {
+    return graph.op('Gather', [graph.parameter([tensor], this.precision), tokenIds]);
+  }
+
+  /** For each token and each row of the stacked matrices, whether the row is its adapter's. */
+  chooseAdapters(graph: ModelGraph, slots: string): string {
+    const { count, rank } = graph.adapterLimits as AdapterLimits;
+    const owners = Int32Array.from({ length: count * rank }, (_, row) => Math.floor(row / rank) + 1);
+    return graph.op('Equal', [graph.reshape(slots, -1, 1), graph.constant(hostTensor(owners))]);
+  }
+
+  linear(graph: ModelGraph, x: string, { modules, gated, norm, residual, adapters }: LinearLayer): string {
+    const attributes = { axis: -1, epsilon: { real: norm?.epsilon ?? 0 } };
+    const input = norm
+      ? graph.op('SimplifiedLayerNormalization', [x, this.#weight(graph, [norm.module])], attributes)
+      : x;
+    const project = (group: string[]) => {
+      const inputs = [input, this.#weight(graph, group), graph.bias(group, this.precision)];
+      const base = graph.op('Gemm', inputs.filter(Boolean), { transB: 1 });
+      if (!adapters) return base;
+      const changes = group.map((module) => this.#change(graph, input, module, adapters));
+      return graph.op('Add', [
+        base,
+        changes.length > 1 ? graph.op('Concat', changes, { axis: 1 }) : (changes[0] as string),
+      ]);
+    };
+    let y = project(gated ? modules.slice(0, 1) : modules);
+    if (gated) {
+      const gate = graph.cast(y, 'float32');
+      const silu = graph.cast(graph.op('Mul', [gate, graph.op('Sigmoid', [gate])]), this.precision);
+      y = graph.op('Mul', [silu, project(modules.slice(1))]);
+    }
+    return residual ? graph.op('Add', [residual, y]) : y;
+  }
+
+  attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
+    const { caches, norms, rotation, window } = layer;
+    const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? ['', ''];
+    const paging = [layer.bounds, layer.starts, layer.blockTable];
+    const inputs = [
+      qkv,
+      '',
+      '',
+      ...caches,
+      ...paging,
+      ...(rotation ?? ['', '']),
+      '',
+      '',
+      ...gains,
+      '',
+      '',
+      layer.reach,
+    ];
+    const output = graph.name();
+    const outputs = [output, ...caches.map((cache) => graph.declareOutput(updated(cache), this.precision))];
+    graph.node('com.microsoft.PagedAttention', inputs, outputs, {
+      num_heads: layer.heads,
+      kv_num_heads: layer.kvHeads,
+      do_rotary: Number(Boolean(rotation)),
+      ...(window && { local_window_size: window }),
+      ...(norms && { qk_norm_epsilon: { real: norms.epsilon } }),
+    });
+    return output;
+  }
+
+  /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */
+  #change(graph: ModelGraph, x: string, module: string, own: string): string {
+    const { count, rank } = graph.adapterLimits as AdapterLimits;
+    const [outputs = 0, inputs = 0] = graph.shapes.get(`${module}.weight`) as number[];
+    const [a, b] = adapterTensors(module);
+    graph.adapted.set(module, { tensors: [module], form: this.precision });
+    const middle = graph.op('Gemm', [x, graph.adapterInput(a, this.precision, [count * rank, inputs])], { transB: 1 });
+    const zero = graph.constant({ type: this.precision, shape: [], data: new Uint8Array(2) });
+    const kept = graph.op('Where', [own, middle, zero]);
+    return graph.op('Gemm', [kept, graph.adapterInput(b, this.precision, [count * rank, outputs])]);
+  }
+
+  #weight(graph: ModelGraph, modules: string[]): string {
+    return graph.parameter(
+      modules.map((module) => `${module}.weight`),
+      this.precision,
+    );
+  }
+}

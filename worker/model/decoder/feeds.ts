@@ -1,0 +1,55 @@
+// A step's spans as the inputs that model-graph.ts describes.
+import type { Tensors } from '../../ground/onnx/session.js';
+import { hostTensor } from '../../ground/onnx/tensor.js';
+
+/** Adjacent tokens of one sequence, from position `start` on. The blocks hold all before them, and have room for them. */
+export interface Span {
+  blocks: readonly number[];
+  start: number;
+  tokens: number[];
+  /** Its adapter's. */
+  slot?: number;
+}
+
+/**
+ * The two blocks that follow a cache's own. The blank one stays zero, and pads block tables. Rows that only fill a
+ * batch up write into the sink.
+ */
+export const spareBlocks = (blocks: number) => ({ blank: blocks, sink: blocks + 1 });
+
+export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => Math.max(most, blocks.length), 0);
+
+export const slotFeed = (spans: Span[]) =>
+  hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
+
+/** The same tokens in shorter spans. One run can take them all, as attention stores every key before it reads any. */
+export function cutSpans(spans: Span[], longest: number): Span[] {
+  return spans.flatMap((span) =>
+    Array.from({ length: Math.ceil(span.tokens.length / longest) }, (_, piece) => ({
+      ...span,
+      start: span.start + piece * longest,
+      tokens: span.tokens.slice(piece * longest, (piece + 1) * longest),
+    })),
+  );
+}
+
+export function raggedFeeds(spans: Span[], wanted: number[], blank: number): Tensors {
+  const width = tableWidth(spans);
+  const table = new Int32Array(spans.length * width).fill(blank);
+  const bounds = new Int32Array(spans.length + 1);
+  let [longestSpan, longest] = [0, 0];
+  for (const [index, { blocks, start, tokens }] of spans.entries()) {
+    table.set(blocks, index * width);
+    bounds[index + 1] = (bounds[index] as number) + tokens.length;
+    longestSpan = Math.max(longestSpan, tokens.length);
+    longest = Math.max(longest, start + tokens.length);
+  }
+  return {
+    token_ids: hostTensor(Int32Array.from(spans.flatMap(({ tokens }) => tokens))),
+    bounds: hostTensor(bounds),
+    starts: hostTensor(Int32Array.from(spans, ({ start }) => start)),
+    block_table: hostTensor(table, [spans.length, width]),
+    reach: hostTensor(Int32Array.of(longestSpan, longest, longest)),
+    wanted: hostTensor(Int32Array.from(wanted)),
+  };
+}

@@ -1,0 +1,41 @@
+// The sampler's graphs as sessions, and the plumbing for their per-row inputs and outputs.
+import type { Gpu } from '../../devices/device.js';
+import type { Graph } from '../../ground/onnx/graph.js';
+import type { Runtime } from '../../ground/onnx/runtime.js';
+import type { Session } from '../../ground/onnx/session.js';
+import { hostTensor, type Tensor } from '../../ground/onnx/tensor.js';
+import { cutoffGraph, drawGraph, editGraph, givenGraph, maskGraph, scoreGraph, topGraph } from './sampler-graphs.js';
+
+export type Stages = ReturnType<typeof createStages>;
+
+export function createStages(runtime: Runtime, gpu: Gpu, vocabSize: number) {
+  const session = (graph: Graph) => runtime.createSession(graph, gpu);
+  return {
+    mask: session(maskGraph(vocabSize)),
+    edit: session(editGraph(vocabSize)),
+    cutoff: session(cutoffGraph(vocabSize, true)),
+    wideCutoff: session(cutoffGraph(vocabSize, false)),
+    draw: session(drawGraph(vocabSize, false)),
+    filteredDraw: session(drawGraph(vocabSize, true)),
+    score: session(scoreGraph(vocabSize)),
+    top: session(topGraph(vocabSize)),
+    given: session(givenGraph(vocabSize)),
+  };
+}
+
+export function rowList(entries: { row: number }[]): Tensor {
+  return hostTensor(Int32Array.from(entries, ({ row }) => row));
+}
+
+/** Runs a stage whose outputs `names` hold one float a row. */
+export function runRows<Name extends string>(
+  stage: Session,
+  inputs: Record<string, Tensor>,
+  rows: number,
+  names: readonly Name[],
+  otherOutputs: Record<string, Tensor> = {},
+): Record<Name, Float32Array> {
+  const outputs = names.map((name) => [name, hostTensor(new Float32Array(rows), [rows, 1])] as const);
+  stage.run(inputs, { ...Object.fromEntries(outputs), ...otherOutputs });
+  return Object.fromEntries(outputs.map(([name, { data }]) => [name, data])) as Record<Name, Float32Array>;
+}

@@ -1,0 +1,84 @@
+// Drives a model as the scheduler would, and keeps each score beside the reference's for the same position.
+
+import type { BlockCopy } from '../../devices/device.js';
+import type { Model } from '../model.js';
+import type { Task } from '../runner.js';
+import type { Scored } from '../sampler/sample-row.js';
+import { alternatives, type Pair, sampleRow } from './comparison.js';
+
+/** Some tokens, and the reference's score of each one after the first. */
+export interface Text {
+  tokens: number[];
+  scores: Scored[];
+  /** The slot of the adapter that it is read with. */
+  slot?: number;
+}
+
+/** A sequence that has read the first `length` tokens of its text. */
+export interface Reader {
+  text: Text;
+  blocks: number[];
+  length: number;
+}
+
+/** So many more tokens for a reader. One alone goes through the sampler, as in a decode step. */
+export type Reading = [reader: Reader, count: number];
+
+export class Trial {
+  #pairs: Pair[] = [];
+  #copies: BlockCopy[] = [];
+  #taken = 0;
+
+  /** `blocks` must be odd. */
+  constructor(
+    private readonly model: Pick<Model, 'run'>,
+    private readonly blockSize: number,
+    private readonly blocks: number,
+  ) {}
+
+  /** All blocks are free again, with whatever they hold. */
+  restart(): void {
+    this.#taken = 0;
+  }
+
+  /** A reader that shares another's full blocks up to `length`, and has a copy of the rest. */
+  fork({ text, blocks }: Reader, length: number): Reader {
+    const shared = blocks.slice(0, Math.floor(length / this.blockSize));
+    if (length % this.blockSize === 0) return { text, blocks: shared, length };
+    const own = this.#take();
+    this.#copies.push({ from: blocks[shared.length] as number, to: own });
+    return { text, blocks: [...shared, own], length };
+  }
+
+  /** One step, in which at most the last `scored` positions of each reading are scored. */
+  step(readings: Reading[], scored = Infinity): void {
+    const tasks = readings.map((reading) => this.#task(reading, scored));
+    const outcomes = this.model.run(this.#copies.splice(0), tasks);
+    for (const [index, [{ text, length }]] of readings.entries()) {
+      const { token, scores = [token] } = outcomes[index] ?? {};
+      for (const [at, score] of scores.entries()) this.#pairs.push([score, text.scores[length - scores.length + at]]);
+    }
+  }
+
+  /** What has been scored since the last call. */
+  takePairs(): Pair[] {
+    return this.#pairs.splice(0);
+  }
+
+  #task([reader, count]: Reading, scored: number): Task {
+    const { text, blocks, length: start } = reader;
+    const end = start + count;
+    reader.length = end;
+    while (blocks.length * this.blockSize < end) blocks.push(this.#take());
+    const span = { slot: text.slot, blocks, start, tokens: text.tokens.slice(start, end) };
+    const first = end + 1 - Math.min(count, scored);
+    const targets = text.tokens.slice(first, end + 1);
+    if (count === 1) return { ...span, row: sampleRow({ forcedTokenIds: targets }) };
+    return { ...span, scoring: { start: first, targets, alternatives } };
+  }
+
+  /** Out of order, so that a table which is taken for a plain range shows. */
+  #take(): number {
+    return (2 * ++this.#taken) % this.blocks;
+  }
+}

@@ -1,0 +1,93 @@
+// Puts an adapter into the form that the graph's adapter inputs take. It runs on a thread of its own.
+
+import type { ModelConfig } from '../../architectures/config.js';
+import { type AdapterLimits, adapterTensors, type Parameter } from '../../devices/operators.js';
+import { widen } from '../../ground/onnx/floats.js';
+import type { HostMemory } from '../../ground/onnx/host-memory.js';
+import { Refusal } from '../../ground/refusal.js';
+import { type LowRank, readAdapter } from './adapter.js';
+import { type LoadResult, type PackedWeights, packWeights, type WeightLayout } from './packing.js';
+import { type ModelWeight, weightShapes } from './weights.js';
+
+export interface AdapterOrder {
+  folder: string;
+  config: ModelConfig;
+  layout: WeightLayout;
+  limits: AdapterLimits;
+  /** Memory that the result may take. */
+  spare?: HostMemory;
+}
+
+export function loadAdapter(order: AdapterOrder): LoadResult {
+  try {
+    return packAdapter(order, readAdapter(order.folder, order.config, order.limits.rank));
+  } catch (error) {
+    if (error instanceof Refusal) return { refusal: error.message };
+    throw error;
+  }
+}
+
+export function packAdapter(
+  { config, layout, limits, spare }: Omit<AdapterOrder, 'folder'>,
+  changes: Map<string, LowRank>,
+): PackedWeights {
+  const shapes = weightShapes(config);
+  const [parameters, weights] = [new Map<string, Parameter>(), new Map<string, ModelWeight>()];
+  for (const [name, { tensors: modules, form }] of layout.adapted) {
+    const parts = modules.map((module) => {
+      const [outputs = 0, inputs = 0] = shapes.get(`${module}.weight`) as number[];
+      return { outputs, inputs, ...(changes.get(module) ?? none) };
+    });
+    if (typeof form === 'object' && parts.every(({ rank }) => rank === 0)) continue;
+    const forms: Parameter['form'][] =
+      typeof form === 'object'
+        ? [
+            { ...form, gated: false },
+            { ...form, quantized: false },
+          ]
+        : [form, form];
+    const matrices = typeof form === 'object' ? sideBySide(parts) : padded(parts[0] as Part, limits.rank);
+    for (const [side, tensor] of adapterTensors(name).entries()) {
+      const stack = (matrices[side] as ModelWeight[]).map((weight, at) => [`${tensor}.${at}`, weight] as const);
+      parameters.set(tensor, { tensors: stack.map(([part]) => part), form: forms[side] as Parameter['form'] });
+      for (const [part, weight] of stack) weights.set(part, weight);
+    }
+  }
+  return packWeights({ ...layout, parameters }, weights, spare);
+}
+
+type Part = LowRank & { outputs: number; inputs: number };
+
+const none: LowRank = { rank: 0, a: new Float32Array(), b: new Float32Array() };
+
+/** For the CPU, where modules share a matrix: all their A's, and their B's along a diagonal. */
+function sideBySide(parts: Part[]): ModelWeight[][] {
+  const ranks = parts.reduce((total, { rank }) => total + rank, 0);
+  let column = 0;
+  const diagonal = parts.map(({ rank, b, outputs }): ModelWeight => {
+    const first = column;
+    column += rank;
+    const read = (bytes: Uint8Array, start: number) => {
+      const rows = widen('float32', bytes).fill(0);
+      let from = (start / 4 / ranks) * rank;
+      for (let row = first; row < rows.length; row += ranks) {
+        for (let at = 0; at < rank; at++) rows[row + at] = b[from++] as number;
+      }
+    };
+    return { type: 'float32', shape: [outputs, ranks], read };
+  });
+  return [parts.flatMap(({ a, rank }) => (rank > 0 ? matrix(a, rank) : [])), diagonal];
+}
+
+/** For a GPU: A and the transpose of B, each with `rows` rows, so that a slot is one range of its input. */
+function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeight[][] {
+  const [wideA, wideB] = [new Float32Array(rows * inputs), new Float32Array(rows * outputs)];
+  wideA.set(a);
+  for (let at = 0; at < b.length; at++) wideB[(at % rank) * outputs + Math.floor(at / rank)] = b[at] as number;
+  return [[matrix(wideA, rows)], [matrix(wideB, rows)]];
+}
+
+function matrix(values: Float32Array, rows: number): ModelWeight {
+  const read = (bytes: Uint8Array, start: number) => bytes.set(new Uint8Array(values.buffer, start, bytes.length));
+  return { type: 'float32', shape: [rows, values.length / rows], read };
+}
