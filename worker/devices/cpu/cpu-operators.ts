@@ -57,7 +57,7 @@ export class CpuOperators implements Operators {
     return withScratch(graph, 'Linear', [
       x,
       graph.parameter(tensors, form),
-      graph.scalar(norm?.epsilon ?? 0),
+      graph.constant(hostTensor(Float32Array.of(norm?.epsilon ?? 0, 1))),
       norm ? graph.parameter([`${norm.module}.weight`], 'float32') : '',
       graph.bias(modules, 'float32'),
       residual,

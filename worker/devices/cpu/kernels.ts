@@ -8,23 +8,26 @@ export const blockSize = 64;
 /** By their numbers in c/matrix.h. */
 export const matrixTypes = ['float32', 'float16', 'bfloat16', 'int8'] as const;
 
-/** A matrix starts with these four as 32-bit integers, in 64 bytes. How the weights lie after it is up to the kernels. */
+/** A matrix starts with these five as 32-bit integers, in 64 bytes. How the weights lie after it is up to the kernels. */
 export interface MatrixHeader {
   type: (typeof matrixTypes)[number];
   outputs: number;
   inputs: number;
   /** It has twice as many rows as outputs: every gate, and then every value. */
   gated: boolean;
+  /** It is a stack of this many matrices, such as one for each expert, whose rows follow each other. */
+  members?: number;
 }
 
 export const headerBytes = 64;
 
-export function encodeHeader({ type, outputs, inputs, gated }: MatrixHeader): Uint32Array {
-  return Uint32Array.of(matrixTypes.indexOf(type), outputs, inputs, Number(gated));
+export function encodeHeader({ type, outputs, inputs, gated, members = 1 }: MatrixHeader): Uint32Array {
+  return Uint32Array.of(matrixTypes.indexOf(type), outputs, inputs, Number(gated), members);
 }
 
 /** The comments on the exported functions in c/ list each operator's inputs. */
-export interface Kernels extends Record<'embed' | 'linear' | 'attention', CustomOperator['compute']> {
+export interface Kernels
+  extends Record<'embed' | 'linear' | 'attention' | 'route' | 'experts', CustomOperator['compute']> {
   matrixBytes(header: MatrixHeader): number;
   /** Writes `count` rows, from row `first` on, into a matrix that has its header and is otherwise zero. */
   packRows(matrix: bigint, first: number, count: number, stored: FloatType, rows: Uint8Array): void;

@@ -10,6 +10,8 @@ export function nativeKernels(file: string): Kernels {
     embed: library.symbol('embed'),
     linear: library.symbol('linear'),
     attention: library.symbol('attention'),
+    route: library.symbol('route'),
+    experts: library.symbol('experts'),
     matrixBytes: (header) => Number(matrixBytes(encodeHeader(header))),
     packRows: (matrix, first, count, stored, rows) => packRows(matrix, first, count, matrixTypes.indexOf(stored), rows),
   };

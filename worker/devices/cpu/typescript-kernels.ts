@@ -1,16 +1,20 @@
 // The kernels as plain loops on one thread: the tests' reference, and what serves where there is no C compiler.
-// A matrix holds float32 rows, and a block of the cache is [token][KV head][channel].
+// A block of the cache is [token][KV head][channel].
 import koffi from 'koffi';
-import type { KernelContext } from '../../ground/onnx/custom-operators.js';
 import { widen } from '../../ground/onnx/floats.js';
 import { copyBytes } from '../../ground/onnx/host-memory.js';
 import { blockSize, headerBytes, type Kernels, matrixTypes } from './kernels.js';
+import { experts, route } from './typescript-experts.js';
+import { adaptersOf, matrixBytes, multiply, readMatrix } from './typescript-matrices.js';
+import { dot, floats, integers, normalize, rowOf } from './typescript-vectors.js';
 
 /** How many weights of a row share a scale in int8, as in c/matrix.h. */
 const scaleGroup = 64;
 
 export const typescriptKernels: Kernels = {
-  matrixBytes: ({ outputs, inputs, gated }) => headerBytes + 4 * inputs * outputs * (gated ? 2 : 1),
+  matrixBytes,
+  route,
+  experts,
 
   packRows(matrix, first, count, stored, rows) {
     const [type = 0, , inputs = 0]: Uint32Array = koffi.decode(matrix, 'uint32_t', 3);
@@ -23,28 +27,29 @@ export const typescriptKernels: Kernels = {
   },
 
   embed(context) {
-    const [ids, { inputs, weights }] = [integers(context, 0), matrixOf(context)];
+    const ids = integers(context, 0);
+    const { inputs, weights } = readMatrix(context.input(1));
     const y = context.output(0, ids.length, inputs);
     for (const [token, id] of ids.entries()) y.set(rowOf(weights, id, inputs), token * inputs);
   },
 
   linear(context) {
-    const { outputs, inputs, gated, weights } = matrixOf(context);
+    const matrix = readMatrix(context.input(1));
+    const { outputs, inputs } = matrix;
     const x = (floats(context, 0) as Float32Array).slice();
-    const [epsilon, gain, bias, residual] = [2, 3, 4, 5].map((index) => floats(context, index));
+    const [epsilon = 0, scale = 1] = floats(context, 2) as Float32Array;
+    const [gain, bias, residual] = [3, 4, 5].map((index) => floats(context, index));
+    const adapters = adaptersOf(context.input(6), context.input(7));
     const rows = x.length / inputs;
     const y = context.output(0, rows, outputs);
     context.output(1, 0, 0);
-    for (let row = 0; row < rows && gain; row++) normalize(rowOf(x, row, inputs), gain, epsilon?.[0] as number);
-    const changes = adapterChanges(context, x, inputs);
-    const product = (row: number, output: number) =>
-      dot(x, row * inputs, weights, output * inputs, inputs) + (changes[row]?.(output) ?? 0) + (bias?.[output] ?? 0);
-    for (let output = 0; output < outputs; output++) {
-      for (let row = 0; row < rows; row++) {
-        let value = product(row, output);
-        if (gated) value = (value / (1 + Math.exp(-value))) * product(row, outputs + output);
-        y[row * outputs + output] = value + (residual?.[row * outputs + output] ?? 0);
-      }
+    for (let row = 0; row < rows; row++) {
+      if (gain) normalize(rowOf(x, row, inputs), gain, epsilon);
+      const products = multiply(matrix, rowOf(x, row, inputs), { adapter: adapters[row], bias });
+      y.set(
+        products.map((value, at) => scale * value + (residual?.[row * outputs + at] ?? 0)),
+        row * outputs,
+      );
     }
   },
 
@@ -88,53 +93,6 @@ export const typescriptKernels: Kernels = {
 };
 
 type Three<Item> = [Item, Item, Item];
-
-function floats(context: KernelContext, index: number): Float32Array | undefined {
-  const buffer = context.input(index);
-  return buffer && new Float32Array(buffer);
-}
-
-function integers(context: KernelContext, index: number): Int32Array {
-  return new Int32Array(context.input(index) as ArrayBuffer);
-}
-
-/** For each row that has an adapter, what that adds to an output. */
-function adapterChanges(context: KernelContext, x: Float32Array, inputs: number) {
-  const table = context.input(7);
-  return [...(table ? integers(context, 6) : [])].map((slot, row) => {
-    const addresses = [...new BigUint64Array(table as ArrayBuffer, 16 * slot, 2)];
-    const [a, b] = addresses.filter(Boolean).map((address) => {
-      const [, outputs = 0, inputs = 0, gated]: Uint32Array = koffi.decode(address, 'uint32_t', 4);
-      const bytes = typescriptKernels.matrixBytes({ type: 'float32', outputs, inputs, gated: Boolean(gated) });
-      return readMatrix(koffi.view(address, bytes));
-    });
-    if (!a || !b) return undefined;
-    const middle = new Float32Array(a.outputs).map((_, at) => dot(x, row * inputs, a.weights, at * inputs, inputs));
-    return (output: number) => dot(middle, 0, b.weights, output * b.inputs, b.inputs);
-  });
-}
-
-const matrixOf = (context: KernelContext) => readMatrix(context.input(1) as ArrayBuffer);
-
-function readMatrix(buffer: ArrayBuffer) {
-  const [, outputs = 0, inputs = 0, gated] = new Uint32Array(buffer, 0, 4);
-  return { outputs, inputs, gated, weights: new Float32Array(buffer, headerBytes) };
-}
-
-function rowOf<Values extends Float32Array | Int32Array>(values: Values, row: number, width: number): Values {
-  return values.subarray(row * width, (row + 1) * width) as Values;
-}
-
-function dot(a: Float32Array, aStart: number, b: Float32Array, bStart: number, length: number): number {
-  let sum = 0;
-  for (let at = 0; at < length; at++) sum += (a[aStart + at] as number) * (b[bStart + at] as number);
-  return sum;
-}
-
-function normalize(x: Float32Array, gain: Float32Array, epsilon: number): void {
-  const factor = 1 / Math.sqrt(dot(x, 0, x, 0, x.length) / x.length + epsilon);
-  x.set(x.map((value, at) => value * factor * (gain[at] as number)));
-}
 
 function rotate(head: Float32Array, cos: Float32Array, sin: Float32Array): void {
   for (const [at, cosine] of cos.entries()) {

@@ -7,10 +7,10 @@
 size_t matrix_bytes(const Matrix *matrix);
 void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows);
 typedef Status Operator(const Kernel *kernel, void *context);
-Operator embed, linear, attention;
+Operator embed, linear, attention, route, experts;
 
 typedef struct {
-  Input inputs[11], outputs[2];
+  Input inputs[13], outputs[2];
 } Call;
 
 static void *allocate(size_t bytes) {
@@ -62,10 +62,10 @@ static Input noise(size_t length) {
   return (Input){values, length};
 }
 
-static Input random_matrix(Type type, uint32_t outputs, uint32_t inputs, bool gated) {
-  Matrix header = {.type = type, .outputs = outputs, .inputs = inputs, .gated = gated};
+static Input random_stack(Type type, uint32_t members, uint32_t outputs, uint32_t inputs, bool gated) {
+  Matrix header = {.type = type, .outputs = outputs, .inputs = inputs, .gated = gated, .members = members};
   Matrix *matrix = memcpy(allocate(matrix_bytes(&header)), &header, sizeof header);
-  size_t rows = (size_t)outputs * (gated ? 2 : 1);
+  size_t rows = (size_t)members * outputs * (gated ? 2 : 1);
   void *values = noise(rows * inputs).data;
   // Both kinds of 16-bit weights stay below 1, and float16's include subnormals.
   for (size_t at = 0; at < rows * inputs && (type == FLOAT16 || type == BFLOAT16); at++) {
@@ -73,6 +73,10 @@ static Input random_matrix(Type type, uint32_t outputs, uint32_t inputs, bool ga
   }
   pack_rows(matrix, 0, rows, type == INT8 ? FLOAT32 : type, values);
   return (Input){matrix, 0};
+}
+
+static Input random_matrix(Type type, uint32_t outputs, uint32_t inputs, bool gated) {
+  return random_stack(type, 1, outputs, inputs, gated);
 }
 
 static void run(Operator *compute, Call *call) {
@@ -88,14 +92,39 @@ static void run(Operator *compute, Call *call) {
   printf("%08x %a\n", digest, sum);
 }
 
+// So many tokens that an expert has several bands. Every other one has an adapter.
+static void run_mixture(Type type, bool normalized) {
+  enum { TOKENS = 170, EXPERTS = 5, WIDTH = 40, INNER = 19, RANK = 3 };
+  Call routing = {.inputs = {noise((size_t)TOKENS * EXPERTS), {(int32_t[]){EXPERTS, 3, normalized}, 3}}};
+  run(route, &routing);
+  Call call = {0};
+  call.inputs[0] = noise((size_t)TOKENS * WIDTH);
+  call.inputs[1] = random_stack(type, EXPERTS, INNER, WIDTH, true);
+  call.inputs[2] = random_stack(type, EXPERTS, WIDTH, INNER, false);
+  call.inputs[3] = routing.outputs[0];
+  call.inputs[4] = routing.outputs[1];
+  call.inputs[5] = (Input){(float[]){1e-5f, 0.22f}, 2};
+  call.inputs[6] = noise(WIDTH);
+  for (int index = 7; index <= 9; index++) call.inputs[index] = noise((size_t)TOKENS * WIDTH);
+  int32_t slots[TOKENS];
+  for (int token = 0; token < TOKENS; token++) slots[token] = token % 2;
+  void *adapters[2][2] = {0};
+  adapters[1][0] = random_stack(type == INT8 ? INT8 : FLOAT32, EXPERTS, RANK, WIDTH, false).data;
+  adapters[1][1] = random_stack(FLOAT32, EXPERTS, INNER, RANK, true).data;
+  call.inputs[10] = (Input){slots, TOKENS};
+  call.inputs[11] = (Input){adapters, 0};
+  run(experts, &call);
+}
+
 int main(void) {
   enum { INPUTS = 75, OUTPUTS = 45 };
   for (Type type = FLOAT32; type <= INT8; type++) {
     for (size_t rows = 1; rows <= 13; rows++) {
-      Call plain = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, false), noise(1)}};
+      Call plain = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, false), noise(2)}};
       plain.inputs[5] = noise(rows * OUTPUTS);
       run(linear, &plain);
-      Call gated = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, true), {&(float){1e-5f}, 1}}};
+      Call gated = {
+          .inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, true), {(float[]){1e-5f, 1}, 2}}};
       gated.inputs[3] = noise(INPUTS);
       gated.inputs[4] = noise((size_t)2 * OUTPUTS);
       run(linear, &gated);
@@ -109,6 +138,7 @@ int main(void) {
       gated.inputs[7] = (Input){adapters, 0};
       run(linear, &gated);
     }
+    run_mixture(type, type % 2);
     if (type == INT8) continue;
     run(embed, &(Call){.inputs = {{(int32_t[]){44, 0, 17}, 3}, random_matrix(type, OUTPUTS, INPUTS, false)}});
   }

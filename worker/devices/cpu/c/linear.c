@@ -2,38 +2,30 @@
 //
 // An output is the sum of a few chains of multiply-adds, over its inputs in their order. Tiles and threads decide only
 // which chains run side by side, so a row's result does not depend on the other rows.
+#include "linear.h"
 #include "kernel.h"
-#include "matrix.h"
 
 // Two sums a row, and four registers left for the operands.
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
 // A chain's rounding error grows with its length. In int8 a chain is one chunk.
 #define CHAIN_CHUNKS 6
-// A band of rows stays in the second-level cache while the panels pass.
-#define BAND_ROWS 96
 
-// Adds B A x to the product. Both are NULL for an adapter that leaves this layer alone.
-typedef struct {
-  const Matrix *a, *b;
-} Adapter;
+size_t rank_chunks(const Adapter *adapters, const int32_t *slots, size_t count) {
+  size_t most = 0;
+  for (size_t row = 0; slots && adapters && row < count; row++) {
+    const Matrix *b = adapters[slots[row]].b;
+    if (b && chunk_count(b) > most) most = chunk_count(b);
+  }
+  return most;
+}
 
-typedef struct {
-  const Matrix *matrix;
-  const float *x, *gain, *bias, *residual;
-  float epsilon;
-  float *y;
-  // The rows as tiles read them: [tile][chunk][row of the tile][STEPS]. For int8 each word is two 16-bit integers.
-  float *packed;
-  // For int8, the size of each row's unit.
-  float *scales;
-  size_t rows, tiles, bands;
-  // Each row's index among the adapters, or NULL if the layer takes none.
-  const int32_t *slots;
-  const Adapter *adapters;
-  // A x, packed as the rows are, with room for the highest rank.
-  float *middle;
-  size_t middle_chunks;
-} Linear;
+void prepare(Linear *job, float *scratch) {
+  job->tiles = pieces(job->rows, TILE_ROWS);
+  job->bands = pieces(job->rows, BAND_ROWS);
+  job->packed = scratch;
+  job->middle = job->packed + job->rows * chunk_count(job->matrix) * STEPS;
+  job->units = job->middle + job->rows * job->middle_chunks * STEPS;
+}
 
 // Tiles are as even as they can be, since one with few rows is slow.
 INLINE size_t first_row(const Linear *job, size_t tile) { return tile * job->rows / job->tiles; }
@@ -55,18 +47,18 @@ static float quantize(float *row, size_t width) {
   return scale;
 }
 
-static void pack_row(void *context, size_t row) {
+void pack_row(void *context, size_t row) {
   const Linear *job = context;
   size_t inputs = job->matrix->inputs, chunks = chunk_count(job->matrix);
   size_t width = chunks * chunk_inputs(job->matrix->type);
   bool integer = job->matrix->type == INT8;
-  const float *x = job->x + row * inputs;
+  const float *x = job->x + (job->sources ? (size_t)job->sources[row] : row) * inputs;
   float buffer[width];
   if (job->gain || integer || width > inputs) {
     if (job->gain) normalize(buffer, x, job->gain, inputs, job->epsilon);
     else memcpy(buffer, x, inputs * sizeof(float));
     memset(buffer + inputs, 0, (width - inputs) * sizeof(float));
-    if (integer) job->scales[row] = quantize(buffer, width);
+    if (integer) job->units[row] = quantize(buffer, width);
     x = buffer;
   }
   size_t tile = ((row + 1) * job->tiles - 1) / job->rows;
@@ -146,9 +138,9 @@ INLINE const Adapter *new_adapter(const Linear *job, size_t first, size_t at) {
   return job->adapters[slots[at]].a ? &job->adapters[slots[at]] : NULL;
 }
 
-INLINE void multiply_panel(const Matrix *matrix, size_t panel, const float *x, size_t rows, Tile *tile) {
+INLINE void multiply_panel(const Matrix *matrix, size_t member, size_t panel, const float *x, size_t rows, Tile *tile) {
   tile->x = x;
-  tile->weights = matrix->panels + panel * panel_bytes(matrix);
+  tile->weights = panel_of(matrix, member, panel);
   tile->ahead = tile->weights + chunk_bytes(FLOAT32);
   tile->chunks = chunk_count(matrix);
   tile->stride = step_bytes(matrix->type);
@@ -156,7 +148,7 @@ INLINE void multiply_panel(const Matrix *matrix, size_t panel, const float *x, s
 }
 
 // One tile times one panel of each A that its rows have. The whole tile is multiplied, and each row keeps its own.
-static void apply_a(void *context, size_t task) {
+void apply_a(void *context, size_t task) {
   const Linear *job = context;
   size_t panel = task / job->tiles, first = first_row(job, task % job->tiles);
   size_t rows = first_row(job, task % job->tiles + 1) - first, column = panel * 2 * LANES;
@@ -166,10 +158,10 @@ static void apply_a(void *context, size_t task) {
     const Adapter *adapter = new_adapter(job, first, at);
     if (!adapter || panel >= panel_count(adapter->a)) continue;
     Tile tile;
-    multiply_panel(adapter->a, panel, job->packed + first * chunk_count(adapter->a) * STEPS, rows, &tile);
+    multiply_panel(adapter->a, job->member, panel, job->packed + first * chunk_count(adapter->a) * STEPS, rows, &tile);
     for (size_t row = at; row < rows; row++) {
       if (job->slots[first + row] != job->slots[first + at]) continue;
-      float unit = adapter->a->type == INT8 ? job->scales[first + row] : 1;
+      float unit = adapter->a->type == INT8 ? job->units[first + row] : 1;
       UNROLL for (size_t half = 0; half < 2; half++)
           store(to + row * STEPS + half * LANES, tile.sums[row][half] * unit);
     }
@@ -182,15 +174,13 @@ static void apply_b(const Linear *job, size_t first, size_t rows, size_t panel, 
     const Adapter *adapter = new_adapter(job, first, at);
     if (!adapter) continue;
     Tile tile;
-    multiply_panel(adapter->b, panel, job->middle + first * job->middle_chunks * STEPS, rows, &tile);
+    multiply_panel(adapter->b, job->member, panel, job->middle + first * job->middle_chunks * STEPS, rows, &tile);
     for (size_t row = at; row < rows; row++) {
       if (job->slots[first + row] != job->slots[first + at]) continue;
       UNROLL for (size_t half = 0; half < 2; half++) sums[row][half] += tile.sums[row][half];
     }
   }
 }
-
-INLINE floats silu(floats x) { return x / (1 + power_of_two(-larger(splat(-64), x * (float)LOG2_E))); }
 
 INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats sums[2]) {
   size_t outputs = job->matrix->outputs;
@@ -207,6 +197,7 @@ INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats 
       continue;
     }
     if (gated) y *= gate;
+    y *= job->scale;
     if (job->residual) y += load_some(job->residual + at, count);
     store_some(job->y + at, y, count);
   }
@@ -222,36 +213,39 @@ INLINE void fetch_outputs(const Linear *job, size_t row, size_t panel) {
 }
 
 // One band times one panel. Its tiles share the fetching of the next panel, so that memory is never waited for.
-static void multiply_band(void *context, size_t task) {
+void multiply_band(void *context, size_t task) {
   const Linear *job = context;
   const Matrix *matrix = job->matrix;
   size_t band = task / panel_count(matrix), panel = task % panel_count(matrix), bytes = panel_bytes(matrix);
   size_t first = band * job->tiles / job->bands, tiles = (band + 1) * job->tiles / job->bands - first;
   Tile tile;
-  tile.weights = matrix->panels + panel * bytes;
+  tile.weights = panel_of(matrix, job->member, panel);
+  const char *next = job->next && panel + 1 == panel_count(matrix) ? job->next : tile.weights + bytes;
   tile.chunks = chunk_count(matrix);
   tile.stride = pieces(bytes, tiles * tile.chunks * STEPS);
   for (size_t index = 0; index < tiles; index++) {
     size_t row = first_row(job, first + index), rows = first_row(job, first + index + 1) - row;
     tile.x = job->packed + row * tile.chunks * STEPS;
-    tile.ahead = tile.weights + bytes + index * bytes / tiles;
+    tile.ahead = next + index * bytes / tiles;
     for (size_t at = 0; at < rows; at++) fetch_outputs(job, row + at, panel);
     multiply(matrix->type, rows, &tile);
     for (size_t at = 0; at < rows * 2 && matrix->type == INT8; at++)
-      tile.sums[at / 2][at % 2] *= job->scales[row + at / 2];
+      tile.sums[at / 2][at % 2] *= job->units[row + at / 2];
     if (job->middle_chunks) apply_b(job, row, rows, panel, tile.sums);
     for (size_t at = 0; at < rows; at++) write_row(job, row + at, panel, tile.sums[at]);
   }
 }
 
-// Inputs: x, the matrix, [the norm's epsilon]; then optionally the norm's gain, the bias, the residual, each row's
-// slot, and each slot's Adapter.
+// Inputs: x, the matrix, [the norm's epsilon, the scale]; then optionally the norm's gain, the bias, the residual,
+// each row's slot, and each slot's Adapter.
 EXPORT Status linear(const Kernel *kernel, void *context) {
   Input x = input(kernel, context, 0);
+  const float *settings = input(kernel, context, 2).data;
   Linear job = {
       .x = x.data,
       .matrix = input(kernel, context, 1).data,
-      .epsilon = *(float *)input(kernel, context, 2).data,
+      .epsilon = settings[0],
+      .scale = settings[1],
       .gain = optional(kernel, context, 3),
       .bias = optional(kernel, context, 4),
       .residual = optional(kernel, context, 5),
@@ -259,19 +253,13 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
       .adapters = optional(kernel, context, 7),
   };
   job.rows = x.length / job.matrix->inputs;
-  job.tiles = pieces(job.rows, TILE_ROWS);
-  job.bands = pieces(job.rows, BAND_ROWS);
-  for (size_t row = 0; job.slots && job.adapters && row < job.rows; row++) {
-    const Matrix *b = job.adapters[job.slots[row]].b;
-    if (b && chunk_count(b) > job.middle_chunks) job.middle_chunks = chunk_count(b);
-  }
-  size_t width = chunk_count(job.matrix) * STEPS, ranks = job.middle_chunks * STEPS;
+  job.middle_chunks = rank_chunks(job.adapters, job.slots, job.rows);
+  float *scratch = NULL;
   Status error = output(kernel, context, 0, job.rows, job.matrix->outputs, &job.y);
-  if (!error) error = output(kernel, context, 1, job.rows, width + ranks + 1, &job.packed);
+  if (!error) error = output(kernel, context, 1, job.rows, scratch_width(&job), &scratch);
   if (error || job.rows == 0) return error;
-  job.middle = job.packed + job.rows * width;
-  job.scales = job.middle + job.rows * ranks;
+  prepare(&job, scratch);
   error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
-  if (!error && ranks) error = kernel->parallel(context, apply_a, job.tiles * ranks / (2 * LANES), 0, &job);
-  return error ? error : kernel->parallel(context, multiply_band, job.bands * panel_count(job.matrix), 0, &job);
+  if (!error && job.middle_chunks) error = kernel->parallel(context, apply_a, adapter_tasks(&job), 0, &job);
+  return error ? error : kernel->parallel(context, multiply_band, product_tasks(&job), 0, &job);
 }

@@ -8,9 +8,9 @@ typedef struct {
 } Place;
 
 static Place place_of(const Matrix *matrix, size_t row) {
-  size_t output = row % matrix->outputs;
-  size_t panel = output / (matrix->gated ? LANES : 2 * LANES);
-  size_t half = matrix->gated ? row / matrix->outputs : output / LANES % 2;
+  size_t output = row % matrix->outputs, member = row / matrix->outputs / (matrix->gated ? 2 : 1);
+  size_t panel = member * panel_count(matrix) + output / (matrix->gated ? LANES : 2 * LANES);
+  size_t half = matrix->gated ? row / matrix->outputs % 2 : output / LANES % 2;
   return (Place){panel * panel_bytes(matrix), half, output % LANES};
 }
 
@@ -50,7 +50,9 @@ static void quantize_row(char *chunk, Place place, const float *row, size_t inpu
   }
 }
 
-EXPORT size_t matrix_bytes(const Matrix *matrix) { return sizeof *matrix + panel_count(matrix) * panel_bytes(matrix); }
+EXPORT size_t matrix_bytes(const Matrix *matrix) {
+  return sizeof *matrix + matrix->members * panel_count(matrix) * panel_bytes(matrix);
+}
 
 // Writes `count` rows from `first` on into zeroed memory. A 16-bit matrix takes only rows of its own type.
 EXPORT void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows) {

@@ -14,7 +14,10 @@ typedef struct {
   uint32_t type, outputs, inputs;
   // The matrix has twice the rows: the gate of every output, then its value. A panel holds a vector of each.
   uint32_t gated;
-  uint32_t unused[12];
+  // It is a stack of this many matrices, such as one for each expert. Their rows follow each other, and so do their
+  // panels.
+  uint32_t members;
+  uint32_t unused[11];
   char panels[];
 } Matrix;
 
@@ -24,6 +27,9 @@ INLINE size_t chunk_inputs(Type type) { return type == INT8 ? 2 * STEPS : STEPS;
 INLINE size_t chunk_count(const Matrix *matrix) { return pieces(matrix->inputs, chunk_inputs(matrix->type)); }
 INLINE size_t panel_bytes(const Matrix *matrix) { return chunk_count(matrix) * chunk_bytes(matrix->type); }
 INLINE size_t panel_count(const Matrix *matrix) { return pieces(matrix->outputs, matrix->gated ? LANES : 2 * LANES); }
+INLINE const char *panel_of(const Matrix *matrix, size_t member, size_t panel) {
+  return matrix->panels + (member * panel_count(matrix) + panel) * panel_bytes(matrix);
+}
 
 // A step's two vectors. In bfloat16 and int8 they are interleaved, so that shifts and masks widen them.
 INLINE void load_step(Type type, const char *step, floats *first, floats *second) {

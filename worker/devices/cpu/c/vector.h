@@ -169,6 +169,10 @@ INLINE floats power_of_two(floats x) {
   return sum * (floats)((words)exponent << 23);
 }
 
+INLINE floats exp_of_minus(floats x) { return power_of_two(-larger(splat(-64), x * (float)LOG2_E)); }
+INLINE floats sigmoid(floats x) { return 1 / (1 + exp_of_minus(x)); }
+INLINE floats silu(floats x) { return x / (1 + exp_of_minus(x)); }
+
 // RMS normalization. `to` may be `x`.
 static inline void normalize(float *to, const float *x, const float *gain, size_t width, float epsilon) {
   floats squares[SUM_VECTORS] = {{0}};
