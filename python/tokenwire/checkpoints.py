@@ -20,6 +20,9 @@ Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, tor
 
 # Bounds the host memory that a full push takes.
 SHARD_BYTES = 2 << 30
+# transformers fuses these families' experts in memory. SGLang reads only their published form, a tensor for each.
+_PUBLISHED_SPLIT = ("qwen2_moe", "qwen3_moe", "qwen3_next")
+_FUSED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass
@@ -77,7 +80,10 @@ def full_checkpoint(
             probe = probes.measure(weights, without_adapter=without_adapter) or False
         config = config or models.config_of(weights)
         weights = models.base_tensors(weights)
-    return Checkpoint(_gathered(weights), config, is_adapter=False, probe=probe if isinstance(probe, Probe) else None)
+    tensors = _gathered(weights)
+    if config is not None and config.get("model_type") in _PUBLISHED_SPLIT:
+        tensors = _split_experts(tensors)
+    return Checkpoint(tensors, config, is_adapter=False, probe=probe if isinstance(probe, Probe) else None)
 
 
 def adapter_checkpoint(weights: Weights, config: Mapping[str, Any] | None, probe: Probe | bool) -> Checkpoint:
@@ -89,6 +95,18 @@ def adapter_checkpoint(weights: Weights, config: Mapping[str, Any] | None, probe
     if config is None:
         raise ValueError("An adapter's tensors need its PEFT config, which holds their scale.")
     return Checkpoint(_gathered(weights), config, is_adapter=True, probe=probe if isinstance(probe, Probe) else None)
+
+
+def _split_experts(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors:
+        module, _, parameter = name.rpartition(".")
+        parts = _FUSED_PARTS.get(parameter)
+        if parts is None:
+            yield name, tensor
+            continue
+        for expert, fused in enumerate(tensor):
+            for part, matrix in zip(parts, fused.chunk(len(parts)), strict=True):
+                yield f"{module}.{expert}.{part}.weight", matrix
 
 
 def _gathered(

@@ -2,6 +2,7 @@
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { addExperts, hasExperts, MIXTURES } from './tiny-experts.js';
 import { tinyTokenizer } from './tiny-tokenizer.js';
 
 const CHAT_TEMPLATE = String.raw`{%- for message in messages %}
@@ -16,6 +17,7 @@ const ARCHITECTURES = {
   qwen3: { architectures: ['Qwen3ForCausalLM'], head_dim: 16, num_attention_heads: 6, attention_bias: false },
   mistral: { architectures: ['MistralForCausalLM'], head_dim: 16, sliding_window: 70 },
   smollm3: { architectures: ['SmolLM3ForCausalLM'], no_rope_layer_interval: 2, pad_token_id: null },
+  ...MIXTURES,
 };
 
 const DTYPES = {
@@ -51,7 +53,7 @@ export function temporaryFolder() {
  * Writes a checkpoint and returns its folder. The weights depend only on the seed, the shapes and the dtype.
  * `config` overrides config.json, and the shapes follow it. `tokenizer` holds tinyTokenizer's options.
  * `configStyle` is the major version of transformers whose files to imitate. `chatTemplate: null` leaves the template out,
- * and `shards: 0` the weights. `edit` changes each tensor.
+ * and `shards: 0` the weights. `fused` gives experts their names in memory. `edit` changes each tensor.
  */
 export function tinyCheckpoint({
   architecture = 'llama',
@@ -59,6 +61,7 @@ export function tinyCheckpoint({
   dtype = 'F32',
   tied = false,
   shards = 1,
+  fused = false,
   llama3Rope = false,
   ropeScaling = llama3Rope ? LLAMA3_ROPE : null,
   configStyle = 4,
@@ -105,7 +108,7 @@ export function tinyCheckpoint({
     ...(configStyle === 4 && chatTemplate && { chat_template: chatTemplate }),
   });
   if (configStyle === 5 && chatTemplate) writeFileSync(join(folder, 'chat_template.jinja'), chatTemplate);
-  if (shards > 0) writeShards(folder, randomTensors(config, seed).map(edit), dtype, shards);
+  if (shards > 0) writeShards(folder, randomTensors(config, seed, fused).map(edit), dtype, shards);
   return folder;
 }
 
@@ -116,7 +119,7 @@ function versionedFields(configStyle, dtype, scaling) {
 }
 
 /** Scaled so that attention is selective and the logits spread by about 2: neither flat nor one-hot. */
-function randomTensors(config, seed) {
+function randomTensors(config, seed, fused) {
   const { hidden_size: hidden, intermediate_size: inner, num_attention_heads: heads } = config;
   const headSize = config.head_dim ?? hidden / heads;
   const kvWidth = (config.num_key_value_heads ?? heads) * headSize;
@@ -141,11 +144,15 @@ function randomTensors(config, seed) {
     linear(`${layer}.self_attn.k_proj`, kvWidth, hidden, { gain: 1.5, bias: qkvBias });
     linear(`${layer}.self_attn.v_proj`, kvWidth, hidden, { bias: qkvBias });
     linear(`${layer}.self_attn.o_proj`, hidden, heads * headSize, { gain: 0.5, bias: config.attention_bias });
-    if (config.model_type === 'qwen3') {
+    if (['qwen3', 'qwen3_moe'].includes(config.model_type)) {
       norm(`${layer}.self_attn.q_norm`, headSize);
       norm(`${layer}.self_attn.k_norm`, headSize);
     }
     norm(`${layer}.post_attention_layernorm`, hidden);
+    if (hasExperts(config, index)) {
+      addExperts(config, layer, add, fused);
+      continue;
+    }
     linear(`${layer}.mlp.gate_proj`, inner, hidden, { bias: config.mlp_bias });
     linear(`${layer}.mlp.up_proj`, inner, hidden, { bias: config.mlp_bias });
     linear(`${layer}.mlp.down_proj`, hidden, inner, { bias: config.mlp_bias });

@@ -7,8 +7,10 @@ import { areEqual, listTensors, type StoredTensor } from '../../ground/checkpoin
 import { readModelJson } from '../../ground/hub/model-files.js';
 import { Refusal } from '../../ground/refusal.js';
 import { allFinite, embeddingName, floatTypes, headName } from '../../model/weights/weights.js';
+import type { EngineControl } from './engine-control.js';
 
 interface ModelConfig {
+  model_type?: string;
   num_hidden_layers?: number;
   tie_word_embeddings?: boolean;
   text_config?: ModelConfig;
@@ -27,13 +29,16 @@ const hasWeights = (folder: string) =>
   existsSync(folder) && readdirSync(folder).some((name) => name.endsWith('.safetensors'));
 
 /**
- * Releases of transformers nest a language model differently, and save a layer's experts apart or fused. Engines read all
- * of these, so each is brought to one name, and experts to a count of values.
+ * Releases of transformers nest a language model differently, and save a layer's experts apart or fused, and Granite's
+ * under two sets of names. Each is brought to one name, and experts to a count of values.
  */
 function layoutOf(tensors: Map<string, StoredTensor>) {
   const layout = new Map<string, { name: string; shape: number[] }>();
   for (const [name, { shape }] of tensors) {
-    const key = name.replace(/^((model|language_model)\.)+/, '');
+    const key = name
+      .replace(/^((model|language_model)\.)+/, '')
+      .replace(/(?<=block_sparse_moe\.)(?=(in|out)put_linear\.)/, 'experts.')
+      .replace('.router.layer.', '.router.');
     const [experts] = /^.*\.experts(?=\.)/.exec(key) ?? [];
     const values = (layout.get(experts ?? '')?.shape[0] ?? 0) + shape.reduce((a, b) => a * b, 1);
     layout.set(experts ?? key, experts ? { name: experts, shape: [values] } : { name, shape });
@@ -59,8 +64,21 @@ function checkSettings(folder: string, serving: ModelConfig): void {
   }
 }
 
+function checkStillSplit(tensors: Map<string, StoredTensor>, known: Map<string, StoredTensor>): void {
+  const fused = [...tensors.keys()].find((name) => name.endsWith('.experts.gate_up_proj'));
+  if (!fused || ![...known.keys()].some((name) => name.includes('.experts.0.'))) return;
+  throw new Refusal(
+    `The engine would pass over ${fused}. It needs a tensor for each expert, as save_pretrained writes.`,
+  );
+}
+
 /** Compares a checkpoint with the `model`'s folder, and its tensors with the `serving` ones if the worker can see those. */
-export function checkLayout(folder: string, model: string, serving: string): void {
+export function checkLayout(
+  folder: string,
+  model: string,
+  serving: string,
+  engine: Pick<EngineControl, 'readsFusedExperts'>,
+): void {
   const config = textConfig(model);
   if (existsSync(join(folder, 'config.json'))) checkSettings(folder, config);
   const tensors = listTensors(folder);
@@ -78,7 +96,9 @@ export function checkLayout(folder: string, model: string, serving: string): voi
   if (!reference) return;
   const { num_hidden_layers: layers = Infinity, tie_word_embeddings: tied = true } = config;
   const layout = layoutOf(tensors);
-  for (const [key, { name, shape }] of layoutOf(listTensors(reference))) {
+  const known = listTensors(reference);
+  if (engine.readsFusedExperts?.(config.model_type ?? '') === false) checkStillSplit(tensors, known);
+  for (const [key, { name, shape }] of layoutOf(known)) {
     const found = layout.get(key);
     if (found && `${found.shape}` !== `${shape}`) {
       throw new Refusal(`${found.name} in ${folder} has shape [${found.shape}], but the model needs [${shape}].`);

@@ -10,6 +10,8 @@ export interface EngineControl {
   readonly startingPath: string;
   /** Why a load would leave it with a mixture of old and new weights, if it would. */
   readonly cannotLoad?: string;
+  /** Whether it takes fused experts for a family that is published with a tensor for each. Absent if it always does. */
+  readsFusedExperts?(modelType: string): boolean;
   /** As in `DescribeResponse`. */
   readonly precision: string;
   /** What becomes of the weights in its sleep. Absent if sleep would free nothing. */

@@ -104,7 +104,7 @@ export class EngineWeights implements InPlaceWeights {
       if (this.leased && digest === this.candidate?.digest) return this.renew(STAGE_LEASE_MS);
       if (this.driver.control.cannotLoad) throw new Refusal(this.driver.control.cannotLoad);
       const weights = digest ? { digest, path: folder } : this.starting;
-      if (digest) checkLayout(folder, this.deps.folder, this.serving.path || this.starting.path);
+      if (digest) checkLayout(folder, this.deps.folder, this.serving.path || this.starting.path, this.driver.control);
       const check = async () => (first ? checkValues(folder) : undefined);
       // With no checkpoint to go back to, the values are read before the load and not beside it.
       const readFirst = this.asleep || !this.serving.path;

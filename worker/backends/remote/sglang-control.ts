@@ -46,6 +46,9 @@ async function command(client: EngineClient, path: string, body = {}): Promise<v
   if (answer?.success === false) throw new EngineError(400, answer.message ?? path);
 }
 
+/** Its loaders for other families, Qwen3's among them, pass over fused experts without a word. */
+export const sglangReadsFusedExperts = (modelType: string) => modelType.startsWith('qwen3_5');
+
 /** A worker may have died while its engine was paused or asleep. SGLang shows neither. */
 export async function rouseSglang(client: EngineClient): Promise<void> {
   await command(client, '/resume_memory_occupation');
@@ -58,6 +61,7 @@ export async function sglangControl(client: EngineClient, folder: string): Promi
   const losesWeights = info.enable_memory_saver && !info.enable_weights_cpu_backup;
   const canSleep = info.enable_memory_saver || info.device === 'cpu';
   return {
+    readsFusedExperts: sglangReadsFusedExperts,
     startingPath: info.model_path,
     precision: sglangPrecision(info, folder),
     asleep: canSleep ? (losesWeights ? 'lost' : 'parked') : undefined,
