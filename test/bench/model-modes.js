@@ -35,7 +35,7 @@ async function startAll(options) {
   return servers;
 }
 
-const tokenwireNames = (options) => contestants({ ...options, peer: [] }).map(({ name }) => name);
+const tokenwireNames = (options) => contestants({ ...options, peer: [], vllm: [] }).map(({ name }) => name);
 
 export async function throughput(options, results) {
   const { model, workloads, stream } = options;
