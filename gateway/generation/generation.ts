@@ -103,9 +103,15 @@ export class Generation {
     const { stream, affinity, arrivedAt, timeoutMs, traceparent, tracestate } = this.caller;
     const eos = prompt.settings.ignore_eos ? [] : this.model.description.eosTokenIds;
     const stopTokens = new Set([...eos, ...prompt.settings.stop_token_ids]);
-    const tokensPerUpdate = stream || prompt.settings.stop.length > 0 ? 1 : unwatchedTokensPerUpdate;
+    const mayBeCut = prompt.settings.stop.length > 0;
+    const tokensPerUpdate = stream || mayBeCut ? 1 : unwatchedTokensPerUpdate;
     return {
-      submission: Object.assign(toSubmission(prompt, [...stopTokens]), { traceparent, tracestate, tokensPerUpdate }),
+      submission: Object.assign(toSubmission(prompt, [...stopTokens]), {
+        traceparent,
+        tracestate,
+        tokensPerUpdate,
+        mayBeCut,
+      }),
       choices: Array.from({ length: prompt.n }, (_, offset) => this.createChoice(input, offset, stopTokens)),
       demand,
       affinity,

@@ -10,6 +10,7 @@ import { Generation } from './generation.js';
 import type { GenerationMetrics } from './metrics.js';
 import type { Model } from './model.js';
 import type { Prompt } from './prompt-record.js';
+import { askedColumns } from './settings/asked-columns.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
 import { columnModes } from './settings/logprobs-modes.js';
@@ -50,6 +51,7 @@ export function resolvePrompts(
     const { promptIds, lengths } = fitContext(untruncated, fields, defaults, model.description.maxModelLen);
     // Nearly always a batch has one budget, and so one copy of the settings.
     if (!fitted || fitted.max_tokens !== lengths.max_tokens) fitted = { ...settings, ...lengths };
+    const modes = columnModes(fitted, grammar);
     return {
       requestId,
       ids: promptIds,
@@ -62,7 +64,8 @@ export function resolvePrompts(
       given,
       listsGiven: listed,
       exchangeId: options.exchangeId,
-      modes: columnModes(fitted, grammar),
+      modes,
+      columns: askedColumns(fields, modes, Boolean(options.exchangeId)),
       returnsLossMask: fields.return_loss_mask ?? false,
       scoring: options.scoring ?? scored,
       grammar,

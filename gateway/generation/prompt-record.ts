@@ -1,5 +1,6 @@
+import { type Alternatives, type ColumnName, Columns, scoreColumns } from '../../proto/columns.js';
 import type { v1 } from '../../proto/contract.js';
-import { type Alternatives, AlternativesList, finite } from './alternatives.js';
+import { receiveColumns, settleColumn } from './receive-columns.js';
 import type { ColumnModes } from './settings/logprobs-modes.js';
 import type { Settings } from './settings/settings.js';
 import type { Grammar } from './settings/structured-output.js';
@@ -20,6 +21,8 @@ export interface Prompt {
   given: number[];
   listsGiven: boolean;
   modes: ColumnModes;
+  /** As in `Sampling`. */
+  columns: ColumnName[];
   returnsLossMask: boolean;
   /** The ID of its exchange in a session, which wants every column, and can abort it. */
   exchangeId: string | undefined;
@@ -38,43 +41,39 @@ export interface Score {
   top: Alternatives | undefined;
 }
 
-/** The scores of a run of prompt tokens. */
+/** The scores of a run of prompt tokens. An index counts from the first of them. */
 export class ScoreList {
-  private readonly logprobs: number[] = [];
-  private readonly ranks: number[] = [];
-  private readonly tops: AlternativesList;
+  /** By position in the prompt. */
+  readonly columns: Columns;
 
-  constructor({ scoring, given }: Prompt) {
-    this.tops = new AlternativesList(scoring?.top ?? 0, given.length);
+  constructor(
+    private readonly from: number,
+    names: ColumnName[],
+  ) {
+    this.columns = new Columns(names, from);
   }
 
   get length(): number {
-    return this.logprobs.length;
+    return (this.columns.get('logprobs')?.end ?? this.from) - this.from;
   }
 
-  /** These take the place of all from `start` on. */
-  set(start: number, { logprobs, ranks, topLogprobs }: v1.PromptScores): void {
-    for (const list of [this.logprobs, this.ranks, this.tops]) list.length = Math.min(list.length, start);
-    for (const [index, logprob] of logprobs.entries()) {
-      this.logprobs.push(finite(logprob));
-      this.ranks.push(ranks[index] as number);
-      if (this.tops.wanted) this.tops.push(topLogprobs[index]);
-    }
+  /** These take the place of all from their start on. */
+  set({ start, columns: messages }: v1.PromptScores): void {
+    const { columns } = this;
+    for (const column of columns.values()) column.truncate(start);
+    receiveColumns(columns, messages);
+    for (const column of columns.values()) settleColumn(columns, column, this.from + this.length);
   }
 
   logprob(index: number): number | undefined {
-    return this.logprobs[index];
+    return this.columns.get('logprobs')?.at(this.from + index);
   }
 
   get(index: number): Score | undefined {
-    const logprob = this.logprobs[index];
-    return logprob === undefined
-      ? undefined
-      : { logprob, rank: this.ranks[index] as number, top: this.tops.get(index) };
-  }
-
-  toArray(): Score[] {
-    return this.logprobs.map((_, index) => this.get(index) as Score);
+    const logprob = this.logprob(index);
+    if (logprob === undefined) return undefined;
+    const position = this.from + index;
+    return { logprob, rank: this.columns.get('ranks')?.at(position) ?? 0, top: this.columns.alternatives(position) };
   }
 }
 
@@ -86,7 +85,9 @@ export class PromptRecord {
   private readonly received: ScoreList | undefined;
 
   constructor(readonly prompt: Prompt) {
-    this.received = prompt.scoring && new ScoreList(prompt);
+    const { scoring, given } = prompt;
+    this.received =
+      scoring && new ScoreList(scoring.from, scoreColumns({ promptLogprobs: scoring.top, givenTokenIds: given }));
   }
 
   /** Where scoring starts, while scores are still owed. */
@@ -103,9 +104,8 @@ export class PromptRecord {
 
   update({ cachedTokens, promptScores, tokenIds, finishReason }: v1.SequenceUpdate): void {
     if (this.settled) return;
-    const { scoring } = this.prompt;
     this.cachedTokens = cachedTokens ?? this.cachedTokens;
-    if (promptScores && scoring) this.received?.set(promptScores.start - scoring.from, promptScores);
+    if (promptScores) this.received?.set(promptScores);
     this.settled = tokenIds.length > 0 || Boolean(finishReason);
   }
 }

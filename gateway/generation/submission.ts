@@ -13,8 +13,7 @@ const logprobsModes = {
 
 /** A prompt as the gRPC contract spells it. */
 export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submission'] {
-  const { settings, modes } = prompt;
-  const inSession = Boolean(prompt.exchangeId);
+  const { settings } = prompt;
   return {
     requestId: prompt.requestId,
     abortId: prompt.exchangeId,
@@ -47,9 +46,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       logprobs: prompt.logprobs,
       logprobsMode: logprobsModes[settings.logprobs_mode],
       givenTokenIds: prompt.given,
-      rawLogprobs: inSession && modes.logprobs !== 'raw',
-      temperedLogprobs: inSession && modes.logprobs !== 'tempered' && modes.tempered === 'tempered',
-      forcedPositions: inSession || prompt.returnsLossMask,
+      columns: prompt.columns,
       promptLogprobs: prompt.scoring?.top,
     },
   };

@@ -1,8 +1,9 @@
+import { type Alternatives, type Column, Columns, outputColumns } from '../../proto/columns.js';
 import { v1 } from '../../proto/contract.js';
 import type { Vocabulary } from '../../tokenizer/vocabulary.js';
-import { AlternativesList, finite } from './alternatives.js';
 import { OutputText } from './output-text.js';
 import type { Prompt, PromptRecord } from './prompt-record.js';
+import { receiveColumns, settleColumn } from './receive-columns.js';
 
 export interface Finish {
   reason: 'stop' | 'length' | 'abort';
@@ -35,12 +36,8 @@ export const finishReasons = {
  */
 export class TokenRecord {
   readonly ids: number[] = [];
-  readonly logprobs: number[] = [];
-  /** Logprobs of other modes than the reply's. They are shorter than the IDs if a worker did not send them. */
-  private readonly others = { raw: [] as number[], tempered: [] as number[] };
-  /** The positions at which the policy had no choice, in order, if they were asked for. */
-  readonly forcedPositions: number[] = [];
-  readonly alternatives: AlternativesList;
+  /** Those that were asked for, less any optional one that a worker has left out. They end where the IDs do. */
+  readonly columns: Columns;
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
   readonly prompt: Prompt;
@@ -48,9 +45,6 @@ export class TokenRecord {
   private span: VersionSpan | undefined;
   // Copied out of the prompt, because every token reads them.
   private readonly budget: number;
-  private readonly forcedByRequest: number;
-  private readonly wantedLogprobs: number | undefined;
-  private readonly wantsAlternatives: boolean;
   private readonly adapter: string | undefined;
   private readonly hasStopStrings: boolean;
 
@@ -64,10 +58,8 @@ export class TokenRecord {
     this.prompt = input.prompt;
     this.output = new OutputText(this.prompt, stopTokens, vocabulary);
     this.budget = this.prompt.settings.max_tokens;
-    this.forcedByRequest = this.prompt.settings.forced_token_ids?.length ?? 0;
-    this.wantedLogprobs = this.prompt.logprobs;
-    this.alternatives = new AlternativesList(this.prompt.logprobs ?? 0, this.prompt.given.length);
-    this.wantsAlternatives = this.alternatives.wanted;
+    const { logprobs, given, columns } = this.prompt;
+    this.columns = new Columns(outputColumns({ logprobs, givenTokenIds: given, columns }));
     this.adapter = this.prompt.settings.lora_path;
     this.hasStopStrings = this.prompt.settings.stop.length > 0;
   }
@@ -82,21 +74,25 @@ export class TokenRecord {
     return this.output.whole(this.ids);
   }
 
-  /** These logprobs, if they are known. Columns that must be equal are one list. */
-  column(name: 'raw' | 'tempered'): number[] | undefined {
+  /** In the reply's mode, if logprobs were asked for. */
+  logprob(position: number): number {
+    return this.columns.get('logprobs')?.at(position) as number;
+  }
+
+  alternatives(position: number): Alternatives | undefined {
+    return this.columns.alternatives(position);
+  }
+
+  /** The logprobs of another mode, if they are known. Those that must be equal are one column. */
+  logprobsIn(mode: 'raw' | 'tempered'): Column | undefined {
     const { modes } = this.prompt;
-    if (modes[name] === modes.logprobs) return this.logprobs;
-    const values = this.others[modes[name] === 'raw' ? 'raw' : name];
-    return values.length === this.ids.length ? values : undefined;
+    if (modes[mode] === modes.logprobs) return this.columns.get('logprobs');
+    return this.columns.get(modes[mode] === 'raw' ? 'raw_logprobs' : 'tempered_logprobs');
   }
 
   /** The loss mask of the positions from `start` up to `end`, if the reply is to have it. */
   lossMask(start = 0, end = this.ids.length): number[] | undefined {
-    if (!this.prompt.returnsLossMask) return undefined;
-    const mask = Array<number>(end - start).fill(1);
-    const forced = this.forcedPositions.slice(this.forcedPositions.findLastIndex((position) => position < start) + 1);
-    for (const position of forced) if (position < end) mask[position - start] = 0;
-    return mask;
+    return this.prompt.returnsLossMask ? this.columns.get('loss_mask')?.list(start, end) : undefined;
   }
 
   /** The version that sampled the last token. */
@@ -106,22 +102,18 @@ export class TokenRecord {
 
   /** Takes tokens until the record finishes, and drops the rest. */
   append(update: v1.SequenceUpdate, weightVersion: string): void {
-    const { tokenIds, logprobs, rawLogprobs, temperedLogprobs, topLogprobs, finishReason, adapterVersion } = update;
+    const { tokenIds, finishReason, adapterVersion } = update;
     if (this.adapter && !adapterVersion && tokenIds.length > 0) throw new Error('A worker ignored the adapter');
-    if (this.wantedLogprobs !== undefined && logprobs.length !== tokenIds.length) {
-      throw new Error(`A worker sent ${tokenIds.length} tokens with ${logprobs.length} logprobs`);
+    const { columns, ids } = this;
+    if (columns.size > 0) {
+      receiveColumns(columns, update.columns);
+      this.settleColumns(ids.length + tokenIds.length);
     }
-    const forced = update.forcedPositions.length > 0 ? new Set(update.forcedPositions) : undefined;
     for (let offset = 0; offset < tokenIds.length && !this.finish; offset++) {
-      if (this.wantedLogprobs !== undefined) this.logprobs.push(finite(logprobs[offset] as number));
-      if (offset < rawLogprobs.length) this.others.raw.push(finite(rawLogprobs[offset] as number));
-      if (offset < temperedLogprobs.length) this.others.tempered.push(finite(temperedLogprobs[offset] as number));
-      if (this.wantsAlternatives) this.alternatives.push(topLogprobs[offset]);
-      if (this.ids.length < this.forcedByRequest || forced?.has(this.ids.length))
-        this.forcedPositions.push(this.ids.length);
       this.stamp(weightVersion, update).end++;
       this.push(tokenIds[offset] as number);
     }
+    if (this.finish) this.settleColumns(ids.length);
     if (this.finish || !finishReason) return;
     if (this.ids.length === 0) this.stamp(weightVersion, update);
     const { stop, length } = finishReasons;
@@ -129,6 +121,10 @@ export class TokenRecord {
       reason: finishReason === stop ? 'stop' : finishReason === length ? 'length' : 'abort',
       matched: null,
     };
+  }
+
+  private settleColumns(tokens: number): void {
+    for (const column of this.columns.values()) settleColumn(this.columns, column, tokens);
   }
 
   private stamp(weightVersion: string, update: v1.SequenceUpdate): VersionSpan {

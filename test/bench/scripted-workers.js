@@ -5,6 +5,7 @@ import protobuf from 'protobufjs';
 import { channelOptions, initialFleetState, v1, workerService } from '#proto/contract.js';
 import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
+import { encodeUpdate } from '../support/columns.js';
 
 const CONTEXT = 131_072;
 const nextToken = () => 1000 + Math.floor(29_000 * Math.random());
@@ -66,7 +67,7 @@ export async function startTokenwireWorker(folder, stepMs, { entriesPerStep } = 
         const updates = batch.flatMap(([attempt, sequence]) => {
           const update = advance(sequence, sequence.requestId === 'bystander' ? 0 : share, entriesPerStep);
           if (update?.finishReason) running.delete(attempt);
-          return update ? { attempt, ...update } : [];
+          return update ? encodeUpdate({ attempt, ...update }, sequence.sampling) : [];
         });
         if (updates.length) write({ updates });
       };

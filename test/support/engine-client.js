@@ -4,6 +4,7 @@ import Long from 'long';
 import { v1 } from '#proto/contract.js';
 import { startLocalBackend } from '#worker/backends/engine/local-backend.js';
 import { ordersFor } from '#worker/service/control.js';
+import { foldColumns, fromColumns } from './columns.js';
 
 /** Repeatable token IDs that every tiny checkpoint has. */
 export function tokens(seed, length, vocabSize = 250) {
@@ -49,11 +50,23 @@ export class EngineClient {
       return record;
     });
     const sequences = records.map(
-      ({ attempt }, index) => new v1.Sequence({ attempt, choiceIndex: choiceIndex ?? index, outputIds, scoreFrom }),
+      ({ attempt }, index) =>
+        new v1.Sequence({
+          attempt,
+          choiceIndex: choiceIndex ?? index,
+          outputIds,
+          scoreFrom,
+          inputRowsFrom: fields.inputRowsFrom,
+        }),
     );
     const submission = { promptIds, priority, cacheSalt, grammar, sequences, sampling: sampling(fields) };
     this.target.submit(
-      new v1.Submission({ ...submission, tokensPerUpdate: fields.tokensPerUpdate, adapter: fields.adapter }),
+      new v1.Submission({
+        ...submission,
+        tokensPerUpdate: fields.tokensPerUpdate,
+        adapter: fields.adapter,
+        mayBeCut: fields.mayBeCut,
+      }),
     );
     return choices ? records : records[0];
   }
@@ -81,7 +94,7 @@ export class EngineClient {
 }
 
 function fold(record, update, version) {
-  const { tokenIds = [], logprobs = [], topLogprobs = [], promptScores, cachedTokens, finishReason, error } = update;
+  const { tokenIds = [], promptScores, cachedTokens, finishReason, error } = update;
   assert(!record.finishReason, 'an update after the finish');
   assert(record.accepted || error, 'an update before the acceptance');
   assert.equal(update.start, record.tokenIds.length);
@@ -89,22 +102,22 @@ function fold(record, update, version) {
     assert.equal(record.versions.length, 0, 'scores after a token');
     const from = promptScores.start - record.scoreFrom;
     assert(from >= 0 && from <= record.scores.length, 'a gap in the scores');
-    record.scores.splice(from, Infinity, ...promptScores.logprobs);
-    record.ranks.splice(from, Infinity, ...promptScores.ranks);
-    record.scoreTops.splice(from, Infinity, ...promptScores.topLogprobs);
+    const scores = fromColumns(promptScores);
+    record.scores.splice(from, Infinity, ...scores.logprobs);
+    record.ranks.splice(from, Infinity, ...scores.ranks);
+    record.scoreTops.splice(from, Infinity, ...scores.topLogprobs);
     record.scoreVersion = version;
   }
-  if (cachedTokens !== undefined) {
+  if (typeof cachedTokens === 'number') {
     assert.equal(record.cachedTokens, undefined, 'cached tokens twice');
     record.cachedTokens = cachedTokens;
   }
   assert(tokenIds.length === 0 || (record.started && record.cachedTokens !== undefined), 'a token out of turn');
   record.tokenIds.push(...tokenIds);
-  record.logprobs.push(...logprobs);
-  record.topLogprobs.push(...topLogprobs);
+  foldColumns(record, update);
   record.versions.push(...tokenIds.map(() => version));
   record.contexts.push(...tokenIds.map(() => [update.contextVersion, update.adapterContextVersion].join()));
-  if (finishReason) record.finish(Object.assign(record, { finishReason, error }));
+  if (finishReason) record.finish(Object.assign(record, { finishReason, error: error ?? undefined }));
 }
 
 /** A client of a real engine thread on the CPU, which is its `target`. The caller closes that. */

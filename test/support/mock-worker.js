@@ -12,6 +12,7 @@ import {
   v1,
   workerService,
 } from '#proto/contract.js';
+import { encodeUpdate } from './columns.js';
 import { tinyCheckpoint } from './tiny-checkpoint.js';
 
 const FILES = [
@@ -47,7 +48,7 @@ function describeFolder(folder) {
 
 /**
  * Calls `script({submission, sequence, send, signal})` for each sequence. `send(update)` emits one SequenceUpdate, with
- * `attempt` and `start` filled in and an optional `weightVersion`; `signal` aborts when the attempt is over.
+ * its columns as lists, `attempt` and `start` filled in, and an optional `weightVersion`; `signal` aborts when the attempt is over.
  * `refuse(submission)` may return a SequenceError to turn a submission away, and `queue(submission)` true to leave it
  * unstarted. `stage(digest)`, `apply(state)` and `prepareWake()` may delay or fail those calls. `describe` overrides the
  * description.
@@ -95,7 +96,10 @@ export async function startMockWorker({
     const send = ({ weightVersion = fields.state.weightVersion, ...update }) => {
       if (!live.has(entry)) return;
       const finishReason = update.error ? FINISH_REASON_ERROR : update.finishReason;
-      write(stream, { weightVersion, updates: [{ attempt, start, ...update, finishReason }] });
+      write(stream, {
+        weightVersion,
+        updates: [encodeUpdate({ attempt, start, ...update, finishReason }, submission.sampling)],
+      });
       start += update.tokenIds?.length ?? 0;
       if (finishReason) end();
     };

@@ -35,7 +35,7 @@ export class SimulatedRunner {
       const cell = row && this.#attend(task, start + tokens.length - 1);
       return {
         scores: scoring?.targets.map((tokenId, at) => ({ tokenId, logprob: score(tokenId, at), rank: 1 })),
-        token: row && { tokenId: cell % VOCABULARY, logprob: cell },
+        tokens: row && [{ tokenId: cell % VOCABULARY, logprob: cell }],
       };
     });
   }

@@ -3,6 +3,7 @@ import { promisify } from 'node:util';
 import { credentials, Metadata, makeGenericClientConstructor } from '@grpc/grpc-js';
 import { service as healthService } from 'grpc-health-check';
 import { CONTRACT_KEY, CONTRACT_VERSION, channelOptions, workerService } from '#proto/contract.js';
+import { decodeUpdate, foldColumns } from './columns.js';
 import { until } from './processes.js';
 
 /** A valid submission with one sequence, attempt 1, unless `fields` say otherwise. */
@@ -56,9 +57,9 @@ function recordStream(call) {
     for (const id of message.started) attempt(id).started = true;
     for (const update of message.updates) {
       const folded = attempt(update.attempt);
-      folded.updates.push(update);
+      folded.updates.push(decodeUpdate(update));
       folded.tokenIds.push(...update.tokenIds);
-      folded.logprobs.push(...update.logprobs);
+      foldColumns(folded, update);
       Object.assign(folded, { finishReason: update.finishReason, error: update.error });
     }
   });

@@ -16,7 +16,8 @@ export interface Task extends Span {
 
 export interface Outcome {
   scores?: Scored[];
-  token?: Scored;
+  /** The tokens that follow the span, in order. */
+  tokens?: Scored[];
 }
 
 /** How many positions one step may score: their logits take 32 MiB at most, or else they are 32. */
@@ -61,7 +62,7 @@ export class Runner {
     let sampled = 0;
     return tasks.map(({ scoring, row }) => ({
       scores: scoring && scores.splice(0, scoring.targets.length),
-      token: row && tokens[sampled++],
+      tokens: row && [tokens[sampled++] as Scored],
     }));
   }
 }

@@ -1,3 +1,4 @@
+import { isColumnName } from '../../proto/columns.js';
 import { MOST_ALTERNATIVES, v1 } from '../../proto/contract.js';
 import { Refusal } from '../ground/refusal.js';
 
@@ -24,11 +25,12 @@ export function checkSubmission(submission: v1.Submission, model: Model): void {
   }
   checkSampling(sampling, model);
 
-  for (const { outputIds, scoreFrom } of submission.sequences) {
+  for (const { outputIds, scoreFrom, inputRowsFrom } of submission.sequences) {
     expectTokens(outputIds, 'output_ids', model);
     expect(outputIds.length <= sampling.maxTokens, 'output_ids', 'must not be longer than max_tokens');
     const scorable = scoreFrom === null || (scoreFrom >= 1 && scoreFrom <= promptIds.length);
     expect(scorable, 'score_from', "must be from 1 to the prompt's length");
+    expect(inputRowsFrom <= promptIds.length + outputIds.length, 'input_rows_from', 'must lie within the sequence');
   }
   if (grammar) {
     expect(grammar.kind > 0 && grammar.kind in v1.GrammarKind, 'grammar', 'has no kind that this worker knows');
@@ -59,6 +61,7 @@ function checkSampling(sampling: v1.Sampling, model: Model): void {
   expect((sampling.logprobs ?? 0) <= MOST_ALTERNATIVES, 'logprobs', `must be at most ${MOST_ALTERNATIVES}`);
   expect(sampling.promptLogprobs <= MOST_ALTERNATIVES, 'prompt_logprobs', `must be at most ${MOST_ALTERNATIVES}`);
   expect(sampling.logprobsMode in v1.LogprobsMode, 'logprobs_mode', 'is not one that this worker knows');
+  expect(sampling.columns.every(isColumnName), 'columns', 'has one that this worker does not know');
 
   const biased = logitBias.map(({ tokenId }) => tokenId);
   expectTokens(stopTokenIds, 'stop_token_ids', model);

@@ -20,7 +20,7 @@ import {
 } from './session-format.js';
 import type { Ending } from './session-state.js';
 import type { TokenPaths } from './token-paths.js';
-import { storedColumns } from './turn-columns.js';
+import { type StoredColumns, storeColumns } from './turn-columns.js';
 import { checkEntries } from './turn-size.js';
 
 export interface TurnRequest {
@@ -149,6 +149,15 @@ async function encodeSuffix(model: Model, conversation: Conversation, index: num
   return last === close || isEnd(last) ? ids.slice(position + 1) : ids;
 }
 
+function turnColumns(record: TokenRecord): StoredColumns {
+  const columns = new Map(record.columns);
+  for (const mode of ['raw', 'tempered'] as const) {
+    const column = record.logprobsIn(mode);
+    if (column) columns.set(`${mode}_logprobs`, column);
+  }
+  return storeColumns(columns);
+}
+
 /** A StoredExchange, as JSON. */
 async function toStored(
   { id, route, records, messages }: FinishedExchange,
@@ -164,7 +173,7 @@ async function toStored(
     placement,
     promptIds,
     cachedTokens: input.cachedTokens,
-    scores: input.scores?.toArray(),
+    scores: input.scores && storeColumns(input.scores.columns),
     seed: prompt.settings.seed.text,
     sampling: stringifyJson({ ...prompt.settings, structured_outputs: prompt.grammar && spellGrammar(prompt.grammar) }),
   };
@@ -172,9 +181,7 @@ async function toStored(
   await forEachInSlices(records, (record) => {
     const turn: StoredTurn = {
       tokenIds: record.ids,
-      logprobs: record.logprobs,
-      ...storedColumns(record),
-      alternatives: record.alternatives.toArray(),
+      columns: turnColumns(record),
       versions: record.versions,
       finish: record.finish as Finish,
       message: messages[record.index] as Message,

@@ -1,6 +1,5 @@
 // A retry of a request whose turn is stored gets that turn again, not a second sample.
 import { v1 } from '../../../proto/contract.js';
-import type { Alternatives } from '../../generation/alternatives.js';
 import { finishReasons } from '../../generation/token-record.js';
 import { invalid } from '../../ground/errors.js';
 import type { Choice, JobRunner } from '../../resources/pool/job.js';
@@ -8,6 +7,7 @@ import type { Store } from '../../resources/store/store.js';
 import { outlastOutage } from './running-request.js';
 import type { StoredExchange, StoredTurn } from './session-format.js';
 import { readWithPrompt } from './session-record.js';
+import { loadColumns } from './turn-columns.js';
 
 export interface RetryMarks {
   /** A digest of the route and the body. */
@@ -59,12 +59,8 @@ export function replayRunner(exchange: StoredExchange): JobRunner {
 }
 
 function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice: Choice): void {
-  const promptScores = scores && {
-    start: 1,
-    logprobs: scores.map((score) => score.logprob),
-    ranks: scores.map((score) => score.rank),
-    topLogprobs: scores.flatMap((score): Alternatives | [] => score.top ?? []),
-  };
+  const promptScores = scores && { start: 1, columns: loadColumns(scores).toMessages() };
+  const columns = [...loadColumns(turn.columns)];
   for (const { version, base_version, context_version, base_context_version, start, end } of turn.versions) {
     const update = new v1.SequenceUpdate({
       start,
@@ -74,9 +70,7 @@ function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice
       cachedTokens,
       promptScores,
       tokenIds: turn.tokenIds.slice(start, end),
-      logprobs: turn.logprobs.slice(start, end),
-      forcedPositions: turn.forcedPositions?.filter((position) => position >= start && position < end),
-      topLogprobs: turn.alternatives.slice(start, end),
+      columns: columns.map(([name, column]) => ({ ...column.toMessage(start, end), name })),
       finishReason: end === turn.tokenIds.length ? finishReasons[turn.finish.reason] : undefined,
     });
     choice.update(update, base_version ?? version);

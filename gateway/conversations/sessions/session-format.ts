@@ -1,4 +1,4 @@
-// A session in the store, format 1. It is one record, with these lists of JSON items:
+// A session in the store, format 2. It is one record, with these lists of JSON items:
 //
 //   exchanges        every exchange's ID, in order
 //   exchange:ID      a StoredExchange: one request's new prompt tokens, and a turn for each of its choices
@@ -16,14 +16,13 @@
 //   ended            an Ending for each request
 //   refusal          the Ending of the last request that was refused when `ended` had no room
 
-import type { Alternatives } from '../../generation/alternatives.js';
-import type { Score } from '../../generation/prompt-record.js';
 import type { Finish, VersionSpan } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { LISTED } from '../../resources/store/store.js';
 import type { Message } from '../../resources/text/conversation.js';
+import type { StoredColumns } from './turn-columns.js';
 
-export const sessionFormat = 1;
+export const sessionFormat = 2;
 
 /** Where a request was put in its session. */
 export interface Placement {
@@ -40,13 +39,7 @@ export interface Placement {
 
 export interface StoredTurn {
   tokenIds: number[];
-  logprobs: number[];
-  /** Absent if they are not known. `same` stands for `logprobs`, and `raw` for `rawLogprobs`. */
-  rawLogprobs?: number[] | 'same';
-  temperedLogprobs?: number[] | 'same' | 'raw';
-  /** Where the policy had no choice. Turns from before release 0.2.0 have neither this nor `temperedLogprobs`. */
-  forcedPositions?: number[];
-  alternatives: Alternatives[];
+  columns: StoredColumns;
   versions: VersionSpan[];
   finish: Finish;
   message: Message;
@@ -61,7 +54,7 @@ export interface StoredExchange {
   /** What the prompt has after the parent's last token. */
   promptIds: number[];
   cachedTokens: number;
-  scores?: Score[];
+  scores?: StoredColumns;
   seed: string;
   /** The resolved settings as JSON text, which keeps a 64-bit seed whole. */
   sampling: string;
@@ -97,8 +90,8 @@ export function locateTurn(id: string): { exchange: string; choice: number } {
 }
 
 /** Parses a stored item that states its format. */
-export function readFormat<Item extends { format: number }>(json: string, known: Item['format']): Item {
+export function readFormat<Item extends { format: number }>(json: string, ...known: Item['format'][]): Item {
   const item: Item = JSON.parse(json);
-  if (item.format === known) return item;
+  if (known.includes(item.format)) return item;
   throw new ApiError('conflict', `This was stored in format ${item.format}, by a newer release than this gateway's`);
 }

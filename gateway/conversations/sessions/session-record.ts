@@ -1,9 +1,13 @@
 // Reads exchanges out of a session's record.
 import { ApiError } from '../../ground/errors.js';
 import type { Store } from '../../resources/store/store.js';
+import { type OldExchange, upgradeExchange } from './format-1.js';
 import { locateTurn, readFormat, type StoredExchange, type StoredTurn, sessionFormat } from './session-format.js';
 
-export const parseExchange = (json: string) => readFormat<StoredExchange>(json, sessionFormat);
+export function parseExchange(json: string): StoredExchange {
+  const exchange = readFormat<StoredExchange | OldExchange>(json, sessionFormat, 1);
+  return exchange.format === 1 ? upgradeExchange(exchange) : exchange;
+}
 
 /** The exchanges with these IDs, as stored. */
 export async function readExchanges(store: Store, key: string, ids: string[]): Promise<string[]> {

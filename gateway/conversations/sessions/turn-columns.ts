@@ -1,41 +1,65 @@
-// A stored turn's values for each token, besides its IDs and the reply's logprobs.
-import { columnModes } from '../../generation/settings/logprobs-modes.js';
-import type { TokenRecord } from '../../generation/token-record.js';
-import type { StoredTurn } from './session-format.js';
+// Columns as the store has them.
+import { arrayTypes, Column, type ColumnName, Columns, type ElementType, type Values } from '../../../proto/columns.js';
 
-type StoredColumns = Pick<StoredTurn, 'rawLogprobs' | 'temperedLogprobs' | 'forcedPositions'>;
+/** Numbers as little-endian base64. */
+export interface Packed {
+  type: ElementType;
+  data: string;
+}
 
-/** A column that equals another is stored as that one's name. */
-export function storedColumns(record: TokenRecord): StoredColumns {
-  const raw = record.column('raw');
-  const tempered = record.column('tempered');
+export interface StoredColumn extends Packed {
+  /** As in `Column`, where they are not 0 and empty. */
+  start?: number;
+  shape?: readonly number[];
+  /** Of a ragged column's rows. */
+  lengths?: Packed;
+}
+
+/** A column that equals another is stored as that one's name. One that is not known is absent. */
+export type StoredColumns = Partial<Record<ColumnName, StoredColumn | ColumnName>>;
+
+export const base64Of = ({ buffer, byteOffset, byteLength }: Values | Int32Array) =>
+  Buffer.from(buffer, byteOffset, byteLength).toString('base64');
+
+/** Integers take the narrowest type that holds them. */
+export function pack(values: Values): Packed {
+  if (values instanceof Float32Array) return { type: 'float32', data: base64Of(values) };
+  let bits = 0;
+  for (let at = 0; at < values.length; at++) bits |= values[at] as number;
+  const type = bits >>> 8 === 0 ? 'uint8' : bits >>> 16 === 0 ? 'uint16' : 'uint32';
+  return { type, data: base64Of(new arrayTypes[type](values)) };
+}
+
+// The copy aligns the bytes.
+const unpack = ({ type, data }: Packed) => new arrayTypes[type](new Uint8Array(Buffer.from(data, 'base64')).buffer);
+
+export function storeColumn(column: Column, from = column.start, to = column.end): StoredColumn {
+  const { shape, declared } = column;
   return {
-    rawLogprobs: raw === record.logprobs ? 'same' : raw,
-    temperedLogprobs: tempered === record.logprobs ? 'same' : tempered && tempered === raw ? 'raw' : tempered,
-    forcedPositions: record.forcedPositions,
+    ...pack(column.values(from, to)),
+    start: from || undefined,
+    shape: declared.width === 'fixed' ? shape : undefined,
+    lengths: declared.width === 'ragged' ? pack(Uint32Array.from(column.lengths(from, to))) : undefined,
   };
 }
 
-/** `sampling` is that of the turn's exchange. What the turn does not state is given where those settings prove it. */
-export function columnsOf(turn: Pick<StoredTurn, 'tokenIds' | 'logprobs'> & StoredColumns, sampling: string) {
-  const raw = turn.rawLogprobs === 'same' ? turn.logprobs : turn.rawLogprobs;
-  const { temperedLogprobs, forcedPositions } = turn.forcedPositions ? turn : provenColumns(turn.tokenIds, sampling);
-  const lossMask = turn.tokenIds.map((): number => 1);
-  for (const position of forcedPositions ?? []) lossMask[position] = 0;
-  return {
-    raw_logprobs: raw,
-    tempered_logprobs:
-      temperedLogprobs === 'same' ? turn.logprobs : temperedLogprobs === 'raw' ? raw : temperedLogprobs,
-    loss_mask: lossMask,
-  };
+/** A column may be listed under other names than its own. */
+export function storeColumns(columns: Iterable<[ColumnName, Column]>): StoredColumns {
+  const stored = [...columns].map(([name, column]) => [name, name === column.name ? storeColumn(column) : column.name]);
+  return Object.fromEntries(stored);
 }
 
-function provenColumns(tokenIds: number[], sampling: string): StoredColumns {
-  const settings = JSON.parse(sampling);
-  const { logprobs, tempered } = columnModes(settings, settings.structured_outputs);
-  const forced = new Set(settings.allowed_token_ids).size === 1 ? Infinity : (settings.forced_token_ids?.length ?? 0);
-  return {
-    temperedLogprobs: tempered === logprobs ? 'same' : tempered === 'raw' ? 'raw' : undefined,
-    forcedPositions: [...tokenIds.slice(0, forced).keys()],
-  };
+export function loadColumn(name: ColumnName, stored: StoredColumn): Column {
+  const column = new Column(name, stored.start, stored.shape);
+  column.pushRows(unpack(stored), stored.lengths && unpack(stored.lengths));
+  return column;
+}
+
+/** Columns that are equal are one object. */
+export function loadColumns(stored: StoredColumns): Columns {
+  const columns = new Columns();
+  const entries = Object.entries(stored) as [ColumnName, StoredColumn | ColumnName][];
+  for (const [name, column] of entries) if (typeof column !== 'string') columns.add(loadColumn(name, column));
+  for (const [name, other] of entries) if (typeof other === 'string') columns.set(name, columns.get(other) as Column);
+  return columns;
 }

@@ -4,8 +4,8 @@ import { ApiError } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
 import type { Store } from '../../resources/store/store.js';
 
-/** About how much JSON each of these takes. A token has its ID and its text. */
-const BYTES = { turn: 400, promptToken: 7, token: 11, logprob: 20, alternative: 27, position: 30 };
+/** About how much JSON each of these takes. A token has its ID, its text and its loss mask. */
+const BYTES = { turn: 400, promptToken: 7, token: 12, logprob: 6, alternative: 8, position: 3 };
 
 const alternativesOf = ({ logprobs = 0, given }: Prompt) => logprobs + given.length;
 

@@ -2,7 +2,7 @@
 import type { VersionSpan } from '../../generation/token-record.js';
 import { type StoredExchange, turnId } from './session-format.js';
 import { parseExchange } from './session-record.js';
-import { columnsOf } from './turn-columns.js';
+import { loadColumns } from './turn-columns.js';
 
 /** What an export has for each position, in its order. */
 export const COLUMNS = ['token_ids', 'loss_mask', 'logprobs', 'tempered_logprobs', 'raw_logprobs'] as const;
@@ -34,14 +34,15 @@ export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; me
   return exchanges.map((json) => {
     const { id, placement, createdAt, route, sampling, promptIds, turns } = parseExchange(json);
     const texts = turns.map((turn, choice): TurnText => {
-      const values = { token_ids: turn.tokenIds, logprobs: turn.logprobs, ...columnsOf(turn, sampling) };
-      const distinct = [...new Set(COLUMNS.map((name) => values[name]))].filter((each) => each !== undefined);
-      const places = COLUMNS.map((name) => [name, values[name] && distinct.indexOf(values[name])]);
+      const columns = loadColumns(turn.columns);
+      const values = COLUMNS.map((name) => (name === 'token_ids' ? turn.tokenIds : columns.get(name)));
+      const distinct = [...new Set(values)].filter((each) => each !== undefined);
+      const places = values.map((each, at) => [COLUMNS[at], each && distinct.indexOf(each)]);
       const { role, content, reasoning, toolCalls } = turn.message;
       return {
         id: turnId(id, choice),
         length: turn.tokenIds.length,
-        runs: distinct.map(joined),
+        runs: distinct.map((each) => joined(Array.isArray(each) ? each : each.list())),
         columns: Object.fromEntries(places),
         versions: turn.versions,
         finishReason: turn.finish.reason,

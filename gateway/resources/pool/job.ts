@@ -9,6 +9,8 @@ export interface Choice {
   readonly outputIds: readonly number[];
   /** Where prompt scoring starts, for as long as this choice still owes its prompt's scores. */
   readonly scoreFrom: number | undefined;
+  /** The first position that its input columns lack. */
+  readonly inputRowsFrom?: number;
   /**
    * Takes an update of the current attempt that starts where `outputIds` ends and is no error. Returns true if the
    * choice wants no more, as after a stop string; the pool then cancels the attempt, unless it has finished.

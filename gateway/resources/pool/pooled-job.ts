@@ -75,6 +75,7 @@ export class PooledJob {
       choiceIndex: choice.choiceIndex,
       outputIds: [...choice.outputIds],
       scoreFrom: choice.scoreFrom,
+      inputRowsFrom: choice.inputRowsFrom,
     }));
     // A job that has waited through one queue goes ahead of its equals in the next.
     const priority = Math.max(MIN_PRIORITY, (this.submission.priority ?? 0) - Number(this.accepted));

@@ -1,7 +1,7 @@
 // A record's logprobs in the shapes of OpenAI and vLLM.
 
+import type { Alternatives } from '../../../proto/columns.js';
 import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
-import type { Alternatives } from '../../generation/alternatives.js';
 import { countCodePoints } from '../../generation/code-points.js';
 import type { Delta } from '../../generation/cursor.js';
 import { Detokenizer } from '../../generation/detokenizer.js';
@@ -35,14 +35,14 @@ export class LogprobsFormat {
   ) {}
 
   /** One output position's entry, on chat and responses. */
-  entry({ ids, logprobs, alternatives, prompt }: TokenRecord, position: number) {
+  entry(record: TokenRecord, position: number) {
     const spell = (id: number, logprob: number) => ({
       token: this.name(id),
       logprob,
       bytes: Array.from(this.vocabulary.token(id).bytes),
     });
-    const top_logprobs = listedPairs(prompt, alternatives.get(position)).map((pair) => spell(...pair));
-    return Object.assign(spell(ids[position] as number, logprobs[position] as number), { top_logprobs });
+    const top_logprobs = listedPairs(record.prompt, record.alternatives(position)).map((pair) => spell(...pair));
+    return Object.assign(spell(record.ids[position] as number, record.logprob(position)), { top_logprobs });
   }
 
   content({ record, start, end }: Delta) {
@@ -60,13 +60,11 @@ export class LogprobsFormat {
     const outputRows = record.ids.slice(start, end).map((id, index) => {
       const position = start + index;
       const offset = (echoed?.codePoints ?? 0) + (record.text.ends[position - 1] ?? 0);
-      return { id, offset, logprob: record.logprobs[position] };
+      return { id, offset, logprob: record.logprob(position) };
     });
     const rows = promptRows.concat(outputRows);
     const topOf = (row: number) =>
-      row < promptRows.length
-        ? input.scores?.get(row - 1)?.top
-        : record.alternatives.get(start + row - promptRows.length);
+      row < promptRows.length ? input.scores?.get(row - 1)?.top : record.alternatives(start + row - promptRows.length);
     return {
       tokens: rows.map(({ id }) => this.name(id)),
       token_logprobs: rows.map(({ logprob }) => logprob ?? null),

@@ -1,5 +1,5 @@
+import type { Alternatives } from '../../../proto/columns.js';
 import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
-import type { Alternatives } from '../../generation/alternatives.js';
 import type { Delta } from '../../generation/cursor.js';
 import { LazyList } from '../../ground/json/stringify.js';
 import { givenPairs, pairsOf } from './logprobs.js';
@@ -38,14 +38,14 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
   const outputIds = record.ids.slice(start, end);
   const beside = (list: typeof tuples) => [
     new LazyList(scoredIds, (_, index) => (index > 0 ? list(scores?.get(index - 1)?.top) : null)),
-    new LazyList(outputIds, (_, index) => list(record.alternatives.get(start + index))),
+    new LazyList(outputIds, (_, index) => list(record.alternatives(start + index))),
   ];
   const [input_top_logprobs, output_top_logprobs] = prompt.logprobs > 0 ? beside(tuples) : [];
   const [input_token_ids_logprobs, output_token_ids_logprobs] = prompt.given.length > 0 ? beside(given) : [];
   return {
     ...info,
     input_token_logprobs: listOf(scoredIds, (id, index) => tuple(id, scores?.logprob(index - 1) ?? null)),
-    output_token_logprobs: listOf(outputIds, (id, index) => tuple(id, record.logprobs[start + index] as number)),
+    output_token_logprobs: listOf(outputIds, (id, index) => tuple(id, record.logprob(start + index))),
     output_token_logprobs_length: end,
     input_top_logprobs,
     output_top_logprobs,

@@ -14,7 +14,7 @@ export function soleChoiceFields(generation: Generation, body: TokenFlags & Samp
     sglext: (sglext || lossMask) && {
       ...sglext,
       // At most text has a place for logprobs in the output, and a trainer needs those of reasoning and calls too.
-      completion_logprobs: withLogprobs ? [record.logprobs] : undefined,
+      completion_logprobs: withLogprobs ? [record.columns.get('logprobs')?.list()] : undefined,
       completion_loss_mask: lossMask && [lossMask],
       matched_stop: record.finish?.matched,
     },

@@ -1,6 +1,7 @@
 import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
+import { toColumns } from '../../support/columns.js';
 import { ABORTED } from '../../support/engine-client.js';
 import { until } from '../../support/processes.js';
 import { submission } from '../../support/worker-client.js';
@@ -223,14 +224,20 @@ t.test('a message of 6 MiB arrives, and a gateway that stops reading is cut off 
   const [fast] = await queue({});
   stalled.call.pause();
   let steps = 0;
-  const logprobs = Array(1 << 16).fill(-1);
+  const promptScores = { columns: toColumns(0, { logprobs: Array(1 << 16).fill(-1) }) };
   while (backend.calls.length === 0 && steps < 2000) {
-    backend.report({ updates: [{ attempt: slow, start: steps, tokenIds: [steps++], promptScores: { logprobs } }] });
+    backend.report({ updates: [{ attempt: slow, start: steps, tokenIds: [steps++], promptScores }] });
     await new Promise(setImmediate);
   }
   t.same(backend.calls, [['cancel', [slow]]]);
   backend.report({
-    updates: [{ attempt: fast, promptScores: { logprobs: Array(1.5 * 2 ** 20).fill(-1) }, finishReason: 2 }],
+    updates: [
+      {
+        attempt: fast,
+        promptScores: { columns: toColumns(0, { logprobs: Array(1.5 * 2 ** 20).fill(-1) }) },
+        finishReason: 2,
+      },
+    ],
   });
   t.equal((await stream.finished(1)).updates[0].promptScores.logprobs.length, 1.5 * 2 ** 20);
 

@@ -213,22 +213,26 @@ export class Engine {
     step.work.forEach((work, index) => void this.#record(work, outcomes[index] as Outcome));
   }
 
-  #record({ sequence, scoring }: Work, { scores, token }: Outcome): void {
-    const fault = scores?.find((score) => score.fault)?.fault ?? token?.fault;
+  #record({ sequence, scoring }: Work, { scores, tokens = [] }: Outcome): void {
+    const fault = scores?.find((score) => score.fault)?.fault ?? tokens.find((token) => token.fault)?.fault;
     if (fault) {
       if (fault === 'model') this.#scheduler.purge(sequence);
       this.#fail(sequence, faults[fault]);
       return;
     }
     if (scoring && scores) this.#outbox.scores(sequence, scoring.start, scores);
-    if (!token) return;
-    this.#outbox.token(sequence, token);
-    sequence.append(token.tokenId);
+    for (const token of tokens) {
+      if (sequence.finishReason()) break;
+      this.#outbox.token(sequence, token);
+      sequence.append(token.tokenId);
+    }
   }
 
   /** Once a sequence is prefilled: ends it if it has no next token, or else asks its constraint about that token. */
   #prepareNextToken(sequence: Sequence): void {
-    if (!this.#scheduler.prefilled(sequence)) return;
+    // After several tokens from one step, the last ones need not be in the cache for the sequence to end.
+    const over = sequence.table && sequence.sampled && sequence.finishReason();
+    if (!over && !this.#scheduler.prefilled(sequence)) return;
     const reason = sequence.finishReason();
     if (reason) this.#finish(sequence, reason);
     if (reason || !sequence.constraint || sequence.restriction || sequence.askedAt !== undefined) return;

@@ -1,17 +1,11 @@
+import { Column, type ColumnName, Columns, logprobCells, outputColumns, scoreColumns } from '../../../proto/columns.js';
 import type { v1 } from '../../../proto/contract.js';
 import { isForced } from '../../model/constraints/forced-token.js';
 import type { Scored } from '../../model/sampler/sample-row.js';
 import type { BackendCounters, Ending, StepReport } from '../backend.js';
 import type { Sequence } from './sequence.js';
 
-type Update = v1.SequenceUpdate.$Properties & {
-  tokenIds: number[];
-  logprobs: number[];
-  rawLogprobs: number[];
-  temperedLogprobs: number[];
-  forcedPositions: number[];
-  topLogprobs: v1.TopLogprobs.$Properties[];
-};
+type Update = Omit<v1.SequenceUpdate.$Properties, 'columns'> & { tokenIds: number[]; columns: Columns };
 type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
 
 /** Collects what happens to sequences until the next report, with one update for each. */
@@ -33,28 +27,31 @@ export class Outbox {
   }
 
   scores(sequence: Sequence, start: number, scores: Scored[]): void {
-    this.#update(sequence).promptScores = {
-      start,
-      logprobs: scores.map(({ logprob }) => logprob),
-      ranks: scores.map(({ rank }) => rank as number),
-      topLogprobs: scores.flatMap(({ top }) => top ?? []),
-    };
+    const columns = new Columns(scoreColumns(sequence.submission.sampling), start);
+    for (const { logprob, rank, top } of scores) columns.push({ ...logprobCells(logprob, top), ranks: rank });
+    this.#update(sequence).promptScores = { start, columns: columns.toMessages() };
+  }
+
+  /** An input column's rows from `sequence.inputRowsFrom` on, each of this shape. They come before the next token. */
+  inputRows(sequence: Sequence, name: ColumnName, rows: ArrayLike<number>, shape: readonly number[]): void {
+    const { columns } = this.#open(sequence);
+    const column = columns.get(name) ?? columns.add(new Column(name, sequence.inputRowsFrom, shape));
+    column.pushRows(rows);
+    sequence.inputRowsFrom = column.end;
   }
 
   /** Comes before the sequence appends the token. */
-  token(sequence: Sequence, { tokenId, logprob, rawLogprob, temperedLogprob, top }: Scored): void {
+  token(sequence: Sequence, { tokenId, logprob, top, cells }: Scored): void {
     const { sampling, tokensPerUpdate } = sequence.submission;
     const update = this.#open(sequence);
-    const { tokenIds, logprobs, rawLogprobs, temperedLogprobs, forcedPositions, topLogprobs } = update;
+    const { tokenIds, columns } = update;
     if (sequence.context) Object.assign(update, sequence.context);
     tokenIds.push(tokenId);
-    if (sampling.logprobs !== null) logprobs.push(logprob);
-    if (rawLogprob !== undefined) rawLogprobs.push(rawLogprob);
-    if (temperedLogprob !== undefined) temperedLogprobs.push(temperedLogprob);
-    if (sampling.forcedPositions && isForced(sampling, sequence.outputIds.length, sequence.restriction?.mask)) {
-      forcedPositions.push(sequence.outputIds.length);
+    const row = Object.assign(logprobCells(logprob, top), cells);
+    if (columns.has('loss_mask')) {
+      row.loss_mask = Number(!isForced(sampling, sequence.outputIds.length, sequence.restriction?.mask));
     }
-    if (top) topLogprobs.push(top);
+    columns.push(row);
     // An update has one context, and an older one ends whenever the sequence gives up its blocks.
     if (tokenIds.length >= tokensPerUpdate || sequence.context) this.#due.add(sequence);
     if (!sequence.sampled) this.#promptRead(sequence);
@@ -81,7 +78,10 @@ export class Outbox {
   }
 
   take(): News {
-    const updates = [...this.#due].map((sequence) => this.#open(sequence));
+    const updates = [...this.#due].map((sequence) => {
+      const update = this.#open(sequence);
+      return { ...update, columns: update.columns.toMessages() };
+    });
     for (const sequence of this.#due) this.#updates.delete(sequence);
     this.#due.clear();
     return { accepted: this.#accepted.splice(0), started: this.#started.splice(0), updates };
@@ -93,16 +93,12 @@ export class Outbox {
   }
 
   #open(sequence: Sequence): Update {
-    const { attempt, outputIds } = sequence;
+    const { attempt, outputIds, submission } = sequence;
     const update = this.#updates.get(sequence) ?? {
       attempt,
       start: outputIds.length,
       tokenIds: [],
-      logprobs: [],
-      rawLogprobs: [],
-      temperedLogprobs: [],
-      forcedPositions: [],
-      topLogprobs: [],
+      columns: new Columns(outputColumns(submission.sampling), outputIds.length),
     };
     this.#updates.set(sequence, update);
     return update;

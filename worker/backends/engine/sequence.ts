@@ -23,6 +23,8 @@ export class Sequence {
   scoreFrom?: number;
   /** Where the scores that have been sent end. */
   scoredUntil?: number;
+  /** The first position whose rows of the input columns have yet to be sent. */
+  inputRowsFrom: number;
   cachedTokens: number;
   started = false;
   sampled = false;
@@ -44,6 +46,7 @@ export class Sequence {
     this.choiceIndex = choice.choiceIndex;
     this.outputIds = [...choice.outputIds];
     this.scoreFrom = choice.scoreFrom ?? undefined;
+    this.inputRowsFrom = choice.inputRowsFrom;
     this.cachedTokens = submission.promptIds.length;
   }
 

@@ -1,3 +1,4 @@
+import { type Alternatives, type Cells, logprobCells } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../ground/refusal.js';
 import type { CallOptions } from './engine-client.js';
@@ -111,19 +112,15 @@ export function isLogprob(value: number | undefined): value is number {
 export const possible = (logprob: number | undefined) => (isLogprob(logprob) ? logprob : -Infinity);
 
 /** The best `count` alternatives, without masked tokens. */
-export function topLogprobs(alternatives: [number, number][], count: number): v1.TopLogprobs.$Properties {
+export function topLogprobs(alternatives: [number, number][], count: number): Alternatives {
   const possible = [...new Map(alternatives)].filter(([, logprob]) => isLogprob(logprob));
   const best = possible.sort((a, b) => b[1] - a[1]).slice(0, count);
   return { tokenIds: best.map(([id]) => id), logprobs: best.map(([, logprob]) => logprob) };
 }
 
-/** Each token's `count` best alternatives and its given tokens' logprobs, unless neither are wanted. */
-export function listsOf(scores: TokenScores[], count: number, { givenTokenIds }: v1.Sampling) {
-  if (count === 0 && givenTokenIds.length === 0) return undefined;
-  return scores.map(({ alternatives = [], given }) => ({
-    ...topLogprobs(alternatives, count),
-    givenLogprobs: given?.map(possible),
-  }));
+/** A token's logprob, its `count` best alternatives and its given tokens' logprobs. */
+export function cellsOf({ logprob, alternatives = [], given }: TokenScores, count: number): Cells {
+  return logprobCells(possible(logprob), { ...topLogprobs(alternatives, count), givenLogprobs: given?.map(possible) });
 }
 
 /** The sampling fields that both engines spell alike. */

@@ -1,12 +1,13 @@
 // An engine gives one kind of logprob with a draw. The other kinds come from scoring the same tokens again.
+import { Columns, outputColumns, wants } from '../../../proto/columns.js';
 import type { v1 } from '../../../proto/contract.js';
 import { isForced } from '../../model/constraints/forced-token.js';
 import type { Phase } from './course.js';
 import {
+  cellsOf,
   type EngineDialect,
   isLogprob,
   type Leg,
-  listsOf,
   possible,
   type SampledToken,
   type TokenScores,
@@ -20,16 +21,16 @@ import { noLists, prefill, replay } from './scoring-passes.js';
 /** Where logprobs come from. A token that the thinking budget forces is `certain`. */
 type Source = 'draw' | 'certain' | 'prefill' | 'replay';
 /** `reply` is the logprobs of the request's own mode. */
-type Column = 'reply' | 'raw' | 'tempered' | 'ranks';
-type Passes = Partial<Record<Column, TokenScores[]>>;
+type Kind = 'reply' | 'raw' | 'tempered' | 'ranks';
+type Passes = Partial<Record<Kind, TokenScores[]>>;
 
 /** All that one leg's tokens are to have besides their IDs. */
 export class LegLogprobs {
   /** What to ask of the engine for the draw. */
   readonly draw: v1.Submission;
-  /** Whether `score` must come before `fields`. */
+  /** Whether `score` must come before `columns`. */
   readonly needsPass: boolean;
-  private readonly sources = new Map<Column, Source>();
+  private readonly sources = new Map<Kind, Source>();
   /** The submission has filters, and the engine's logprobs come after them, or before them. */
   private readonly filters?: 'included' | 'left out';
 
@@ -45,9 +46,9 @@ export class LegLogprobs {
     const mode = modeOf(sampling);
     if (stagesUsed(submission).filters)
       this.filters = dialect.stagesOf(sampling).includes('filters') ? 'included' : 'left out';
-    const readsMasks = sampling.forcedPositions && phase === 'grammar';
-    if (sampling.rawLogprobs) sources.set('raw', this.sourceOf('raw'));
-    if (sampling.temperedLogprobs) sources.set('tempered', this.sourceOf('tempered'));
+    const readsMasks = wants(sampling, 'loss_mask') && phase === 'grammar';
+    if (wants(sampling, 'raw_logprobs')) sources.set('raw', this.sourceOf('raw'));
+    if (wants(sampling, 'tempered_logprobs')) sources.set('tempered', this.sourceOf('tempered'));
     if (readsMasks && this.filters === 'included') sources.set('ranks', 'prefill');
     for (const [column, source] of sources) if (!columns && source !== 'draw') sources.delete(column);
     if (mode) sources.set('reply', this.sourceOf(mode, sampling.givenTokenIds.length > 0));
@@ -64,7 +65,7 @@ export class LegLogprobs {
     const ids = tokens.map(({ id }) => id);
     const listed = sources.get('reply') === 'prefill' ? this.replyLists.logprobs : 0;
     const prefilled = this.uses('prefill') ? prefill(dialect, leg, ids, listed) : undefined;
-    const pass = (column: Column, source: Source) => {
+    const pass = (column: Kind, source: Source) => {
       if (source !== 'replay') return source === 'prefill' ? prefilled : undefined;
       if (column !== 'reply') return replay(dialect, leg, ids, 'tempered', noLists);
       return replay(dialect, leg, ids, modeOf(this.submission.sampling) as Mode, this.replyLists);
@@ -72,29 +73,32 @@ export class LegLogprobs {
     return Object.fromEntries(await Promise.all([...sources].map(async (each) => [each[0], await pass(...each)])));
   }
 
-  /** The fields of the update that has `tokens` from the output position `start` on. */
-  fields(tokens: SampledToken[], start: number, passes: Passes = {}): v1.SequenceUpdate.$Properties {
+  /** The output columns of `tokens`, which stand from the output position `start` on. */
+  columns(tokens: SampledToken[], start: number, passes: Passes = {}): Columns {
     const { sampling } = this.submission;
     if (this.draw.sampling.logprobs !== null) checkDrawn(tokens, this.draw.sampling);
-    const read = (column: Column) => {
+    const read = (column: Kind) => {
       const source = this.sources.get(column);
       if (source === 'certain') return tokens.map(({ id }) => certain(id, sampling));
       return source === 'draw' ? tokens : passes[column];
     };
-    const logprobsOf = (scores?: TokenScores[]) => scores?.map(({ logprob }) => possible(logprob));
+    const logprobsOf = (column: Kind) => read(column)?.map(({ logprob }) => possible(logprob));
     const drawn = this.sources.get('reply') === 'draw';
     const reply = this.appliesFilters
       ? read('reply')?.map((each) => afterFilters(each, sampling, drawn))
       : read('reply');
-    const forced = (token: SampledToken, at: number) =>
-      this.isForced(token, start + at, passes.ranks?.[at]?.rank) ? start + at : [];
-    return {
-      logprobs: logprobsOf(reply),
-      topLogprobs: reply && listsOf(reply, sampling.logprobs ?? 0, sampling),
-      rawLogprobs: logprobsOf(read('raw')),
-      temperedLogprobs: logprobsOf(read('tempered')),
-      forcedPositions: sampling.forcedPositions ? tokens.flatMap(forced) : undefined,
-    };
+    const raw = logprobsOf('raw');
+    const tempered = logprobsOf('tempered');
+    const columns = new Columns(outputColumns(sampling), start);
+    for (const [at, token] of tokens.entries()) {
+      columns.push({
+        ...(reply && cellsOf(reply[at] as TokenScores, sampling.logprobs ?? 0)),
+        raw_logprobs: raw?.[at],
+        tempered_logprobs: tempered?.[at],
+        loss_mask: Number(columns.has('loss_mask') && !this.isForced(token, start + at, passes.ranks?.[at]?.rank)),
+      });
+    }
+    return columns;
   }
 
   private uses(source: Source): boolean {
@@ -126,7 +130,7 @@ export class LegLogprobs {
    */
   private isForced({ alternatives = [] }: SampledToken, position: number, rank = 1): boolean {
     if (this.phase === 'closing' || isForced(this.submission.sampling, position)) return true;
-    const alone = this.phase === 'grammar' && topLogprobs(alternatives, 2).tokenIds?.length === 1;
+    const alone = this.phase === 'grammar' && topLogprobs(alternatives, 2).tokenIds.length === 1;
     return alone && (this.filters !== 'included' || rank > 1);
   }
 }

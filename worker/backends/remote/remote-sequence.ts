@@ -1,16 +1,9 @@
 import { createHash } from 'node:crypto';
+import { Columns, scoreColumns } from '../../../proto/columns.js';
 import { settingBoundToOutput, v1 } from '../../../proto/contract.js';
 import { Refusal, unavailable } from '../../ground/refusal.js';
 import { Course, type Phase, thinkingSpansIn } from './course.js';
-import {
-  type Chunk,
-  type EngineDialect,
-  type Leg,
-  listsOf,
-  possible,
-  refuser,
-  type SampledToken,
-} from './engine-dialect.js';
+import { type Chunk, cellsOf, type EngineDialect, type Leg, refuser, type SampledToken } from './engine-dialect.js';
 import { LabelCheck, type Labels } from './label-check.js';
 import { LegLogprobs } from './leg-logprobs.js';
 import { modeOf } from './logprob-kinds.js';
@@ -160,12 +153,9 @@ export class RemoteSequence {
     const scores = await this.engine.dialect.score({ ...this.leg(stay), inputIds: promptIds }, start);
     stay.signal.throwIfAborted();
     this.scoreFrom = null;
-    const promptScores = {
-      start,
-      logprobs: scores.map(({ logprob }) => possible(logprob)),
-      ranks: scores.map(({ rank = 0 }) => rank),
-      topLogprobs: listsOf(scores, sampling.promptLogprobs, sampling),
-    };
+    const columns = new Columns(scoreColumns(sampling), start);
+    for (const score of scores) columns.push({ ...cellsOf(score, sampling.promptLogprobs), ranks: score.rank ?? 0 });
+    const promptScores = { start, columns: columns.toMessages() };
     stay.emit({ attempt: this.attempt, start: this.outputIds.length, promptScores });
   }
 
@@ -207,8 +197,8 @@ export class RemoteSequence {
       const passes =
         logprobs.needsPass && tokens.length > 0 ? await logprobs.score(this.leg(stay, phase), tokens) : undefined;
       stay.signal.throwIfAborted();
-      const fields = logprobs.fields(tokens, this.outputIds.length, passes);
-      stay.emit(this.record(tokens, { ...fields, finishReason }, cachedTokens));
+      const columns = logprobs.columns(tokens, this.outputIds.length, passes);
+      stay.emit(this.record(tokens, { columns: columns.toMessages(), finishReason }, cachedTokens));
       if (over && !chunk.finish) break;
     }
     if (!over) throw unavailable('The engine broke off its answer.');

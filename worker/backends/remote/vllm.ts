@@ -1,3 +1,4 @@
+import { wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { EngineClient } from './engine-client.js';
 import {
@@ -89,7 +90,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
         'forced_token_ids',
         `with processed logprobs under a filter, ${needs}`,
       );
-      const lists = scoresPrompt || Boolean(sampling.logprobs) || (sampling.forcedPositions && Boolean(grammar));
+      const lists = scoresPrompt || Boolean(sampling.logprobs) || (wants(sampling, 'loss_mask') && Boolean(grammar));
       const beside = "together with top logprobs, prompt scores or a grammar's loss mask";
       refuse(sampling.givenTokenIds.length > 0 && lists, 'logprob_token_ids', beside);
       refuse(sampling.temperature > 0 && sampling.temperature < 0.01, 'temperature', 'between 0 and 0.01');

@@ -9,6 +9,12 @@ interface ModelConfig {
   architectures?: string[];
   vocab_size?: number;
   eos_token_id?: number | number[] | null;
+  num_hidden_layers?: number;
+  num_experts_per_tok?: number;
+  /** Families name the number of a layer's experts in one of these ways. */
+  num_experts?: number;
+  num_local_experts?: number;
+  n_routed_experts?: number;
   /** Where a multimodal model, which another engine may run, keeps its language model's settings. */
   text_config?: ModelConfig;
 }
@@ -17,7 +23,8 @@ interface ModelConfig {
 export type ModelFacts = Pick<
   v1.DescribeResponse,
   'vocabSize' | 'eosTokenIds' | 'modelType' | 'architectures' | 'files'
->;
+> &
+  Pick<v1.DescribeResponse.$Properties, 'routing'>;
 
 export async function readModelFacts(folder: string): Promise<ModelFacts> {
   const outer = readModelJson<ModelConfig>(folder, 'config.json');
@@ -36,7 +43,14 @@ export async function readModelFacts(folder: string): Promise<ModelFacts> {
     modelType: config.model_type ?? '',
     architectures: config.architectures ?? [],
     files,
+    routing: routingOf(config),
   };
+}
+
+function routingOf(config: ModelConfig): ModelFacts['routing'] {
+  const { num_hidden_layers: layers, num_experts_per_tok: perToken } = config;
+  const experts = config.num_experts ?? config.num_local_experts ?? config.n_routed_experts;
+  return layers && perToken && experts ? { layers, perToken, experts } : undefined;
 }
 
 function tokenizerEosId(files: ModelFiles): number | null {

@@ -1,11 +1,12 @@
 import type { v1 } from '../../../proto/contract.js';
 
 /**
- * Whether masks leave the policy only one token at this output position. `mask` is that of the grammar and the plug-ins.
- * Temperature and filters do not count, since the policy's own logits decide what they keep.
+ * Whether the request forces the token at this output position, or masks leave the policy only one. `mask` is that of the
+ * grammar and the plug-ins. Temperature and filters do not count, since the policy's own logits decide what they keep.
  */
 export function isForced(sampling: v1.Sampling, position: number, mask?: Uint32Array): boolean {
-  const { allowedTokenIds, stopTokenIds, minTokens } = sampling;
+  const { allowedTokenIds, stopTokenIds, minTokens, forcedTokenIds } = sampling;
+  if (position < forcedTokenIds.length) return true;
   const candidates = allowedTokenIds.length > 0 ? allowedTokenIds : mask && tokensOf(mask);
   let only: number | undefined;
   for (const id of candidates ?? []) {

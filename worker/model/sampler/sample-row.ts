@@ -1,5 +1,6 @@
 // What goes into the sampler, and what comes out.
 
+import type { Alternatives, Cells } from '../../../proto/columns.js';
 import type { v1 } from '../../../proto/contract.js';
 import type { Restriction } from '../constraints/constraint.js';
 import type { DrawKey } from './noise.js';
@@ -18,9 +19,9 @@ export interface Scored {
   logprob: number;
   /** 1 for the most likely token. Only given with the model's own logprobs. */
   rank?: number;
-  rawLogprob?: number;
-  temperedLogprob?: number;
-  top?: { tokenIds: number[]; logprobs: number[]; givenLogprobs?: number[] };
+  top?: Alternatives;
+  /** Its cells of the columns that `Sampling.columns` names. */
+  cells?: Cells;
   /** If set, the numbers mean nothing: the model's logits were not finite, or no token was left to draw. */
   fault?: 'model' | 'settings';
 }

@@ -1,5 +1,6 @@
 // Runs the sampler's stages. What crosses between host and device is a few numbers a row.
 
+import { type Cells, wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { Device } from '../../devices/device.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
@@ -52,7 +53,7 @@ export class Sampler {
 
     const processed: Distribution[] = [];
     const rescored: Target[] = [];
-    const columns = { rawLogprob: new Map<Scored, Target>(), temperedLogprob: new Map<Scored, Target>() };
+    const columns = { raw_logprobs: new Map<Scored, Target>(), tempered_logprobs: new Map<Scored, Target>() };
     for (const distribution of drawn) {
       const { row, result } = distribution;
       if (result.fault) continue;
@@ -61,11 +62,12 @@ export class Sampler {
       // A draw from the model's own logits has given the tempered logprobs already.
       const plain = leastKept[row] === -Infinity && unadjusted(rows[row] as SampleRow);
       const want = (name: keyof typeof columns, coldness: number) => {
-        if (plain && coldness === tempered) result[name] = result.logprob;
+        if (!wants(sampling, name)) return;
+        if (plain && coldness === tempered) addCells(result, { [name]: result.logprob });
         else columns[name].set(result, { row, coldness, alternatives: 0, result: { ...result } });
       };
-      if (sampling.rawLogprobs) want('rawLogprob', 1);
-      if (sampling.temperedLogprobs) want('temperedLogprob', tempered);
+      want('raw_logprobs', 1);
+      want('tempered_logprobs', tempered);
       const mode = sampling.logprobs === null ? undefined : sampling.logprobsMode;
       if (mode === LOGPROBS_MODE_RAW) rescored.push({ ...distribution, coldness: 1 });
       else if (mode === LOGPROBS_MODE_TEMPERED && !plain) rescored.push({ ...distribution, coldness: tempered });
@@ -74,9 +76,9 @@ export class Sampler {
     this.addAlternatives(logits, processed);
     this.rescore(raw, rescored);
     // A run each, so that none has more rows than `runLargest` has made room for.
-    for (const name of ['rawLogprob', 'temperedLogprob'] as const) {
+    for (const name of ['raw_logprobs', 'tempered_logprobs'] as const) {
       this.rescore(raw, [...columns[name].values()]);
-      for (const [result, target] of columns[name]) result[name] = target.result.logprob;
+      for (const [result, target] of columns[name]) addCells(result, { [name]: target.result.logprob });
     }
     return drawn.map(({ result }) => result);
   }
@@ -198,6 +200,10 @@ export class Sampler {
       };
     }
   }
+}
+
+function addCells(result: Scored, cells: Cells): void {
+  result.cells = Object.assign(result.cells ?? {}, cells);
 }
 
 /** Runs a stage that rewrites the logits into `buffer`, unless it has nothing to do. */

@@ -55,7 +55,7 @@ export class Trial {
     const tasks = readings.map((reading) => this.#task(reading, scored));
     const outcomes = this.model.run(this.#copies.splice(0), tasks);
     for (const [index, [{ text, length }]] of readings.entries()) {
-      const { token, scores = [token] } = outcomes[index] ?? {};
+      const { tokens = [undefined], scores = tokens } = outcomes[index] ?? {};
       for (const [at, score] of scores.entries()) this.#pairs.push([score, text.scores[length - scores.length + at]]);
     }
   }

@@ -109,10 +109,10 @@ function entries({ record, start, end }: Delta) {
     rank,
   });
   return new LazyList(record.ids.slice(start, end), (id, offset) => {
-    const top = listedPairs(record.prompt, record.alternatives.get(start + offset)).map(([other, logprob], place) =>
+    const top = listedPairs(record.prompt, record.alternatives(start + offset)).map(([other, logprob], place) =>
       entry(other, logprob, record.prompt.listsGiven ? null : place + 1),
     );
     const rank = top.find((alternative) => alternative.token_id === id)?.rank ?? null;
-    return { ...entry(id, record.logprobs[start + offset] as number, rank), top_logprobs: top };
+    return { ...entry(id, record.logprob(start + offset), rank), top_logprobs: top };
   });
 }

@@ -1,13 +1,21 @@
 import t from 'tap';
-import { columnsOf } from '#gateway/conversations/sessions/turn-columns.js';
+import { parseExchange } from '#gateway/conversations/sessions/session-record.js';
+import { loadColumns } from '#gateway/conversations/sessions/turn-columns.js';
 
 const neutral = { temperature: 1, top_p: 1, top_k: 0, min_p: 0, repetition_penalty: 1, logprobs_mode: 'processed' };
 const [logprobs, raw] = [
   [-1, -2, -3],
   [-4, -5, -6],
 ];
-const stored = (settings, rawLogprobs) =>
-  columnsOf({ tokenIds: [7, 8, 9], logprobs, rawLogprobs }, JSON.stringify({ ...neutral, ...settings }));
+
+/** The columns of a turn that release 0.1.0 stored, as lists. */
+function stored(settings, rawLogprobs) {
+  const turns = [{ tokenIds: [7, 8, 9], logprobs, rawLogprobs, alternatives: [] }];
+  const exchange = parseExchange(
+    JSON.stringify({ format: 1, sampling: JSON.stringify({ ...neutral, ...settings }), turns }),
+  );
+  return Object.fromEntries([...loadColumns(exchange.turns[0].columns)].map(([name, column]) => [name, column.list()]));
+}
 
 t.test('a turn stored without tempered logprobs has them only where its settings prove them', async (t) => {
   for (const [settings, rawLogprobs, tempered] of [
@@ -21,7 +29,7 @@ t.test('a turn stored without tempered logprobs has them only where its settings
     [{ temperature: 0.7, min_tokens: 2 }, raw, undefined],
     [{ temperature: 0.7, logprobs_mode: 'raw' }, 'same', undefined],
   ]) {
-    t.equal(stored(settings, rawLogprobs).tempered_logprobs, tempered, JSON.stringify(settings));
+    t.strictSame(stored(settings, rawLogprobs).tempered_logprobs, tempered, JSON.stringify(settings));
   }
 });
 

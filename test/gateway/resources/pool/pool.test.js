@@ -130,5 +130,5 @@ t.test("messages may pass gRPC's default size limit", async (t) => {
   const script = ({ send }) => send({ promptScores: { logprobs }, finishReason: v1.FinishReason.FINISH_REASON_LENGTH });
   const { pool } = await startPool(t, [await mockWorker(t, { script })]);
   const job = await runJob(pool, { promptIds: new Array(1_500_000).fill(50_000) }).done;
-  t.equal(job.choices[0].last.promptScores.logprobs.length, logprobs.length);
+  t.equal(job.choices[0].last.promptScores.columns[0].values.length, 4 * logprobs.length);
 });

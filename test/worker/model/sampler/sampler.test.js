@@ -56,12 +56,19 @@ function assertSameDistribution(result, logprobs) {
 
 /** The same draw has the same token in every mode, and its columns are those modes' logprobs to the bit. */
 function assertOtherModes(each, { tokenId }) {
-  const changes = [{ logprobsMode: TEMPERED }, { logprobsMode: RAW }, { rawLogprobs: true, temperedLogprobs: true }];
+  const changes = [
+    { logprobsMode: TEMPERED },
+    { logprobsMode: RAW },
+    { columns: ['raw_logprobs', 'tempered_logprobs'] },
+  ];
   const [tempered, raw, both] = sample(
     changes.map((change) => ({ ...each, settings: { ...each.settings, ...change } })),
   );
   assertSameDistribution(tempered, logSoftmax(each.logits.map((logit) => logit / (each.settings.temperature || 1))));
-  assert.deepEqual([tempered.tokenId, both.temperedLogprob, both.rawLogprob], [tokenId, tempered.logprob, raw.logprob]);
+  assert.deepEqual(
+    [tempered.tokenId, both.cells.tempered_logprobs, both.cells.raw_logprobs],
+    [tokenId, tempered.logprob, raw.logprob],
+  );
 }
 
 t.test('Threefry gives the published answers', async (t) => {
