@@ -16,10 +16,12 @@ export function switchFlag(name: string, description: string): Option {
     });
 }
 
+export const commaList = (text: string) => text.split(',').flatMap((item) => item.trim() || []);
+
 /** A flag that may be repeated, take several values, or separate them with commas. */
 export function listFlag(name: string, value: string, description: string): Option {
   return flag(`${name} <${value}...>`, description)
-    .argParser((text, previous: string[]) => [...previous, ...text.split(',').flatMap((item) => item.trim() || [])])
+    .argParser((text, previous: string[]) => [...previous, ...commaList(text)])
     .default([], 'none');
 }
 

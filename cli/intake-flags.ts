@@ -1,8 +1,17 @@
-import type { Option } from 'commander';
+import { InvalidArgumentError, type Option } from 'commander';
 import { gatewayDefaults } from '../gateway/gateway-options.js';
-import { flag, integer, positiveSeconds } from './flags.js';
+import { normalHost } from '../gateway/resources/text/images/image-download.js';
+import { commaList, flag, integer, listFlag, positiveSeconds } from './flags.js';
 
-/** Their values are the IntakeOptions. */
+function hostList(text: string, previous: string[]): string[] {
+  try {
+    return [...previous, ...commaList(text).map(normalHost)];
+  } catch (error) {
+    throw new InvalidArgumentError((error as Error).message);
+  }
+}
+
+/** What the gateway takes in: bodies, and images by URL. */
 export const intakeFlags: Option[] = [
   flag('--upload-timeout <seconds>', 'close a request whose headers, or next 64 KiB of body, take longer')
     .argParser(positiveSeconds)
@@ -10,4 +19,5 @@ export const intakeFlags: Option[] = [
   flag('--body-budget-mib <size>', 'room for the bodies of running requests, in each class of size')
     .argParser(integer(1))
     .default(gatewayDefaults.bodyBudgetMib, "an eighth of Node's heap"),
+  listFlag('--allowed-media-domains', 'host', "HOST or HOST:PORT that an image's URL may name").argParser(hostList),
 ];

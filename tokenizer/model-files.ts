@@ -3,7 +3,7 @@ import JSON5 from 'json5';
 /** The text of a model's files by name, as a worker reads them and sends them to its gateways. */
 export type ModelFiles = Record<string, string>;
 
-/** What a gateway needs from a model to turn text into token IDs and back. Only tokenizer.json is required. */
+/** What a gateway needs from a model to turn text and images into token IDs, and back. Only tokenizer.json is required. */
 export const TEXT_FILES = [
   'tokenizer.json',
   'tokenizer_config.json',
@@ -13,6 +13,9 @@ export const TEXT_FILES = [
   'added_tokens.json',
   'additional_chat_templates/default.jinja',
   'additional_chat_templates/tool_use.jinja',
+  'chat_template.json',
+  'preprocessor_config.json',
+  'processor_config.json',
 ];
 
 /** Python writes Infinity and NaN into JSON, which JSON5 reads. `name` is what an error calls the text. */

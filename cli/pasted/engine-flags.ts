@@ -27,7 +27,7 @@ const translated: Rules = {
 
 const tuning = idle("tunes the other engine's speed");
 const logging = idle("sets the other engine's logs or metrics");
-const textOnly = idle('concerns images, and models here read only text');
+const textOnly = idle('concerns images, which need --engine vllm or --engine sglang');
 
 const withoutEffect: Rules = {
   'enable-sleep-mode enable-memory-saver enable-weights-cpu-backup': alwaysOn,

@@ -39,9 +39,9 @@ export class TextCheck {
     const digest = createHash('sha256').update(Object.entries(updated).flat().join('\0')).digest('hex');
     if (digest === this.passed) return;
 
-    const { files, eosTokenIds, vocabSize } = described;
+    const { files, eosTokenIds, vocabSize, modelType } = described;
     const comparison = {
-      served: { files, eosTokenIds, vocabSize },
+      served: { files, eosTokenIds, vocabSize, modelType },
       updated,
       template: this.options.chatTemplate === undefined,
     };

@@ -12,6 +12,8 @@ export interface ModelOptions {
   /** Whether generation_config.json gives defaults to all requests or to none. Left out, to all but rollouts. */
   generationConfig?: 'auto' | 'none';
   maxLogprobs: number;
+  /** The hosts that images may be fetched from. */
+  allowedMediaDomains?: string[];
 }
 
 /** The pool's model as a worker describes it, with the names and defaults that it is served under. */
@@ -28,8 +30,8 @@ export class Model extends ModelText {
     /** The names of the fleet's adapters, as they are now. */
     readonly adapters: () => string[],
   ) {
-    const { files, vocabSize } = description;
-    super(files, vocabSize, options.chatTemplate, threads);
+    const { files, vocabSize, modelType } = description;
+    super(files, vocabSize, options.chatTemplate, threads, { ...options, modelType });
     const [name = description.model, ...aliases] = options.servedModelName;
     this.maxLogprobs = options.maxLogprobs;
     this.names = [name, ...aliases];

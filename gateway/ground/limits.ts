@@ -23,6 +23,11 @@ export const limits = {
   stopStrings: 128,
   stopCharacters: 1024,
   tools: 512,
+  images: 256,
+  imageBytes: 20 * 1024 * 1024,
+  imagePixels: 2 ** 26,
+  /** Of all of a request's images. A small file can hold many pixels, and an engine decodes them all. */
+  allImages: { bytes: 48 * 1024 * 1024, pixels: 2 ** 29 },
   nameCharacters: 256,
   metadataCharacters: 65_536,
   listedSessions: 1000,

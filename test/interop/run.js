@@ -15,6 +15,8 @@ installPackage();
 const overlays = {
   trl: TRL,
   transformers4: ['transformers==4.57.6', 'huggingface-hub==0.36.2', 'tokenizers==0.22.2'],
+  // What transformers' image processors import.
+  vision: ['pillow==13.0.0', 'torchvision==0.28.0', 'num2words==0.5.14'],
   // Only their clients run, which need no newer Python.
   broadcasters: ['--python-version=3.12', 'skyrl==0.5.0', 'areal==1.0.4', 'miles-rl==0.0.2'],
   // With only what its rollout and worker modules import.

@@ -24,10 +24,14 @@ export class ControlTokens {
   private readonly marked: RegExp;
   private readonly bySource = new Map<string, RegExp>();
 
-  /** `listed` is `chat_control_tokens`. Without it, an added token that is not special counts if the template has it. */
+  /**
+   * `listed` is `chat_control_tokens`. Without it, an added token that is not special counts if the template has it. With
+   * `only`, no other tokens count than those.
+   */
   constructor(
     files: ModelFiles,
     private readonly listed: string[] | undefined,
+    private readonly only?: string[],
   ) {
     const { added, encoder } = loadTokenizer(files, () => true);
     this.added = added;
@@ -56,7 +60,10 @@ export class ControlTokens {
       const led = await encode(`\n${piece}`);
       const ids = newline.every((id, place) => led[place] === id) ? led.slice(newline.length) : await encode(piece);
       if (isMarked && ids.includes(this.plain.tokenToId(piece) ?? -1)) {
-        throw invalid('messages', `has ${piece}, which this tokenizer cannot encode as text (sanitize_control_tokens)`);
+        throw invalid(
+          'messages',
+          `has ${piece}, which this tokenizer cannot encode as text${this.only ? '' : ' (sanitize_control_tokens)'}`,
+        );
       }
       parts.push(ids);
     }
@@ -67,7 +74,7 @@ export class ControlTokens {
     const literals = tokenize(source).filter(({ kind }) => kind === 'data' || kind === 'string');
     const isWritten = (content: string) => content.trim() !== '' && literals.some(({ text }) => text.includes(content));
     const isControl = ({ special, content }: ConfiguredToken) =>
-      special || (this.listed ? this.listed.includes(content) : isWritten(content));
+      this.only?.includes(content) ?? (special || (this.listed ? this.listed.includes(content) : isWritten(content)));
     return new RegExp(anyOf(this.added.filter(isControl)), 'g');
   }
 }

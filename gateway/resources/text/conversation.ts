@@ -1,4 +1,5 @@
 import { parse } from 'jsonc-parser';
+import { type Image, type ImageSource, isRead } from '../../ground/image.js';
 import { isObject, JsonDocument } from '../../ground/json/document.js';
 import { RawJson, toRawJson } from '../../ground/json/stringify.js';
 
@@ -9,10 +10,14 @@ export interface ToolCall {
   arguments: string;
 }
 
+export type Part = string | ImageSource;
+
 /** A message of either dialect, without the differences that do not reach a template. */
 export interface Message {
   role: string;
   content: string;
+  /** Only in a message with images: these and its texts, in order. `content` then has the texts alone. */
+  parts?: Part[];
   name?: string;
   reasoning?: string;
   toolCalls?: ToolCall[];
@@ -53,6 +58,20 @@ export function parsedArguments(call: ToolCall, mend = false): RawJson | string 
   const mended: unknown = parse(text);
   return toRawJson(isObject(mended) ? mended : {});
 }
+
+export const imageSources = (messages: Message[]) =>
+  messages.flatMap(({ parts = [] }) => parts.filter((part) => typeof part !== 'string'));
+
+/** For messages whose images have been read. */
+export function imagesOf(messages: Message[]): Image[] {
+  const images = imageSources(messages);
+  if (images.every(isRead)) return images;
+  throw new Error('An image has not been read');
+}
+
+/** A message's parts, with each image's ID in its place. */
+export const namedParts = ({ parts }: Message) =>
+  parts?.map((part) => (typeof part === 'string' ? part : { image: (part as Image).id }));
 
 /** The messages with the assistant's answer added, or joined to the last one if that was being continued. */
 export function withAnswer(messages: Message[], answer: Message, ending: Conversation['ending']): Message[] {

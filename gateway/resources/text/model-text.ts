@@ -5,6 +5,7 @@ import { nextSlice } from '../../ground/time-slices.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
 import { ControlTokens } from './control-tokens.js';
 import type { Conversation } from './conversation.js';
+import { type ImageOptions, ModelImages, type PlacedPrompt } from './images/model-images.js';
 import type { TextThreads } from './threads.js';
 import { Tokenizer } from './tokenizer.js';
 
@@ -15,14 +16,25 @@ export class ModelText {
   readonly tokenizer: Tokenizer;
   readonly tokenizerConfig: Record<string, unknown>;
   readonly template: ChatTemplate;
+  readonly images: ModelImages;
   private readonly controlTokens: ControlTokens | undefined;
 
   /** `chatTemplate` is Jinja source that replaces the model's own. */
-  constructor(files: ModelFiles, vocabSize: number, chatTemplate: string | undefined, threads: TextThreads) {
+  constructor(
+    files: ModelFiles,
+    vocabSize: number,
+    chatTemplate: string | undefined,
+    threads: TextThreads,
+    images: ImageOptions = { modelType: '' },
+  ) {
     this.tokenizer = new Tokenizer(files, vocabSize);
     this.tokenizerConfig = jsonFile(files, 'tokenizer_config.json');
     const { sanitize_control_tokens: sanitizes, chat_control_tokens: listed } = this.tokenizerConfig;
-    this.controlTokens = sanitizes ? new ControlTokens(files, Array.isArray(listed) ? listed : undefined) : undefined;
+    this.images = new ModelImages(files, this.tokenizer, images);
+    // An image's token that a message spells out is text. Otherwise it would take the place of the next image.
+    const only = sanitizes ? undefined : this.images.reserved;
+    this.controlTokens =
+      sanitizes || only ? new ControlTokens(files, Array.isArray(listed) ? listed : undefined, only) : undefined;
     this.template = new ChatTemplate(
       chatTemplate === undefined
         ? templateSources(files, this.tokenizerConfig.chat_template)
@@ -73,14 +85,32 @@ export class ModelText {
     return batch;
   }
 
-  /** A template writes its own BOS, so by default the tokenizer adds none. */
+  /** A conversation's whole prompt, outside a session. */
+  async promptOf(conversation: Conversation, addSpecialTokens?: boolean, room?: number): Promise<PlacedPrompt> {
+    const images = await this.images.readIn(conversation.messages);
+    return this.images.place(await this.encodeConversation(conversation, addSpecialTokens, room), images, 'messages');
+  }
+
+  /** An image has only its placeholder here. A template writes its own BOS, so by default the tokenizer adds none. */
   async encodeConversation(conversation: Conversation, addSpecialTokens = false, room?: number): Promise<number[]> {
     return this.encodePrompt(await this.template.render(conversation), 'messages', addSpecialTokens, room);
   }
 }
 
-/** Files outrank all that tokenizer_config.json has, which is one template or several with names. */
+/** A processor's chat_template.json outranks its tokenizer's templates, but these may be the only ones to show tools. */
 export function templateSources(files: ModelFiles, configured: unknown): TemplateSources {
+  const own = tokenizerTemplates(files, configured);
+  const { chat_template: processors } = jsonFile<{ chat_template?: string }>(files, 'chat_template.json');
+  if (processors === undefined) return own;
+  const forTools = own.tool_use ?? own.default;
+  return {
+    default: processors,
+    tool_use: !processors.includes('tools') && forTools?.includes('tools') ? forTools : undefined,
+  };
+}
+
+/** Files outrank all that tokenizer_config.json has, which is one template or several with names. */
+function tokenizerTemplates(files: ModelFiles, configured: unknown): TemplateSources {
   const named = (name: string) => files[`additional_chat_templates/${name}.jinja`];
   const saved = { default: named('default') ?? files['chat_template.jinja'], tool_use: named('tool_use') };
   if (saved.default !== undefined || saved.tool_use !== undefined) return saved;

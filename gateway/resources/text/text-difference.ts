@@ -5,6 +5,7 @@ import { parse } from '../../../jinja/parser.js';
 import { withMistralRegex } from '../../../tokenizer/mistral-regex.js';
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
 import { encodeNative, type LoadedTokenizer, loadTokenizer } from '../../../tokenizer/native.js';
+import { imageLayout } from './images/image-layouts.js';
 import { templateSources } from './model-text.js';
 
 /** Texts on which normalizers and pre-tokenizers differ. */
@@ -15,8 +16,16 @@ const PROBES = [
   'def f(x):\n        return {"a": [x ** 2]}',
 ];
 
+/** Below any least size, above any most, and between. */
+const IMAGE_SIZES = [
+  [1, 2],
+  [640, 480],
+  [1080, 1920],
+  [8192, 8000],
+] as const;
+
 export interface Comparison {
-  served: { files: ModelFiles; eosTokenIds: number[]; vocabSize: number };
+  served: { files: ModelFiles; eosTokenIds: number[]; vocabSize: number; modelType: string };
   /** Only those that the update has, with its config.json. */
   updated: ModelFiles;
   /** False where the gateway has a template of its own. */
@@ -33,6 +42,7 @@ export async function textDifference({ served, updated, template }: Comparison):
   return (
     (files && (await tokenizerDifference({ ...own, files: served.files }, { ...other, files }))) ??
     (template ? templateDifference(served.files, updated, own, other) : undefined) ??
+    imageDifference(served, updated) ??
     eosDifference(served, updated, own, other)
   );
 }
@@ -108,6 +118,15 @@ const meaningOf = (source: string) =>
   JSON.stringify(parse(source), (key, value) =>
     key === 'line' ? undefined : typeof value === 'bigint' ? `${value}n` : value,
   );
+
+function imageDifference({ modelType, files }: Comparison['served'], updated: ModelFiles): string | undefined {
+  const [was, is] = [files, { ...files, ...updated }].map((each) => imageLayout(modelType, each));
+  for (const [width, height] of IMAGE_SIZES) {
+    if (isDeepStrictEqual(was?.spell({ width, height }), was && is?.spell({ width, height }))) continue;
+    return `its processor (preprocessor_config.json or processor_config.json) gives other tokens for an image of ${width} × ${height}`;
+  }
+  return undefined;
+}
 
 function eosDifference(
   served: Comparison['served'],

@@ -90,6 +90,10 @@ export class Tokenizer {
     return this.native.idToToken(id) ?? '';
   }
 
+  idOf(piece: string): number | undefined {
+    return this.native.tokenToId(piece) ?? undefined;
+  }
+
   /** Every token ID that a request holds, in any field, passes through here. */
   check(ids: number[], param: string): number[] {
     const { size } = this.vocabulary;

@@ -47,17 +47,20 @@ function screen(body: Uint8Array): string | undefined {
   return undefined;
 }
 
-/** Every text but a batch's prompts may be copied several times, into hashes and templates. */
+/** Every text but a batch's prompts and images may be copied several times, into hashes and templates. */
 const mostCharacters = 2 * limits.promptCharacters;
+
+const IMAGE_PARTS: unknown[] = ['image', 'image_url', 'input_image'];
 
 function charactersBesidesBatch(body: unknown): number {
   const count = (value: unknown): number => {
     if (typeof value === 'string') return value.length;
     if (Array.isArray(value)) return value.reduce((sum: number, item) => sum + count(item), 0);
-    return isObject(value) ? count(Object.entries(value)) : 0;
+    return isObject(value) && !IMAGE_PARTS.includes(value.type) ? count(Object.entries(value)) : 0;
   };
   const isBatch = (field: unknown) => Array.isArray(field) && field.every((item) => typeof item === 'string');
-  return count(isObject(body) ? Object.values(body).filter((field) => !isBatch(field)) : body);
+  if (!isObject(body)) return count(body);
+  return count(Object.values({ ...body, image_data: null }).filter((field) => !isBatch(field)));
 }
 
 export function parseBody(body: Uint8Array): ParsedBody | { problem: string } {
