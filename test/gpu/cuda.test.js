@@ -1,13 +1,13 @@
 // Placement, memory and traffic on the real CUDA provider. No kernel runs, so nothing here says that a result is right.
 import assert from 'node:assert/strict';
 import t from 'tap';
-import { OutOfMemory } from '#worker/devices/device.js';
 import { copyBytes } from '#worker/ground/onnx/host-memory.js';
 import { Session } from '#worker/ground/onnx/session.js';
+import { OutOfMemory } from '#worker/ground/out-of-memory.js';
 import { Runner } from '#worker/model/runner.js';
 import { generatedAdapter } from '#worker/model/self-check/generated-model.js';
 import { packAdapter } from '#worker/model/weights/adapter-packing.js';
-import { loadWeights } from '#worker/model/weights/loader.js';
+import { WeightLoader } from '#worker/model/weights/loader.js';
 import { sampling, tokens } from '../support/engine-client.js';
 import { startWorker } from '../support/processes.js';
 import { shapedCheckpoint } from '../support/shaped-checkpoint.js';
@@ -28,6 +28,8 @@ const decode = (model, rows, length = 300, settings = {}) =>
   model.run([], Array(rows).fill({ blocks: blocksFor(length), start: length - 1, tokens: [7], row: row(settings) }));
 const prefill = (model, length, start = 0) =>
   model.run([], [{ blocks: blocksFor(start + length), start, tokens: tokens(1, length) }]);
+
+const load = (folder, { config }, { layout }) => new WeightLoader({ kind: 'base', config, layout }).load({ folder });
 
 async function opened(t, ...given) {
   const parts = await cudaModel(...given);
@@ -133,7 +135,7 @@ t.test('an update overwrites the weights that graphs have captured, and takes no
     copyBytes(bytes, address, bytes.length);
     return bytes;
   };
-  const packed = await loadWeights({ folder: next, config: spec.config, layout: model.layout });
+  const packed = await load(next, spec, model);
   const expected = start(packed.tensors[name].data);
   t.notSame(start(captured), expected);
   leaveFree(0);
@@ -165,7 +167,7 @@ t.test('a probe borrows the place of the serving weights, and gives it back, awa
   };
   const [held] = holds().at(-1).args;
   const serving = start(held[name]);
-  const weights = await loadWeights({ folder: next, config: spec.config, layout: model.layout });
+  const weights = await load(next, spec, model);
   // No kernel runs, so the logits mean nothing. What counts is what lay on the device.
   const read = [];
   t.capture(Runner.prototype, 'run', () => {
@@ -237,10 +239,7 @@ t.test('a worker whose device computes nothing does not serve', async (t) => {
 t.test('adapters keep all nodes on the GPU and a step at one graph, and a load writes only its slot', async (t) => {
   const limits = { count: 4, rank: 16 };
   const { model, spec } = await opened(t, folder, { adapters: limits, stored: 'bfloat16', kvMemory: 2 ** 28 });
-  const adapter = packAdapter(
-    { config: spec.config, layout: model.layout, limits },
-    generatedAdapter(spec.config, 1, 4),
-  );
+  const adapter = packAdapter(model.layout, generatedAdapter(spec.config, 1, 4));
   decode(model, 4);
   const { allocated } = counts();
   const bytes = Object.values(adapter.tensors).reduce((sum, { shape: [rows, width] }) => sum + 2 * rows * width, 0);

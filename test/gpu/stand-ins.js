@@ -5,7 +5,6 @@
 import { readModelConfig } from '#worker/architectures/config.js';
 import { BlockCache } from '#worker/backends/engine/block-cache.js';
 import { startModel } from '#worker/backends/engine/start-model.js';
-import { chooseOperators } from '#worker/devices/choose-operators.js';
 import { openDevice } from '#worker/devices/devices.js';
 import { loadLibrary } from '#worker/ground/onnx/c-api.js';
 import { Runtime } from '#worker/ground/onnx/runtime.js';
@@ -49,7 +48,7 @@ process.once('exit', () => runtime.close());
 /** `options` are the worker's. `engine()` gives a client of a new engine on this model. */
 export async function cudaModel(folder, { device: choice = 'cuda:1', stored = 'bfloat16', ...options } = {}) {
   const { device } = openDevice(runtime, choice);
-  const spec = { adapters: options.adapters, config: readModelConfig(folder), ...chooseOperators(device, stored, {}) };
+  const spec = { adapters: options.adapters, config: readModelConfig(folder), ...device.operators(stored, {}) };
   const { model, sizes } = startModel(runtime, device, spec, { folder, ...options });
   const engine = (limits) =>
     inProcessEngine({ ...sizes, cache: new BlockCache(sizes.blocks, 256), runner: model, ...limits });

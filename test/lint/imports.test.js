@@ -17,11 +17,27 @@ const RESTRICTED = {
   'gateway/routes/a.ts': 'ioredis',
   'gateway/routes/dialects/a.ts': '../../../worker/b.js',
   'worker/a.ts': '../gateway/b.js',
+  'worker/ground/onnx/a.ts': '../../devices/b.js',
+  'worker/devices/cpu/a.ts': '../../architectures/b.js',
+  'worker/architectures/a.ts': '../model/b.js',
+  'worker/architectures/blocks/a.ts': '../../devices/device.js',
+  'worker/model/a.ts': '../backends/b.js',
+  'worker/model/decoder/a.ts': '../../devices/cuda/b.js',
+  'worker/backends/a.ts': './engine/b.js',
+  'worker/backends/engine/a.ts': '../remote/b.js',
+  'worker/backends/remote/a.ts': '../engine/b.js',
+  'worker/service/a.ts': '../backends/engine/b.js',
+  'jinja/a.ts': '../gateway/b.js',
   'tokenizer/a.ts': '../worker/b.js',
   'proto/a.ts': '../tokenizer/b.js',
 };
 const CIRCLES = { 'worker/c.ts': './d.js', 'worker/d.ts': './c.js', 'cli/c.ts': './d.js', 'cli/d.ts': './c.js' };
-const ALLOWED = { 'gateway/routes/e.ts': '../ground/f.js', 'gateway/fleet/e.ts': '../resources/pool/f.js' };
+const ALLOWED = {
+  'worker/architectures/e.ts': '../devices/operators.js',
+  'worker/service/e.ts': '../backends/f.js',
+  'gateway/routes/e.ts': '../ground/f.js',
+  'gateway/fleet/e.ts': '../resources/pool/f.js',
+};
 
 t.test('an import from a higher floor and an import circle fail, even for a type', async (t) => {
   const folder = realpathSync(temporaryFolder());

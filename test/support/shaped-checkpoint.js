@@ -1,10 +1,11 @@
 /** Checkpoints with a real model's shapes, written a piece at a time. Their weights are random and repeat. */
 import { closeSync, ftruncateSync, openSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
+import { headName } from '#worker/architectures/blocks/vocabulary.js';
 import { readModelConfig } from '#worker/architectures/config.js';
 import { narrow } from '#worker/ground/onnx/floats.js';
 import { uniform } from '#worker/model/self-check/generated-model.js';
-import { headName, weightShapes } from '#worker/model/weights/weights.js';
+import { expectedTensors } from '#worker/model/weights/expected-tensors.js';
 import { safetensorsHead, tinyCheckpoint } from './tiny-checkpoint.js';
 
 const qwen3 = (hidden_size, intermediate_size, num_hidden_layers, num_attention_heads, tie_word_embeddings) => ({
@@ -28,9 +29,9 @@ export const SHAPES = {
 export function shapedCheckpoint(shape, { zeros = false, config: overrides } = {}) {
   const { architecture, config } = SHAPES[shape];
   const folder = tinyCheckpoint({ architecture, dtype: 'BF16', config: { ...config, ...overrides }, shards: 0 });
-  const shapes = weightShapes(readModelConfig(folder));
+  const shapes = expectedTensors(readModelConfig(folder));
   if (readModelConfig(folder).tiedEmbeddings) shapes.delete(headName);
-  const tensors = [...shapes].map(([name, dimensions]) => ({
+  const tensors = [...shapes].map(([name, { shape: dimensions }]) => ({
     name,
     shape: dimensions,
     bytes: dimensions.reduce((bytes, length) => bytes * length, 2),

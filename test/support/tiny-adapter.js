@@ -2,7 +2,7 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { readModelConfig } from '#worker/architectures/config.js';
-import { weightShapes } from '#worker/model/weights/weights.js';
+import { expectedTensors } from '#worker/model/weights/expected-tensors.js';
 import { safetensors, temporaryFolder, tinyCheckpoint, unitNoise } from './tiny-checkpoint.js';
 
 /**
@@ -18,7 +18,8 @@ export function tinyAdapter(model, options = {}) {
     values: new Float32Array(shape[0] * shape[1]).map(() => spread * noise()),
   });
   const changes = new Map();
-  for (const [name, [outputs, inputs]] of weightShapes(readModelConfig(model))) {
+  for (const [name, { shape }] of expectedTensors(readModelConfig(model))) {
+    const [outputs, inputs] = shape;
     if (!modules.test(name.replace(/\.weight$/, '')) || !inputs) continue;
     changes.set(name, { A: matrix([rank, inputs], inputs ** -0.5), B: matrix([outputs, rank], gain * rank ** -0.5) });
   }

@@ -1,48 +1,22 @@
-// What sets one family of models apart. All have the same decoder: attention and a gated MLP, each behind an RMS norm.
-import { z } from 'zod';
+// A family of models is one file. It reads its own keys of config.json, and builds its layers from blocks/.
+import type { z } from 'zod';
+import type { ModelConfig } from './model-config.js';
+import type { Program } from './program.js';
 
-/** The options of that decoder. They decide which tensors a checkpoint has, and what each layer computes. */
-export interface Features {
-  qkvBias: boolean;
-  outputBias: boolean;
-  mlpBias: boolean;
-  /** Queries and keys are normalized per head. */
-  qkNorm: boolean;
-  /** For each layer, how many positions a token sees, its own included, or 0 for all. Absent if no layer slides. */
-  windows?: number[];
-  /** The layers whose queries and keys are not rotated. Absent if there is none. */
-  unrotatedLayers?: number[];
-}
-
-export interface Architecture {
-  modelType: string;
+export interface Architecture<Own extends object = object> {
+  modelTypes: string[];
   /** transformers' values for the keys that config.json leaves out. A null there does not count as left out. */
   defaults: Record<string, unknown>;
-  /** Reads this family's own keys of config.json. */
-  features(layers: number): z.ZodType<Features>;
+  /** Reads this family's own keys as plain data, which becomes part of its `ModelConfig`. */
+  settings(layers: number): z.ZodType<Own>;
+  /** The name that `build` knows a checkpoint's tensor by, or undefined for one that no text depends on. */
+  tensorName?(stored: string): string | undefined;
+  /** Returns the logits. */
+  build(program: Program, config: ModelConfig<Own>): string;
 }
 
-export const count = z.int().positive();
-export const flag = z.boolean().default(false);
-
-export const supported = <const Value extends string | number>(...values: Value[]) =>
-  z.literal(values, { error: ({ input }) => `${JSON.stringify(input)} is not supported, only ${values.join(', ')}` });
-
-/** The keys that say which layers have a sliding window, and how wide it is. */
-export const slidingKeys = (layers: number) => ({
-  sliding_window: z.int().nonnegative().optional(),
-  layer_types: z.array(supported('full_attention', 'sliding_attention')).length(layers).optional(),
-});
-
-/** `layer_types` decides where it is given, and `slides` elsewhere. */
-export function windowsOf(
-  layers: number,
-  given: { sliding_window?: number; layer_types?: string[] },
-  slides: (layer: number) => boolean,
-): number[] | undefined {
-  const windows = Array.from({ length: layers }, (_, layer) => {
-    const sliding = given.layer_types ? given.layer_types[layer] === 'sliding_attention' : slides(layer);
-    return sliding ? (given.sliding_window ?? 0) : 0;
-  });
-  return windows.some(Boolean) ? windows : undefined;
+/** A `tensorName` for the language model within a model that also reads images, or drafts. */
+export function languageModelName(stored: string): string | undefined {
+  if (/^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\./.test(stored)) return undefined;
+  return stored.replace(/^model\.language_model\./, 'model.').replace(/^language_model\./, '');
 }

@@ -1,33 +1,19 @@
 // Reads config.json as transformers 4 and 5 write it. A setting that would change the numbers is honoured or refused.
 
-import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { readModelJson } from '../ground/hub/model-files.js';
 import { Refusal } from '../ground/refusal.js';
-import { type Architecture, count, type Features, flag, supported } from './architecture.js';
-import { architectures } from './architectures.js';
-import { type Llama3Rope, llama3Rope, ropeParameters, type YarnRope, yarnRope } from './rope-config.js';
+import { architectureOf, modelTypes } from './architectures.js';
+import { count, flag, supported } from './config-keys.js';
+import type { ModelConfig } from './model-config.js';
+import { llama3Rope, ropeParameters, yarnRope } from './rope-config.js';
 
-export interface ModelConfig extends Features {
-  vocabSize: number;
-  hiddenSize: number;
-  intermediateSize: number;
-  layers: number;
-  heads: number;
-  kvHeads: number;
-  headSize: number;
-  maxPositions: number;
-  normEpsilon: number;
-  ropeTheta: number;
-  llama3Rope?: Llama3Rope;
-  yarnRope?: YarnRope;
-  tiedEmbeddings: boolean;
-}
+type Json = Record<string, unknown>;
 
 const family = z.object({
-  model_type: supported(...architectures.map(({ modelType }) => modelType)),
+  model_type: supported(...modelTypes),
   // The class may be a trainer's wrapper, of any name. Only one with another kind of head is another model.
   architectures: z
     .array(
@@ -54,14 +40,18 @@ const settings = z.object({
   rope_theta: z.number().positive().default(10_000),
   rope_scaling: ropeParameters.optional(),
   rope_parameters: ropeParameters.optional(),
-  partial_rotary_factor: supported(1).optional(),
+  partial_rotary_factor: z.number().positive().max(1).optional(),
   is_causal: z.literal(true, 'only causal attention is supported').optional(),
   transformers_weights: z.never('name the weights model.safetensors instead').optional(),
   quantization_config: z.never('quantized checkpoints are not supported').optional(),
 });
 
 export function readModelConfig(folder: string): ModelConfig {
-  const file = join(folder, 'config.json');
+  return parseModelConfig(readModelJson(folder, 'config.json'), join(folder, 'config.json'));
+}
+
+/** `file` names what was `written` in messages. */
+export function parseModelConfig(written: Json, file: string): ModelConfig {
   const parse = <Shape>(schema: z.ZodType<Shape>, value: unknown): Shape => {
     const result = schema.safeParse(value);
     if (result.success) return result.data;
@@ -69,11 +59,11 @@ export function readModelConfig(folder: string): ModelConfig {
     throw new Refusal(`${file}: ${faults.join('; ')}`);
   };
 
-  const written = readModelJson<object>(folder, 'config.json');
-  const { model_type: type } = parse(family, written);
-  const { defaults, features } = architectures.find(({ modelType }) => modelType === type) as Architecture;
+  const { model_type: modelType } = parse(family, written);
+  const architecture = architectureOf(modelType);
+  const { defaults } = architecture;
   // Once the defaults are in, Python's null means absent.
-  const json = withoutNulls({ ...defaults, ...written });
+  const json = withoutNulls({ ...defaults, ...languageModelKeys(written) });
   const given = parse(settings, json);
   const heads = given.num_attention_heads;
   const kvHeads = given.num_key_value_heads ?? heads;
@@ -87,11 +77,15 @@ export function readModelConfig(folder: string): ModelConfig {
   const original = given.original_max_position_embeddings ?? scaling?.original_max_position_embeddings;
   const scaled = { ...scaling, original_max_position_embeddings: original };
   const yarn = ropeType === 'yarn' ? parse(yarnRope(positions), scaled) : undefined;
-  const { windows, unrotatedLayers, ...options } = parse(features(given.num_hidden_layers), json);
+  const rotated = scaling?.partial_rotary_factor ?? given.partial_rotary_factor ?? 1;
+  if (rotated !== 1 && !('partial_rotary_factor' in defaults)) {
+    throw new Refusal(`${file}: partial_rotary_factor: ${rotated} is not supported, only 1`);
+  }
 
-  // `weightsDigest` hashes this as JSON, and workers of different releases must agree on that. So the keys keep their
-  // order, and a new one is undefined for every model that does not need it.
+  // `arithmeticDigest` hashes this as JSON, and a fleet stores that. So the keys keep their order, also a family's own,
+  // and a new one is undefined for every model that does not need it.
   return {
+    modelType,
     vocabSize: given.vocab_size,
     hiddenSize: given.hidden_size,
     intermediateSize: given.intermediate_size,
@@ -103,38 +97,37 @@ export function readModelConfig(folder: string): ModelConfig {
     maxPositions: Math.max(positions, yarn ? Math.floor(yarn.originalPositions * yarn.factor) : 0),
     normEpsilon: given.rms_norm_eps,
     ropeTheta: scaling?.rope_theta ?? given.rope_theta,
+    rotarySize: rotated === 1 ? undefined : Math.floor(headSize * rotated),
     llama3Rope: ropeType === 'llama3' ? parse(llama3Rope, scaled) : undefined,
     yarnRope: yarn,
     tiedEmbeddings: given.tie_word_embeddings,
-    qkvBias: options.qkvBias,
-    outputBias: options.outputBias,
-    mlpBias: options.mlpBias,
-    qkNorm: options.qkNorm,
-    windows,
-    unrotatedLayers,
+    ...parse(architecture.settings(given.num_hidden_layers), json),
   };
 }
 
-/** The settings that decide a model's numbers. The length of its context does not. */
-export function arithmeticOf({ maxPositions, ...arithmetic }: ModelConfig): Omit<ModelConfig, 'maxPositions'> {
+/** A model that also reads images has them in `text_config`, and only those about the whole checkpoint beside it. */
+function languageModelKeys(written: Json): Json {
+  if (!written.text_config) return written;
+  const text: Json = Object(written.text_config);
+  const ofCheckpoint = ['tie_word_embeddings', 'quantization_config', 'transformers_weights'];
+  const outer = Object.entries(written).filter(([key]) => ofCheckpoint.includes(key) && !text[key]);
+  return { ...text, ...Object.fromEntries(outer) };
+}
+
+/** The settings that decide a model's numbers. Its name and the length of its context do not. */
+export function arithmeticOf({ modelType, maxPositions, ...arithmetic }: ModelConfig): Json {
   return arithmetic;
 }
 
-/**
- * The configuration to read a checkpoint with: the running model's, with the tying of the folder's config.json, if it has
- * one. One that calls for any other arithmetic is refused.
- */
-export function checkSameModel(folder: string, running: ModelConfig): ModelConfig {
-  const file = join(folder, 'config.json');
-  if (!existsSync(file)) return running;
+/** Refuses the config in `file` if it calls for other arithmetic than the running one. An update may untie the head. */
+export function checkSameModel(config: ModelConfig, running: ModelConfig, file: string): void {
   const show = (value: unknown) => JSON.stringify(value) ?? 'none';
-  const { tiedEmbeddings, ...fixed } = arithmeticOf(readModelConfig(folder));
-  const differences = Object.entries(fixed).flatMap(([name, value]) => {
-    const own = running[name as keyof ModelConfig];
-    return isDeepStrictEqual(value, own) ? [] : `${name} is ${show(value)}, not ${show(own)}`;
-  });
+  const theirs = arithmeticOf(config);
+  const ours = arithmeticOf(running);
+  const differences = Object.keys({ ...theirs, ...ours })
+    .filter((name) => name !== 'tiedEmbeddings' && !isDeepStrictEqual(theirs[name], ours[name]))
+    .map((name) => `${name} is ${show(theirs[name])}, not ${show(ours[name])}`);
   if (differences.length > 0) throw new Refusal(`${file} describes another model: ${differences.join('; ')}.`);
-  return { ...running, tiedEmbeddings };
 }
 
 function withoutNulls(value: unknown): unknown {

@@ -1,10 +1,12 @@
 import { z } from 'zod';
-import { type Architecture, flag, supported } from './architecture.js';
+import type { Architecture } from './architecture.js';
+import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { flag, supported } from './config-keys.js';
 
-export const llama: Architecture = {
-  modelType: 'llama',
+export const llama: Architecture<DenseSettings> = {
+  modelTypes: ['llama'],
   defaults: { max_position_embeddings: 2048 },
-  features: () =>
+  settings: () =>
     z
       .object({
         attention_bias: flag,
@@ -18,4 +20,5 @@ export const llama: Architecture = {
         mlpBias: given.mlp_bias,
         qkNorm: false,
       })),
+  build: denseDecoder,
 };

@@ -1,11 +1,13 @@
 import { z } from 'zod';
-import { type Architecture, slidingKeys, windowsOf } from './architecture.js';
+import type { Architecture } from './architecture.js';
+import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { slidingKeys, windowsOf } from './config-keys.js';
 
 /** Every layer slides, unless the window is null. With `layer_types`, transformers loads it as Ministral, which mixes. */
-export const mistral: Architecture = {
-  modelType: 'mistral',
+export const mistral: Architecture<DenseSettings> = {
+  modelTypes: ['mistral'],
   defaults: { max_position_embeddings: 131_072, num_key_value_heads: 8, sliding_window: 4096 },
-  features: (layers) =>
+  settings: (layers) =>
     z.object(slidingKeys(layers)).transform((given) => ({
       qkvBias: false,
       outputBias: false,
@@ -13,4 +15,5 @@ export const mistral: Architecture = {
       qkNorm: false,
       windows: windowsOf(layers, given, () => true),
     })),
+  build: denseDecoder,
 };

@@ -1,20 +1,11 @@
-import { z } from 'zod';
-import { type Architecture, flag, slidingKeys, windowsOf } from './architecture.js';
+import type { Architecture } from './architecture.js';
+import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { qwenWindows } from './config-keys.js';
 
-/** With `use_sliding_window`, the layers from `max_window_layers` on slide. */
-export const qwenWindows = (layers: number) =>
-  z
-    .object({ ...slidingKeys(layers), use_sliding_window: flag, max_window_layers: z.int().default(28) })
-    .transform((given) => ({
-      windows: given.use_sliding_window
-        ? windowsOf(layers, given, (layer) => layer >= given.max_window_layers)
-        : undefined,
-    }));
-
-export const qwen2: Architecture = {
-  modelType: 'qwen2',
+export const qwen2: Architecture<DenseSettings> = {
+  modelTypes: ['qwen2'],
   defaults: { max_position_embeddings: 32_768, sliding_window: 4096 },
-  features: (layers) =>
+  settings: (layers) =>
     qwenWindows(layers).transform(({ windows }) => ({
       qkvBias: true,
       outputBias: false,
@@ -22,4 +13,5 @@ export const qwen2: Architecture = {
       qkNorm: false,
       windows,
     })),
+  build: denseDecoder,
 };

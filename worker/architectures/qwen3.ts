@@ -1,11 +1,12 @@
 import { z } from 'zod';
-import { type Architecture, flag } from './architecture.js';
-import { qwen2, qwenWindows } from './qwen2.js';
+import type { Architecture } from './architecture.js';
+import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { flag, qwenWindows } from './config-keys.js';
 
-export const qwen3: Architecture = {
-  modelType: 'qwen3',
-  defaults: { ...qwen2.defaults, head_dim: 128 },
-  features: (layers) =>
+export const qwen3: Architecture<DenseSettings> = {
+  modelTypes: ['qwen3'],
+  defaults: { max_position_embeddings: 32_768, sliding_window: 4096, head_dim: 128 },
+  settings: (layers) =>
     z.intersection(z.object({ attention_bias: flag }), qwenWindows(layers)).transform((given) => ({
       qkvBias: given.attention_bias,
       outputBias: given.attention_bias,
@@ -13,4 +14,5 @@ export const qwen3: Architecture = {
       qkNorm: true,
       windows: given.windows,
     })),
+  build: denseDecoder,
 };

@@ -1,6 +1,6 @@
 // The keys of config.json that describe rotary embeddings.
 import { z } from 'zod';
-import { count, supported } from './architecture.js';
+import { count, supported } from './config-keys.js';
 
 const positive = z.number().positive();
 const kind = supported('default', 'llama3', 'yarn').optional();
@@ -10,7 +10,7 @@ export const ropeParameters = z.looseObject({
   rope_type: kind,
   type: kind,
   rope_theta: positive.optional(),
-  partial_rotary_factor: supported(1).optional(),
+  partial_rotary_factor: positive.max(1).optional(),
 });
 
 export const llama3Rope = z.object({
@@ -51,3 +51,11 @@ export const yarnRope = (maxPositions: number) =>
 
 export type Llama3Rope = z.infer<typeof llama3Rope>;
 export type YarnRope = z.infer<ReturnType<typeof yarnRope>>;
+
+export interface Rope {
+  theta: number;
+  /** How many values at the start of a head turn. */
+  size: number;
+  llama3?: Llama3Rope;
+  yarn?: YarnRope;
+}

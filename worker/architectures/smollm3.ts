@@ -1,11 +1,13 @@
 import { z } from 'zod';
-import { type Architecture, count, flag, slidingKeys, windowsOf } from './architecture.js';
+import type { Architecture } from './architecture.js';
+import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { count, flag, slidingKeys, windowsOf } from './config-keys.js';
 
 /** Some layers have no rotation. With `use_sliding_window`, those slide. */
-export const smollm3: Architecture = {
-  modelType: 'smollm3',
+export const smollm3: Architecture<DenseSettings> = {
+  modelTypes: ['smollm3'],
   defaults: { max_position_embeddings: 32_768, num_key_value_heads: 4, rope_theta: 2e6, tie_word_embeddings: true },
-  features: (layers) =>
+  settings: (layers) =>
     z
       .object({
         ...slidingKeys(layers),
@@ -32,4 +34,5 @@ export const smollm3: Architecture = {
           unrotatedLayers: unrotated.length > 0 ? unrotated : undefined,
         };
       }),
+  build: denseDecoder,
 };

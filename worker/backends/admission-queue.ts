@@ -1,8 +1,17 @@
+import type { v1 } from '../../proto/contract.js';
 import type { Orders } from './backend.js';
-import { goesBefore, type Sequence } from './engine/sequence.js';
 import { Queue } from './queue.js';
 
-type Waiting = Pick<Sequence, 'submission' | 'arrival' | 'outputIds'>;
+interface Waiting {
+  submission: v1.Submission;
+  arrival: number;
+  outputIds: readonly number[];
+}
+
+/** Lower priority values go first, and then earlier arrivals. */
+export function goesBefore(a: Waiting, b: Waiting): boolean {
+  return (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0;
+}
 
 /** The sequences that have yet to start here. Those that have begun elsewhere can be told from the rest. */
 export class AdmissionQueue<Item extends Waiting> extends Queue<Item> {

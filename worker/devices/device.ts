@@ -1,7 +1,6 @@
+import type { Provider } from '../ground/onnx/provider.js';
 import type { FloatType } from '../ground/onnx/tensor.js';
-
-/** What a session runs on: a CUDA device's number, WebGPU's adapter, or undefined for the CPU. */
-export type Gpu = number | 'webgpu' | undefined;
+import type { Operators } from './operators.js';
 
 /** A copy of one block of a buffer to another. */
 export interface BlockCopy {
@@ -9,30 +8,58 @@ export interface BlockCopy {
   to: number;
 }
 
-/** In bytes. */
-export interface Memory {
-  total: number;
-  free: number;
-  /** What this process has taken. */
-  held: number;
+export interface OperatorOptions {
+  /** On the CPU: auto, typescript, or one of the builds. */
+  operators?: string;
+  /** Where built libraries are kept. */
+  operatorCache?: string;
+  quantize?: 'int8';
 }
 
-/** Some memory was not to be had. Nothing else is wrong, so less work may succeed. */
-export class OutOfMemory extends Error {}
+export interface OperatorChoice {
+  operators: Operators;
+  warning?: string;
+}
 
-/** A device's memory, which belongs to no session. */
+/** What decides how much memory a cache gets by default. Sizes are in bytes. */
+export interface CacheNeeds {
+  /** How many workers share the device. */
+  workers: number;
+  /** The share of a device's whole memory that they may take, if the user has given it. */
+  utilization?: number;
+  weightBytes: number;
+  /** What the sampler takes for the most rows. */
+  samplerBytes: number;
+  /** What the cache takes beside its budget. */
+  spareBytes: number;
+  /** The budget that would hold a modest context. */
+  modestBytes: number;
+  /** The share of the cache that its largest tensor has. */
+  largestShare: number;
+}
+
+/** A device's memory, which belongs to no session, and all else in which devices differ. */
 export interface Device {
   /** `cpu`, `webgpu` or `cuda:0`. */
   readonly name: string;
-  readonly gpu: Gpu;
+  /** What its sessions run on. */
+  readonly provider?: Provider;
+  /** Its results are checked against transformers', and other devices' against its own. */
+  readonly isReference?: boolean;
+  /** A step that only decodes is so much faster that prompts should get steps of their own. */
+  readonly decodesApart?: boolean;
+  /** The cache gets what all else leaves, so the largest steps must have run before `cacheBudget` is right. */
+  readonly budgetsLast?: boolean;
+  /** The flag that raises `cacheBudget`, if there is one. */
+  readonly budgetFlag?: string;
   /** Decode steps come in a few fixed shapes, with their inputs at fixed addresses, so that they can be replayed. */
   readonly replays?: boolean;
   /** It cannot run the sampler, so the logits come to the host. */
   readonly samplesOnHost?: boolean;
-  /** The type to compute in, for weights that are stored as `stored`. */
-  precision(stored: FloatType): FloatType;
-  /** Undefined if the device does not tell. */
-  memory(): Memory | undefined;
+  /** For weights that are stored in this type. */
+  operators(stored: FloatType, options: OperatorOptions): OperatorChoice;
+  /** The bytes that the cache gets unless the user says otherwise. */
+  cacheBudget(needs: CacheNeeds): number;
   /** Zeroed memory that lasts until it is freed. Only on a device that `replays` may an offset be added to the result. */
   allocate(bytes: number): bigint;
   free(address: bigint): void;

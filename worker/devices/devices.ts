@@ -2,20 +2,14 @@
 
 import { Runtime } from '../ground/onnx/runtime.js';
 import { Cpu } from './cpu/cpu.js';
-import { Cuda, countCudaDevices, loadCudaRuntime } from './cuda/cuda.js';
+import { Cuda } from './cuda/cuda.js';
+import { loadCudaRuntime } from './cuda/cuda-runtime.js';
+import { findGpus } from './cuda/provider.js';
 import type { Device } from './device.js';
 import { WebGpu } from './webgpu/webgpu.js';
 
-/** How many GPUs this build of onnxruntime can use, and if none, why not. */
-export function findGpus(runtime: Runtime): { count: number; obstacle?: string } {
-  try {
-    runtime.withCudaOptions(0);
-    return { count: countCudaDevices(loadCudaRuntime()) };
-  } catch (error) {
-    // onnxruntime puts its own source location before the loader's words.
-    return { count: 0, obstacle: (error as Error).message.replace(/^.*(?=Failed to load library)/s, '') };
-  }
-}
+/** The device whose memory is the host's. */
+export const hostDevice = (): Device => new Cpu();
 
 /** The number of usable CUDA devices. */
 export function countGpus(ortLibrary?: string): number {

@@ -1,31 +1,33 @@
 // A GPU's operators, which are onnxruntime's own. They round where transformers does in a 16-bit type.
 
 import { type FloatType, hostTensor } from '../ground/onnx/tensor.js';
-import type { Gpu } from './device.js';
-import {
-  type AdapterLimits,
-  type AttentionLayer,
-  adapterTensors,
-  type LinearLayer,
-  type ModelGraph,
-  type Operators,
-  updated,
-} from './operators.js';
+import type { OperatorChoice, OperatorOptions } from './device.js';
+import { type AdapterLimits, adapterTensors, type ModelGraph } from './model-graph.js';
+import type { AttentionLayer, LinearLayer, Operators } from './operators.js';
 
-export class GpuOperators implements Operators {
+/** What differs between GPUs. */
+export interface GpuLimits extends Pick<Operators, 'blockSize' | 'prefillTokens'> {
+  /** The longest span for which attention with a sliding window is right, if there is a limit. */
+  longestWindowedSpan?: number;
+}
+
+export function gpuOperators(precision: FloatType, limits: GpuLimits, { quantize }: OperatorOptions): OperatorChoice {
+  if (quantize) throw new Error(`--quantize ${quantize} works only with --device cpu.`);
+  return { operators: new GpuOperators(precision, limits) };
+}
+
+class GpuOperators implements Operators {
   readonly name = 'onnxruntime';
+  readonly needsRows = true;
   readonly blockSize: number;
   readonly prefillTokens: number;
-  readonly longestWindowedSpan?: number;
 
   constructor(
     readonly precision: FloatType,
-    gpu: Gpu,
+    private readonly limits: GpuLimits,
   ) {
-    // With smaller blocks, CUDA's prefill first gathers every sequence's keys and values into a dense copy.
-    [this.blockSize, this.prefillTokens] = gpu === 'webgpu' ? [64, 256] : [256, 2048];
-    // From 32 tokens on, WebGPU gives a windowed layer to a shader whose logprobs are off by over 1 on Mesa's adapter.
-    if (gpu === 'webgpu') this.longestWindowedSpan = 31;
+    this.blockSize = limits.blockSize;
+    this.prefillTokens = limits.prefillTokens;
   }
 
   embed(graph: ModelGraph, tokenIds: string, tensor: string): string {
@@ -65,6 +67,7 @@ export class GpuOperators implements Operators {
 
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
     const { caches, norms, rotation, window } = layer;
+    if (window) graph.longestSpan = this.limits.longestWindowedSpan ?? Infinity;
     const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? ['', ''];
     const paging = [layer.bounds, layer.starts, layer.blockTable];
     const inputs = [
@@ -82,7 +85,7 @@ export class GpuOperators implements Operators {
       layer.reach,
     ];
     const output = graph.name();
-    const outputs = [output, ...caches.map((cache) => graph.declareOutput(updated(cache), this.precision))];
+    const outputs = [output, ...caches.map((cache) => graph.update(cache, this.precision))];
     graph.node('com.microsoft.PagedAttention', inputs, outputs, {
       num_heads: layer.heads,
       kv_num_heads: layer.kvHeads,
@@ -96,7 +99,7 @@ export class GpuOperators implements Operators {
   /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */
   #change(graph: ModelGraph, x: string, module: string, own: string): string {
     const { count, rank } = graph.adapterLimits as AdapterLimits;
-    const [outputs = 0, inputs = 0] = graph.shapes.get(`${module}.weight`) as number[];
+    const [outputs = 0, inputs = 0] = graph.shapeOf(`${module}.weight`);
     const [a, b] = adapterTensors(module);
     graph.adapted.set(module, { tensors: [module], form: this.precision });
     const middle = graph.op('Gemm', [x, graph.adapterInput(a, this.precision, [count * rank, inputs])], { transB: 1 });

@@ -1,66 +1,11 @@
 // What a device supplies to the model's graph. Values are [tokens, width], and tensors have transformers' names.
 import type { CustomOperator } from '../ground/onnx/custom-operators.js';
-import { Graph, type Shape } from '../ground/onnx/graph.js';
-import type { ElementType, FloatType, Tensor } from '../ground/onnx/tensor.js';
+import type { FloatType } from '../ground/onnx/tensor.js';
+import type { ModelGraph } from './model-graph.js';
 
-/** An input that holds weights: these tensors of the checkpoint, one after the other. */
-export interface Parameter {
-  tensors: string[];
-  /** A type for the tensors as they lie, or else they become a matrix of the CPU's kernels. */
-  form: FloatType | { gated: boolean; quantized: boolean };
-}
-
-export interface AdapterLimits {
-  count: number;
-  rank: number;
-}
-
-/** The names of an adapter's two matrices for the layer `name`. */
-export const adapterTensors = (name: string): [a: string, b: string] => [`${name}.lora_A`, `${name}.lora_B`];
-
-/** A graph whose weights are inputs, so that it outlasts them. */
-export class ModelGraph extends Graph {
-  readonly parameters = new Map<string, Parameter>();
-  /** The layers that take adapters, each with its modules as `tensors`, and the inputs that hold all slots' worth. */
-  readonly adapted = new Map<string, Parameter>();
-  readonly adapterInputs = new Map<string, Omit<Tensor, 'data'>>();
-
-  /** `shapes` are those of the checkpoint's tensors. */
-  constructor(
-    readonly shapes: ReadonlyMap<string, number[]>,
-    readonly adapterLimits?: AdapterLimits,
-  ) {
-    super();
-  }
-
-  adapterInput(name: string, type: ElementType, shape: number[]): string {
-    this.adapterInputs.set(name, { type, shape });
-    return this.input(name, type, shape);
-  }
-
-  /** Asking twice for the same gives the same input. */
-  parameter(tensors: string[], form: Parameter['form']): string {
-    const packed = typeof form === 'object';
-    const name = tensors.join('+') + (packed && form.quantized ? '.int8' : '');
-    if (this.parameters.has(name)) return name;
-    this.parameters.set(name, { tensors, form });
-    const [type, shape]: [ElementType, Shape?] = packed ? ['uint8'] : [form, this.#stackedShape(tensors)];
-    return this.input(name, type, shape);
-  }
-
-  /** The modules' biases as one input, or the empty name if they have none. */
-  bias(modules: string[], type: FloatType): string {
-    const names = modules.map((module) => `${module}.bias`);
-    return this.shapes.has(names[0] as string) ? this.parameter(names, type) : '';
-  }
-
-  #stackedShape(tensors: string[]): number[] {
-    return stackedShape(tensors.map((tensor) => this.shapes.get(tensor) as number[]));
-  }
-}
-
-export function stackedShape(shapes: number[][]): number[] {
-  return [shapes.reduce((rows, [own = 0]) => rows + own, 0), ...(shapes[0] as number[]).slice(1)];
+export interface Norm {
+  module: string;
+  epsilon: number;
 }
 
 export interface LinearLayer {
@@ -69,14 +14,14 @@ export interface LinearLayer {
   /** There are two modules, and the output is SiLU of the first's times the second's. */
   gated?: boolean;
   /** An RMS norm that the input goes through first. */
-  norm?: { module: string; epsilon: number };
+  norm?: Norm;
   /** A value that is added last. */
   residual?: string;
   /** What `chooseAdapters` gave for these rows, if the layer takes adapters. */
   adapters?: string;
 }
 
-/** The inputs that say where a step's tokens belong. model-graph.ts describes them. */
+/** The inputs that say where a step's tokens belong. architectures/program.ts describes them. */
 export interface Paging {
   bounds: string;
   starts: string;
@@ -105,8 +50,8 @@ export interface Operators {
   readonly blockSize: number;
   /** How many tokens a step should prefill. */
   readonly prefillTokens: number;
-  /** The longest span for which attention with a sliding window is right, if there is a limit. */
-  readonly longestWindowedSpan?: number;
+  /** Some of its kernels take no empty tensor, so a step must want the logits of one token at least. */
+  readonly needsRows?: boolean;
   /** The operators that onnxruntime must be taught. */
   readonly custom?: CustomOperator[];
   /** The C library that packs matrices, if one computes with them. */
@@ -118,6 +63,3 @@ export interface Operators {
   /** `qkv` holds each token's queries, then its keys, then its values. */
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string;
 }
-
-/** An attention that updates a cache as an output gives that output this name. */
-export const updated = (cache: string) => `${cache}.updated`;

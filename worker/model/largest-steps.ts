@@ -1,6 +1,7 @@
 // Runs the steps that need the most memory, so that onnxruntime's arenas have their final size before the cache is sized.
-import type { Decoder, DecoderSizes, ModelSpec } from './decoder/decoder.js';
+import type { Decoder, DecoderSizes } from './decoder/decoder.js';
 import type { Span } from './decoder/feeds.js';
+import type { ModelSpec } from './model-spec.js';
 import type { Sampler } from './sampler/sampler.js';
 
 export interface ModelSizes extends DecoderSizes {

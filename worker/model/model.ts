@@ -1,24 +1,25 @@
 // The model on its device: weights, decoder and sampler, from start-up through updates and sleep.
 
-import { Cpu } from '../devices/cpu/cpu.js';
+import type { Program } from '../architectures/program.js';
 import type { BlockCopy, Device } from '../devices/device.js';
+import { hostDevice } from '../devices/devices.js';
 import type { Runtime } from '../ground/onnx/runtime.js';
-import { Decoder, type ModelSpec } from './decoder/decoder.js';
-import { modelGraph } from './decoder/model-graph.js';
-import type { ModelSizes } from './largest-steps.js';
-import { runLargestSteps } from './largest-steps.js';
+import { Decoder } from './decoder/decoder.js';
+import { type ModelSizes, runLargestSteps } from './largest-steps.js';
+import { buildProgram, type ModelSpec } from './model-spec.js';
 import { scoreProbe } from './probe.js';
 import { maxScoredRows, type Outcome, Runner, type Task } from './runner.js';
 import { Sampler } from './sampler/sampler.js';
 import { trialRun } from './trial-run.js';
 import { AdapterSlots } from './weights/adapter-slots.js';
-import type { PackedWeights, WeightLayout } from './weights/packing.js';
+import { layoutOf, type WeightLayout, type WeightSet } from './weights/packing.js';
 import { PlacedWeights } from './weights/placed-weights.js';
 
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {
   readonly layout: WeightLayout;
   readonly adapters: AdapterSlots;
+  private readonly program: Program;
   private readonly weights: PlacedWeights;
   private readonly samplerDevice: Device;
   private decoder?: Decoder;
@@ -31,15 +32,15 @@ export class Model {
     private readonly spec: ModelSpec,
     private readonly sizes: ModelSizes,
   ) {
-    const graph = modelGraph(spec.config, spec.operators, spec.adapters);
-    this.layout = { parameters: graph.parameters, adapted: graph.adapted, library: spec.operators.library };
-    this.adapters = new AdapterSlots(device, graph);
+    this.program = buildProgram(spec);
+    this.layout = layoutOf(this.program);
+    this.adapters = new AdapterSlots(device, this.program.graph);
     this.weights = new PlacedWeights(device);
-    this.samplerDevice = device.samplesOnHost ? new Cpu() : device;
+    this.samplerDevice = device.samplesOnHost ? hostDevice() : device;
   }
 
   /** Takes over these weights. The cache stays as it is. After an error the model must not run again. */
-  setWeights(packed: PackedWeights): void {
+  setWeights(packed: WeightSet): void {
     this.weights.replace(packed);
     if (!this.decoder) return;
     this.decoder.setWeights(this.weights.place());
@@ -47,7 +48,7 @@ export class Model {
   }
 
   /** Throws a `Refusal` if these weights fail a trial run. A GPU has no room for a second set, and so makes none. */
-  tryWeights(weights: PackedWeights): void {
+  tryWeights(weights: WeightSet): void {
     if (!this.device.upload) this.runAside(weights, 1, (runner) => trialRun(runner, 0, this.spec.config.vocabSize));
   }
 
@@ -56,7 +57,7 @@ export class Model {
    * A GPU has no room for a second set, so its serving weights wait on the host meanwhile. After any other error than
    * a `Refusal` or `OutOfMemory`, the model must not run again.
    */
-  probe(tokens: number[], { weights, adapter }: { weights?: PackedWeights; adapter?: PackedWeights }): number[] {
+  probe(tokens: number[], { weights, adapter }: { weights?: WeightSet; adapter?: WeightSet }): number[] {
     const { config, operators } = this.spec;
     const blocks = Array.from({ length: Math.ceil(tokens.length / operators.blockSize) }, (_, block) => block);
     const stride = Math.min(maxScoredRows(config.vocabSize), operators.prefillTokens);
@@ -74,7 +75,7 @@ export class Model {
     if (this.runner) return;
     try {
       const { decoder, sampler } = this.open();
-      if (typeof this.device.gpu === 'number') runLargestSteps(decoder, sampler, this.spec, this.sizes);
+      if (this.device.budgetsLast) runLargestSteps(decoder, sampler, this.spec, this.sizes);
       decoder.setCache(blocks());
       this.weights.fill();
       this.runner = new Runner(decoder, sampler);
@@ -103,7 +104,7 @@ export class Model {
   /** Takes all of the device's memory but the cache's. The weights have their place, and are yet to fill it. */
   private open(): { decoder: Decoder; sampler: Sampler } {
     const { runtime, device, spec, sizes } = this;
-    this.decoder ??= new Decoder(runtime, device, spec, sizes);
+    this.decoder ??= new Decoder(runtime, device, this.program, sizes);
     this.sampler ??= new Sampler(runtime, this.samplerDevice, spec.config.vocabSize, sizes.sequences);
     if (!this.runner) this.decoder.setAdapters(this.adapters.place());
     this.decoder.setWeights(this.weights.place());
@@ -111,7 +112,7 @@ export class Model {
   }
 
   /** Gives `use` a runner over these weights, or else the serving ones, and over so many blocks of its own. */
-  private runAside<Result>(guest: PackedWeights | undefined, blocks: number, use: (runner: Runner) => Result): Result {
+  private runAside<Result>(guest: WeightSet | undefined, blocks: number, use: (runner: Runner) => Result): Result {
     try {
       const { decoder, sampler } = this.open();
       decoder.setWeights(this.weights.lend(guest));

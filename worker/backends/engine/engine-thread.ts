@@ -1,18 +1,18 @@
 // The body of the engine thread: builds the engine, then obeys the main thread between steps.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { v1 } from '../../../proto/contract.js';
+import { embeddingName } from '../../architectures/blocks/vocabulary.js';
 import { readModelConfig } from '../../architectures/config.js';
-import { chooseOperators } from '../../devices/choose-operators.js';
-import { OutOfMemory } from '../../devices/device.js';
 import { openDevice } from '../../devices/devices.js';
-import { freeHost } from '../../ground/onnx/host-memory.js';
+import { openSource } from '../../ground/checkpoint/source.js';
 import { Runtime } from '../../ground/onnx/runtime.js';
+import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { Refusal } from '../../ground/refusal.js';
 import { createConstraints } from '../../model/constraints/constraints.js';
 import { requireAgreement } from '../../model/self-check/self-check.js';
-import { AdapterLoader, loadWeights } from '../../model/weights/loader.js';
-import type { PackedWeights } from '../../model/weights/packing.js';
-import { embeddingName, openWeights, weightNamed } from '../../model/weights/weights.js';
+import { openWeights, weightNamed } from '../../model/weights/base.js';
+import { WeightLoader } from '../../model/weights/loader.js';
+import type { WeightSet } from '../../model/weights/packing.js';
 import { AdapterShelf } from '../adapter-shelf.js';
 import type { Staged } from '../backend.js';
 import { BlockCache } from './block-cache.js';
@@ -28,7 +28,7 @@ const tell = (notice: Notice) => port.postMessage(notice);
 const { options, pulse }: ThreadData = workerData;
 
 const config = readModelConfig(options.folder);
-const stored = weightNamed(openWeights(options.folder, config), embeddingName).type;
+const stored = weightNamed(openWeights(openSource(options), config), embeddingName).type;
 const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: options.threads });
 const { device, reason } = openDevice(runtime, options.device);
 // This also runs after an exception, and the process would crash at its exit without it.
@@ -36,15 +36,16 @@ process.once('exit', () => {
   device.release();
   runtime.close();
 });
-const { operators, warning } = chooseOperators(device, stored, options);
+const { operators, warning } = device.operators(stored, options);
 const limits = options.adapterLimits;
 const spec = { config, operators, adapters: limits };
-if (device.gpu !== undefined) requireAgreement(runtime, device, spec, options);
+if (!device.isReference) requireAgreement(runtime, device, spec, options);
 
 const constraints = await createConstraints({ ...options, vocabSize: config.vocabSize });
 const { model, sizes } = startModel(runtime, device, spec, options);
-const staged = new StagedWeights(load, ({ memory }) => freeHost(memory));
-const adapterLoader = limits && new AdapterLoader();
+const baseLoader = new WeightLoader({ kind: 'base', config, layout: model.layout });
+const staged = new StagedWeights(load, (weights) => baseLoader.free(weights));
+const adapterLoader = limits && new WeightLoader({ kind: 'adapter', config, layout: model.layout });
 const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
@@ -56,20 +57,20 @@ const engine = new Engine({
 });
 let servingDigest = '';
 
-async function load(folder: string): Promise<PackedWeights> {
-  const packed = await loadWeights({ folder, config, layout: model.layout });
+async function load(folder: string): Promise<WeightSet> {
+  const packed = await baseLoader.load({ folder });
   try {
     model.tryWeights(packed);
     return packed;
   } catch (error) {
-    freeHost(packed.memory);
+    baseLoader.free(packed);
     throw error;
   }
 }
 
-async function loadAdapter(_digest: string, folder: string): Promise<PackedWeights> {
-  if (!limits || !adapterLoader) throw new Refusal('This worker takes no adapters.');
-  return adapterLoader.load({ folder, config, layout: model.layout, limits });
+async function loadAdapter(_digest: string, folder: string): Promise<WeightSet> {
+  if (!adapterLoader) throw new Refusal('This worker takes no adapters.');
+  return adapterLoader.load({ folder });
 }
 
 function wake(): void {
@@ -81,9 +82,9 @@ function wake(): void {
   }
 }
 
-function switchWeights(digest: string, adapters: PackedWeights[]): void {
+function switchWeights(digest: string, adapters: WeightSet[]): void {
   try {
-    if (digest !== servingDigest) model.setWeights(staged.take(digest) as PackedWeights);
+    if (digest !== servingDigest) model.setWeights(staged.take(digest) as WeightSet);
     servingDigest = digest;
     model.adapters.set(adapters);
   } catch (error) {

@@ -1,7 +1,7 @@
 // The loop: schedule, run, record. Each step is its own turn of the event loop, so every call lands between two steps.
 
 import type { v1 } from '../../../proto/contract.js';
-import { OutOfMemory } from '../../devices/device.js';
+import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { asRefusal, internal, Refusal } from '../../ground/refusal.js';
 import type { Constraints, Restriction } from '../../model/constraints/constraint.js';
 import type { Outcome, Runner } from '../../model/runner.js';

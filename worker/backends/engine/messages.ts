@@ -1,7 +1,7 @@
 // What the main thread and the engine thread say to each other.
 
-import type { OperatorOptions } from '../../devices/choose-operators.js';
-import type { AdapterLimits } from '../../devices/operators.js';
+import type { OperatorOptions } from '../../devices/device.js';
+import type { AdapterLimits } from '../../devices/model-graph.js';
 import type { BackendCounters, Ending, Orders, Staged } from '../backend.js';
 import type { PackedReport } from './packed-report.js';
 import type { SizeOptions } from './plan.js';

@@ -1,11 +1,13 @@
 // Puts a checkpoint on its device, with as large a cache as is then left.
 
-import { type Device, OutOfMemory } from '../../devices/device.js';
+import type { Device } from '../../devices/device.js';
+import { openSource } from '../../ground/checkpoint/source.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
-import type { ModelSpec } from '../../model/decoder/decoder.js';
+import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { Model } from '../../model/model.js';
+import type { ModelSpec } from '../../model/model-spec.js';
+import { openWeights } from '../../model/weights/base.js';
 import { packWeights } from '../../model/weights/packing.js';
-import { openWeights } from '../../model/weights/weights.js';
 import { type Plan, plan, type SizeOptions } from './plan.js';
 
 export function startModel(
@@ -16,10 +18,10 @@ export function startModel(
 ): { model: Model; sizes: Plan } {
   let sizes = plan(options, spec, device);
   const model = new Model(runtime, device, spec, sizes);
-  model.setWeights(packWeights(model.layout, openWeights(options.folder, spec.config)));
+  model.setWeights(packWeights(model.layout, openWeights(openSource(options), spec.config)));
   try {
     model.wake(() => {
-      if (typeof device.gpu === 'number') {
+      if (device.budgetsLast) {
         // Should another process have freed memory meanwhile, the steps still cannot outgrow what the model was made for.
         const measured = plan({ ...options, maxNumSeqs: sizes.sequences }, spec, device);
         sizes = { ...measured, context: Math.min(measured.context, sizes.context) };

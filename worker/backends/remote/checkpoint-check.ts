@@ -3,10 +3,12 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
-import { areEqual, listTensors, type StoredTensor } from '../../ground/checkpoint/safetensors.js';
+import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
+import { listTensors, type StoredTensor } from '../../ground/checkpoint/safetensors.js';
+import { areEqual } from '../../ground/checkpoint/source-tensor.js';
+import { allFinite, floatTypes } from '../../ground/checkpoint/weight.js';
 import { readModelJson } from '../../ground/hub/model-files.js';
 import { Refusal } from '../../ground/refusal.js';
-import { allFinite, embeddingName, floatTypes, headName } from '../../model/weights/weights.js';
 import type { EngineControl } from './engine-control.js';
 
 interface ModelConfig {

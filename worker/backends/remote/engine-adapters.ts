@@ -1,6 +1,7 @@
 import { v1 } from '../../../proto/contract.js';
+import { openSource } from '../../ground/checkpoint/source.js';
 import { internal, Refusal } from '../../ground/refusal.js';
-import { isUnset, readAdapterConfig } from '../../model/weights/adapter.js';
+import { isUnset, readAdapterConfig } from '../../model/weights/adapter-config.js';
 import { AdapterShelf } from '../adapter-shelf.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import type { EngineDialect } from './engine-dialect.js';
@@ -73,7 +74,7 @@ export class EngineAdapter {
 export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
   const open = async (digest: string, folder: string) => {
     // An engine would load such an adapter, and compute something else than PEFT does.
-    const config = readAdapterConfig(folder, ['target_parameters']);
+    const config = readAdapterConfig(openSource({ folder }), ['target_parameters']);
     const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
     if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
     return new EngineAdapter(client, adapters, digest, folder);

@@ -2,7 +2,8 @@
 import type { CustomOperator } from '../../ground/onnx/custom-operators.js';
 import { customDomain } from '../../ground/onnx/graph.js';
 import { type ElementType, hostTensor } from '../../ground/onnx/tensor.js';
-import type { AttentionLayer, LinearLayer, ModelGraph, Operators } from '../operators.js';
+import type { ModelGraph } from '../model-graph.js';
+import type { AttentionLayer, LinearLayer, Operators } from '../operators.js';
 import { blockSize, type Kernels } from './kernels.js';
 import { nativeKernels } from './native-kernels.js';
 import { typescriptKernels } from './typescript-kernels.js';

@@ -1,20 +1,33 @@
 import { freemem, totalmem } from 'node:os';
 import { allocateHost, copyBytes, freeHost, type HostMemory } from '../../ground/onnx/host-memory.js';
-import type { BlockCopy, Device, Memory } from '../device.js';
+import type { FloatType } from '../../ground/onnx/tensor.js';
+import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
+import { chooseOperators } from './choose-operators.js';
+
+/** The most that one tensor of a default cache takes, so that the TypeScript operators can read it. */
+const mostTensorBytes = 2 ** 31;
 
 export class Cpu implements Device {
   readonly name = 'cpu';
-  readonly gpu = undefined;
+  readonly isReference = true;
   readonly #allocations = new Map<bigint, HostMemory>();
 
-  precision() {
-    return 'float32' as const;
+  operators(_stored: FloatType, options: OperatorOptions): OperatorChoice {
+    return chooseOperators(options);
   }
 
-  memory(): Memory {
+  cacheBudget({ workers, samplerBytes, weightBytes, modestBytes, largestShare }: CacheNeeds): number {
+    // An update stages a second set of weights.
+    const left = (0.9 * this.freeBytes()) / workers - samplerBytes - 2 * weightBytes;
+    // Idle prefixes fill the cache in the end, and the host has other uses for its memory.
+    const budget = Math.min(left / 2, mostTensorBytes / largestShare);
+    // Pages cost nothing until they are used.
+    return Math.max(budget, modestBytes);
+  }
+
+  freeBytes(): number {
     const total = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
-    const held = process.memoryUsage.rss();
-    return { total, free: Math.min(freemem(), total - held), held };
+    return Math.min(freemem(), total - process.memoryUsage.rss());
   }
 
   allocate(bytes: number): bigint {

@@ -1,10 +1,26 @@
 // Device memory through onnxruntime's WebGPU provider. A buffer is a handle and no address, so graphs fill and copy it.
 import koffi from 'koffi';
 import { Graph } from '../../ground/onnx/graph.js';
+import type { Provider } from '../../ground/onnx/provider.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
-import { hostTensor, int64s, type Tensor } from '../../ground/onnx/tensor.js';
-import type { BlockCopy, Device } from '../device.js';
+import { type FloatType, hostTensor, int64s, type Tensor } from '../../ground/onnx/tensor.js';
+import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
+import { gpuOperators } from '../gpu-operators.js';
+
+const provider: Provider = {
+  memory: ['WebGPU_Buf', 0],
+  // Otherwise products are summed in float16.
+  append: (api, options) =>
+    api.call('SessionOptionsAppendExecutionProvider', options, 'WebGPU', ['enableMatmulFp32Accumulation'], ['1'], 1),
+};
+
+/** From 32 tokens on, a windowed layer goes to a shader whose logprobs are off by over 1 on Mesa's adapter. */
+const limits = { blockSize: 64, prefillTokens: 256, longestWindowedSpan: 31 };
+/** WebGPU does not tell how much memory there is. */
+const cacheBytes = 2 ** 30;
+/** The largest buffer that any adapter binds. */
+const mostTensorBytes = 2 ** 27;
 
 /** Each graph takes a buffer as 32-bit words, whatever it holds. */
 const helpers = {
@@ -29,7 +45,8 @@ function hostWords(at: bigint | Uint8Array, bytes: number): Tensor {
 
 export class WebGpu implements Device {
   readonly name = 'webgpu';
-  readonly gpu = 'webgpu';
+  readonly provider = provider;
+  readonly decodesApart = true;
   /** The sampler's sums and noise are in float64, which WebGPU lacks. */
   readonly samplesOnHost = true;
   readonly #sessions = new Map<keyof typeof helpers, Session>();
@@ -41,12 +58,12 @@ export class WebGpu implements Device {
     this.#helper('transfer');
   }
 
-  precision() {
-    return 'float16' as const;
+  operators(_stored: FloatType, options: OperatorOptions): OperatorChoice {
+    return gpuOperators('float16', limits, options);
   }
 
-  memory(): undefined {
-    return undefined;
+  cacheBudget({ largestShare, spareBytes }: CacheNeeds): number {
+    return Math.min(cacheBytes, mostTensorBytes / largestShare - spareBytes);
   }
 
   allocate(bytes: number): bigint {
@@ -95,7 +112,7 @@ export class WebGpu implements Device {
     if (known) return known;
     const graph = new Graph();
     graph.output('to', 'int32', helpers[name](graph));
-    const session = this.runtime.createSession(graph, this.gpu);
+    const session = this.runtime.createSession(graph, provider);
     this.#sessions.set(name, session);
     return session;
   }

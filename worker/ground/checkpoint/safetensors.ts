@@ -5,15 +5,12 @@ import { join } from 'node:path';
 import { z } from 'zod';
 import { ADAPTER_CONFIG, readModelJson } from '../hub/model-files.js';
 import { Refusal } from '../refusal.js';
+import type { SourceTensor } from './source-tensor.js';
 
-export interface StoredTensor {
+export interface StoredTensor extends SourceTensor {
   /** Its name in the file. */
   saved: string;
-  file: string;
-  dtype: string;
-  shape: number[];
   offset: number;
-  bytes: number;
 }
 
 const size = z.int().nonnegative();
@@ -26,7 +23,6 @@ const INDEX = 'model.safetensors.index.json';
 const NUMBERED = /^model-\d+-of-\d+\.safetensors$/;
 /** The format's own limit. */
 const largestHeader = 100_000_000;
-const comparedBytes = 2 ** 22;
 
 /** Modules that torch.compile, DDP, FSDP, activation checkpointing, TRL's value head and PEFT put around a model. */
 const wrappers =
@@ -64,22 +60,6 @@ export function readBytes(file: string, offset: number, target: Uint8Array): voi
   } finally {
     closeSync(descriptor);
   }
-}
-
-/** Whether two tensors are the same, bit for bit. */
-export function areEqual(a: StoredTensor, b: StoredTensor): boolean {
-  if (a.dtype !== b.dtype || `${a.shape}` !== `${b.shape}` || a.bytes !== b.bytes) return false;
-  for (let at = 0; at < a.bytes; at += comparedBytes) {
-    if (!readPart(a, at, comparedBytes).equals(readPart(b, at, comparedBytes))) return false;
-  }
-  return true;
-}
-
-/** Up to `length` of a tensor's bytes, from its byte `start` on. */
-export function readPart({ file, offset, bytes }: StoredTensor, start: number, length: number): Buffer {
-  const part = Buffer.allocUnsafe(Math.min(length, bytes - start));
-  readBytes(file, offset + start, part);
-  return part;
 }
 
 /** Chooses as transformers does. A trainer's bare shards, which transformers would not load, come last. */
@@ -125,7 +105,9 @@ function readHeader(file: string): [string, StoredTensor][] {
     if (8 + length + end > fileSize) {
       throw new Refusal(`${file} is truncated: it has ${fileSize} bytes, and ${name} ends at ${8 + length + end}.`);
     }
-    return [name, { saved: name, file, dtype, shape, offset: 8 + length + start, bytes: end - start }];
+    const offset = 8 + length + start;
+    const read = (target: Uint8Array, at: number) => readBytes(file, offset + at, target);
+    return [name, { saved: name, file, dtype, shape, offset, bytes: end - start, read }];
   });
 }
 

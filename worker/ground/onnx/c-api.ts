@@ -2,7 +2,7 @@
 import { createRequire } from 'node:module';
 import { dirname, join } from 'node:path';
 import koffi, { type LibraryHandle } from 'koffi';
-import { OutOfMemory } from '../../devices/device.js';
+import { OutOfMemory } from '../out-of-memory.js';
 
 /** A pointer to one of onnxruntime's objects. It is valid on every thread of the process. */
 export type Handle = bigint;

@@ -1,6 +1,6 @@
 // Memory outside JavaScript's heap. Its addresses are valid on every thread of the process.
 
-import { OutOfMemory } from '../../devices/device.js';
+import { OutOfMemory } from '../out-of-memory.js';
 import { loadLibrary } from './c-api.js';
 
 const libc = loadLibrary(process.platform === 'win32' ? 'msvcrt.dll' : null);

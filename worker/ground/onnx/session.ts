@@ -1,5 +1,5 @@
-import type { Gpu } from '../../devices/device.js';
 import type { CApi, Handle } from './c-api.js';
+import type { Provider } from './provider.js';
 import { byteLength, elementTypes, type Tensor } from './tensor.js';
 
 export type Tensors = Record<string, Tensor>;
@@ -31,10 +31,10 @@ export class Session {
   constructor(
     api: CApi,
     handle: Handle,
-    private readonly gpu: Gpu,
+    private readonly provider: Provider | undefined,
     private readonly onClose: () => void,
   ) {
-    const [kind, index] = typeof gpu === 'number' ? ['Cuda', gpu] : [gpu ? 'WebGPU_Buf' : 'Cpu', 0];
+    const [kind, index] = provider?.memory ?? ['Cpu', 0];
     this.#api = api;
     this.#handle = handle;
     this.#hostMemory = api.create('CreateMemoryInfo', 'Cpu', 0, 0, 0);
@@ -79,9 +79,9 @@ export class Session {
     this.#api.call('AllocatorFree', this.#deviceAllocator(), address);
   }
 
-  /** What it has taken of a CUDA device. */
+  /** What it has taken of its device for the values within a run. */
   arenaBytes(): number {
-    if (typeof this.gpu !== 'number') return 0;
+    if (!this.provider?.hasArena) return 0;
     const statistics = this.#api.create('AllocatorGetStats', this.#deviceAllocator());
     const bytes = Number(this.#api.lookUp(statistics, 'TotalAllocated'));
     this.#api.release('KeyValuePairs', statistics);

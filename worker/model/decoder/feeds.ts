@@ -1,4 +1,4 @@
-// A step's spans as the inputs that model-graph.ts describes.
+// A step's spans as the inputs that architectures/program.ts describes.
 import type { Tensors } from '../../ground/onnx/session.js';
 import { hostTensor } from '../../ground/onnx/tensor.js';
 

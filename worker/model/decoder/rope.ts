@@ -1,28 +1,27 @@
-import type { ModelConfig } from '../../architectures/config.js';
-import type { Llama3Rope, YarnRope } from '../../architectures/rope-config.js';
+import type { Llama3Rope, Rope, YarnRope } from '../../architectures/rope-config.js';
 
 const { fround } = Math;
 const clamp = (value: number) => Math.min(Math.max(value, 0), 1);
 
 /** The cosine and sine of each position's angles. Angles round to float32 where transformers' do. */
-export function ropeTables(config: ModelConfig, positions: number): { cos: Float32Array; sin: Float32Array } {
-  const { llama3Rope, yarnRope } = config;
-  const pairs = config.headSize / 2;
-  const amplitude = yarnRope?.amplitude ?? 1;
+export function ropeTables(rope: Rope, positions: number): [cos: Float32Array, sin: Float32Array] {
+  const { llama3, yarn } = rope;
+  const pairs = rope.size / 2;
+  const amplitude = yarn?.amplitude ?? 1;
   const cos = new Float32Array(positions * pairs);
   const sin = new Float32Array(positions * pairs);
   for (let pair = 0; pair < pairs; pair++) {
-    const period = fround(config.ropeTheta ** fround(pair / pairs));
+    const period = fround(rope.theta ** fround(pair / pairs));
     let frequency = fround(1 / period);
-    if (llama3Rope) frequency = llama3Frequency(frequency, llama3Rope);
-    if (yarnRope) frequency = yarnFrequency(period, slowedShare(pair, config, yarnRope), yarnRope);
+    if (llama3) frequency = llama3Frequency(frequency, llama3);
+    if (yarn) frequency = yarnFrequency(period, slowedShare(pair, rope, yarn), yarn);
     for (let position = 0; position < positions; position++) {
       const angle = fround(position * frequency);
       cos[position * pairs + pair] = Math.cos(angle) * amplitude;
       sin[position * pairs + pair] = Math.sin(angle) * amplitude;
     }
   }
-  return { cos, sin };
+  return [cos, sin];
 }
 
 /** Llama 3 slows the long waves down, keeps the short ones, and blends those between. */
@@ -33,12 +32,12 @@ function llama3Frequency(frequency: number, llama3: Llama3Rope): number {
 }
 
 /** YaRN does the same, but blends by the pair's number. */
-function slowedShare(pair: number, { headSize, ropeTheta }: ModelConfig, yarn: YarnRope): number {
+function slowedShare(pair: number, { size, theta }: Rope, yarn: YarnRope): number {
   const pairWith = (turns: number) =>
-    ((headSize / 2) * Math.log(yarn.originalPositions / (2 * Math.PI * turns))) / Math.log(ropeTheta);
+    ((size / 2) * Math.log(yarn.originalPositions / (2 * Math.PI * turns))) / Math.log(theta);
   const [fast, slow] = [pairWith(yarn.fast), pairWith(yarn.slow)];
   const first = Math.max(yarn.truncate ? Math.floor(fast) : fast, 0);
-  const last = Math.min(yarn.truncate ? Math.ceil(slow) : slow, headSize - 1);
+  const last = Math.min(yarn.truncate ? Math.ceil(slow) : slow, size - 1);
   return clamp(fround(fround(pair - fround(first)) / fround(last - first || 0.001)));
 }
 

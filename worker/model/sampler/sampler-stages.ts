@@ -1,6 +1,7 @@
 // The sampler's graphs as sessions, and the plumbing for their per-row inputs and outputs.
-import type { Gpu } from '../../devices/device.js';
+
 import type { Graph } from '../../ground/onnx/graph.js';
+import type { Provider } from '../../ground/onnx/provider.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
 import { hostTensor, type Tensor } from '../../ground/onnx/tensor.js';
@@ -8,8 +9,8 @@ import { cutoffGraph, drawGraph, editGraph, givenGraph, maskGraph, scoreGraph, t
 
 export type Stages = ReturnType<typeof createStages>;
 
-export function createStages(runtime: Runtime, gpu: Gpu, vocabSize: number) {
-  const session = (graph: Graph) => runtime.createSession(graph, gpu);
+export function createStages(runtime: Runtime, provider: Provider | undefined, vocabSize: number) {
+  const session = (graph: Graph) => runtime.createSession(graph, provider);
   return {
     mask: session(maskGraph(vocabSize)),
     edit: session(editGraph(vocabSize)),

@@ -41,7 +41,7 @@ export class Sampler {
     this.vocabSize = vocabSize;
     this.masked = device.allocate(maxRows * vocabSize * 4);
     this.edited = device.allocate(maxRows * vocabSize * 4);
-    this.stages = createStages(runtime, device.gpu, vocabSize);
+    this.stages = createStages(runtime, device.provider, vocabSize);
   }
 
   /** Draws one token for each row of `raw`. */

@@ -1,8 +1,8 @@
 // Takes fixed logits through every stage of the sampler, on a device and on the CPU.
 
 import { v1 } from '../../../proto/contract.js';
-import { Cpu } from '../../devices/cpu/cpu.js';
 import type { Device } from '../../devices/device.js';
+import { hostDevice } from '../../devices/devices.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
 import { hostTensor } from '../../ground/onnx/tensor.js';
 import type { Scored } from '../sampler/sample-row.js';
@@ -13,7 +13,7 @@ import { uniform } from './generated-model.js';
 const rows = 4;
 
 export function checkSampler(runtime: Runtime, device: Device, vocabSize: number): CheckResult {
-  const [actual, expected] = [device, new Cpu()].map((each) => {
+  const [actual, expected] = [device, hostDevice()].map((each) => {
     const sampler = new Sampler(runtime, each, vocabSize, rows);
     try {
       return sampleAll(sampler, vocabSize);

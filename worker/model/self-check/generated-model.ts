@@ -1,12 +1,18 @@
 // A small model with random weights, to check a device on.
 
-import type { ModelConfig } from '../../architectures/config.js';
+import type { DenseSettings } from '../../architectures/blocks/dense-decoder.js';
+import type { ModelConfig } from '../../architectures/model-config.js';
+import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { narrow } from '../../ground/onnx/floats.js';
 import type { LowRank } from '../weights/adapter.js';
-import { type ModelWeight, type Weights, weightShapes } from '../weights/weights.js';
+import type { Weights } from '../weights/base.js';
+import { expectedTensors } from '../weights/expected-tensors.js';
 
 /** What decides which kernels run. */
-export type Likeness = Pick<ModelConfig, 'heads' | 'kvHeads' | 'headSize' | 'qkNorm' | 'vocabSize' | 'windows'>;
+export type Likeness = Pick<
+  ModelConfig<Partial<DenseSettings>>,
+  'heads' | 'kvHeads' | 'headSize' | 'qkNorm' | 'vocabSize' | 'windows'
+>;
 
 /** Qwen3-8B's, but for a window. */
 export const usualLikeness: Likeness = {
@@ -18,8 +24,8 @@ export const usualLikeness: Likeness = {
   windows: [1],
 };
 
-export function generatedConfig(like: Likeness, maxPositions: number): ModelConfig {
-  const { headSize, qkNorm } = like;
+export function generatedConfig(like: Likeness, maxPositions: number): ModelConfig<DenseSettings> {
+  const { headSize, qkNorm = false } = like;
   const kvHeads = Math.min(like.kvHeads, 2);
   const sizes = { vocabSize: 1009, hiddenSize: 64, intermediateSize: 128, layers: 2, maxPositions };
   const features = { tiedEmbeddings: false, qkvBias: true, outputBias: false, mlpBias: false, qkNorm };
@@ -30,12 +36,12 @@ export function generatedConfig(like: Likeness, maxPositions: number): ModelConf
     headSize,
     windows: like.windows && [19, 0],
   };
-  return { ...sizes, ...features, ...attention, normEpsilon: 1e-5, ropeTheta: 10_000 };
+  return { modelType: 'llama', ...sizes, ...features, ...attention, normEpsilon: 1e-5, ropeTheta: 10_000 };
 }
 
 /** Stored as bfloat16, so that every precision starts from the same values. Norms are near 1. */
 export function generatedWeights(config: ModelConfig, seed: number): Weights {
-  const entries = [...weightShapes(config)].map(([name, shape], index): [string, ModelWeight] => {
+  const entries = [...expectedTensors(config)].map(([name, { shape }], index): [string, ModelWeight] => {
     const [mean, spread] = name.includes('norm') ? [1.2, 0.5] : [0, 4 / Math.sqrt(shape.at(-1) as number)];
     const length = shape.reduce((a, b) => a * b);
     const values = uniform(1000 * seed + index, length).map((value) => mean + spread * (value - 0.5));
@@ -47,9 +53,10 @@ export function generatedWeights(config: ModelConfig, seed: number): Weights {
 
 /** An adapter on every projection, large enough to change the model's mind. */
 export function generatedAdapter(config: ModelConfig, seed: number, rank: number): Map<string, LowRank> {
-  const projections = [...weightShapes(config)].filter(([name]) => name.endsWith('_proj.weight'));
+  const projections = [...expectedTensors(config)].filter(([, { adaptable }]) => adaptable);
   return new Map(
-    projections.map(([name, [outputs = 0, inputs = 0]], index) => {
+    projections.map(([name, { shape }], index) => {
+      const [outputs = 0, inputs = 0] = shape;
       const matrix = (side: number, rows: number, width: number) =>
         uniform(1000 * seed + 2 * index + side, rows * width).map((value) => (2 * (value - 0.5)) / Math.sqrt(width));
       return [name.replace('.weight', ''), { rank, a: matrix(0, rank, inputs), b: matrix(1, outputs, rank) }];

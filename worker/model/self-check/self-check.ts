@@ -1,15 +1,14 @@
 // Runs a small generated model on a device, in every way that the engine does, and compares it with the CPU.
-import type { ModelConfig } from '../../architectures/config.js';
-import { chooseOperators, type OperatorOptions } from '../../devices/choose-operators.js';
-import { Cpu } from '../../devices/cpu/cpu.js';
-import type { Device } from '../../devices/device.js';
+import type { ModelConfig } from '../../architectures/model-config.js';
+import type { Device, OperatorOptions } from '../../devices/device.js';
+import { hostDevice } from '../../devices/devices.js';
 import type { Operators } from '../../devices/operators.js';
 import { freeHost } from '../../ground/onnx/host-memory.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
-import type { ModelSpec } from '../decoder/decoder.js';
 import { Model } from '../model.js';
+import type { ModelSpec } from '../model-spec.js';
 import { packAdapter } from '../weights/adapter-packing.js';
-import { type PackedWeights, packWeights } from '../weights/packing.js';
+import { packWeights, type WeightSet } from '../weights/packing.js';
 import { checkSampler } from './check-sampler.js';
 import { alternatives, type CheckResult, compare, limitsOf } from './comparison.js';
 import {
@@ -63,9 +62,9 @@ export function selfCheck(
   const sizes = { context, sequences, rows: context, prefillTokens: context, eager: enforceEager };
   const shared = { config, adapters: adapters ? adapterLimits : undefined };
   const subject = new Model(runtime, device, { ...shared, operators }, sizes);
-  const cpu = new Cpu();
-  const others = { operatorCache, operators: device.gpu === undefined ? 'typescript' : 'auto' };
-  const reference = new Model(runtime, cpu, { ...shared, ...chooseOperators(cpu, 'bfloat16', others) }, sizes);
+  const cpu = hostDevice();
+  const others = { operatorCache, operators: device.isReference ? 'typescript' : 'auto' };
+  const reference = new Model(runtime, cpu, { ...shared, ...cpu.operators('bfloat16', others) }, sizes);
   const load = (seed: number) => {
     for (const model of [subject, reference]) {
       model.setWeights(packWeights(model.layout, generatedWeights(config, seed)));
@@ -73,7 +72,7 @@ export function selfCheck(
     }
   };
 
-  const loadedAdapters: PackedWeights[] = [];
+  const loadedAdapters: WeightSet[] = [];
   const trial = new Trial(subject, operators.blockSize, blocks);
   const results: CheckResult[] = [];
   const check = (name: string) => results.push(compare(name, trial.takePairs(), limitsOf[operators.precision]));
@@ -97,8 +96,7 @@ export function selfCheck(
     check('after an update');
     if (adapters) {
       for (const model of [subject, reference]) {
-        const order = { config, layout: model.layout, limits: adapterLimits };
-        loadedAdapters.push(...[3, 8].map((rank) => packAdapter(order, generatedAdapter(config, rank, rank))));
+        loadedAdapters.push(...[3, 8].map((rank) => packAdapter(model.layout, generatedAdapter(config, rank, rank))));
         model.adapters.set(loadedAdapters.slice(-2));
       }
       mixAdapters(

@@ -1,41 +1,18 @@
-// Puts an adapter into the form that the graph's adapter inputs take. It runs on a thread of its own.
-
-import type { ModelConfig } from '../../architectures/config.js';
-import { type AdapterLimits, adapterTensors, type Parameter } from '../../devices/operators.js';
+// Puts an adapter into the form that the graph's adapter inputs take.
+import { type AdapterLimits, adapterTensors, type Parameter } from '../../devices/model-graph.js';
+import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { widen } from '../../ground/onnx/floats.js';
 import type { HostMemory } from '../../ground/onnx/host-memory.js';
-import { Refusal } from '../../ground/refusal.js';
-import { type LowRank, readAdapter } from './adapter.js';
-import { type LoadResult, type PackedWeights, packWeights, type WeightLayout } from './packing.js';
-import { type ModelWeight, weightShapes } from './weights.js';
+import type { LowRank } from './adapter.js';
+import { packWeights, type WeightLayout, type WeightSet } from './packing.js';
 
-export interface AdapterOrder {
-  folder: string;
-  config: ModelConfig;
-  layout: WeightLayout;
-  limits: AdapterLimits;
-  /** Memory that the result may take. */
-  spare?: HostMemory;
-}
-
-export function loadAdapter(order: AdapterOrder): LoadResult {
-  try {
-    return packAdapter(order, readAdapter(order.folder, order.config, order.limits.rank));
-  } catch (error) {
-    if (error instanceof Refusal) return { refusal: error.message };
-    throw error;
-  }
-}
-
-export function packAdapter(
-  { config, layout, limits, spare }: Omit<AdapterOrder, 'folder'>,
-  changes: Map<string, LowRank>,
-): PackedWeights {
-  const shapes = weightShapes(config);
-  const [parameters, weights] = [new Map<string, Parameter>(), new Map<string, ModelWeight>()];
+export function packAdapter(layout: WeightLayout, changes: Map<string, LowRank>, spare?: HostMemory): WeightSet {
+  const limits = layout.adapterLimits as AdapterLimits;
+  const parameters = new Map<string, Parameter>();
+  const weights = new Map<string, ModelWeight>();
   for (const [name, { tensors: modules, form }] of layout.adapted) {
     const parts = modules.map((module) => {
-      const [outputs = 0, inputs = 0] = shapes.get(`${module}.weight`) as number[];
+      const [outputs = 0, inputs = 0] = layout.shapes.get(`${module}.weight`) as number[];
       return { outputs, inputs, ...(changes.get(module) ?? none) };
     });
     if (typeof form === 'object' && parts.every(({ rank }) => rank === 0)) continue;

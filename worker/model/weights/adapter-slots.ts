@@ -1,14 +1,14 @@
 // Which adapter is in which slot of the graph's adapter inputs. Slots count from 1, and 0 is the base model.
 // The adapters themselves stay in the host's memory, from where the CPU reads them and a GPU is filled after a sleep.
 import type { Device } from '../../devices/device.js';
-import { adapterTensors, type ModelGraph } from '../../devices/operators.js';
+import { adapterTensors, type ModelGraph } from '../../devices/model-graph.js';
 import { copyBytes } from '../../ground/onnx/host-memory.js';
 import { byteLength, type Tensor } from '../../ground/onnx/tensor.js';
 import type { DeviceTensors } from '../decoder/decoder.js';
-import type { PackedWeights } from './packing.js';
+import type { WeightSet } from './packing.js';
 
 export class AdapterSlots {
-  private readonly slots: (PackedWeights | undefined)[];
+  private readonly slots: (WeightSet | undefined)[];
   private inputs?: DeviceTensors;
 
   constructor(
@@ -18,12 +18,12 @@ export class AdapterSlots {
     this.slots = Array(graph.adapterLimits?.count ?? 0).fill(undefined);
   }
 
-  slotOf(adapter: PackedWeights): number {
+  slotOf(adapter: WeightSet): number {
     return this.slots.indexOf(adapter) + 1;
   }
 
   /** From now on only these have slots. One that has a slot keeps it. They must outlive their stay. */
-  set(adapters: PackedWeights[]): void {
+  set(adapters: WeightSet[]): void {
     const fresh = [...new Set(adapters)].filter((adapter) => !this.slotOf(adapter));
     for (const [index, adapter] of this.slots.entries()) {
       if (adapter && adapters.includes(adapter)) continue;
@@ -33,7 +33,7 @@ export class AdapterSlots {
   }
 
   /** Calls `use` with a slot that holds this adapter meanwhile. All slots may be taken, so it borrows the last. */
-  withGuest<Result>(adapter: PackedWeights, use: (slot: number) => Result): Result {
+  withGuest<Result>(adapter: WeightSet, use: (slot: number) => Result): Result {
     const index = this.slots.length - 1;
     const resident = this.slots[index];
     try {

@@ -1,17 +1,35 @@
-// The body of `loadWeights`' thread.
-
-import { checkSameModel } from '../../architectures/config.js';
+// The body of a `WeightLoader`'s thread: reads a set of weights from its source, checks it and packs it.
+import type { ModelConfig } from '../../architectures/model-config.js';
+import { openSource, type SourceAddress } from '../../ground/checkpoint/source.js';
+import type { HostMemory } from '../../ground/onnx/host-memory.js';
 import { Refusal } from '../../ground/refusal.js';
+import { readAdapter } from './adapter.js';
+import { packAdapter } from './adapter-packing.js';
+import { configOfUpdate, openWeights } from './base.js';
 import { checkWritten } from './damage.js';
-import type { LoadOrder } from './loader.js';
-import { type LoadResult, packWeights } from './packing.js';
-import { openWeights } from './weights.js';
+import { expectedTensors } from './expected-tensors.js';
+import { packWeights, type WeightLayout, type WeightSet } from './packing.js';
 
-export function loadUpdate({ folder, config, layout }: LoadOrder): LoadResult {
+export interface LoadOrder {
+  kind: 'base' | 'adapter';
+  address: SourceAddress;
+  config: ModelConfig;
+  layout: WeightLayout;
+  /** Memory that the result may take. */
+  spare?: HostMemory;
+}
+
+/** A `Refusal` would lose its class on the way between threads. */
+export type LoadResult = WeightSet | { refusal: string };
+
+export default function load({ kind, address, config, layout, spare }: LoadOrder): LoadResult {
   try {
-    const weights = openWeights(folder, checkSameModel(folder, config));
-    checkWritten(weights);
-    return packWeights(layout, weights);
+    const source = openSource(address);
+    if (kind === 'adapter')
+      return packAdapter(layout, readAdapter(source, config, layout.adapterLimits?.rank ?? 0), spare);
+    const weights = openWeights(source, configOfUpdate(source, config));
+    checkWritten(weights, expectedTensors(config));
+    return packWeights(layout, weights, spare);
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
     return { refusal: error.message };

@@ -1,64 +1,47 @@
 import { Piscina } from 'piscina';
-import type { ModelConfig } from '../../architectures/config.js';
+import type { SourceAddress } from '../../ground/checkpoint/source.js';
 import { freeHost, type HostMemory } from '../../ground/onnx/host-memory.js';
 import { Refusal } from '../../ground/refusal.js';
-import type { AdapterOrder } from './adapter-packing.js';
-import type { LoadResult, PackedWeights, WeightLayout } from './packing.js';
+import type { LoadOrder, LoadResult } from './loader-thread.js';
+import type { WeightSet } from './packing.js';
 
-export interface LoadOrder {
-  folder: string;
-  config: ModelConfig;
-  layout: WeightLayout;
-}
+/**
+ * Loads sets of one kind on a thread of its own, so that the calling thread goes on serving, and an adapter never waits
+ * behind an update. Adapters are small and come often, so their thread is always ready, and the memory of the last one
+ * is kept for the next.
+ */
+export class WeightLoader {
+  private readonly thread: Piscina<LoadOrder, LoadResult>;
+  private spare?: HostMemory;
 
-/** Its thread starts with the first update, and waits a while for the next. */
-const updates = new Piscina<LoadOrder, LoadResult>({
-  filename: new URL('./loader-thread.js', import.meta.url).href,
-  name: 'loadUpdate',
-  minThreads: 0,
-  maxThreads: 1,
-  idleTimeout: 600_000,
-  execArgv: [],
-});
-
-/** Reads, checks and packs an update on a thread of its own, so that the calling thread goes on serving. */
-export async function loadWeights(order: LoadOrder): Promise<PackedWeights> {
-  return unwrap(await updates.run(order));
-}
-
-/** The same for adapters. They are small and come often, so they never wait behind an update. */
-export class AdapterLoader {
-  readonly #thread = new Piscina<AdapterOrder, LoadResult>({
-    filename: new URL('./adapter-packing.js', import.meta.url).href,
-    name: 'loadAdapter',
-    minThreads: 1,
-    maxThreads: 1,
-    execArgv: [],
-  });
-
-  /** A trainer's next adapter has the size of its last, so the last one's memory is kept for it. */
-  #spare?: HostMemory;
-
-  async load(order: AdapterOrder): Promise<PackedWeights> {
-    const spare = this.#spare;
-    this.#spare = undefined;
-    const result = await this.#thread.run({ ...order, spare });
-    if (spare && ('refusal' in result || result.memory.address !== spare.address)) freeHost(spare);
-    return unwrap(result);
+  constructor(private readonly order: Pick<LoadOrder, 'kind' | 'config' | 'layout'>) {
+    this.thread = new Piscina({
+      filename: new URL('./loader-thread.js', import.meta.url).href,
+      minThreads: order.kind === 'adapter' ? 1 : 0,
+      maxThreads: 1,
+      idleTimeout: 600_000,
+      execArgv: [],
+    });
   }
 
-  free({ memory }: PackedWeights): void {
-    if (this.#spare) freeHost(this.#spare);
-    this.#spare = memory;
+  /** The caller must `free` the result. */
+  async load(address: SourceAddress): Promise<WeightSet> {
+    const { spare } = this;
+    this.spare = undefined;
+    const result = await this.thread.run({ ...this.order, address, spare });
+    if (spare && ('refusal' in result || result.memory.address !== spare.address)) freeHost(spare);
+    if ('refusal' in result) throw new Refusal(result.refusal);
+    return result;
+  }
+
+  free({ memory }: WeightSet): void {
+    if (this.spare) freeHost(this.spare);
+    if (this.order.kind === 'adapter') this.spare = memory;
+    else freeHost(memory);
   }
 
   async close(): Promise<void> {
-    await this.#thread.close();
-    if (this.#spare) freeHost(this.#spare);
+    await this.thread.close();
+    if (this.spare) freeHost(this.spare);
   }
-}
-
-function unwrap(result: LoadResult): PackedWeights {
-  if ('refusal' in result) throw new Refusal(result.refusal);
-  return result;
 }

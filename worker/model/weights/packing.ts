@@ -1,39 +1,40 @@
 // Streams a checkpoint into host memory, a few rows at a time, in the form that the graph's inputs take.
 import { isDeepStrictEqual } from 'node:util';
-import { kernelsOf } from '../../devices/cpu/cpu-operators.js';
-import { encodeHeader, type Kernels, type MatrixHeader } from '../../devices/cpu/kernels.js';
-import { type Parameter, stackedShape } from '../../devices/operators.js';
-import { narrow, widen } from '../../ground/onnx/floats.js';
+import type { Program } from '../../architectures/program.js';
+import type { AdapterLimits, Parameter } from '../../devices/model-graph.js';
+import { type Target, targetsFor } from '../../devices/packed-forms.js';
+import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { allocateHost, copyBytes, freeHost, type HostMemory, zeroed } from '../../ground/onnx/host-memory.js';
-import { byteLength, type FloatType, type Tensor } from '../../ground/onnx/tensor.js';
-import { type ModelWeight, type Weights, weightNamed } from './weights.js';
+import { byteLength, type Tensor } from '../../ground/onnx/tensor.js';
+import { type Weights, weightNamed } from './base.js';
 
 /** All that packing must know of a model. It can be sent to another thread. */
 export interface WeightLayout {
   parameters: ReadonlyMap<string, Parameter>;
   /** As in `ModelGraph`. */
   adapted: ReadonlyMap<string, Parameter>;
+  adapterLimits?: AdapterLimits;
+  /** Of the checkpoint's tensors. */
+  shapes: ReadonlyMap<string, number[]>;
   /** As in `Operators`. */
   library?: string;
 }
 
-/** A tensor for each parameter, all within `memory`, which whoever holds this must free. */
-export interface PackedWeights {
+export function layoutOf({ graph, operators }: Program): WeightLayout {
+  const { parameters, adapted, adapterLimits } = graph;
+  const shapes = new Map([...graph.tensors].map(([name, { shape }]) => [name, shape]));
+  return { parameters, adapted, adapterLimits, shapes, library: operators.library };
+}
+
+/** A base model or an adapter, ready for its device: a tensor for each parameter, all within `memory`, which whoever holds this must free. */
+export interface WeightSet {
   memory: HostMemory;
   tensors: Record<string, Tensor<bigint>>;
 }
 
-/** What a loading thread answers. */
-export type LoadResult = PackedWeights | { refusal: string };
-
 /** Small enough to stay in the processor's cache from the read to the write. */
 const pieceBytes = 2 ** 18;
 const alignment = 256;
-
-interface Target extends Omit<Tensor, 'data'> {
-  header?: Uint32Array;
-  write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
-}
 
 interface Plan {
   name: string;
@@ -43,11 +44,11 @@ interface Plan {
 }
 
 /** Zeroed host memory with a place for each of these tensors. It is `spare`, if that has the right size. */
-export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: HostMemory): PackedWeights {
+export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: HostMemory): WeightSet {
   const room = (form: Omit<Tensor, 'data'>) => Math.ceil(byteLength(form) / alignment) * alignment;
   const bytes = Object.values(forms).reduce((sum, form) => sum + room(form), 0);
   const memory = spare?.bytes === bytes ? zeroed(spare) : allocateHost(bytes);
-  const packed: PackedWeights = { memory, tensors: {} };
+  const packed: WeightSet = { memory, tensors: {} };
   let data = memory.address;
   for (const [name, { type, shape }] of Object.entries(forms)) {
     packed.tensors[name] = { type, shape, data };
@@ -56,15 +57,11 @@ export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: Host
   return packed;
 }
 
-export function packWeights(
-  { parameters, library }: WeightLayout,
-  weights: Weights,
-  spare?: HostMemory,
-): PackedWeights {
-  const kernels = kernelsOf(library);
+export function packWeights({ parameters, library }: WeightLayout, weights: Weights, spare?: HostMemory): WeightSet {
+  const targetOf = targetsFor(library);
   const plans = [...parameters].map(([name, { tensors, form }]): Plan => {
     const parts = tensors.map((tensor) => weightNamed(weights, tensor));
-    return { name, parts, form, target: typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form) };
+    return { name, parts, form, target: targetOf(parts, form) };
   });
   // A tied head shares the embedding's memory, unless it takes another form.
   const originals = plans.map((plan) => plans.find((other) => hasSameBytes(plan, other)) as Plan);
@@ -84,27 +81,6 @@ export function packWeights(
 function hasSameBytes(a: Plan, b: Plan): boolean {
   const sameParts = a.parts.length === b.parts.length && a.parts.every((part, at) => part === b.parts[at]);
   return sameParts && isDeepStrictEqual(a.form, b.form);
-}
-
-function matrix(parts: ModelWeight[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {
-  const [rows, inputs] = stackedShape(parts.map(({ shape }) => shape)) as [number, number];
-  const common = parts.map(({ type }) => type).reduce((a, b) => (a === b ? a : 'float32'));
-  const { gated, quantized } = form;
-  const header: MatrixHeader = { type: quantized ? 'int8' : common, outputs: gated ? rows / 2 : rows, inputs, gated };
-  return { type: 'uint8', shape: [kernels.matrixBytes(header)], header: encodeHeader(header), write: kernels.packRows };
-}
-
-function plain(parts: ModelWeight[], type: FloatType): Target {
-  const shape = stackedShape(parts.map((part) => part.shape));
-  const rowBytes = byteLength({ type, shape: shape.slice(1) });
-  return {
-    type,
-    shape,
-    write(address, firstRow, _, stored, rows) {
-      const converted = stored === type ? rows : narrow(type, widen(stored, rows));
-      copyBytes(address + BigInt(firstRow * rowBytes), converted, converted.length);
-    },
-  };
 }
 
 /** Every piece passes through this. An adapter has hundreds of small tensors, and new memory for each is slow. */

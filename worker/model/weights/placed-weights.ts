@@ -3,17 +3,17 @@ import type { Device } from '../../devices/device.js';
 import { freeHost } from '../../ground/onnx/host-memory.js';
 import { byteLength } from '../../ground/onnx/tensor.js';
 import type { DeviceTensors } from '../decoder/decoder.js';
-import { layOut, type PackedWeights } from './packing.js';
+import { layOut, type WeightSet } from './packing.js';
 
 export class PlacedWeights {
   /** On the CPU always, and otherwise until they have been moved to the device. */
-  private host?: PackedWeights;
+  private host?: WeightSet;
   private onDevice?: DeviceTensors;
 
   constructor(private readonly device: Device) {}
 
   /** Takes over these weights, in place of the last. They serve after `place` and `fill`. */
-  replace(packed: PackedWeights | undefined): void {
+  replace(packed: WeightSet | undefined): void {
     if (this.host) freeHost(this.host.memory);
     this.host = packed;
   }
@@ -21,7 +21,7 @@ export class PlacedWeights {
   /** The tensors for the device to read. It makes room for them the first time, and after `evict`. */
   place(): DeviceTensors {
     if (this.onDevice) return this.onDevice;
-    const { tensors } = this.host as PackedWeights;
+    const { tensors } = this.host as WeightSet;
     if (!this.device.upload) return tensors;
     const placed: DeviceTensors = {};
     for (const [name, tensor] of Object.entries(tensors)) {
@@ -39,7 +39,7 @@ export class PlacedWeights {
   }
 
   /** The tensors of a `guest`, or else the serving ones, for the device to read until the next `fill` or `evict`. */
-  lend(guest: PackedWeights | undefined): DeviceTensors {
+  lend(guest: WeightSet | undefined): DeviceTensors {
     const placed = this.place();
     if (!this.onDevice) return guest?.tensors ?? placed;
     if (guest) this.copyToHost();
@@ -54,7 +54,7 @@ export class PlacedWeights {
     this.onDevice = undefined;
   }
 
-  private upload({ tensors }: PackedWeights): void {
+  private upload({ tensors }: WeightSet): void {
     for (const [name, tensor] of Object.entries(tensors)) {
       this.device.upload?.(this.onDevice?.[name]?.data as bigint, tensor.data, byteLength(tensor));
     }

@@ -1,6 +1,6 @@
 import { listTensors } from '../../ground/checkpoint/safetensors.js';
+import { floatTypes } from '../../ground/checkpoint/weight.js';
 import { Refusal } from '../../ground/refusal.js';
-import { floatTypes } from './weights.js';
 
 /** The type of a folder's largest tensor. The worker of another engine may have been given a folder without any. */
 export function storedDtype(folder: string): string | undefined {

@@ -1,7 +1,9 @@
 // The expected values are those of checkpoints into which the test has merged each adapter.
+
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { readModelConfig } from '#worker/architectures/config.js';
+import { openSource } from '#worker/ground/checkpoint/source.js';
 import { readAdapter } from '#worker/model/weights/adapter.js';
 import { largestGap, localEngine, orders, tokens } from '../../../support/engine-client.js';
 import { tinyAdapter } from '../../../support/tiny-adapter.js';
@@ -155,7 +157,7 @@ t.test('an adapter that takes over the memory of an earlier one keeps nothing of
 });
 
 t.test('what would change the arithmetic is refused by name', async (t) => {
-  const read = (options) => readAdapter(tinyAdapter(model, options).folder, readModelConfig(model), 8);
+  const read = (options) => readAdapter(openSource(tinyAdapter(model, options)), readModelConfig(model), 8);
   const renamed = (from, to) => (all) => all.map((tensor) => ({ ...tensor, name: tensor.name.replace(from, to) }));
   const filled = (value) => (all) => all.map((tensor) => ({ ...tensor, values: tensor.values.fill(value) }));
   const fields = {

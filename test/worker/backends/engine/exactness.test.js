@@ -4,12 +4,12 @@ import { setImmediate as turn } from 'node:timers/promises';
 import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
+import { embeddingName } from '#worker/architectures/blocks/vocabulary.js';
 import { BlockCache } from '#worker/backends/engine/block-cache.js';
 import { Cpu } from '#worker/devices/cpu/cpu.js';
 import { copyBytes } from '#worker/ground/onnx/host-memory.js';
 import { Runtime } from '#worker/ground/onnx/runtime.js';
-import { blockBytes } from '#worker/model/decoder/decoder.js';
-import { embeddingName } from '#worker/model/weights/weights.js';
+import { blockCost } from '#worker/model/decoder/state-tensors.js';
 import { tokens } from '../../../support/engine-client.js';
 import { httpClient } from '../../../support/http-client.js';
 import { startServe } from '../../../support/processes.js';
@@ -35,14 +35,14 @@ function dirtyModel(folder, operators, edit) {
       super.copyWithin(given, ...rest);
     }
   }
-  const { config, decoder, runner } = realModel(runtime, folder, {
+  const { program, decoder, runner } = realModel(runtime, folder, {
     operators,
     device: new WatchedCpu(),
     context,
     edit,
   });
   decoder.copyBlocks([{ from: 0, to: 1 }]);
-  const nans = new Uint8Array(blockBytes({ config, operators }) / buffers.length).fill(0xff);
+  const nans = new Uint8Array(blockCost(program).bytes / buffers.length).fill(0xff);
   const spoil = (block) => {
     for (const buffer of buffers) copyBytes(buffer + BigInt(block * nans.length), nans, nans.length);
   };

@@ -4,17 +4,23 @@ import t from 'tap';
 import { readModelConfig } from '#worker/architectures/config.js';
 import { plan } from '#worker/backends/engine/plan.js';
 import { Cpu } from '#worker/devices/cpu/cpu.js';
+import { Cuda } from '#worker/devices/cuda/cuda.js';
 import { usableCores } from '#worker/ground/usable-cores.js';
 import { temporaryFolder, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 const folder = tinyCheckpoint();
 const config = readModelConfig(folder);
-const spec = { config, operators: { precision: 'float32', blockSize: 64 } };
+const spec = { config, ...new Cpu().operators('float32', { operators: 'typescript' }) };
 const free = 8 * 2 ** 30;
 
-for (const [name, gpu] of Object.entries({ 'one GPU': 0, 'the CPU': undefined })) {
+const cudaRuntime = (name, ...results) => name === 'cudaMemGetInfo' && results.map((result) => result.fill(free));
+const devices = {
+  'one GPU': new Cuda(cudaRuntime, 0, { arenaBytes: () => 0 }),
+  'the CPU': Object.assign(new Cpu(), { freeBytes: () => free }),
+};
+
+for (const [name, device] of Object.entries(devices)) {
   t.test(`workers that share ${name} budget no more than it has between them`, async (t) => {
-    const device = { gpu, memory: () => ({ free, total: free, held: 2 ** 28 }) };
     for (const workersOnHost of [1, 2, 3]) {
       const total = workersOnHost * plan({ workersOnHost, maxNumSeqs: 65_536 }, spec, device).kvMemory;
       t.ok(total > free / 3 && total < free, `${workersOnHost} take ${total} bytes`);

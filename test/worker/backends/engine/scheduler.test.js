@@ -4,7 +4,7 @@ import fc from 'fast-check';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { Queue } from '#worker/backends/queue.js';
-import { OutOfMemory } from '#worker/devices/device.js';
+import { OutOfMemory } from '#worker/ground/out-of-memory.js';
 import { ABORTED, orders, tokens } from '../../../support/engine-client.js';
 import { cellAfter, inProcessEngine, SimulatedRunner } from '../../../support/simulated-engine.js';
 

@@ -1,16 +1,19 @@
 import { copyFileSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { checkSameModel, readModelConfig } from '#worker/architectures/config.js';
+import { embeddingName, headName } from '#worker/architectures/blocks/vocabulary.js';
+import { readModelConfig } from '#worker/architectures/config.js';
 import { listTensors } from '#worker/ground/checkpoint/safetensors.js';
+import { openSource } from '#worker/ground/checkpoint/source.js';
 import { byteLength } from '#worker/ground/onnx/tensor.js';
-import { embeddingName, headName, openWeights } from '#worker/model/weights/weights.js';
+import { configOfUpdate, openWeights } from '#worker/model/weights/base.js';
 import { safetensorsHead, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 const config = readModelConfig(tinyCheckpoint());
+const checkSameModel = (folder, running) => configOfUpdate(openSource({ folder }), running);
 
 function readAll(folder, against = config) {
-  return [...openWeights(folder, against)].map(([name, weight]) => {
+  return [...openWeights(openSource({ folder }), against)].map(([name, weight]) => {
     const bytes = Buffer.alloc(byteLength(weight));
     weight.read(bytes, 0);
     return [name, bytes.toString('base64')];
@@ -87,7 +90,7 @@ t.test('a tied model has one matrix, unless its head differs by as much as a bit
   const copy = (bytes) => bytes.copy(bytes, to.offset, from.offset, from.offset + from.bytes);
   const [copied, single] = [edited(options, copy), tinyCheckpoint({ ...options, tied: true })];
   const matrices = (folder) => {
-    const weights = openWeights(folder, tied);
+    const weights = openWeights(openSource({ folder }), tied);
     return new Set([weights.get(embeddingName), weights.get(headName)]).size;
   };
   t.same([copied, single].map(matrices), [1, 1]);

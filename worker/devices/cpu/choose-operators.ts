@@ -1,31 +1,14 @@
-import type { FloatType } from '../ground/onnx/tensor.js';
-import { type BuildOptions, buildKernels, CompilerFailure, usableBuilds } from './cpu/build.js';
-import { CpuOperators } from './cpu/cpu-operators.js';
-import type { Device } from './device.js';
-import { GpuOperators } from './gpu-operators.js';
-import type { Operators } from './operators.js';
-
-export interface OperatorOptions extends BuildOptions {
-  /** auto, typescript, or one of the builds. */
-  operators?: string;
-  quantize?: 'int8';
-}
+import type { OperatorChoice, OperatorOptions } from '../device.js';
+import { buildKernels, CompilerFailure, usableBuilds } from './build.js';
+import { CpuOperators } from './cpu-operators.js';
 
 const advice =
   'The operators in TypeScript serve instead, and are over twenty times slower. For the fast ones, install GCC or ' +
   'Clang (`apt-get install gcc libc6-dev`, or `xcode-select --install`) or name one in CC, and start again.';
 
-/** The operators of a device, for weights that are `stored` in this type. Only `auto` does without a compiler. */
-export function chooseOperators(
-  device: Device,
-  stored: FloatType,
-  options: OperatorOptions,
-): { operators: Operators; warning?: string } {
+/** Only `auto` does without a compiler. */
+export function chooseOperators(options: OperatorOptions): OperatorChoice {
   const { operators: choice = 'auto', quantize } = options;
-  if (device.gpu !== undefined) {
-    if (quantize) throw new Error(`--quantize ${quantize} works only with --device cpu.`);
-    return { operators: new GpuOperators(device.precision(stored), device.gpu) };
-  }
   const inTypescript = () => new CpuOperators('typescript', undefined, Boolean(quantize));
   if (choice === 'typescript') return { operators: inTypescript() };
   try {

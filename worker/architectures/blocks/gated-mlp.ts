@@ -1,0 +1,23 @@
+import type { Norm } from '../../devices/operators.js';
+import type { Program } from '../program.js';
+
+export interface GatedMlpBlock {
+  /** It has gate_proj, up_proj and down_proj. */
+  module: string;
+  norm: Norm;
+  width: number;
+  bias?: boolean;
+}
+
+/** Adds down(SiLU(gate x) × up x) to `hidden`, where x is its norm. */
+export function gatedMlp(program: Program, hidden: string, { module, norm, width, bias }: GatedMlpBlock): string {
+  const { hiddenSize } = program.config;
+  const outputs = { [`${module}.gate_proj`]: width, [`${module}.up_proj`]: width };
+  const inner = program.linear(hidden, { inputs: hiddenSize, outputs, gated: true, bias, norm });
+  return program.linear(inner, {
+    inputs: width,
+    outputs: { [`${module}.down_proj`]: hiddenSize },
+    bias,
+    residual: hidden,
+  });
+}

@@ -1,0 +1,42 @@
+// How a checkpoint's rows become the bytes of one of the graph's parameters.
+import { narrow, widen } from '../ground/onnx/floats.js';
+import { copyBytes } from '../ground/onnx/host-memory.js';
+import { byteLength, type FloatType, type Tensor } from '../ground/onnx/tensor.js';
+import { kernelsOf } from './cpu/cpu-operators.js';
+import { encodeHeader, type Kernels, type MatrixHeader } from './cpu/kernels.js';
+import { type Parameter, stackedShape } from './model-graph.js';
+
+/** One of the tensors that a parameter stacks. */
+type Part = { type: FloatType; shape: number[] };
+
+export interface Target extends Omit<Tensor, 'data'> {
+  header?: Uint32Array;
+  write(address: bigint, firstRow: number, count: number, stored: FloatType, rows: Uint8Array): void;
+}
+
+/** `library` is as in `Operators`. */
+export function targetsFor(library: string | undefined): (parts: Part[], form: Parameter['form']) => Target {
+  const kernels = kernelsOf(library);
+  return (parts, form) => (typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form));
+}
+
+function matrix(parts: Part[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {
+  const [rows, inputs] = stackedShape(parts.map(({ shape }) => shape)) as [number, number];
+  const common = parts.map(({ type }) => type).reduce((a, b) => (a === b ? a : 'float32'));
+  const { gated, quantized } = form;
+  const header: MatrixHeader = { type: quantized ? 'int8' : common, outputs: gated ? rows / 2 : rows, inputs, gated };
+  return { type: 'uint8', shape: [kernels.matrixBytes(header)], header: encodeHeader(header), write: kernels.packRows };
+}
+
+function plain(parts: Part[], type: FloatType): Target {
+  const shape = stackedShape(parts.map((part) => part.shape));
+  const rowBytes = byteLength({ type, shape: shape.slice(1) });
+  return {
+    type,
+    shape,
+    write(address, firstRow, _, stored, rows) {
+      const converted = stored === type ? rows : narrow(type, widen(stored, rows));
+      copyBytes(address + BigInt(firstRow * rowBytes), converted, converted.length);
+    },
+  };
+}
