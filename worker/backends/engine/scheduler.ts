@@ -1,4 +1,4 @@
-// Decides what each step computes, and who holds blocks. It sees no tensors.
+// Decides what each step computes, and who holds blocks and states. It sees no tensors.
 //
 // A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
 // tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
@@ -9,7 +9,10 @@ import { AdmissionQueue } from '../admission-queue.js';
 import type { CacheStatus, Orders } from '../backend.js';
 import { Queue } from '../queue.js';
 import type { BlockCache, Match, Table } from './block-cache.js';
+import { commonLength } from './prefix-index.js';
 import { goesBefore, type Sequence } from './sequence.js';
+import { SnapshotPlaces } from './snapshot-places.js';
+import type { SnapshotKind } from './state-cache.js';
 
 export interface SchedulerLimits {
   /** The most sequences that run at once. */
@@ -21,10 +24,14 @@ export interface SchedulerLimits {
   headroomTokens: number;
   /** Steps that prefill and steps that decode take turns, and none does both. */
   pureDecode?: boolean;
+  /** For a hybrid, the tokens between the snapshots of an output that may be cut. */
+  snapshotSpacing?: number;
 }
 
 export interface Work extends Task {
   sequence: Sequence;
+  /** The snapshot that it leaves. */
+  saves?: SnapshotKind;
 }
 
 export interface Step {
@@ -45,44 +52,49 @@ interface Prefill {
 
 export class Scheduler {
   readonly running = new Set<Sequence>();
-  readonly #limits: SchedulerLimits;
-  readonly #queue = new AdmissionQueue<Sequence>();
-  readonly #suspended = new Queue<Sequence>(goesBefore);
+  private readonly places?: SnapshotPlaces;
+  private readonly queue = new AdmissionQueue<Sequence>();
+  private readonly suspended = new Queue<Sequence>(goesBefore);
   /** The sequences that have a table, best first. */
-  readonly #active: Sequence[] = [];
-  #prefilledLast = false;
-  #preemptions = 0;
+  private readonly active: Sequence[] = [];
+  private prefilledLast = false;
+  private preemptions = 0;
   /** The most tokens in a step, since one ran out of memory. It creeps up again. */
-  #stepTokens = Infinity;
+  private stepTokens = Infinity;
+  /** Those that have lost a state to such a step. Steps do not grow until they end, or they might never. */
+  private readonly setBack = new Set<Sequence>();
 
   constructor(
     private readonly cache: BlockCache,
-    limits: SchedulerLimits,
+    private readonly limits: SchedulerLimits,
   ) {
-    this.#limits = limits;
+    if (cache.states) this.places = new SnapshotPlaces(limits.snapshotSpacing ?? 32);
   }
 
   enqueue(sequence: Sequence): void {
-    this.#queue.add(sequence);
+    this.queue.add(sequence);
+    this.places?.arrive(sequence);
   }
 
   /** Takes a sequence out, wherever it is. What it has computed stays as a prefix. */
   remove(sequence: Sequence): void {
-    this.#close(sequence);
-    this.#queue.delete(sequence);
-    this.#suspended.delete(sequence);
+    this.close(sequence);
+    this.queue.delete(sequence);
+    this.suspended.delete(sequence);
     this.running.delete(sequence);
+    this.setBack.delete(sequence);
+    this.places?.leave(sequence);
   }
 
   /** Forgets every prefix. Running sequences go on with what they have, except those that must `recompute`. */
   flush(recompute: (sequence: Sequence) => boolean = () => false): void {
     this.cache.flush();
-    for (const sequence of this.#active.filter(recompute)) this.#suspend(sequence);
+    for (const sequence of this.active.filter(recompute)) this.suspend(sequence);
   }
 
   /** For a sequence whose adapter has changed. Unless it must `recompute`, it goes on with blocks that serve no other. */
   outdate(sequence: Sequence, recompute: boolean): void {
-    if (sequence.table && recompute) this.#suspend(sequence);
+    if (sequence.table && recompute) this.suspend(sequence);
     if (sequence.table) this.cache.withhold(sequence.table);
   }
 
@@ -98,21 +110,28 @@ export class Scheduler {
   /** Instead of `commit`, for a step that ran out of memory. Halves the next ones, or returns false if it cannot. */
   shrink({ work }: Step): boolean {
     const tokens = work.reduce((sum, { tokens }) => sum + tokens.length, 0);
-    this.#stepTokens = Math.ceil(tokens / 2);
+    this.stepTokens = Math.ceil(tokens / 2);
+    for (const { sequence } of work) {
+      if (this.cache.interrupt(sequence.table as Table)) continue;
+      this.suspend(sequence);
+      this.setBack.add(sequence);
+    }
     return tokens > 1;
   }
 
   cacheStatus(): CacheStatus {
     const { blocks, available, blockSize } = this.cache;
     const usedTokens = (blocks - available) * blockSize;
-    return { capacityTokens: blocks * blockSize, usedTokens, preemptions: this.#preemptions };
+    return { capacityTokens: blocks * blockSize, usedTokens, preemptions: this.preemptions };
   }
 
-  /** Throws unless the cache's counts are right, and blocks are held only if a sequence is running. */
+  /** Throws unless the cache's counts are right, and blocks and states are held only if a sequence is running. */
   audit(): void {
     this.cache.audit();
     const { usedTokens } = this.cacheStatus();
-    if (usedTokens > 0 && this.running.size === 0) throw new Error(`Nothing runs, but ${usedTokens} tokens are held.`);
+    const { size = 0, available = 0 } = this.cache.states ?? {};
+    if (this.running.size > 0 || (usedTokens === 0 && available === size)) return;
+    throw new Error(`Nothing runs, but ${usedTokens} tokens and ${size - available} states are held.`);
   }
 
   /** Whether all its tokens but the last are in the cache. */
@@ -122,24 +141,24 @@ export class Scheduler {
 
   /** The caller must run the step and `commit` it before anything else. The two flags are those of `Orders`. */
   next(admitting: boolean, finishing = false): Step | undefined {
-    this.#grow();
-    const { pureDecode, scoredTokens } = this.#limits;
-    const stepTokens = Math.floor(this.#stepTokens);
-    const prefillTokens = Math.min(this.#limits.prefillTokens, stepTokens);
-    const ready = this.#active.filter((sequence) => this.prefilled(sequence) && sequence.canSample);
+    this.grow();
+    const { pureDecode, scoredTokens } = this.limits;
+    const stepTokens = Math.floor(this.stepTokens);
+    const prefillTokens = Math.min(this.limits.prefillTokens, stepTokens);
+    const ready = this.active.filter((sequence) => this.prefilled(sequence) && sequence.canSample);
     const prefill: Prefill = { work: [], opened: [], tokensLeft: prefillTokens, scoresLeft: scoredTokens };
-    if (!(pureDecode && this.#prefilledLast && ready.length > 0)) {
-      for (const sequence of this.#active) if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
-      this.#admit(prefill, { admitting, finishing });
+    if (!(pureDecode && this.prefilledLast && ready.length > 0)) {
+      for (const sequence of this.active) if (!this.prefilled(sequence)) this.addChunk(sequence, prefill);
+      this.admit(prefill, { admitting, finishing });
     }
-    this.#prefilledLast = prefill.work.length > 0;
+    this.prefilledLast = prefill.work.length > 0;
 
     // Those that the cache has spared all but their last token decode at once.
     const fresh = prefill.opened.filter((sequence) => this.prefilled(sequence));
-    const decoding = pureDecode && this.#prefilledLast ? [] : [...ready, ...fresh.filter((each) => each.canSample)];
+    const decoding = pureDecode && this.prefilledLast ? [] : [...ready, ...fresh.filter((each) => each.canSample)];
     const work = decoding
       .slice(0, stepTokens - (prefillTokens - prefill.tokensLeft))
-      .map((sequence) => this.#work(sequence, sequence.length))
+      .map((sequence) => this.work(sequence, sequence.length))
       .sort(byBlocks)
       .concat(prefill.work);
     const busy = work.map(({ sequence }) => sequence);
@@ -149,62 +168,65 @@ export class Scheduler {
 
   /** Notes what a step has computed. This comes before its tokens are appended. */
   commit({ work }: Step): void {
-    this.#stepTokens *= 1.01;
-    for (const { sequence, start, tokens, scoring } of work) {
+    if (this.setBack.size === 0) this.stepTokens *= 1.01;
+    for (const { sequence, start, tokens, scoring, saves } of work) {
       const table = sequence.table as Table;
       this.cache.advance(table, start + tokens.length);
+      if (saves) this.cache.save(table, saves);
       // Siblings need the end of a prompt now. Nobody needs the end of an output before its sequence is over.
-      if (tokens.length > 1 || !sequence.sampled) this.cache.offerRest(table);
+      if (tokens.length > 1 || !sequence.sampled || saves === 'prompt') this.cache.offerRest(table);
       if (scoring) sequence.scoredUntil = scoring.start + scoring.targets.length;
     }
   }
 
   /** Makes room for the tokens that were sampled last. When blocks run out, the last sequences give up theirs. */
-  #grow(): void {
-    for (const sequence of this.#active) {
+  private grow(): void {
+    for (const sequence of this.active) {
       while (sequence.table && !this.cache.reserve(sequence.table, sequence.length)) {
-        this.#suspend(this.#active.at(-1) as Sequence);
-        this.#preemptions++;
+        this.suspend(this.active.at(-1) as Sequence);
+        this.preemptions++;
       }
     }
   }
 
   /** Opens tables in order of priority and arrival, until the step is full or the next one does not fit. */
-  #admit(prefill: Prefill, orders: Pick<Orders, 'admitting' | 'finishing'>): void {
+  private admit(prefill: Prefill, orders: Pick<Orders, 'admitting' | 'finishing'>): void {
     const { cache } = this;
-    const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.#limits.headroomTokens, maxLength);
+    const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.limits.headroomTokens, maxLength);
     const growth = (sequence: Sequence) => cache.blocksFor(reach(sequence)) - (sequence.table?.blocks.length ?? 0);
     let promised: number | undefined;
     const waiting: Sequence[] = [];
-    let seats = this.#limits.sequences - this.running.size;
+    let seats = this.limits.sequences - this.running.size;
 
     while (prefill.tokensLeft > 0 && prefill.scoresLeft > 0) {
-      const [queued, suspended] = [seats > 0 ? this.#queue.next(orders) : undefined, this.#suspended.first()];
+      const queued = seats > 0 ? this.queue.next(orders) : undefined;
+      const suspended = this.suspended.first();
       const sequence = queued && !(suspended && goesBefore(suspended, queued)) ? queued : suspended;
-      if (!sequence) break;
+      if (!sequence || cache.states?.available === 0) break;
       const match = cache.match(sequence, sequence.salt, sequence.reusable);
-      promised ??= this.#active.reduce((sum, each) => sum + growth(each), 0);
+      promised ??= this.active.reduce((sum, each) => sum + growth(each), 0);
       if (promised + cache.cost(match, reach(sequence)) > cache.available) break;
 
-      (sequence === queued ? this.#queue : this.#suspended).delete(sequence);
+      (sequence === queued ? this.queue : this.suspended).delete(sequence);
       if (sequence === queued) seats--;
       if (prefill.work.some((work) => overlaps(work, match, sequence))) {
         waiting.push(sequence);
         promised += cache.blocksFor(reach(sequence)) - Math.floor(sequence.reusable / cache.blockSize);
         continue;
       }
-      this.#open(sequence, match);
+      this.open(sequence, match);
       promised += growth(sequence);
       prefill.opened.push(sequence);
-      if (!this.prefilled(sequence)) this.#addChunk(sequence, prefill);
+      if (!this.prefilled(sequence)) this.addChunk(sequence, prefill);
     }
-    for (const sequence of waiting) (this.running.has(sequence) ? this.#suspended : this.#queue).add(sequence);
+    for (const sequence of waiting) (this.running.has(sequence) ? this.suspended : this.queue).add(sequence);
   }
 
   /** The chunk reaches the last token only if the next can be drawn at once. */
-  #addChunk(sequence: Sequence, prefill: Prefill): void {
+  private addChunk(sequence: Sequence, prefill: Prefill): void {
     const start = (sequence.table as Table).length;
-    let end = Math.min(start + prefill.tokensLeft, sequence.length - Number(!sequence.canSample));
+    const stop = this.places?.nextStop(sequence) ?? Infinity;
+    let end = Math.min(start + prefill.tokensLeft, sequence.length - Number(!sequence.canSample), stop);
     // Position p gives the score of token p + 1.
     const { promptIds, sampling } = sequence.submission;
     const first = sequence.nextScored ?? Infinity;
@@ -212,7 +234,7 @@ export class Scheduler {
     if (wanted > prefill.scoresLeft) end = first - 1 + prefill.scoresLeft;
     if (end <= start) return;
 
-    const work = this.#work(sequence, end);
+    const work = this.work(sequence, end);
     const targets = promptIds.slice(first, end + 1);
     if (targets.length > 0)
       work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs, given: sampling.givenTokenIds };
@@ -221,41 +243,47 @@ export class Scheduler {
     prefill.scoresLeft -= targets.length;
   }
 
-  #work(sequence: Sequence, end: number): Work {
-    const { blocks, length: start } = sequence.table as Table;
+  private work(sequence: Sequence, end: number): Work {
+    const { blocks, length: start, recurrence } = sequence.table as Table;
     const row = end === sequence.length ? sequence.sampleRow() : undefined;
-    return { sequence, slot: sequence.slot, blocks, start, tokens: sequence.tokens(start, end), row };
+    const state = recurrence && { from: recurrence.from, to: recurrence.to };
+    const saves = this.places?.dueAt(sequence, end);
+    return { sequence, slot: sequence.slot, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
   }
 
-  #open(sequence: Sequence, match: Match): void {
+  private open(sequence: Sequence, match: Match): void {
     sequence.table = this.cache.open(match);
     this.cache.reserve(sequence.table, sequence.length);
     // What it finds of its own work after a suspension was not spared.
     sequence.cachedTokens = Math.min(sequence.cachedTokens, match.length);
     this.running.add(sequence);
-    this.#active.splice(this.#active.findLastIndex((other) => goesBefore(other, sequence)) + 1, 0, sequence);
+    this.active.splice(this.active.findLastIndex((other) => goesBefore(other, sequence)) + 1, 0, sequence);
   }
 
-  #close(sequence: Sequence): void {
+  private close(sequence: Sequence): void {
     if (!sequence.table) return;
     this.cache.release(sequence.table);
     sequence.table = undefined;
     sequence.context = undefined;
-    this.#active.splice(this.#active.lastIndexOf(sequence), 1);
+    this.active.splice(this.active.lastIndexOf(sequence), 1);
   }
 
-  #suspend(sequence: Sequence): void {
-    this.#close(sequence);
-    this.#suspended.add(sequence);
+  private suspend(sequence: Sequence): void {
+    this.close(sequence);
+    this.suspended.add(sequence);
   }
 }
 
 /** Whether this work is about to put more of the sequence into the cache than the match has. */
-function overlaps({ sequence: other, start, tokens }: Work, { length, salt }: Match, sequence: Sequence): boolean {
-  if (length >= sequence.reusable || other.table?.salt !== salt) return false;
-  if (tokens[length - start] !== sequence.tokens(length, length + 1)[0]) return false;
-  const own = sequence.tokens(0, length);
-  return other.tokens(0, length).every((token, at) => token === own[at]);
+function overlaps({ sequence: other, start, tokens, saves }: Work, match: Match, sequence: Sequence): boolean {
+  if (other.table?.salt !== match.salt) return false;
+  const agreeUntil = (end: number) => {
+    if (end > sequence.reusable || other.tokens(end - 1, end)[0] !== sequence.tokens(end - 1, end)[0]) return false;
+    return commonLength(other.tokens(0, end), sequence.tokens(0, end)) === end;
+  };
+  const end = start + tokens.length;
+  if (saves && end > match.length && agreeUntil(end)) return true;
+  return start <= match.known && match.known < end && agreeUntil(match.known + 1);
 }
 
 /** Puts spans that share blocks side by side, so that attention reads those blocks once. So too an adapter's. */
