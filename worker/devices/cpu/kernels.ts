@@ -27,7 +27,7 @@ export function encodeHeader({ type, outputs, inputs, gated, members = 1 }: Matr
 
 /** The comments on the exported functions in c/ list each operator's inputs. */
 export interface Kernels
-  extends Record<'embed' | 'linear' | 'attention' | 'route' | 'experts', CustomOperator['compute']> {
+  extends Record<'embed' | 'linear' | 'attention' | 'gatedDelta' | 'route' | 'experts', CustomOperator['compute']> {
   matrixBytes(header: MatrixHeader): number;
   /** Writes `count` rows, from row `first` on, into a matrix that has its header and is otherwise zero. */
   packRows(matrix: bigint, first: number, count: number, stored: FloatType, rows: Uint8Array): void;

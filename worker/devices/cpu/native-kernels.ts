@@ -10,6 +10,7 @@ export function nativeKernels(file: string): Kernels {
     embed: library.symbol('embed'),
     linear: library.symbol('linear'),
     attention: library.symbol('attention'),
+    gatedDelta: library.symbol('gated_delta'),
     route: library.symbol('route'),
     experts: library.symbol('experts'),
     matrixBytes: (header) => Number(matrixBytes(encodeHeader(header))),

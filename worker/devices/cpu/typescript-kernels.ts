@@ -5,14 +5,16 @@ import { widen } from '../../ground/onnx/floats.js';
 import { copyBytes } from '../../ground/onnx/host-memory.js';
 import { blockSize, headerBytes, type Kernels, matrixTypes } from './kernels.js';
 import { experts, route } from './typescript-experts.js';
+import { gatedDelta } from './typescript-gated-delta.js';
 import { adaptersOf, matrixBytes, multiply, readMatrix } from './typescript-matrices.js';
-import { dot, floats, integers, normalize, rowOf } from './typescript-vectors.js';
+import { dot, floats, integers, normalize, rowOf, sigmoid } from './typescript-vectors.js';
 
 /** How many weights of a row share a scale in int8, as in c/matrix.h. */
 const scaleGroup = 64;
 
 export const typescriptKernels: Kernels = {
   matrixBytes,
+  gatedDelta,
   route,
   experts,
 
@@ -56,7 +58,9 @@ export const typescriptKernels: Kernels = {
   attention(context) {
     const [qkv, keys, values] = [0, 1, 2].map((index) => floats(context, index)) as Three<Float32Array>;
     const [bounds, starts, table] = [3, 4, 5].map((index) => integers(context, index)) as Three<Int32Array>;
-    const [heads = 0, kvHeads = 0, size = 0, window = 0, epsilon = 0] = floats(context, 6) as Float32Array;
+    const settings = floats(context, 6) as Float32Array;
+    const [heads = 0, kvHeads = 0, size = 0, window = 0, epsilon = 0, scale = 0, rotated = 0, gated = 0] = settings;
+    const gates = gated * heads;
     const [cos, sin, queryGain, keyGain] = [7, 8, 9, 10].map((index) => floats(context, index));
     const y = context.output(0, bounds.at(-1) as number, heads * size);
     context.output(1, 0, 0);
@@ -69,11 +73,12 @@ export const typescriptKernels: Kernels = {
         size;
       const [first, end] = [bounds[span] as number, bounds[span + 1] as number];
       for (let token = first, position = start; token < end; token++, position++) {
-        const headOf = (head: number) => rowOf(qkv, token * (heads + 2 * kvHeads) + head, size);
+        const row = rowOf(qkv, token, (heads + gates + 2 * kvHeads) * size);
+        const headOf = (head: number) => rowOf(row, head + Math.min(head, gates), size);
         const prepared = (head: number, gain: Float32Array | undefined) => {
           const result = headOf(head).slice();
           if (gain) normalize(result, gain, epsilon);
-          if (cos && sin) rotate(result, rowOf(cos, position, size / 2), rowOf(sin, position, size / 2));
+          if (cos && sin) rotate(result, rowOf(cos, position, rotated / 2), rowOf(sin, position, rotated / 2));
           return result;
         };
         for (let kvHead = 0; kvHead < kvHeads; kvHead++) {
@@ -85,7 +90,9 @@ export const typescriptKernels: Kernels = {
           const cells = Array.from({ length }, (_, back) =>
             cell(position - back, Math.floor((head * kvHeads) / heads)),
           );
-          y.set(attend(prepared(head, queryGain), keys, values, cells), (token * heads + head) * size);
+          const mean = attend(prepared(head, queryGain), keys, values, cells, scale || 1 / Math.sqrt(size));
+          const gate = (at: number) => (gated ? sigmoid(row[(2 * head + 1) * size + at] as number) : 1);
+          rowOf(y, token * heads + head, size).set(mean.map((value, at) => value * gate(at)));
         }
       }
     }
@@ -103,8 +110,8 @@ function rotate(head: Float32Array, cos: Float32Array, sin: Float32Array): void 
 }
 
 /** The mean of the values at `cells`, weighted by the softmax of their keys' scores. */
-function attend(query: Float32Array, keys: Float32Array, values: Float32Array, cells: number[]): Float64Array {
-  const scores = cells.map((cell) => dot(query, 0, keys, cell, query.length) / Math.sqrt(query.length));
+function attend(query: Float32Array, keys: Float32Array, values: Float32Array, cells: number[], scale: number): Float64Array {
+  const scores = cells.map((cell) => dot(query, 0, keys, cell, query.length) * scale);
   const peak = scores.reduce((a, b) => Math.max(a, b));
   const sums = new Float64Array(query.length);
   let total = 0;

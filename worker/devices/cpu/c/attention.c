@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, with the norm and rotation of queries and keys before it.
+// Causal attention over a paged cache, with the norm and rotation of queries and keys before it, and a gate after it.
 //
 // A block holds keys as [KV head][channel][BLOCK] and values as [KV head][BLOCK][channel]. A query takes its blocks in
 // order, and keeps a running softmax. Only its position decides the order of its sums, and it never multiplies by a
@@ -22,15 +22,19 @@ typedef struct {
 typedef struct {
   const float *qkv, *cos, *sin, *query_gain, *key_gain;
   float *keys, *values, *y;
-  size_t heads, kv_heads, size;
-  float epsilon;
+  size_t heads, kv_heads, size, rotated;
+  // Each query is followed by the gates of its head's outputs.
+  bool gated;
+  float epsilon, scale;
   Token *tokens;
   // Team i is the tokens from teams[i] to teams[i + 1].
   size_t *teams, team_count;
 } Attention;
 
+// Heads are counted through the queries, the keys and the values.
 INLINE const float *head_of(const Attention *job, size_t token, size_t head) {
-  return job->qkv + (token * (job->heads + 2 * job->kv_heads) + head) * job->size;
+  size_t gates = job->gated ? job->heads : 0;
+  return job->qkv + (token * (job->heads + gates + 2 * job->kv_heads) + head + least(head, gates)) * job->size;
 }
 
 INLINE size_t block_offset(const Attention *job, const Token *token, size_t block, size_t kv_head) {
@@ -38,7 +42,7 @@ INLINE size_t block_offset(const Attention *job, const Token *token, size_t bloc
 }
 
 static void prepare_head(const Attention *job, float *to, const float *head, const float *gain, size_t position) {
-  size_t half = job->size / 2;
+  size_t half = job->rotated / 2;
   if (gain) normalize(to, head, gain, job->size, job->epsilon);
   else memcpy(to, head, job->size * sizeof(float));
   if (!job->cos) return;
@@ -195,7 +199,7 @@ static void attend(void *context, size_t task) {
   Softmax softmax[rows];
   memset(summed, 0, sizeof summed);
 
-  float scale = (float)(LOG2_E / __builtin_sqrt((double)size));
+  float scale = (float)(job->scale > 0 ? LOG2_E * job->scale : LOG2_E / __builtin_sqrt((double)size));
   size_t oldest = SIZE_MAX, newest = 0;
   for (size_t row = 0; row < rows; row++) {
     const Token *token = &tokens[row / group];
@@ -228,6 +232,9 @@ static void attend(void *context, size_t task) {
     float *y = job->y + ((first + row / group) * job->heads + kv_head * group + row % group) * size;
     float weight = total(softmax[row].weights);
     for (size_t at = 0; at < size; at++) y[at] = summed[row * size + at] / weight;
+    if (!job->gated) continue;
+    const float *gate = head_of(job, first + row / group, kv_head * group + row % group) + size;
+    for (size_t at = 0; at < size; at += LANES) store(y + at, load(y + at) * sigmoid(load(gate + at)));
   }
 }
 
@@ -242,8 +249,8 @@ static void form_teams(Attention *job, size_t tokens, size_t threads) {
 }
 
 // Inputs: packed queries, keys and values; the two caches, which are written in place; each span's first token, and the
-// count of all; each span's first position; the block table; [heads, KV heads, head size, window or 0, epsilon]; then
-// optionally the cosines and sines, and the gains of queries and keys.
+// count of all; each span's first position; the block table; [heads, KV heads, head size, window or 0, epsilon, the
+// scores' scale or 0 for the usual one, how many channels of a head rotate, gated]; then optionally the cosines and sines, and the gains of queries and keys.
 EXPORT Status attention(const Kernel *kernel, void *context) {
   const int32_t *bounds = input(kernel, context, 3).data;
   Input starts = input(kernel, context, 4), table = input(kernel, context, 5);
@@ -256,6 +263,9 @@ EXPORT Status attention(const Kernel *kernel, void *context) {
       .kv_heads = (size_t)settings[1],
       .size = (size_t)settings[2],
       .epsilon = settings[4],
+      .scale = settings[5],
+      .rotated = (size_t)settings[6],
+      .gated = settings[7] > 0,
       .cos = optional(kernel, context, 7),
       .sin = optional(kernel, context, 8),
       .query_gain = optional(kernel, context, 9),
