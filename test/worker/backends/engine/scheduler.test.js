@@ -37,6 +37,9 @@ t.test('under any traffic and control, each token and score is that of its own t
     cacheSalt: fc.constantFrom('', '', 'other'),
     stopTokenIds: fc.constantFrom([], [], [2]),
     tokensPerUpdate: fc.constantFrom(0, 1, 3, 32),
+    mayBeCut: fc.boolean(),
+    // It takes up an earlier sequence's text, less so many tokens, as a next turn does.
+    follows: fc.option(fc.record({ record: fc.nat(), less: fc.constantFrom(0, 0, 2, 5) }), { nil: undefined, freq: 2 }),
     scoreAt: fc.option(fc.nat(), { nil: undefined, freq: 2 }),
   });
   const action = fc.oneof(
@@ -44,6 +47,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     { weight: 6, arbitrary: fc.record({ turns: fc.nat(25) }) },
     fc.record({ cancel: fc.nat() }),
     fc.record({ abort: fc.nat() }),
+    fc.record({ runOut: fc.constant(true) }),
     fc.record({ flush: fc.constant(true) }),
     fc.record({ pause: fc.constantFrom(0, 0, 0, 1, 2, 3, 4), update: fc.boolean() }),
   );
@@ -54,13 +58,24 @@ t.test('under any traffic and control, each token and score is that of its own t
     room: fc.constantFrom(125, 125, 160, 1000),
     headroomTokens: fc.constantFrom(0, 0, 4),
     pureDecode: fc.boolean(),
+    states: fc.constantFrom(0, 0, 0, 1, 2, 5, 16, 100),
+    snapshotSpacing: fc.constantFrom(1, 3, 8),
   });
-  let [checked, preemptions] = [0, 0];
+  const seen = { tokens: 0, preemptions: 0, resumed: 0, failedSteps: 0 };
 
   async function play({ room, ...limits }, actions) {
     const client = inProcessEngine({ ...limits, blocks: Math.ceil(room / limits.blockSize) });
     const { target: engine, runner } = client;
     const records = [];
+    let failNext = false;
+    runner.run = (copies, tasks) => {
+      const outcomes = SimulatedRunner.prototype.run.call(runner, copies, tasks);
+      seen.resumed += tasks.filter(({ state }) => state && state.from !== state.to).length;
+      if (!failNext || tasks.length < 2) return outcomes;
+      failNext = false;
+      seen.failedSteps++;
+      throw new OutOfMemory('No room.');
+    };
     const apply = (pause, update) => {
       if (update) runner.weights++;
       engine.apply(orders({ pause, weightVersion: String(runner.weights) }), update);
@@ -68,10 +83,13 @@ t.test('under any traffic and control, each token and score is that of its own t
       for (const record of records) if (record.versions.length > 0) record.mixedFrom ??= record.versions.length;
     };
     apply(0, false);
-    for (const { submit, turns = 0, cancel, abort, flush, pause, update } of actions) {
+    for (const { submit, turns = 0, cancel, abort, runOut, flush, pause, update } of actions) {
       if (submit) {
-        const { text, shared, tail, budget, scoreAt, ...fields } = submit;
-        const promptIds = [...tokens(text, shared, 3), ...tail];
+        const { text, shared, tail, budget, scoreAt, follows, ...fields } = submit;
+        const earlier = records[follows?.record % records.length];
+        const history = earlier && [...earlier.asked.promptIds, ...earlier.tokenIds];
+        const start = history?.slice(0, Math.max(history.length - follows.less, 1)) ?? tokens(text, shared, 3);
+        const promptIds = [...start, ...tail].slice(0, 74);
         const scoreFrom = scoreAt === undefined ? undefined : 1 + (scoreAt % promptIds.length);
         const asked = { ...fields, promptIds, scoreFrom, maxTokens: fields.outputIds.length + budget };
         records.push(...client.submit(asked).map((record) => Object.assign(record, { asked })));
@@ -79,6 +97,7 @@ t.test('under any traffic and control, each token and score is that of its own t
       const chosen = records[(cancel ?? abort) % records.length];
       if (chosen && cancel !== undefined) engine.cancel([Object.assign(chosen, { cancelled: true }).attempt]);
       if (chosen && abort !== undefined) engine.end([chosen.attempt], ABORTED);
+      failNext ||= runOut;
       if (flush) engine.flushCache();
       if (pause !== undefined) apply(pause, update);
       for (let count = 0; count < turns; count++) await turn();
@@ -90,7 +109,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     await client.until(() => client.load.running + client.load.queued === 0);
     records.forEach(check);
     client.scheduler.audit();
-    preemptions += client.scheduler.cacheStatus().preemptions;
+    seen.preemptions += client.scheduler.cacheStatus().preemptions;
   }
 
   function check({ asked, tokenIds, logprobs, versions, scores, mixedFrom = Infinity, ...record }) {
@@ -98,7 +117,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     for (const [at, cell] of logprobs.slice(0, mixedFrom).entries()) {
       const text = [...promptIds, ...tokenIds.slice(0, outputIds.length + at)];
       assert.equal(cell, cellAfter(text, Number(versions[at])));
-      checked++;
+      seen.tokens++;
     }
     if (!record.finishReason || record.finishReason === v1.FinishReason.FINISH_REASON_ABORT) return;
     const stop = tokenIds.findIndex((id) => stopTokenIds.includes(id));
@@ -110,9 +129,10 @@ t.test('under any traffic and control, each token and score is that of its own t
   }
 
   const actions = fc.array(action, { maxLength: 40, size: 'max' });
-  await fc.assert(fc.asyncProperty(sizes, actions, play), { seed: 1, numRuns: 300 });
-  t.ok(checked > 10_000, `${checked} tokens`);
-  t.ok(preemptions > 200, `${preemptions} preemptions`);
+  await fc.assert(fc.asyncProperty(sizes, actions, play), { seed: 1, numRuns: 400 });
+  for (const [what, least] of Object.entries({ tokens: 10_000, preemptions: 200, resumed: 1000, failedSteps: 100 })) {
+    t.ok(seen[what] > least, `${what}: ${seen[what]}`);
+  }
 });
 
 t.test('gathered tokens go out first, when enough, on an abort and at the finish', async (t) => {

@@ -7,7 +7,7 @@
 size_t matrix_bytes(const Matrix *matrix);
 void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows);
 typedef Status Operator(const Kernel *kernel, void *context);
-Operator embed, linear, attention, route, experts;
+Operator embed, linear, attention, gated_delta, route, experts;
 
 typedef struct {
   Input inputs[13], outputs[2];
@@ -116,6 +116,27 @@ static void run_mixture(Type type, bool normalized) {
   run(experts, &call);
 }
 
+// A prefill in place, beside two spans that read one snapshot. A state's layout is its build's own, so all start at
+// zero.
+static void run_gated_delta(void) {
+  enum { KEY_HEADS = 3, HEADS = 18, KEY_SIZE = 32, SIZE = 80, TAPS = 4, TOKENS = 12, STATES = 4 };
+  size_t values = (size_t)HEADS * SIZE, channels = (size_t)2 * KEY_HEADS * KEY_SIZE + values;
+  Call call = {.inputs = {
+                   noise(TOKENS * (channels + values + (size_t)2 * HEADS)),
+                   {allocate(sizeof(float) * STATES * (TAPS - 1) * channels), 0},
+                   {allocate(sizeof(float) * STATES * KEY_SIZE * values), 0},
+                   {(int32_t[]){0, 9, 10, TOKENS}, 4},
+                   {(int32_t[]){0, 1, 1}, 3},
+                   {(int32_t[]){0, 2, 3}, 3},
+                   {(float[]){KEY_HEADS, HEADS, KEY_SIZE, SIZE, TAPS, 1e-6f}, 6},
+               }};
+  size_t lengths[] = {channels * TAPS, HEADS, HEADS, SIZE};
+  for (size_t at = 0; at < 4; at++) call.inputs[7 + at] = noise(lengths[at]);
+  run(gated_delta, &call);
+  call.inputs[4].data = call.inputs[5].data;
+  run(gated_delta, &call);
+}
+
 int main(void) {
   enum { INPUTS = 75, OUTPUTS = 45 };
   for (Type type = FLOAT32; type <= INT8; type++) {
@@ -143,19 +164,20 @@ int main(void) {
     run(embed, &(Call){.inputs = {{(int32_t[]){44, 0, 17}, 3}, random_matrix(type, OUTPUTS, INPUTS, false)}});
   }
 
-  // Heads, KV heads, head size, window and epsilon. A prefill runs beside two decodes that share a block.
-  float settings[][5] = {{6, 2, 64, 0, 1e-6f}, {7, 1, 16, 70, 1e-6f}, {2, 2, 80, 3, 1e-6f}};
+  // A prefill runs beside two decodes that share a block.
+  float settings[][8] = {{6, 2, 64, 0, 1e-6f, 0, 64}, {7, 1, 16, 70, 1e-6f, 0.1f, 16}, {2, 2, 80, 3, 1e-6f, 0, 20, 1}};
   for (size_t index = 0; index < 3; index++) {
     size_t heads = (size_t)settings[index][0], kv_heads = (size_t)settings[index][1], size = (size_t)settings[index][2];
     Call call = {0};
-    call.inputs[0] = noise(72 * (heads + 2 * kv_heads) * size);
+    call.inputs[0] = noise(72 * (2 * heads + 2 * kv_heads) * size);
     for (int cache = 1; cache <= 2; cache++) call.inputs[cache] = noise(kv_heads * size * 64 * 5);
     call.inputs[3] = (Input){(int32_t[]){0, 70, 71, 72}, 4};
     call.inputs[4] = (Input){(int32_t[]){30, 100, 64}, 3};
     call.inputs[5] = (Input){(int32_t[]){4, 0, 1, 3, 1, 2}, 6};
-    call.inputs[6] = (Input){settings[index], 5};
+    call.inputs[6] = (Input){settings[index], 8};
     for (int table = 7; table <= 8; table++) call.inputs[table] = noise(64 * size);
     for (int gain = 9; gain <= 10 && index > 0; gain++) call.inputs[gain] = noise(size);
     run(attention, &call);
   }
+  run_gated_delta();
 }

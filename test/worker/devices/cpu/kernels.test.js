@@ -68,6 +68,6 @@ t.test("the NEON build gives the bits of this processor's, and neither has a war
   };
   const native = execFileSync(build('cc', builds[usableBuilds({})[0]]), { encoding: 'utf8' });
   t.equal(execFileSync('qemu-aarch64', [build('aarch64-linux-gnu-gcc', ['-static'])], { encoding: 'utf8' }), native);
-  t.equal(new Set(native.trim().split('\n')).size, 4 * 41 + 3 + 3, 'each case has a result of its own');
+  t.equal(new Set(native.trim().split('\n')).size, 4 * 41 + 3 + 3 + 2, 'each case has a result of its own');
   t.notMatch(native, /nan/);
 });

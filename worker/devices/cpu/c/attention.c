@@ -250,7 +250,8 @@ static void form_teams(Attention *job, size_t tokens, size_t threads) {
 
 // Inputs: packed queries, keys and values; the two caches, which are written in place; each span's first token, and the
 // count of all; each span's first position; the block table; [heads, KV heads, head size, window or 0, epsilon, the
-// scores' scale or 0 for the usual one, how many channels of a head rotate, gated]; then optionally the cosines and sines, and the gains of queries and keys.
+// scores' scale or 0 for the usual one, how many channels of a head rotate, gated]; then optionally the cosines and
+// sines, and the gains of queries and keys.
 EXPORT Status attention(const Kernel *kernel, void *context) {
   const int32_t *bounds = input(kernel, context, 3).data;
   Input starts = input(kernel, context, 4), table = input(kernel, context, 5);

@@ -1,9 +1,9 @@
 // Linear attention by the gated delta rule, from the causal convolution before it to the gated norm after it.
 //
-// Each value head has a memory S of [key size, value size]. A token recalls m = kᵀS, then S becomes decay × S + k δᵀ with
-// δ = β (v − decay × m), and the output is qᵀS. Tokens go one by one through the same sums, in a prompt as in decoding,
-// so it does not matter where a span begins or ends. S is kept as panels of columns, each of which stays in the
-// first-level cache for a whole span.
+// Each value head has a memory S of [key size, value size]. A token recalls m = kᵀS, then S becomes decay × S + k δᵀ
+// with δ = β (v − decay × m), and the output is qᵀS. Tokens go one by one through the same sums, in a prompt as in
+// decoding, so it does not matter where a span begins or ends. S is kept as panels of columns, each of which stays in
+// the first-level cache for a whole span.
 #include "kernel.h"
 #include "vector.h"
 
