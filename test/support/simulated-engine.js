@@ -1,6 +1,7 @@
 /**
  * The real engine and scheduler over a runner that is plain bookkeeping. Each cell of the cache holds its token and
  * the weights, and each result is a hash of all the cells that it sees, so a wrong block or a stale cell shows.
+ * A hybrid's state holds that hash too, and must agree with the blocks before each span.
  */
 import assert from 'node:assert/strict';
 import { BlockCache } from '#worker/backends/engine/block-cache.js';
@@ -19,6 +20,7 @@ export class SimulatedRunner {
   /** One entry a step: its tasks. */
   runs = [];
   #blocks = [];
+  #states = [];
 
   constructor(blockSize) {
     this.blockSize = blockSize;
@@ -29,6 +31,7 @@ export class SimulatedRunner {
     if (tasks.length > 0) this.runs.push(tasks.map((task) => ({ ...task, blocks: [...task.blocks] })));
     // As in a real step, every span is written before any is read.
     for (const task of tasks) for (const [at, id] of task.tokens.entries()) this.#write(task, task.start + at, id);
+    this.#recur(tasks.filter(({ state }) => state));
     return tasks.map((task) => {
       const { scoring, row, start, tokens } = task;
       const score = (tokenId, at) => mix(this.#attend(task, scoring.start - 1 + at), tokenId);
@@ -43,6 +46,17 @@ export class SimulatedRunner {
   /** What a step scores the last of `tokenIds` with. */
   static score(tokenIds, weights) {
     return mix(cellAfter(tokenIds.slice(0, -1), weights), tokenIds.at(-1));
+  }
+
+  #recur(tasks) {
+    for (const task of tasks) {
+      const { state, start, tokens } = task;
+      const meets = (other) => other !== task && [other.state.from, other.state.to].includes(state.to);
+      assert(!tasks.some(meets), 'a state that one span writes and another uses');
+      const before = start === 0 ? 0 : this.#states[state.from];
+      assert.equal(before, this.#attend(task, start - 1), 'a state of another text, position or version');
+      this.#states[state.to] = tokens.reduce((hash, id) => mix(mix(hash, id), this.weights), before);
+    }
   }
 
   #block({ blocks }, position) {
@@ -71,8 +85,9 @@ export class SimulatedRunner {
 export function inProcessEngine({
   blocks = 1000,
   blockSize = 8,
+  states = 0,
   runner = new SimulatedRunner(blockSize),
-  cache = new BlockCache(blocks, blockSize),
+  cache = new BlockCache(blocks, blockSize, states),
   prepare = () => undefined,
   report,
   ...limits

@@ -75,7 +75,9 @@ export class CpuOperators implements Operators {
       layer.bounds,
       layer.starts,
       layer.blockTable,
-      graph.constant(hostTensor(Float32Array.of(heads, kvHeads, headSize, window, norms?.epsilon ?? 0, 0, headSize, 0))),
+      graph.constant(
+        hostTensor(Float32Array.of(heads, kvHeads, headSize, window, norms?.epsilon ?? 0, 0, headSize, 0)),
+      ),
       ...(layer.rotation ?? ['', '']),
       ...(norms?.modules.map((module) => graph.parameter([`${module}.weight`], 'float32')) ?? ['', '']),
     ]);

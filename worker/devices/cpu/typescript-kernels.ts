@@ -110,7 +110,13 @@ function rotate(head: Float32Array, cos: Float32Array, sin: Float32Array): void 
 }
 
 /** The mean of the values at `cells`, weighted by the softmax of their keys' scores. */
-function attend(query: Float32Array, keys: Float32Array, values: Float32Array, cells: number[], scale: number): Float64Array {
+function attend(
+  query: Float32Array,
+  keys: Float32Array,
+  values: Float32Array,
+  cells: number[],
+  scale: number,
+): Float64Array {
   const scores = cells.map((cell) => dot(query, 0, keys, cell, query.length) * scale);
   const peak = scores.reduce((a, b) => Math.max(a, b));
   const sums = new Float64Array(query.length);

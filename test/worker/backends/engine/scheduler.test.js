@@ -319,7 +319,7 @@ t.test('the blocks of a sequence that met NaN are zeroed before anything else ru
   const client = inProcessEngine({ blocks: 20 });
   const calls = t.capture(client.runner, 'run', (_, tasks) =>
     tasks.map(({ row }) => ({
-      token: row && { tokenId: 1, logprob: 0, fault: row.position === 12 ? 'model' : undefined },
+      tokens: row && [{ tokenId: 1, logprob: 0, fault: row.position === 12 ? 'model' : undefined }],
     })),
   );
   await client.generate({ promptIds: tokens(1, 12) });
