@@ -5,12 +5,12 @@
 
 import type { BlockCopy } from '../../devices/device.js';
 import type { Task } from '../../model/runner.js';
-import { AdmissionQueue } from '../admission-queue.js';
+import { AdmissionQueue, goesBefore } from '../admission-queue.js';
 import type { CacheStatus, Orders } from '../backend.js';
 import { Queue } from '../queue.js';
 import type { BlockCache, Match, Table } from './block-cache.js';
 import { commonLength } from './prefix-index.js';
-import { goesBefore, type Sequence } from './sequence.js';
+import type { Sequence } from './sequence.js';
 import { SnapshotPlaces } from './snapshot-places.js';
 import type { SnapshotKind } from './state-cache.js';
 

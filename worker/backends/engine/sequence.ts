@@ -127,8 +127,3 @@ export class Sequence {
     return counts;
   }
 }
-
-/** Lower priority values go first, and then earlier arrivals. */
-export function goesBefore(a: Pick<Sequence, 'submission' | 'arrival'>, b: typeof a): boolean {
-  return (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0;
-}

@@ -1,7 +1,7 @@
 // What a hybrid's snapshots save. That they never change a result is among the properties in scheduler.test.js.
 import assert from 'node:assert/strict';
 import t from 'tap';
-import { OutOfMemory } from '#worker/devices/device.js';
+import { OutOfMemory } from '#worker/ground/out-of-memory.js';
 import { tokens } from '../../../support/engine-client.js';
 import { cellAfter, inProcessEngine, SimulatedRunner } from '../../../support/simulated-engine.js';
 
