@@ -11,7 +11,8 @@ const most = { repeated: 2 ** 24, exponent: 4096n };
 const isTuple = (value: Value): value is Collection => value instanceof Collection && value.type === 'tuple';
 
 export function calculate(operator: Operator, a: Value, b: Value): Value {
-  const [x, y] = [numberOf(a), numberOf(b)];
+  const x = numberOf(a);
+  const y = numberOf(b);
   let result: Value | undefined;
   if (x !== undefined && y !== undefined) {
     const divides = operator === '/' || operator === '//' || operator === '%';

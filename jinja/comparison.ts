@@ -10,7 +10,8 @@ function alike(a: Value, b: Value): [Value[], Value[]] | undefined {
 export function equal(a: Value, b: Value): boolean {
   if (a === b) return true;
   if (textOf(a) !== undefined) return textOf(a) === textOf(b);
-  const [x, y] = [numberOf(a), numberOf(b)];
+  const x = numberOf(a);
+  const y = numberOf(b);
   if (x !== undefined) return y !== undefined && x <= y && x >= y;
   if (a instanceof Dict && b instanceof Dict) {
     const inB = ([key, value]: [Value, Value]) => b.get(key) !== undefined && equal(value, b.get(key) as Value);
@@ -27,9 +28,11 @@ export function equal(a: Value, b: Value): boolean {
 
 /** Negative if `a` is less, positive if it is greater, and NaN if a float is. */
 export function order(a: Value, b: Value): number {
-  const [x, y] = [numberOf(a), numberOf(b)];
+  const x = numberOf(a);
+  const y = numberOf(b);
   if (x !== undefined && y !== undefined) return x < y ? -1 : x > y ? 1 : x <= y ? 0 : Number.NaN;
-  const [first, second] = [textOf(a), textOf(b)];
+  const first = textOf(a);
+  const second = textOf(b);
   // UTF-8 sorts by code point, which UTF-16 does not.
   if (first !== undefined && second !== undefined) return Buffer.compare(Buffer.from(first), Buffer.from(second));
   const lists = a instanceof Collection && a.type !== 'tuple' ? undefined : alike(a, b);

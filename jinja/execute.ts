@@ -174,7 +174,8 @@ function loop(node: Loop, given: Value, depth: number, scope: Scope, output: str
 function define(macro: Macro, scope: Scope): Callable {
   const { name, parameters, reads } = macro;
   return (args, given) => {
-    const [inner, keywords] = [new Scope(scope), new Map(given)];
+    const inner = new Scope(scope);
+    const keywords = new Map(given);
     const take = (keyword: string) => {
       const value = keywords.get(keyword);
       keywords.delete(keyword);

@@ -57,7 +57,8 @@ function sorted(items: Value[], key: (item: Value) => Value, reverse: Value): Va
 
 const extreme = (sign: number) =>
   withParameters('value case_sensitive attribute', (value, caseSensitive = false, path = null) => {
-    const [items, key] = [listOf(value), sortKey(path, caseSensitive)];
+    const items = listOf(value);
+    const key = sortKey(path, caseSensitive);
     return items.length === 0
       ? none()
       : items.reduce((best, item) => (sign * order(key(item), key(best)) > 0 ? item : best));
@@ -144,11 +145,13 @@ const filters = new Map<string, Callable>(
       else if (!(value instanceof Undefined)) throw misuse('can only get item pairs from a mapping, not', value);
     }),
     unique: lazy('value case_sensitive attribute', function* (value, caseSensitive = false, path = null) {
-      const [seen, key] = [new Set(), sortKey(path, caseSensitive)];
+      const seen = new Set();
+      const key = sortKey(path, caseSensitive);
       for (const item of iterate(value)) if (seen.size < seen.add(hashOf(key(item))).size) yield item;
     }),
     batch: lazy('value linecount fill_with', function* (value, size, filler = null) {
-      const [items, count] = [listOf(value), expectIndex(size)];
+      const items = listOf(value);
+      const count = expectIndex(size);
       if (count < 1) throw unsupported('a batch of less than one item');
       for (let at = 0; at < items.length; at += count) {
         const row = items.slice(at, at + count);

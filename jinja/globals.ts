@@ -41,7 +41,8 @@ function dict([source = []]: Value[], keywords: Keywords): Dict {
 /** In the C locale, and the gateway's time zone. */
 function strftime(format: string, now: Date): string {
   const named = (options: Intl.DateTimeFormatOptions) => now.toLocaleString('en-US', options);
-  const [year, hours] = [now.getFullYear(), now.getHours()];
+  const year = now.getFullYear();
+  const hours = now.getHours();
   const dayOfYear = (Date.UTC(year, now.getMonth(), now.getDate()) - Date.UTC(year, 0, 0)) / 86_400_000;
   const numbers: Record<string, number> = {
     ...{ Y: year, y: year % 100, m: now.getMonth() + 1, d: now.getDate(), e: now.getDate(), j: dayOfYear },

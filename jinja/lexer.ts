@@ -25,7 +25,8 @@ const ESCAPES: Record<string, string> = { '\n': '', a: '\x07', b: '\b', f: '\f',
 export function tokenize(template: string): Token[] {
   const source = template.replace(/\r\n?/g, '\n').replace(/\n$/, '');
   const tokens: Token[] = [];
-  let [at, line] = [0, 1];
+  let at = 0;
+  let line = 1;
   const advance = (length: number) => {
     const text = source.slice(at, at + length);
     line += text.split('\n').length - 1;

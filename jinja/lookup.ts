@@ -104,7 +104,8 @@ export function getAttribute(owner: Value, name: string): Value {
 
 /** An item comes before a method of the same name. */
 export function getItem(owner: Value, key: Value): Value {
-  const [item, name] = [ownItem(owner, key), textOf(key)];
+  const item = ownItem(owner, key);
+  const name = textOf(key);
   const found = item === undefined && name !== undefined ? ownAttribute(owner, name) : item;
   return found === undefined ? absent(owner, key) : found;
 }

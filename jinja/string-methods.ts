@@ -65,7 +65,8 @@ function window(text: string, start: Value = null, end: Value = null): [string, 
 const search = (way: 'indexOf' | 'lastIndexOf', required: boolean): Method => [
   'sub start end',
   (text, wanted, start, end) => {
-    const [sub, part] = [expectText(wanted), window(text, start, end)];
+    const sub = expectText(wanted);
+    const part = window(text, start, end);
     const at = part ? part[0][way](sub) : -1;
     if (at < 0 && required) throw new Error('substring not found');
     return BigInt(part && at >= 0 ? part[1] + [...part[0].slice(0, at)].length : -1);
@@ -147,14 +148,17 @@ const methods = new Map<string, Method>(
     count: [
       'sub start end',
       (text, wanted, start, end) => {
-        const [sub, part] = [expectText(wanted), window(text, start, end)];
+        const sub = expectText(wanted);
+        const part = window(text, start, end);
         return BigInt(part ? around(part[0], sub).length - 1 : 0);
       },
     ],
     replace: [
       'old new count',
       (text, old, replacement, count = -1n) => {
-        const [pieces, most, added] = [around(text, expectText(old)), expectIndex(count), expectText(replacement)];
+        const pieces = around(text, expectText(old));
+        const most = expectIndex(count);
+        const added = expectText(replacement);
         return pieces.reduce((whole, piece, at) => whole + (most < 0 || at <= most ? added : expectText(old)) + piece);
       },
     ],
@@ -164,7 +168,8 @@ const methods = new Map<string, Method>(
     center: [
       'width fillchar',
       (text, width, fill = ' ') => {
-        const [total, filler] = [expectIndex(width), expectText(fill)];
+        const total = expectIndex(width);
+        const filler = expectText(fill);
         // An odd character goes to the left if the width is odd.
         const lead = total % 2 === 1 && total > [...text].length && [...text].length % 2 === 0 ? filler : '';
         return pad(lead + text, total, '^', filler);

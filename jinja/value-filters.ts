@@ -54,7 +54,8 @@ function toInteger(value: Value, otherwise: Value = 0n, base: Value = 10n): Valu
 }
 
 function round(value: Value, precision: Value = 0n, way: Value = 'common'): Value {
-  const [number, places] = [numberOf(value), expectIndex(precision)];
+  const number = numberOf(value);
+  const places = expectIndex(precision);
   if (number === undefined) throw misuse('cannot round', value);
   if (places < 0 || places > 20) throw unsupported(`rounding to ${places} places`);
   if (way === 'common')
@@ -80,7 +81,8 @@ function truncate(
   leeway: Value = null,
 ): Value {
   if (typeof value !== 'string') throw unsupported('truncate on anything but a str');
-  const [points, room] = [[...value], expectIndex(length) - [...expectText(end)].length];
+  const points = [...value];
+  const room = expectIndex(length) - [...expectText(end)].length;
   if (room < 0) throw new Error('the length for truncate is less than its end');
   if (points.length <= expectIndex(length) + expectIndex(leeway ?? 5n)) return value;
   const kept = points.slice(0, room).join('');

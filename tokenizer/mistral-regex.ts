@@ -3,11 +3,9 @@ import { jsonFile, type ModelFiles } from './model-files.js';
 import { loadTokenizer } from './native.js';
 
 const FAMILY = ['mistral', 'mistral3', 'voxtral', 'ministral', 'pixtral'];
-const [LEAD, UPPER, LOWER] = [
-  String.raw`[^\r\n\p{L}\p{N}]?`,
-  String.raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`,
-  String.raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`,
-];
+const LEAD = String.raw`[^\r\n\p{L}\p{N}]?`;
+const UPPER = String.raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
+const LOWER = String.raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`;
 const WORD = `${LEAD}${UPPER}*${LOWER}+|${LEAD}${UPPER}+${LOWER}*`;
 const PATTERN = String.raw`${WORD}|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
 const SPLIT = { type: 'Split', pattern: { Regex: PATTERN }, behavior: 'Isolated', invert: false };

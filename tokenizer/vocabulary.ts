@@ -79,10 +79,12 @@ export class Vocabulary {
   /** The text of a run of tokens, with those of the special ones that are `shown`. */
   text(ids: readonly number[], shown: (special: Token) => boolean = () => true): string {
     const { places } = this;
-    let [output, length] = [Buffer.allocUnsafe(8 * ids.length), 0];
+    let output = Buffer.allocUnsafe(8 * ids.length);
+    let length = 0;
     for (const id of ids) {
       if (places[2 * id] === 0) this.pack(id);
-      const [start, end] = [places[2 * id] as number, places[2 * id + 1] as number];
+      const start = places[2 * id] as number;
+      const end = places[2 * id + 1] as number;
       if (start < 0 && !shown(this.token(id))) continue;
       const { packed } = this;
       if (length + end - Math.abs(start) > output.length)
@@ -94,7 +96,8 @@ export class Vocabulary {
 
   private pack(id: number): void {
     const { bytes, special } = this.token(id);
-    const [start, end] = [this.packedLength, this.packedLength + bytes.length];
+    const start = this.packedLength;
+    const end = this.packedLength + bytes.length;
     if (end > this.packed.length) this.packed = Buffer.concat([this.packed], 2 * end);
     this.packed.set(bytes, start);
     this.places.set([special ? -start : start, end], 2 * id);

@@ -77,7 +77,8 @@ export class Adapters {
 
   private async commit({ name, label, folder, probe }: AdapterLoad, roots: string[], first = false): Promise<string> {
     const { roster, logger, refresh, change } = this.deps;
-    const [kept, started] = [this.kept as Checkpoints, performance.now()];
+    const kept = this.kept as Checkpoints;
+    const started = performance.now();
     await refresh();
     const most = this.mostAdapters();
     const base = first ? undefined : named(roster.state.adapters, name);

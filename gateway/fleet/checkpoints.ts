@@ -108,7 +108,8 @@ export class Checkpoints {
 
   /** Removes a checkpoint unless it has been claimed since. */
   async remove({ digest, manifest }: Checkpoint): Promise<void> {
-    const [path, scratch] = [join(this.folder, digest), this.scratchPath()];
+    const path = join(this.folder, digest);
+    const scratch = this.scratchPath();
     const unclaimed = async (folder: string) => (await readFile(join(folder, MANIFEST), 'utf8')) === manifest;
     try {
       if (!(await unclaimed(path))) return;

@@ -47,7 +47,8 @@ export class Cursor {
     for (let left = records.length; left > 0; left--) {
       const index = this.turn;
       this.turn = (index + 1) % records.length;
-      const [record, start] = [records[index] as TokenRecord, positions[index] as number];
+      const record = records[index] as TokenRecord;
+      const start = positions[index] as number;
       const { finish, ids } = record;
       const least = this.cumulative ? Math.max(Math.floor(start * cumulativeGrowth), 1) : 1;
       // A first delta carries the prompt's scores, which another choice may still be waiting for.

@@ -131,7 +131,8 @@ function checkSize(prompts: Prompt[]): void {
   if (tokens > limits.choicePromptTokens) {
     throw invalid('n', `prompt tokens times n come to ${tokens}, past the limit of ${limits.choicePromptTokens}`);
   }
-  let [outputs, alternatives] = [0, 0];
+  let outputs = 0;
+  let alternatives = 0;
   for (const { n, ids, settings, logprobs = 0, scoring, given } of prompts) {
     outputs += n * settings.max_tokens;
     alternatives +=

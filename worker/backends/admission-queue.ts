@@ -15,7 +15,7 @@ export function goesBefore(a: Waiting, b: Waiting): boolean {
 
 /** The sequences that have yet to start here. Those that have begun elsewhere can be told from the rest. */
 export class AdmissionQueue<Item extends Waiting> extends Queue<Item> {
-  readonly #begun = new Queue<Item>(goesBefore);
+  private readonly begun = new Queue<Item>(goesBefore);
 
   constructor() {
     super(goesBefore);
@@ -24,16 +24,16 @@ export class AdmissionQueue<Item extends Waiting> extends Queue<Item> {
   /** The first that the orders allow to start. */
   next({ admitting, finishing }: Pick<Orders, 'admitting' | 'finishing'>): Item | undefined {
     if (admitting) return this.first();
-    return finishing ? this.#begun.first() : undefined;
+    return finishing ? this.begun.first() : undefined;
   }
 
   override add(item: Item): void {
     super.add(item);
-    if (item.outputIds.length > 0) this.#begun.add(item);
+    if (item.outputIds.length > 0) this.begun.add(item);
   }
 
   override delete(item: Item): void {
     super.delete(item);
-    this.#begun.delete(item);
+    this.begun.delete(item);
   }
 }

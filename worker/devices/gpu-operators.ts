@@ -44,13 +44,13 @@ class GpuOperators implements Operators {
   linear(graph: ModelGraph, x: string, { modules, gated, norm, residual, adapters }: LinearLayer): string {
     const attributes = { axis: -1, epsilon: { real: norm?.epsilon ?? 0 } };
     const input = norm
-      ? graph.op('SimplifiedLayerNormalization', [x, this.#weight(graph, [norm.module])], attributes)
+      ? graph.op('SimplifiedLayerNormalization', [x, this.weight(graph, [norm.module])], attributes)
       : x;
     const project = (group: string[]) => {
-      const inputs = [input, this.#weight(graph, group), graph.bias(group, this.precision)];
+      const inputs = [input, this.weight(graph, group), graph.bias(group, this.precision)];
       const base = graph.op('Gemm', inputs.filter(Boolean), { transB: 1 });
       if (!adapters) return base;
-      const changes = group.map((module) => this.#change(graph, input, module, adapters));
+      const changes = group.map((module) => this.change(graph, input, module, adapters));
       return graph.op('Add', [
         base,
         changes.length > 1 ? graph.op('Concat', changes, { axis: 1 }) : (changes[0] as string),
@@ -68,7 +68,7 @@ class GpuOperators implements Operators {
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
     const { caches, norms, rotation, window } = layer;
     if (window) graph.longestSpan = this.limits.longestWindowedSpan ?? Infinity;
-    const gains = norms?.modules.map((module) => this.#weight(graph, [module])) ?? ['', ''];
+    const gains = norms?.modules.map((module) => this.weight(graph, [module])) ?? ['', ''];
     const paging = [layer.bounds, layer.starts, layer.blockTable];
     const inputs = [
       qkv,
@@ -97,7 +97,7 @@ class GpuOperators implements Operators {
   }
 
   /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */
-  #change(graph: ModelGraph, x: string, module: string, own: string): string {
+  private change(graph: ModelGraph, x: string, module: string, own: string): string {
     const { count, rank } = graph.adapterLimits as AdapterLimits;
     const [outputs = 0, inputs = 0] = graph.shapeOf(`${module}.weight`);
     const [a, b] = adapterTensors(module);
@@ -108,7 +108,7 @@ class GpuOperators implements Operators {
     return graph.op('Gemm', [kept, graph.adapterInput(b, this.precision, [count * rank, outputs])]);
   }
 
-  #weight(graph: ModelGraph, modules: string[]): string {
+  private weight(graph: ModelGraph, modules: string[]): string {
     return graph.parameter(
       modules.map((module) => `${module}.weight`),
       this.precision,

@@ -67,7 +67,7 @@ export class ModelGraph extends Graph {
     const name = tensors.join('+') + (packed && form.quantized ? '.int8' : '');
     if (this.parameters.has(name)) return name;
     this.parameters.set(name, { tensors, form });
-    const [type, shape]: [ElementType, Shape?] = packed ? ['uint8'] : [form, this.#stackedShape(tensors)];
+    const [type, shape]: [ElementType, Shape?] = packed ? ['uint8'] : [form, this.stackedShape(tensors)];
     return this.input(name, type, shape);
   }
 
@@ -77,7 +77,7 @@ export class ModelGraph extends Graph {
     return this.tensors.has(names[0] as string) ? this.parameter(names, type) : '';
   }
 
-  #stackedShape(tensors: string[]): number[] {
+  private stackedShape(tensors: string[]): number[] {
     return stackedShape(tensors.map((tensor) => this.shapeOf(tensor)));
   }
 }

@@ -200,7 +200,8 @@ export class Pool implements JobRunner {
     const serving = workers.filter(({ condition }) => condition === 'serving');
     this.evacuate(workers, serving);
     this.mostServing = Math.max(this.mostServing, serving.length);
-    let [waiting, tokens] = [0, 0];
+    let waiting = 0;
+    let tokens = 0;
     for (const job of this.held) {
       if (tokens > DISPATCH_TOKENS) {
         this.schedule();

@@ -69,10 +69,8 @@ type Side = LoadedTokenizer & { files: ModelFiles };
 
 async function tokenizerDifference(own: Side, other: Side): Promise<string | undefined> {
   const differs = (how: string) => `its tokenizer (tokenizer.json or tokenizer_config.json) ${how}`;
-  const [was, is] = [
-    new Map(Object.entries(own.native.getVocab(true))),
-    new Map(Object.entries(other.native.getVocab(true))),
-  ];
+  const was = new Map(Object.entries(own.native.getVocab(true)));
+  const is = new Map(Object.entries(other.native.getVocab(true)));
   const moved = [...is.keys(), ...was.keys()].find((token) => was.get(token) !== is.get(token));
   if (moved !== undefined) {
     return differs(`gives ${JSON.stringify(moved)} the ID ${is.get(moved) ?? 'none'}, not ${was.get(moved) ?? 'none'}`);
@@ -96,7 +94,8 @@ async function tokenizerDifference(own: Side, other: Side): Promise<string | und
 function templateDifference(served: ModelFiles, updated: ModelFiles, own: LoadedTokenizer, other: LoadedTokenizer) {
   const sourcesOf = (files: ModelFiles) =>
     templateSources(files, jsonFile(files, 'tokenizer_config.json').chat_template);
-  const [was, given] = [sourcesOf(served), sourcesOf(updated)];
+  const was = sourcesOf(served);
+  const given = sourcesOf(updated);
   const is = { ...was, default: given.default ?? was.default, tool_use: given.tool_use ?? was.tool_use };
   for (const [before = '', after = ''] of [
     [was.default, is.default],

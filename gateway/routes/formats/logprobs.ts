@@ -94,9 +94,11 @@ export class LogprobsFormat {
   /** Where each token starts in the text that it came from. What the tokenizer added, such as a BOS, takes no room. */
   private offsetsIn(text: string, ids: number[]): number[] {
     const detokenizer = new Detokenizer();
-    let [end, codePoints] = [0, 0];
+    let end = 0;
+    let codePoints = 0;
     return ids.map((id) => {
-      const [start, offset] = [end, codePoints];
+      const start = end;
+      const offset = codePoints;
       const token = this.vocabulary.token(id);
       const piece = detokenizer.push(token);
       if (text.startsWith(piece, start)) end += piece.length;

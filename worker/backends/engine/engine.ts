@@ -32,172 +32,172 @@ const faults = {
 };
 
 export class Engine {
-  readonly #parts: EngineParts;
-  readonly #scheduler: Scheduler;
-  readonly #outbox = new Outbox();
+  private readonly parts: EngineParts;
+  private readonly scheduler: Scheduler;
+  private readonly outbox = new Outbox();
   /** Every sequence that has not ended, by attempt. */
-  readonly #sequences = new Map<number, Sequence>();
+  private readonly sequences = new Map<number, Sequence>();
   /** Those that are not yet accepted, since their constraints are being prepared. */
-  readonly #preparing = new Set<Sequence>();
-  #orders = initialOrders;
-  #arrivals = 0;
-  #awake = false;
-  #reportedLoad = '';
-  #audit?: NodeJS.Timeout;
+  private readonly preparing = new Set<Sequence>();
+  private orders = initialOrders;
+  private arrivals = 0;
+  private awake = false;
+  private reportedLoad = '';
+  private audit?: NodeJS.Timeout;
 
   constructor(parts: EngineParts) {
-    this.#parts = parts;
-    this.#scheduler = parts.scheduler;
+    this.parts = parts;
+    this.scheduler = parts.scheduler;
   }
 
   submit(submission: v1.Submission): void {
-    const sequences = submission.sequences.map((choice) => new Sequence(submission, choice, this.#arrivals++));
+    const sequences = submission.sequences.map((choice) => new Sequence(submission, choice, this.arrivals++));
     for (const sequence of sequences) {
-      this.#sequences.set(sequence.attempt, sequence);
-      this.#bindAdapter(sequence);
+      this.sequences.set(sequence.attempt, sequence);
+      this.bindAdapter(sequence);
     }
-    const prepared = this.#parts.constraints.prepare(submission);
+    const prepared = this.parts.constraints.prepare(submission);
     for (const sequence of sequences) {
-      if (prepared) this.#preparing.add(sequence);
-      else this.#accept(sequence);
+      if (prepared) this.preparing.add(sequence);
+      else this.accept(sequence);
     }
     prepared?.then(
       (constraints) => {
         for (const [index, sequence] of sequences.entries()) {
           sequence.constraint = constraints[index];
-          if (this.#preparing.delete(sequence)) this.#accept(sequence);
+          if (this.preparing.delete(sequence)) this.accept(sequence);
           else sequence.constraint?.dispose();
         }
       },
       (error) => {
-        for (const sequence of sequences) this.#fail(sequence, error);
+        for (const sequence of sequences) this.fail(sequence, error);
       },
     );
   }
 
   cancel(attempts: number[]): void {
-    for (const sequence of this.#find(attempts)) this.#drop(sequence);
+    for (const sequence of this.find(attempts)) this.drop(sequence);
   }
 
   end(attempts: number[], ending: Ending, queuedOnly = false): void {
-    for (const sequence of this.#find(attempts)) {
-      if (queuedOnly && this.#scheduler.running.has(sequence)) continue;
-      if (this.#preparing.has(sequence) && !ending.error) this.#outbox.accept(sequence);
-      this.#outbox.cut(sequence, ending);
-      this.#drop(sequence);
+    for (const sequence of this.find(attempts)) {
+      if (queuedOnly && this.scheduler.running.has(sequence)) continue;
+      if (this.preparing.has(sequence) && !ending.error) this.outbox.accept(sequence);
+      this.outbox.cut(sequence, ending);
+      this.drop(sequence);
     }
-    this.#report();
+    this.report();
   }
 
   flushCache(recompute = false): void {
-    this.#scheduler.flush(() => recompute);
-    this.#wake();
+    this.scheduler.flush(() => recompute);
+    this.wake();
   }
 
   /** `newWeights` says that the runner's weights have just been replaced. */
   apply(orders: Orders, newWeights: boolean): void {
     // A report has one label, so every token of the old weights must leave now.
-    this.#outbox.release(this.#sequences.values());
-    this.#report();
-    for (const sequence of this.#scheduler.running) this.#noteContext(sequence, orders, newWeights);
-    this.#orders = orders;
-    for (const sequence of this.#sequences.values()) this.#bindAdapter(sequence);
+    this.outbox.release(this.sequences.values());
+    this.report();
+    for (const sequence of this.scheduler.running) this.noteContext(sequence, orders, newWeights);
+    this.orders = orders;
+    for (const sequence of this.sequences.values()) this.bindAdapter(sequence);
     if (newWeights || orders.asleep) {
       // Old keys and values survive only for a frozen sequence that has begun to sample from them.
-      this.#scheduler.flush((sequence) => orders.running !== 'freeze' || !sequence.sampled);
+      this.scheduler.flush((sequence) => orders.running !== 'freeze' || !sequence.sampled);
       // A prompt's scores all come from the weights of its first token.
-      for (const sequence of this.#sequences.values()) sequence.scoredUntil = undefined;
+      for (const sequence of this.sequences.values()) sequence.scoredUntil = undefined;
     }
     if (orders.running === 'requeue') {
-      for (const sequence of this.#scheduler.running) {
-        this.#scheduler.remove(sequence);
-        this.#scheduler.enqueue(sequence);
+      for (const sequence of this.scheduler.running) {
+        this.scheduler.remove(sequence);
+        this.scheduler.enqueue(sequence);
       }
     }
-    this.#report();
-    this.#wake();
+    this.report();
+    this.wake();
   }
 
   /** Drops every sequence, after which the runner is not called again. */
   close(): void {
-    this.cancel([...this.#sequences.keys()]);
+    this.cancel([...this.sequences.keys()]);
   }
 
-  #find(attempts: number[]): Sequence[] {
-    return [...new Set(attempts)].flatMap((attempt) => this.#sequences.get(attempt) ?? []);
+  private find(attempts: number[]): Sequence[] {
+    return [...new Set(attempts)].flatMap((attempt) => this.sequences.get(attempt) ?? []);
   }
 
   /** Notes which of the weights behind a sequence's blocks the next orders replace. The note goes with the blocks. */
-  #noteContext(sequence: Sequence, next: Orders, newWeights: boolean): void {
+  private noteContext(sequence: Sequence, next: Orders, newWeights: boolean): void {
     if (!sequence.table) return;
-    const adapter = adapterNamed(this.#orders.adapters, sequence.submission.adapter);
-    if (newWeights) sequence.context = { contextVersion: this.#orders.weightVersion, ...sequence.context };
+    const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
+    if (newWeights) sequence.context = { contextVersion: this.orders.weightVersion, ...sequence.context };
     if (adapter && adapter.digest !== adapterNamed(next.adapters, adapter.name)?.digest) {
       sequence.context = { adapterContextVersion: adapter.version, ...sequence.context };
     }
   }
 
   /** To a sequence, a new version of its adapter is what new weights are. */
-  #bindAdapter(sequence: Sequence): void {
-    const adapter = adapterNamed(this.#orders.adapters, sequence.submission.adapter);
+  private bindAdapter(sequence: Sequence): void {
+    const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
     if (!adapter) return;
-    sequence.slot = this.#parts.slotOf(adapter);
+    sequence.slot = this.parts.slotOf(adapter);
     if (adapter.digest === sequence.digest) return;
-    this.#scheduler.outdate(sequence, this.#orders.running !== 'freeze' || !sequence.sampled);
+    this.scheduler.outdate(sequence, this.orders.running !== 'freeze' || !sequence.sampled);
     sequence.digest = adapter.digest;
     sequence.scoredUntil = undefined;
   }
 
-  #accept(sequence: Sequence): void {
-    this.#outbox.accept(sequence);
-    this.#scheduler.enqueue(sequence);
-    this.#wake();
+  private accept(sequence: Sequence): void {
+    this.outbox.accept(sequence);
+    this.scheduler.enqueue(sequence);
+    this.wake();
   }
 
-  #wake(): void {
-    if (this.#awake) return;
-    this.#awake = true;
+  private wake(): void {
+    if (this.awake) return;
+    this.awake = true;
     setImmediate(() => {
-      this.#awake = false;
-      this.#turn();
-      this.#report();
+      this.awake = false;
+      this.turn();
+      this.report();
     });
   }
 
-  #turn(): void {
-    if (this.#orders.running !== 'go on' || this.#awaitsConstraint()) return;
-    const step = this.#scheduler.next(this.#orders.admitting, this.#orders.finishing);
+  private turn(): void {
+    if (this.orders.running !== 'go on' || this.awaitsConstraint()) return;
+    const step = this.scheduler.next(this.orders.admitting, this.orders.finishing);
     if (!step) {
-      if (this.#sequences.size === 0) this.#auditSoon();
+      if (this.sequences.size === 0) this.auditSoon();
       return;
     }
-    for (const sequence of step.sequences) this.#outbox.start(sequence);
-    this.#report();
+    for (const sequence of step.sequences) this.outbox.start(sequence);
+    this.report();
 
-    this.#run(step);
-    this.#outbox.counters.steps++;
-    for (const sequence of step.sequences) this.#prepareNextToken(sequence);
-    this.#wake();
+    this.run(step);
+    this.outbox.counters.steps++;
+    for (const sequence of step.sequences) this.prepareNextToken(sequence);
+    this.wake();
   }
 
   /** Wrong counts could give one sequence another's keys, so they end the engine. */
-  #auditSoon(): void {
-    this.#audit ??= setTimeout(() => this.#sequences.size === 0 && this.#scheduler.audit(), auditDelayMs).unref();
-    this.#audit.refresh();
+  private auditSoon(): void {
+    this.audit ??= setTimeout(() => this.sequences.size === 0 && this.scheduler.audit(), auditDelayMs).unref();
+    this.audit.refresh();
   }
 
-  #awaitsConstraint(): boolean {
+  private awaitsConstraint(): boolean {
     const since = performance.now() - patienceMs;
-    for (const { askedAt } of this.#scheduler.running) {
+    for (const { askedAt } of this.scheduler.running) {
       if (askedAt === undefined || askedAt <= since) continue;
-      setTimeout(() => this.#wake(), askedAt - since);
+      setTimeout(() => this.wake(), askedAt - since);
       return true;
     }
     return false;
   }
 
-  #run(step: Step): void {
-    const { runner, warn } = this.#parts;
+  private run(step: Step): void {
+    const { runner, warn } = this.parts;
     // The tables already count on these copies, so they are never given up.
     if (step.copies.length > 0) runner.run(step.copies, []);
     let outcomes: Outcome[];
@@ -206,82 +206,82 @@ export class Engine {
     } catch (error) {
       if (!(error instanceof OutOfMemory)) throw error;
       warn(`A step of ${step.work.length} sequences ran out of memory, so the next are smaller. ${error.message}`);
-      if (!this.#scheduler.shrink(step)) for (const { sequence } of step.work) this.#fail(sequence, faults.memory);
+      if (!this.scheduler.shrink(step)) for (const { sequence } of step.work) this.fail(sequence, faults.memory);
       return;
     }
-    this.#scheduler.commit(step);
-    step.work.forEach((work, index) => void this.#record(work, outcomes[index] as Outcome));
+    this.scheduler.commit(step);
+    step.work.forEach((work, index) => void this.record(work, outcomes[index] as Outcome));
   }
 
-  #record({ sequence, scoring }: Work, { scores, tokens = [] }: Outcome): void {
+  private record({ sequence, scoring }: Work, { scores, tokens = [] }: Outcome): void {
     const fault = scores?.find((score) => score.fault)?.fault ?? tokens.find((token) => token.fault)?.fault;
     if (fault) {
-      if (fault === 'model') this.#scheduler.purge(sequence);
-      this.#fail(sequence, faults[fault]);
+      if (fault === 'model') this.scheduler.purge(sequence);
+      this.fail(sequence, faults[fault]);
       return;
     }
-    if (scoring && scores) this.#outbox.scores(sequence, scoring.start, scores);
+    if (scoring && scores) this.outbox.scores(sequence, scoring.start, scores);
     for (const token of tokens) {
       if (sequence.finishReason()) break;
-      this.#outbox.token(sequence, token);
+      this.outbox.token(sequence, token);
       sequence.append(token.tokenId);
     }
   }
 
   /** Once a sequence is prefilled: ends it if it has no next token, or else asks its constraint about that token. */
-  #prepareNextToken(sequence: Sequence): void {
+  private prepareNextToken(sequence: Sequence): void {
     // After several tokens from one step, the last ones need not be in the cache for the sequence to end.
     const over = sequence.table && sequence.sampled && sequence.finishReason();
-    if (!over && !this.#scheduler.prefilled(sequence)) return;
+    if (!over && !this.scheduler.prefilled(sequence)) return;
     const reason = sequence.finishReason();
-    if (reason) this.#finish(sequence, reason);
+    if (reason) this.finish(sequence, reason);
     if (reason || !sequence.constraint || sequence.restriction || sequence.askedAt !== undefined) return;
     const restrict = (restriction: Restriction) => {
       Object.assign(sequence, { restriction, askedAt: undefined });
-      this.#prepareNextToken(sequence);
-      this.#wake();
+      this.prepareNextToken(sequence);
+      this.wake();
     };
     try {
       const answer = sequence.constraint.next(sequence.outputIds);
       if (answer instanceof Promise) {
         sequence.askedAt = performance.now();
-        answer.then(restrict, (error) => this.#fail(sequence, error));
+        answer.then(restrict, (error) => this.fail(sequence, error));
       } else restrict(answer);
     } catch (error) {
-      this.#fail(sequence, error);
+      this.fail(sequence, error);
     }
   }
 
-  #finish(sequence: Sequence, reason: v1.FinishReason): void {
-    this.#outbox.finish(sequence, reason);
-    this.#drop(sequence);
+  private finish(sequence: Sequence, reason: v1.FinishReason): void {
+    this.outbox.finish(sequence, reason);
+    this.drop(sequence);
   }
 
-  #fail(sequence: Sequence, error: unknown): void {
-    if (this.#sequences.get(sequence.attempt) !== sequence) return;
-    this.#outbox.cut(sequence, asRefusal(error).ending);
-    this.#drop(sequence);
+  private fail(sequence: Sequence, error: unknown): void {
+    if (this.sequences.get(sequence.attempt) !== sequence) return;
+    this.outbox.cut(sequence, asRefusal(error).ending);
+    this.drop(sequence);
   }
 
-  #drop(sequence: Sequence): void {
-    this.#sequences.delete(sequence.attempt);
-    this.#preparing.delete(sequence);
-    this.#outbox.release([sequence]);
-    this.#scheduler.remove(sequence);
+  private drop(sequence: Sequence): void {
+    this.sequences.delete(sequence.attempt);
+    this.preparing.delete(sequence);
+    this.outbox.release([sequence]);
+    this.scheduler.remove(sequence);
     sequence.constraint?.dispose();
-    this.#wake();
+    this.wake();
   }
 
   /** Reports the news, or just the load if only that has changed. */
-  #report(): void {
-    const running = this.#scheduler.running.size;
-    const queued = this.#sequences.size - running;
-    const cache = this.#scheduler.cacheStatus();
+  private report(): void {
+    const running = this.scheduler.running.size;
+    const queued = this.sequences.size - running;
+    const cache = this.scheduler.cacheStatus();
     const load = [running, queued, cache.usedTokens, cache.preemptions].join();
-    if (this.#outbox.empty && load === this.#reportedLoad) return;
-    this.#reportedLoad = load;
-    const { weightVersion, adapters } = this.#orders;
-    const report = { ...this.#outbox.take(), weightVersion, adapters, running, queued };
-    this.#parts.report(report, { ...this.#outbox.counters, cache });
+    if (this.outbox.empty && load === this.reportedLoad) return;
+    this.reportedLoad = load;
+    const { weightVersion, adapters } = this.orders;
+    const report = { ...this.outbox.take(), weightVersion, adapters, running, queued };
+    this.parts.report(report, { ...this.outbox.counters, cache });
   }
 }

@@ -11,30 +11,30 @@ type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
 /** Collects what happens to sequences until the next report, with one update for each. */
 export class Outbox {
   readonly counters: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
-  readonly #accepted: number[] = [];
-  readonly #started: number[] = [];
-  readonly #updates = new Map<Sequence, Update>();
+  private readonly accepted: number[] = [];
+  private readonly started: number[] = [];
+  private readonly updates = new Map<Sequence, Update>();
   /** The other updates hold only tokens, and wait for more. */
-  readonly #due = new Set<Sequence>();
+  private readonly due = new Set<Sequence>();
 
   accept(sequence: Sequence): void {
-    this.#accepted.push(sequence.attempt);
+    this.accepted.push(sequence.attempt);
   }
 
   start(sequence: Sequence): void {
-    if (!sequence.started) this.#started.push(sequence.attempt);
+    if (!sequence.started) this.started.push(sequence.attempt);
     sequence.started = true;
   }
 
   scores(sequence: Sequence, start: number, scores: Scored[]): void {
     const columns = new Columns(scoreColumns(sequence.submission.sampling), start);
     for (const { logprob, rank, top } of scores) columns.push({ ...logprobCells(logprob, top), ranks: rank });
-    this.#update(sequence).promptScores = { start, columns: columns.toMessages() };
+    this.update(sequence).promptScores = { start, columns: columns.toMessages() };
   }
 
   /** An input column's rows from `sequence.inputRowsFrom` on, each of this shape. They come before the next token. */
   inputRows(sequence: Sequence, name: ColumnName, rows: ArrayLike<number>, shape: readonly number[]): void {
-    const { columns } = this.#open(sequence);
+    const { columns } = this.open(sequence);
     const column = columns.get(name) ?? columns.add(new Column(name, sequence.inputRowsFrom, shape));
     column.pushRows(rows);
     sequence.inputRowsFrom = column.end;
@@ -43,7 +43,7 @@ export class Outbox {
   /** Comes before the sequence appends the token. */
   token(sequence: Sequence, { tokenId, logprob, top, cells }: Scored): void {
     const { sampling, tokensPerUpdate } = sequence.submission;
-    const update = this.#open(sequence);
+    const update = this.open(sequence);
     const { tokenIds, columns } = update;
     if (sequence.context) Object.assign(update, sequence.context);
     tokenIds.push(tokenId);
@@ -53,59 +53,59 @@ export class Outbox {
     }
     columns.push(row);
     // An update has one context, and an older one ends whenever the sequence gives up its blocks.
-    if (tokenIds.length >= tokensPerUpdate || sequence.context) this.#due.add(sequence);
-    if (!sequence.sampled) this.#promptRead(sequence);
+    if (tokenIds.length >= tokensPerUpdate || sequence.context) this.due.add(sequence);
+    if (!sequence.sampled) this.promptRead(sequence);
     this.counters.outputTokens++;
   }
 
   finish(sequence: Sequence, reason: v1.FinishReason): void {
-    this.#update(sequence).finishReason = reason;
-    if (!sequence.sampled) this.#promptRead(sequence);
+    this.update(sequence).finishReason = reason;
+    if (!sequence.sampled) this.promptRead(sequence);
   }
 
   /** For a sequence that has not reached an end of its own. */
   cut(sequence: Sequence, ending: Ending): void {
-    Object.assign(this.#update(sequence), ending);
+    Object.assign(this.update(sequence), ending);
   }
 
   /** Puts the tokens that these sequences have gathered into the next report. */
   release(sequences: Iterable<Sequence>): void {
-    for (const sequence of sequences) if (this.#updates.has(sequence)) this.#due.add(sequence);
+    for (const sequence of sequences) if (this.updates.has(sequence)) this.due.add(sequence);
   }
 
   get empty(): boolean {
-    return this.#accepted.length + this.#started.length + this.#due.size === 0;
+    return this.accepted.length + this.started.length + this.due.size === 0;
   }
 
   take(): News {
-    const updates = [...this.#due].map((sequence) => {
-      const update = this.#open(sequence);
+    const updates = [...this.due].map((sequence) => {
+      const update = this.open(sequence);
       return { ...update, columns: update.columns.toMessages() };
     });
-    for (const sequence of this.#due) this.#updates.delete(sequence);
-    this.#due.clear();
-    return { accepted: this.#accepted.splice(0), started: this.#started.splice(0), updates };
+    for (const sequence of this.due) this.updates.delete(sequence);
+    this.due.clear();
+    return { accepted: this.accepted.splice(0), started: this.started.splice(0), updates };
   }
 
-  #update(sequence: Sequence): Update {
-    this.#due.add(sequence);
-    return this.#open(sequence);
+  private update(sequence: Sequence): Update {
+    this.due.add(sequence);
+    return this.open(sequence);
   }
 
-  #open(sequence: Sequence): Update {
+  private open(sequence: Sequence): Update {
     const { attempt, outputIds, submission } = sequence;
-    const update = this.#updates.get(sequence) ?? {
+    const update = this.updates.get(sequence) ?? {
       attempt,
       start: outputIds.length,
       tokenIds: [],
       columns: new Columns(outputColumns(submission.sampling), outputIds.length),
     };
-    this.#updates.set(sequence, update);
+    this.updates.set(sequence, update);
     return update;
   }
 
-  #promptRead(sequence: Sequence): void {
-    this.#update(sequence).cachedTokens = sequence.cachedTokens;
+  private promptRead(sequence: Sequence): void {
+    this.update(sequence).cachedTokens = sequence.cachedTokens;
     this.counters.promptTokens += sequence.submission.promptIds.length;
     this.counters.cachedTokens += sequence.cachedTokens;
   }

@@ -35,7 +35,7 @@ export class Sequence {
   /** When the constraint was asked, while its answer is pending. */
   askedAt?: number;
 
-  #counts?: Map<number, number>;
+  private counts?: Map<number, number>;
 
   constructor(
     readonly submission: v1.Submission,
@@ -94,7 +94,7 @@ export class Sequence {
 
   append(tokenId: number): void {
     this.outputIds.push(tokenId);
-    this.#counts?.set(tokenId, (this.#counts.get(tokenId) ?? 0) + 1);
+    this.counts?.set(tokenId, (this.counts.get(tokenId) ?? 0) + 1);
     this.sampled = true;
     this.scoreFrom = undefined;
     this.restriction = undefined;
@@ -112,14 +112,14 @@ export class Sequence {
     const { sampling } = this.submission;
     const { choiceIndex, restriction } = this;
     if (sampling.repetitionPenalty !== 1 || sampling.presencePenalty || sampling.frequencyPenalty) {
-      this.#counts ??= this.#count();
+      this.counts ??= this.count();
     }
     const position = this.length;
     const outputLength = this.outputIds.length;
-    return { sampling, seed: sampling.seed, choiceIndex, position, outputLength, restriction, counts: this.#counts };
+    return { sampling, seed: sampling.seed, choiceIndex, position, outputLength, restriction, counts: this.counts };
   }
 
-  #count(): Map<number, number> {
+  private count(): Map<number, number> {
     const { promptIds, sampling } = this.submission;
     const counts = new Map<number, number>();
     if (sampling.repetitionPenalty !== 1) for (const id of promptIds) counts.set(id, 0);

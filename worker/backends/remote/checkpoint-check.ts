@@ -90,7 +90,8 @@ export function checkLayout(
       `${file} has the tensor ${saved}, which an engine knows only as ${name}. Save the unwrapped model.`,
     );
   }
-  const [embedding, head] = [tensors.get(embeddingName), tensors.get(headName)];
+  const embedding = tensors.get(embeddingName);
+  const head = tensors.get(headName);
   if (config.tie_word_embeddings && embedding && head && !areEqual(embedding, head)) {
     throw new Refusal(`${headName} in ${head.file} differs from ${embeddingName}, but the engine ties the two.`);
   }

@@ -10,7 +10,7 @@ const mostTensorBytes = 2 ** 31;
 export class Cpu implements Device {
   readonly name = 'cpu';
   readonly isReference = true;
-  readonly #allocations = new Map<bigint, HostMemory>();
+  private readonly allocations = new Map<bigint, HostMemory>();
 
   operators(_stored: FloatType, options: OperatorOptions): OperatorChoice {
     return chooseOperators(options);
@@ -32,13 +32,13 @@ export class Cpu implements Device {
 
   allocate(bytes: number): bigint {
     const memory = allocateHost(bytes);
-    this.#allocations.set(memory.address, memory);
+    this.allocations.set(memory.address, memory);
     return memory.address;
   }
 
   free(address: bigint): void {
-    freeHost(this.#allocations.get(address) as HostMemory);
-    this.#allocations.delete(address);
+    freeHost(this.allocations.get(address) as HostMemory);
+    this.allocations.delete(address);
   }
 
   copyWithin(buffers: bigint[], copies: BlockCopy[], bytes: number): void {
@@ -48,6 +48,6 @@ export class Cpu implements Device {
   }
 
   release(): void {
-    for (const address of this.#allocations.keys()) this.free(address);
+    for (const address of this.allocations.keys()) this.free(address);
   }
 }

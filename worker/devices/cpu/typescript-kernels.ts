@@ -71,7 +71,8 @@ export const typescriptKernels: Kernels = {
         (((blocks[Math.floor(position / blockSize)] as number) * blockSize + (position % blockSize)) * kvHeads +
           kvHead) *
         size;
-      const [first, end] = [bounds[span] as number, bounds[span + 1] as number];
+      const first = bounds[span] as number;
+      const end = bounds[span + 1] as number;
       for (let token = first, position = start; token < end; token++, position++) {
         const row = rowOf(qkv, token, (heads + gates + 2 * kvHeads) * size);
         const headOf = (head: number) => rowOf(row, head + Math.min(head, gates), size);

@@ -26,9 +26,9 @@ export class Cuda implements Device {
   readonly decodesApart = true;
   readonly budgetsLast = true;
   readonly budgetFlag = '--gpu-memory-utilization';
-  readonly #cuda: CudaRuntime;
+  private readonly cuda: CudaRuntime;
   /** Each one's bytes. */
-  readonly #allocations = new Map<bigint, number>();
+  private readonly allocations = new Map<bigint, number>();
 
   constructor(
     cuda: CudaRuntime,
@@ -37,14 +37,14 @@ export class Cuda implements Device {
   ) {
     this.name = `cuda:${gpu}`;
     this.provider = cudaProvider(gpu);
-    this.#cuda = cuda;
+    this.cuda = cuda;
     cuda('cudaSetDevice', gpu);
   }
 
   /** Attention has no float32 kernel on CUDA, and bfloat16 needs Ampere. */
   operators(stored: FloatType, options: OperatorOptions): OperatorChoice {
     const major: [number] = [0];
-    this.#cuda('cudaDeviceGetAttribute', major, computeCapabilityMajor, this.gpu);
+    this.cuda('cudaDeviceGetAttribute', major, computeCapabilityMajor, this.gpu);
     return gpuOperators(stored === 'float16' || major[0] < 8 ? 'float16' : 'bfloat16', limits, options);
   }
 
@@ -52,50 +52,51 @@ export class Cuda implements Device {
   cacheBudget({ workers, utilization = 0.9, spareBytes }: CacheNeeds): number {
     const free = [0];
     const total = [0];
-    this.#cuda('cudaMemGetInfo', free, total);
+    this.cuda('cudaMemGetInfo', free, total);
     let held = unseenBytes + this.runtime.arenaBytes();
-    for (const bytes of this.#allocations.values()) held += bytes;
+    for (const bytes of this.allocations.values()) held += bytes;
     const share = (utilization * Number(total[0])) / workers;
     return Math.min(share - held, Number(free[0]) - marginBytes) - spareBytes;
   }
 
   allocate(bytes: number): bigint {
     const address: [bigint] = [0n];
-    this.#cuda('cudaMalloc', address, bytes);
-    this.#allocations.set(address[0], bytes);
-    this.#cuda('cudaMemset', address[0], 0, bytes);
-    this.#finish();
+    this.cuda('cudaMalloc', address, bytes);
+    this.allocations.set(address[0], bytes);
+    this.cuda('cudaMemset', address[0], 0, bytes);
+    this.finish();
     return address[0];
   }
 
   free(address: bigint): void {
-    this.#cuda('cudaFree', address);
-    this.#allocations.delete(address);
+    this.cuda('cudaFree', address);
+    this.allocations.delete(address);
   }
 
   upload(to: bigint, from: bigint | Uint8Array, bytes: number): void {
-    this.#cuda('cudaMemcpy', to, from, bytes, hostToDevice);
-    this.#finish();
+    this.cuda('cudaMemcpy', to, from, bytes, hostToDevice);
+    this.finish();
   }
 
   download(to: bigint, from: bigint, bytes: number): void {
-    this.#cuda('cudaMemcpy', to, from, bytes, deviceToHost);
+    this.cuda('cudaMemcpy', to, from, bytes, deviceToHost);
   }
 
   copyWithin(buffers: bigint[], copies: BlockCopy[], bytes: number): void {
     for (const { from, to } of copies) {
-      const [target, source] = [BigInt(to * bytes), BigInt(from * bytes)];
-      for (const at of buffers) this.#cuda('cudaMemcpy', at + target, at + source, bytes, deviceToDevice);
+      const target = BigInt(to * bytes);
+      const source = BigInt(from * bytes);
+      for (const at of buffers) this.cuda('cudaMemcpy', at + target, at + source, bytes, deviceToDevice);
     }
-    this.#finish();
+    this.finish();
   }
 
   release(): void {
-    for (const address of this.#allocations.keys()) this.free(address);
+    for (const address of this.allocations.keys()) this.free(address);
   }
 
   /** Writes to the device return early, and onnxruntime's streams do not wait for the default one. */
-  #finish(): void {
-    this.#cuda('cudaDeviceSynchronize');
+  private finish(): void {
+    this.cuda('cudaDeviceSynchronize');
   }
 }

@@ -49,13 +49,13 @@ export class WebGpu implements Device {
   readonly decodesApart = true;
   /** The sampler's sums and noise are in float64, which WebGPU lacks. */
   readonly samplesOnHost = true;
-  readonly #sessions = new Map<keyof typeof helpers, Session>();
+  private readonly sessions = new Map<keyof typeof helpers, Session>();
   /** Each buffer's bytes. */
-  readonly #allocations = new Map<bigint, number>();
+  private readonly allocations = new Map<bigint, number>();
 
   /** Throws if there is no adapter. */
   constructor(private readonly runtime: Runtime) {
-    this.#helper('transfer');
+    this.helper('transfer');
   }
 
   operators(_stored: FloatType, options: OperatorOptions): OperatorChoice {
@@ -67,25 +67,25 @@ export class WebGpu implements Device {
   }
 
   allocate(bytes: number): bigint {
-    const buffer = this.#helper('transfer').allocate(4 * wordsIn(bytes));
-    this.#allocations.set(buffer, bytes);
+    const buffer = this.helper('transfer').allocate(4 * wordsIn(bytes));
+    this.allocations.set(buffer, bytes);
     // The provider hands out used buffers again.
     const inputs = { zero: hostTensor(Int32Array.of(0)), shape: int64s([wordsIn(bytes)]) };
-    this.#helper('zero').run(inputs, { to: words(buffer, bytes) });
+    this.helper('zero').run(inputs, { to: words(buffer, bytes) });
     return buffer;
   }
 
   free(buffer: bigint): void {
-    this.#helper('transfer').free(buffer);
-    this.#allocations.delete(buffer);
+    this.helper('transfer').free(buffer);
+    this.allocations.delete(buffer);
   }
 
   upload(to: bigint, from: bigint | Uint8Array, bytes: number): void {
-    this.#helper('transfer').run({ from: hostWords(from, bytes) }, { to: words(to, bytes) });
+    this.helper('transfer').run({ from: hostWords(from, bytes) }, { to: words(to, bytes) });
   }
 
   download(to: bigint, from: bigint, bytes: number): void {
-    this.#helper('transfer').run({ from: words(from, bytes) }, { to: hostWords(to, bytes) });
+    this.helper('transfer').run({ from: words(from, bytes) }, { to: hostWords(to, bytes) });
   }
 
   copyWithin(buffers: bigint[], copies: BlockCopy[], blockBytes: number): void {
@@ -94,26 +94,26 @@ export class WebGpu implements Device {
     const from = hostTensor(Int32Array.from(sources.values()));
     const targets = int64s([...sources.keys()], [sources.size, 1]);
     for (const data of buffers) {
-      const shape = [(this.#allocations.get(data) as number) / blockBytes, blockBytes / 4];
+      const shape = [(this.allocations.get(data) as number) / blockBytes, blockBytes / 4];
       const blocks: Tensor = { type: 'int32', shape, data };
-      this.#helper('copy').run({ blocks, from, targets }, { to: blocks });
+      this.helper('copy').run({ blocks, from, targets }, { to: blocks });
     }
   }
 
   /** The provider keeps freed buffers until its last session has closed. */
   release(): void {
-    for (const buffer of this.#allocations.keys()) this.free(buffer);
-    for (const session of this.#sessions.values()) session.close();
-    this.#sessions.clear();
+    for (const buffer of this.allocations.keys()) this.free(buffer);
+    for (const session of this.sessions.values()) session.close();
+    this.sessions.clear();
   }
 
-  #helper(name: keyof typeof helpers): Session {
-    const known = this.#sessions.get(name);
+  private helper(name: keyof typeof helpers): Session {
+    const known = this.sessions.get(name);
     if (known) return known;
     const graph = new Graph();
     graph.output('to', 'int32', helpers[name](graph));
     const session = this.runtime.createSession(graph, provider);
-    this.#sessions.set(name, session);
+    this.sessions.set(name, session);
     return session;
   }
 }

@@ -38,7 +38,8 @@ const exponentBits = { float32: 0x7f800000, bfloat16: 0x7f807f80, float16: 0x7c0
 export function allFinite(bytes: Uint8Array, type: FloatType): boolean {
   const words = new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length >> 2);
   const exponents = exponentBits[type];
-  const [ones, signs] = [exponents & ~(exponents << 1), (exponents << 1) & ~exponents];
+  const ones = exponents & ~(exponents << 1);
+  const signs = (exponents << 1) & ~exponents;
   let carries = bytes.length % 4 ? (((bytes.at(-1) as number) << 8) | (bytes.at(-2) as number)) & exponents : 0;
   carries += ones;
   for (let at = 0; at < words.length; at++) carries |= (((words[at] as number) & exponents) + ones) | 0;

@@ -28,12 +28,12 @@ const optional = 1;
 /** Must outlive the sessions that use it, which must be created, run and closed on this thread. */
 export class CustomDomain {
   readonly handle: Handle;
-  readonly #api: CApi;
-  readonly #cleanUps: (() => void)[] = [];
+  private readonly api: CApi;
+  private readonly cleanUps: (() => void)[] = [];
 
   constructor(api: CApi, operators: CustomOperator[], threads: number) {
-    this.#api = api;
-    const kernel = this.#struct([
+    this.api = api;
+    const kernel = this.struct([
       api.address('KernelContext_GetInput'),
       api.address('KernelContext_GetOutput'),
       api.address('GetTensorMutableData'),
@@ -42,18 +42,18 @@ export class CustomDomain {
       BigInt(threads),
     ]);
     this.handle = api.create('CreateCustomOpDomain', customDomain);
-    for (const operator of operators) api.call('CustomOpDomain_Add', this.handle, this.#describe(operator, kernel));
+    for (const operator of operators) api.call('CustomOpDomain_Add', this.handle, this.describe(operator, kernel));
   }
 
   close(): void {
-    this.#api.release('CustomOpDomain', this.handle);
-    for (const cleanUp of this.#cleanUps) cleanUp();
+    this.api.release('CustomOpDomain', this.handle);
+    for (const cleanUp of this.cleanUps) cleanUp();
   }
 
   /** An OrtCustomOp, member by member. */
-  #describe({ name, inputs, outputs, compute }: CustomOperator, kernel: Handle): Handle {
-    const constant = (type: string, value: unknown) => this.#callback(`${type} ()`, () => value);
-    const text = this.#native(Buffer.from(`${name}\0`));
+  private describe({ name, inputs, outputs, compute }: CustomOperator, kernel: Handle): Handle {
+    const constant = (type: string, value: unknown) => this.callback(`${type} ()`, () => value);
+    const text = this.native(Buffer.from(`${name}\0`));
     const zero = constant('size_t', 0);
     const inputType = (_: Handle, index: number) => elementTypes[inputs[index] as ElementType].code;
     const createKernel = (...[, , , result]: Handle[]) => {
@@ -65,7 +65,7 @@ export class CustomDomain {
       CreateKernel: 0n,
       GetName: constant('void *', text),
       GetExecutionProviderType: zero,
-      GetInputType: this.#callback('int (void *, size_t)', inputType),
+      GetInputType: this.callback('int (void *, size_t)', inputType),
       GetInputTypeCount: constant('size_t', inputs.length),
       GetOutputType: constant('int', elementTypes.float32.code),
       GetOutputTypeCount: constant('size_t', outputs),
@@ -78,21 +78,21 @@ export class CustomDomain {
       GetVariadicInputHomogeneity: zero,
       GetVariadicOutputMinArity: zero,
       GetVariadicOutputHomogeneity: zero,
-      CreateKernelV2: this.#callback('void *(void *, void *, void *, void *)', createKernel),
-      KernelComputeV2: typeof compute === 'bigint' ? compute : this.#computeWith(compute),
+      CreateKernelV2: this.callback('void *(void *, void *, void *, void *)', createKernel),
+      KernelComputeV2: typeof compute === 'bigint' ? compute : this.computeWith(compute),
     };
-    return this.#struct(Object.values(members));
+    return this.struct(Object.values(members));
   }
 
-  #computeWith(compute: (context: KernelContext) => void): Handle {
-    const api = this.#api;
+  private computeWith(compute: (context: KernelContext) => void): Handle {
+    const api = this.api;
     const view = (value: Handle): ArrayBuffer => {
       const bytes = Number(api.create('GetTensorSizeInBytes', value) ?? 0);
       // Node would abort.
       if (bytes >= 2 ** 32) throw new Error('The operators in TypeScript cannot read a tensor of 4 GiB or more.');
       return bytes ? koffi.view(api.create('GetTensorMutableData', value), bytes) : new ArrayBuffer(0);
     };
-    return this.#callback('void *(void *, void *)', (_: Handle, context: Handle) => {
+    return this.callback('void *(void *, void *)', (_: Handle, context: Handle) => {
       try {
         compute({
           input(index) {
@@ -109,19 +109,19 @@ export class CustomDomain {
     });
   }
 
-  #callback(prototype: string, callback: (...parameters: never[]) => unknown): Handle {
+  private callback(prototype: string, callback: (...parameters: never[]) => unknown): Handle {
     const address = koffi.register(callback, koffi.pointer(koffi.proto(prototype)));
-    this.#cleanUps.push(() => koffi.unregister(address));
+    this.cleanUps.push(() => koffi.unregister(address));
     return address;
   }
 
-  #struct(members: bigint[]): Handle {
-    return this.#native(new Uint8Array(BigUint64Array.from(members).buffer));
+  private struct(members: bigint[]): Handle {
+    return this.native(new Uint8Array(BigUint64Array.from(members).buffer));
   }
 
-  #native(bytes: Uint8Array): Handle {
+  private native(bytes: Uint8Array): Handle {
     const address: Handle = koffi.alloc('uint8_t', bytes.length);
-    this.#cleanUps.push(() => koffi.free(address));
+    this.cleanUps.push(() => koffi.free(address));
     new Uint8Array(koffi.view(address, bytes.length)).set(bytes);
     return address;
   }

@@ -24,7 +24,8 @@ export function narrow(type: FloatType, values: Float32Array): Uint8Array {
     (word + (1 << (dropped - 1)) - 1 + ((word >> dropped) & 1)) >>> dropped;
   for (let at = 0; at < halves.length; at++) {
     const word = bits[at] as number;
-    const [sign, magnitude] = [(word >>> 16) & 0x8000, word & 0x7fffffff];
+    const sign = (word >>> 16) & 0x8000;
+    const magnitude = word & 0x7fffffff;
     if (type === 'bfloat16') halves[at] = sign | rounded(magnitude, 16);
     else if (magnitude >= 113 << 23) halves[at] = sign | Math.min(rounded(magnitude - (112 << 23), 13), 0x7c00);
     // A subnormal counts units of 2^-24, and float32 rounds to those beside 0.5.

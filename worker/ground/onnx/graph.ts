@@ -33,20 +33,20 @@ export const customDomain = 'tokenwire';
 
 /** A graph under construction. Values are known by their names. */
 export class Graph {
-  readonly #nodes: object[] = [];
-  readonly #initializers: object[] = [];
-  readonly #inputs: object[] = [];
-  readonly #outputs: object[] = [];
-  #names = 0;
+  private readonly nodes: object[] = [];
+  private readonly initializers: object[] = [];
+  private readonly inputs: object[] = [];
+  private readonly outputs: object[] = [];
+  private names = 0;
 
   input(name: string, type: ElementType, shape?: Shape): string {
-    this.#inputs.push(declaration(name, type, shape));
+    this.inputs.push(declaration(name, type, shape));
     return name;
   }
 
   /** Declares the value that a node writes under this name as an output. */
   declareOutput(name: string, type: ElementType): string {
-    this.#outputs.push(declaration(name, type));
+    this.outputs.push(declaration(name, type));
     return name;
   }
 
@@ -57,7 +57,7 @@ export class Graph {
   constant({ type, shape, data }: Tensor<HostArray>): string {
     const name = this.name();
     const bytes = new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
-    this.#initializers.push({ name, shape, type: elementTypes[type].code, data: bytes });
+    this.initializers.push({ name, shape, type: elementTypes[type].code, data: bytes });
     return name;
   }
 
@@ -80,7 +80,7 @@ export class Graph {
   /** An operator outside the standard set is written with its domain, as in `com.microsoft.QuickGelu`. */
   node(operator: string, inputs: string[], outputs: string[], attributes: Attributes = {}): void {
     const dot = operator.lastIndexOf('.');
-    this.#nodes.push({
+    this.nodes.push({
       domain: operator.slice(0, Math.max(dot, 0)),
       operator: operator.slice(dot + 1),
       inputs,
@@ -101,7 +101,7 @@ export class Graph {
 
   /** A name that no value has yet. */
   name(): string {
-    return `v${this.#names++}`;
+    return `v${this.names++}`;
   }
 
   encode(): Uint8Array {
@@ -114,10 +114,10 @@ export class Graph {
       ],
       graph: {
         name: 'tokenwire',
-        nodes: this.#nodes,
-        initializers: this.#initializers,
-        inputs: this.#inputs,
-        outputs: this.#outputs,
+        nodes: this.nodes,
+        initializers: this.initializers,
+        inputs: this.inputs,
+        outputs: this.outputs,
       },
     }).finish();
   }

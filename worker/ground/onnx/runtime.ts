@@ -22,9 +22,9 @@ export interface SessionSettings {
 /** onnxruntime, for one thread. All sessions share a thread pool, so that none spins while another works. */
 export class Runtime {
   readonly api: CApi;
-  readonly #env: Handle;
-  readonly #sessions = new Set<Session>();
-  readonly #domains = new Map<CustomOperator[], CustomDomain>();
+  private readonly env: Handle;
+  private readonly sessions = new Set<Session>();
+  private readonly domains = new Map<CustomOperator[], CustomDomain>();
 
   constructor(readonly options: RuntimeOptions) {
     const api = loadCApi(options.ortLibrary);
@@ -34,7 +34,7 @@ export class Runtime {
     // With more threads than cores, one that spins for work holds up one that has work.
     if (options.threads > usableCores()) api.call('SetGlobalSpinControl', threading, 0);
     const fatalOnly = 4;
-    this.#env = api.create('CreateEnvWithGlobalThreadPools', fatalOnly, 'tokenwire', threading);
+    this.env = api.create('CreateEnvWithGlobalThreadPools', fatalOnly, 'tokenwire', threading);
     api.release('ThreadingOptions', threading);
     this.api = api;
   }
@@ -55,14 +55,14 @@ export class Runtime {
       if (provider) api.call('AddSessionConfigEntry', options, 'session.disable_cpu_ep_fallback', '1');
       provider?.append(api, options, captures);
       if (operators) {
-        const domain = this.#domains.get(operators) ?? new CustomDomain(api, operators, this.options.threads);
-        this.#domains.set(operators, domain);
+        const domain = this.domains.get(operators) ?? new CustomDomain(api, operators, this.options.threads);
+        this.domains.set(operators, domain);
         api.call('AddCustomOpDomain', options, domain.handle);
       }
       const model = graph.encode();
-      const handle = api.create('CreateSessionFromArray', this.#env, model, model.length, options);
-      const session: Session = new Session(api, handle, provider, () => this.#sessions.delete(session));
-      this.#sessions.add(session);
+      const handle = api.create('CreateSessionFromArray', this.env, model, model.length, options);
+      const session: Session = new Session(api, handle, provider, () => this.sessions.delete(session));
+      this.sessions.add(session);
       return session;
     } finally {
       api.release('SessionOptions', options);
@@ -71,13 +71,13 @@ export class Runtime {
 
   /** What the open sessions have taken of a CUDA device for the values within a run. They never give any back. */
   arenaBytes(): number {
-    return [...this.#sessions].reduce((sum, session) => sum + session.arenaBytes(), 0);
+    return [...this.sessions].reduce((sum, session) => sum + session.arenaBytes(), 0);
   }
 
   /** A process that has loaded the CUDA provider crashes at exit without this. */
   close(): void {
-    for (const session of this.#sessions) session.close();
-    for (const domain of this.#domains.values()) domain.close();
-    this.api.release('Env', this.#env);
+    for (const session of this.sessions) session.close();
+    for (const domain of this.domains.values()) domain.close();
+    this.api.release('Env', this.env);
   }
 }

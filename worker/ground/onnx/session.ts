@@ -19,14 +19,14 @@ const nothing = new Uint8Array(128);
 const uncaptured = -1;
 
 export class Session {
-  readonly #api: CApi;
-  readonly #handle: Handle;
-  readonly #hostMemory: Handle;
-  readonly #deviceMemory: Handle;
+  private readonly api: CApi;
+  private readonly handle: Handle;
+  private readonly hostMemory: Handle;
+  private readonly deviceMemory: Handle;
   /** By graph ID. */
-  readonly #runOptions = new Map<number, Handle>();
-  #allocator?: Handle;
-  #held: Feeds = { inputNames: [], inputs: [], outputNames: [], outputs: [] };
+  private readonly runOptions = new Map<number, Handle>();
+  private allocator?: Handle;
+  private held: Feeds = { inputNames: [], inputs: [], outputNames: [], outputs: [] };
 
   constructor(
     api: CApi,
@@ -35,17 +35,17 @@ export class Session {
     private readonly onClose: () => void,
   ) {
     const [kind, index] = provider?.memory ?? ['Cpu', 0];
-    this.#api = api;
-    this.#handle = handle;
-    this.#hostMemory = api.create('CreateMemoryInfo', 'Cpu', 0, 0, 0);
-    this.#deviceMemory = api.create('CreateMemoryInfo', kind, 0, index, 0);
+    this.api = api;
+    this.handle = handle;
+    this.hostMemory = api.create('CreateMemoryInfo', 'Cpu', 0, 0, 0);
+    this.deviceMemory = api.create('CreateMemoryInfo', kind, 0, index, 0);
   }
 
   /** Adds these to every run, in place of those held so far. Wrapping hundreds of tensors for each run would be slow. */
   hold(inputs: Record<string, Tensor<bigint>>, outputs: Record<string, Tensor<bigint>>): void {
-    const held = this.#wrap(inputs, outputs);
-    this.#release(this.#held);
-    this.#held = held;
+    const held = this.wrap(inputs, outputs);
+    this.release(this.held);
+    this.held = held;
   }
 
   /**
@@ -53,69 +53,71 @@ export class Session {
    * With a `graphId`, which must be new, the model runs several times and is captured for `replay`.
    */
   run(inputs: Tensors, outputs: Tensors, graphId = uncaptured): void {
-    const [own, held] = [this.#wrap(inputs, outputs), this.#held];
+    const own = this.wrap(inputs, outputs);
+    const held = this.held;
     try {
-      const [given, wanted] = [own.inputs.concat(held.inputs), own.outputs.concat(held.outputs)];
+      const given = own.inputs.concat(held.inputs);
+      const wanted = own.outputs.concat(held.outputs);
       const inputNames = own.inputNames.concat(held.inputNames);
       const outputNames = own.outputNames.concat(held.outputNames);
-      const options = this.#options(graphId);
-      this.#api.call('Run', this.#handle, options, inputNames, given, given.length, outputNames, wanted.length, wanted);
+      const options = this.options(graphId);
+      this.api.call('Run', this.handle, options, inputNames, given, given.length, outputNames, wanted.length, wanted);
     } finally {
-      this.#release(own);
+      this.release(own);
     }
   }
 
   /** Repeats a captured run, on whatever now lies at the addresses that it used. */
   replay(graphId: number): void {
-    this.#api.call('Run', this.#handle, this.#options(graphId), null, null, 0, null, 0, null);
+    this.api.call('Run', this.handle, this.options(graphId), null, null, 0, null, 0, null);
   }
 
   /** Memory of the session's device. It must be freed before the session closes. */
   allocate(bytes: number): bigint {
-    return this.#api.create('AllocatorAlloc', this.#deviceAllocator(), bytes);
+    return this.api.create('AllocatorAlloc', this.deviceAllocator(), bytes);
   }
 
   free(address: bigint): void {
-    this.#api.call('AllocatorFree', this.#deviceAllocator(), address);
+    this.api.call('AllocatorFree', this.deviceAllocator(), address);
   }
 
   /** What it has taken of its device for the values within a run. */
   arenaBytes(): number {
     if (!this.provider?.hasArena) return 0;
-    const statistics = this.#api.create('AllocatorGetStats', this.#deviceAllocator());
-    const bytes = Number(this.#api.lookUp(statistics, 'TotalAllocated'));
-    this.#api.release('KeyValuePairs', statistics);
+    const statistics = this.api.create('AllocatorGetStats', this.deviceAllocator());
+    const bytes = Number(this.api.lookUp(statistics, 'TotalAllocated'));
+    this.api.release('KeyValuePairs', statistics);
     return bytes;
   }
 
   close(): void {
-    this.#release(this.#held);
-    for (const options of this.#runOptions.values()) this.#api.release('RunOptions', options);
-    if (this.#allocator) this.#api.release('Allocator', this.#allocator);
-    this.#api.release('Session', this.#handle);
-    this.#api.release('MemoryInfo', this.#hostMemory);
-    this.#api.release('MemoryInfo', this.#deviceMemory);
+    this.release(this.held);
+    for (const options of this.runOptions.values()) this.api.release('RunOptions', options);
+    if (this.allocator) this.api.release('Allocator', this.allocator);
+    this.api.release('Session', this.handle);
+    this.api.release('MemoryInfo', this.hostMemory);
+    this.api.release('MemoryInfo', this.deviceMemory);
     this.onClose();
   }
 
-  #deviceAllocator(): Handle {
-    this.#allocator ??= this.#api.create('CreateAllocator', this.#handle, this.#deviceMemory);
-    return this.#allocator;
+  private deviceAllocator(): Handle {
+    this.allocator ??= this.api.create('CreateAllocator', this.handle, this.deviceMemory);
+    return this.allocator;
   }
 
-  #options(graphId: number): Handle {
-    const known = this.#runOptions.get(graphId);
+  private options(graphId: number): Handle {
+    const known = this.runOptions.get(graphId);
     if (known) return known;
-    const options = this.#api.create('CreateRunOptions');
-    this.#api.call('AddRunConfigEntry', options, 'gpu_graph_id', String(graphId));
-    this.#runOptions.set(graphId, options);
+    const options = this.api.create('CreateRunOptions');
+    this.api.call('AddRunConfigEntry', options, 'gpu_graph_id', String(graphId));
+    this.runOptions.set(graphId, options);
     return options;
   }
 
-  #wrap(inputs: Tensors, outputs: Tensors): Feeds {
+  private wrap(inputs: Tensors, outputs: Tensors): Feeds {
     const values = new Map<Tensor, Handle>();
     const wrap = (tensor: Tensor) => {
-      const value = values.get(tensor) ?? this.#createValue(tensor);
+      const value = values.get(tensor) ?? this.createValue(tensor);
       values.set(tensor, value);
       return value;
     };
@@ -127,16 +129,16 @@ export class Session {
     };
   }
 
-  #release({ inputs, outputs }: Feeds): void {
-    for (const value of new Set([...inputs, ...outputs])) this.#api.release('Value', value);
+  private release({ inputs, outputs }: Feeds): void {
+    for (const value of new Set([...inputs, ...outputs])) this.api.release('Value', value);
   }
 
-  #createValue(tensor: Tensor): Handle {
+  private createValue(tensor: Tensor): Handle {
     const { type, shape, data } = tensor;
     const onDevice = typeof data === 'bigint';
     const bytes = Math.min(byteLength(tensor), onDevice ? Infinity : data.byteLength);
-    const [memory, pointer] = onDevice ? [this.#deviceMemory, data] : [this.#hostMemory, bytes > 0 ? data : nothing];
+    const [memory, pointer] = onDevice ? [this.deviceMemory, data] : [this.hostMemory, bytes > 0 ? data : nothing];
     const { code } = elementTypes[type];
-    return this.#api.create('CreateTensorWithDataAsOrtValue', memory, pointer, bytes, shape, shape.length, code);
+    return this.api.create('CreateTensorWithDataAsOrtValue', memory, pointer, bytes, shape, shape.length, code);
   }
 }

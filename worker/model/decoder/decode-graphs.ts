@@ -40,12 +40,12 @@ export function bucketOf(spans: number, blocks: number, { sequences, context, bl
 
 export class DecodeGraphs {
   /** All of a step's inputs, so that one copy sends them: its vectors with a stride between them, then the table. */
-  readonly #staging: Int32Array;
-  readonly #vectors: number;
-  readonly #address: bigint;
+  private readonly staging: Int32Array;
+  private readonly vectors: number;
+  private readonly address: bigint;
   /** The ID of each shape that has been captured. */
-  readonly #graphs = new Map<string, number>();
-  #lastId = 0;
+  private readonly graphs = new Map<string, number>();
+  private lastId = 0;
 
   constructor(
     private readonly session: Session,
@@ -53,36 +53,38 @@ export class DecodeGraphs {
     private readonly limits: DecodeLimits,
   ) {
     const { sequences, context, blockSize } = limits;
-    this.#vectors = limits.slots ? 5 : 4;
-    this.#staging = new Int32Array(this.#vectors * strideOf(sequences) + sequences * Math.ceil(context / blockSize));
-    this.#address = device.allocate(this.#staging.byteLength);
+    this.vectors = limits.slots ? 5 : 4;
+    this.staging = new Int32Array(this.vectors * strideOf(sequences) + sequences * Math.ceil(context / blockSize));
+    this.address = device.allocate(this.staging.byteLength);
   }
 
   /** Each span is one token, and `wanted` is as long. `logits` has room for a row of every sequence. */
   run(spans: Span[], wanted: number[], logits: Tensor): void {
     const bucket = bucketOf(spans.length, tableWidth(spans), this.limits);
     const { rows, width } = bucket;
-    const bytes = 4 * this.#stage(spans, wanted, bucket);
-    this.device.upload?.(this.#address, new Uint8Array(this.#staging.buffer, 0, bytes), bytes);
+    const bytes = 4 * this.stage(spans, wanted, bucket);
+    this.device.upload?.(this.address, new Uint8Array(this.staging.buffer, 0, bytes), bytes);
 
     const shape = `${rows}x${width}`;
-    const captured = this.#graphs.get(shape);
+    const captured = this.graphs.get(shape);
     if (captured !== undefined) {
       this.session.replay(captured);
       return;
     }
     // A run that fails may leave part of a graph behind, so its ID is never used again.
-    const id = this.limits.eager ? undefined : ++this.#lastId;
-    this.session.run(this.#inputs(bucket), { logits: { ...logits, shape: logits.shape.with(0, rows) } }, id);
-    if (id !== undefined) this.#graphs.set(shape, id);
+    const id = this.limits.eager ? undefined : ++this.lastId;
+    this.session.run(this.inputs(bucket), { logits: { ...logits, shape: logits.shape.with(0, rows) } }, id);
+    if (id !== undefined) this.graphs.set(shape, id);
   }
 
   /** Returns how many numbers it has written. */
-  #stage(spans: Span[], wanted: number[], { rows, width }: Bucket): number {
-    const [staging, stride] = [this.#staging, strideOf(rows)];
+  private stage(spans: Span[], wanted: number[], { rows, width }: Bucket): number {
+    const staging = this.staging;
+    const stride = strideOf(rows);
     const { blank, sink } = spareBlocks(this.limits.blocks);
     const filler: Span = { blocks: [sink], start: 0, tokens: [0] };
-    const [table, end] = [this.#vectors * stride, this.#vectors * stride + rows * width];
+    const table = this.vectors * stride;
+    const end = this.vectors * stride + rows * width;
     staging.fill(0, 0, table).fill(blank, table, end);
     for (let row = 0; row < rows; row++) {
       const { blocks, start, tokens, slot } = spans[row] ?? filler;
@@ -96,11 +98,11 @@ export class DecodeGraphs {
     return end;
   }
 
-  #inputs({ rows, width, reach }: Bucket): Tensors {
+  private inputs({ rows, width, reach }: Bucket): Tensors {
     const part = (index: number, ...shape: number[]): Tensor => ({
       type: 'int32',
       shape,
-      data: this.#address + BigInt(4 * index * strideOf(rows)),
+      data: this.address + BigInt(4 * index * strideOf(rows)),
     });
     return {
       token_ids: part(0, rows),
@@ -108,7 +110,7 @@ export class DecodeGraphs {
       starts: part(2, rows),
       wanted: part(3, rows),
       ...(this.limits.slots && { slots: part(4, rows) }),
-      block_table: part(this.#vectors, rows, width),
+      block_table: part(this.vectors, rows, width),
       reach: hostTensor(Int32Array.from(reach)),
     };
   }

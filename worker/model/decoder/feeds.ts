@@ -37,7 +37,8 @@ export function raggedFeeds(spans: Span[], wanted: number[], blank: number): Ten
   const width = tableWidth(spans);
   const table = new Int32Array(spans.length * width).fill(blank);
   const bounds = new Int32Array(spans.length + 1);
-  let [longestSpan, longest] = [0, 0];
+  let longestSpan = 0;
+  let longest = 0;
   for (const [index, { blocks, start, tokens }] of spans.entries()) {
     table.set(blocks, index * width);
     bounds[index + 1] = (bounds[index] as number) + tokens.length;

@@ -35,7 +35,8 @@ function llama3Frequency(frequency: number, llama3: Llama3Rope): number {
 function slowedShare(pair: number, { size, theta }: Rope, yarn: YarnRope): number {
   const pairWith = (turns: number) =>
     ((size / 2) * Math.log(yarn.originalPositions / (2 * Math.PI * turns))) / Math.log(theta);
-  const [fast, slow] = [pairWith(yarn.fast), pairWith(yarn.slow)];
+  const fast = pairWith(yarn.fast);
+  const slow = pairWith(yarn.slow);
   const first = Math.max(yarn.truncate ? Math.floor(fast) : fast, 0);
   const last = Math.min(yarn.truncate ? Math.ceil(slow) : slow, size - 1);
   return clamp(fround(fround(pair - fround(first)) / fround(last - first || 0.001)));

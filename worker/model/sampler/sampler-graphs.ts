@@ -96,11 +96,9 @@ export function maskGraph(vocabSize: number): Graph {
 /** At each of the distinct flat positions `at`: adds `bias`, applies `repetition`, then subtracts `penalty`. */
 export function editGraph(vocabSize: number): Graph {
   const graph = new StageGraph(vocabSize);
-  const [flat, at, repetition] = [
-    graph.reshape(graph.logits, -1),
-    graph.input('at', 'int32'),
-    graph.float('repetition'),
-  ];
+  const flat = graph.reshape(graph.logits, -1);
+  const at = graph.input('at', 'int32');
+  const repetition = graph.float('repetition');
   const biased = graph.op('Add', [graph.op('Gather', [flat, at]), graph.float('bias')]);
   const discouraged = graph.op('Where', [
     graph.op('Greater', [biased, graph.scalar(0)]),
@@ -119,7 +117,8 @@ export function editGraph(vocabSize: number): Graph {
  */
 export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
   const graph = new StageGraph(vocabSize);
-  const [logits, coldness] = [graph.chosenRows(), graph.float('coldness')];
+  const logits = graph.chosenRows();
+  const coldness = graph.float('coldness');
   const best = graph.op('Pad', [graph.top(logits)[0], graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
@@ -151,10 +150,13 @@ export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
 export function drawGraph(vocabSize: number, filtered: boolean): Graph {
   const graph = new StageGraph(vocabSize);
   const { groups, width } = graph;
-  const [coldness, threshold, never] = [graph.float('coldness'), graph.float('threshold'), graph.scalar(-Infinity)];
+  const coldness = graph.float('coldness');
+  const threshold = graph.float('threshold');
+  const never = graph.scalar(-Infinity);
   const logits = graph.padded(graph.logits);
   const argMax = (x: string) => graph.op('ArgMax', [x], { axis: 1 });
-  const [entropy, random] = [graph.input('entropy', 'int32'), graph.float('random')];
+  const entropy = graph.input('entropy', 'int32');
+  const random = graph.float('random');
 
   const groupPeaks = graph.perGroup('Max', logits);
   const peak = graph.reduce('Max', groupPeaks);

@@ -99,7 +99,8 @@ export class Sampler {
     const settings = { temperature: 1, topP: 1, allowedTokenIds: [0], logitBias: [new v1.LogitBias({ bias: 1 })] };
     const sampling = new v1.Sampling(settings);
     const row: SampleRow = { sampling, seed: sampling.seed, choiceIndex: 0, position: 0, outputLength: 0 };
-    const [logits, batch] = [{ ...raw, shape: raw.shape.with(0, rows) }, Array<SampleRow>(rows).fill(row)];
+    const logits = { ...raw, shape: raw.shape.with(0, rows) };
+    const batch = Array<SampleRow>(rows).fill(row);
     this.sample(logits, batch);
     this.draw(logits, logits, batch, Array<number>(rows).fill(0));
     runLargestCutoffs(this.stages, logits, sampling);

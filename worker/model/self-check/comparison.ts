@@ -50,7 +50,8 @@ export function compare(name: string, pairs: Pair[], limits: Gaps): CheckResult 
     if (found.length !== wanted.length) return Infinity;
     return wanted.map((logprob, at) => Math.abs(logprob - (found[at] as number)));
   });
-  const [mean, largest] = [gaps.reduce((a, b) => a + b) / gaps.length, Math.max(...gaps)];
+  const mean = gaps.reduce((a, b) => a + b) / gaps.length;
+  const largest = Math.max(...gaps);
   return {
     name,
     positions: pairs.length,

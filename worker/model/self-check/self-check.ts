@@ -34,7 +34,9 @@ export interface Findings {
   tokensPerSecond: { prefill: number; decode: number };
 }
 
-const [blocks, sequences, shortLength] = [99, 16, 80];
+const blocks = 99;
+const sequences = 16;
+const shortLength = 80;
 const adapterLimits = { count: 2, rank: 8 };
 
 /** The short check, on a model like the one that is to be served. */
@@ -79,7 +81,8 @@ export function selfCheck(
   let tokensPerSecond: Findings['tokensPerSecond'];
   try {
     load(1);
-    const [long, brief] = [scoreWhole(reference, config, 1, context), scoreWhole(reference, config, 2, shortLength)];
+    const long = scoreWhole(reference, config, 1, context);
+    const brief = scoreWhole(reference, config, 2, shortLength);
     const readers = prefill(trial, long, brief);
     check('prefill');
     readers.push(...share(trial, readers[0] as Reader, short ? 3 : 12));
@@ -133,7 +136,8 @@ const open = (text: Text): Reader => ({ text, blocks: [], length: 0 });
 const leftOver = 50;
 
 function prefill(trial: Trial, long: Text, brief: Text): Reader[] {
-  const [first, second] = [open(long), open(brief)];
+  const first = open(long);
+  const second = open(brief);
   const end = long.tokens.length - leftOver;
   trial.step([[first, 11]]);
   trial.step([

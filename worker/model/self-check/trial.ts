@@ -25,9 +25,9 @@ export interface Reader {
 export type Reading = [reader: Reader, count: number];
 
 export class Trial {
-  #pairs: Pair[] = [];
-  #copies: BlockCopy[] = [];
-  #taken = 0;
+  private pairs: Pair[] = [];
+  private copies: BlockCopy[] = [];
+  private taken = 0;
 
   /** `blocks` must be odd. */
   constructor(
@@ -38,38 +38,38 @@ export class Trial {
 
   /** All blocks are free again, with whatever they hold. */
   restart(): void {
-    this.#taken = 0;
+    this.taken = 0;
   }
 
   /** A reader that shares another's full blocks up to `length`, and has a copy of the rest. */
   fork({ text, blocks }: Reader, length: number): Reader {
     const shared = blocks.slice(0, Math.floor(length / this.blockSize));
     if (length % this.blockSize === 0) return { text, blocks: shared, length };
-    const own = this.#take();
-    this.#copies.push({ from: blocks[shared.length] as number, to: own });
+    const own = this.take();
+    this.copies.push({ from: blocks[shared.length] as number, to: own });
     return { text, blocks: [...shared, own], length };
   }
 
   /** One step, in which at most the last `scored` positions of each reading are scored. */
   step(readings: Reading[], scored = Infinity): void {
-    const tasks = readings.map((reading) => this.#task(reading, scored));
-    const outcomes = this.model.run(this.#copies.splice(0), tasks);
+    const tasks = readings.map((reading) => this.task(reading, scored));
+    const outcomes = this.model.run(this.copies.splice(0), tasks);
     for (const [index, [{ text, length }]] of readings.entries()) {
       const { tokens = [undefined], scores = tokens } = outcomes[index] ?? {};
-      for (const [at, score] of scores.entries()) this.#pairs.push([score, text.scores[length - scores.length + at]]);
+      for (const [at, score] of scores.entries()) this.pairs.push([score, text.scores[length - scores.length + at]]);
     }
   }
 
   /** What has been scored since the last call. */
   takePairs(): Pair[] {
-    return this.#pairs.splice(0);
+    return this.pairs.splice(0);
   }
 
-  #task([reader, count]: Reading, scored: number): Task {
+  private task([reader, count]: Reading, scored: number): Task {
     const { text, blocks, length: start } = reader;
     const end = start + count;
     reader.length = end;
-    while (blocks.length * this.blockSize < end) blocks.push(this.#take());
+    while (blocks.length * this.blockSize < end) blocks.push(this.take());
     const span = { slot: text.slot, blocks, start, tokens: text.tokens.slice(start, end) };
     const first = end + 1 - Math.min(count, scored);
     const targets = text.tokens.slice(first, end + 1);
@@ -78,7 +78,7 @@ export class Trial {
   }
 
   /** Out of order, so that a table which is taken for a plain range shows. */
-  #take(): number {
-    return (2 * ++this.#taken) % this.blocks;
+  private take(): number {
+    return (2 * ++this.taken) % this.blocks;
   }
 }

@@ -58,7 +58,8 @@ function sideBySide(parts: Part[]): ModelWeight[][] {
 
 /** For a GPU: A and the transpose of B, each with `rows` rows, so that a slot is one range of its input. */
 function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeight[][] {
-  const [wideA, wideB] = [new Float32Array(rows * inputs), new Float32Array(rows * outputs)];
+  const wideA = new Float32Array(rows * inputs);
+  const wideB = new Float32Array(rows * outputs);
   wideA.set(a);
   for (let at = 0; at < b.length; at++) wideB[(at % rank) * outputs + Math.floor(at / rank)] = b[at] as number;
   return [[matrix(wideA, rows)], [matrix(wideB, rows)]];

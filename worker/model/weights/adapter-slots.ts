@@ -62,7 +62,8 @@ export class AdapterSlots {
   }
 
   private write(index: number): void {
-    const [inputs, tensors] = [this.inputs, this.slots[index]?.tensors];
+    const inputs = this.inputs;
+    const tensors = this.slots[index]?.tensors;
     if (!inputs || !tensors) return;
     for (const [name, input] of Object.entries(inputs)) {
       if (this.device.upload) this.upload(name, input, index);

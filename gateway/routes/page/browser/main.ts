@@ -24,7 +24,8 @@ let listed: { prefix: string; sessions: SessionEntry[]; next: string | null } | 
 const list = new Panel(
   'list',
   async () => {
-    const [before, wanted] = [listed, prefix()];
+    const before = listed;
+    const wanted = prefix();
     const { sessions, next } = await fetchSessions(wanted, before?.next ?? '');
     return { prefix: wanted, sessions: [...(before?.sessions ?? []), ...sessions], next };
   },

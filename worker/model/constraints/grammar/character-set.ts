@@ -64,7 +64,8 @@ function byteSequences(first: number, last: number): string[][] {
     if ((first & tail) !== 0) return splitAfter(first | tail);
     if ((last & tail) !== tail) return splitAfter((last & ~tail) - 1);
   }
-  const [low, high] = [Buffer.from(String.fromCodePoint(first)), Buffer.from(String.fromCodePoint(last))];
+  const low = Buffer.from(String.fromCodePoint(first));
+  const high = Buffer.from(String.fromCodePoint(last));
   return [[...low].map((byte, index) => byteClass([[byte, high[index] as number]]))];
 }
 

@@ -78,8 +78,11 @@ function magnitudes(least: bigint, most: bigint, places: number): string[] {
 /** Digit strings from `low` to `high`, of one length, whose last `places` digits follow a point. */
 function between(low: string, high: string, places: number): string {
   if (/^0*$/.test(low) && /^9*$/.test(high)) return anyDigits(low.length, places);
-  const [first, last] = [Number(low[0]), Number(high[0])];
-  const [lowRest, highRest, rest] = [low.slice(1), high.slice(1), low.length - 1];
+  const first = Number(low[0]);
+  const last = Number(high[0]);
+  const lowRest = low.slice(1);
+  const highRest = high.slice(1);
+  const rest = low.length - 1;
   const alternatives =
     first === last
       ? [`"${first}" ${between(lowRest, highRest, places)}`]

@@ -22,7 +22,8 @@ function candidatesOf({ type, multipleOf = 1, ...bounds }: Schema): unknown[] | 
     if (name !== 'integer' || !Number.isInteger(multipleOf)) return undefined;
     const low = Math.max(Number(bounds.minimum ?? -Infinity), Number(bounds.exclusiveMinimum ?? -Infinity));
     const high = Math.min(Number(bounds.maximum ?? Infinity), Number(bounds.exclusiveMaximum ?? Infinity));
-    const [first, last] = [Math.ceil(low / multipleOf), Math.floor(high / multipleOf)];
+    const first = Math.ceil(low / multipleOf);
+    const last = Math.floor(high / multipleOf);
     if (!(last - first < MOST_LISTED && Math.max(-low, high) <= Number.MAX_SAFE_INTEGER)) return undefined;
     return Array.from({ length: Math.max(last - first + 1, 0) }, (_, at) => (first + at) * multipleOf);
   });

@@ -44,7 +44,8 @@ export function wholeMatch(source: string, rules: Rules, spell = spellings, end 
  * several runs of no fixed length are worth a few, and any other pattern is fast as it is.
  */
 function wideStatesWorth(pattern: AST.Pattern): number {
-  let [groups, runs] = [0, 0];
+  let groups = 0;
+  let runs = 0;
   visitRegExpAST(pattern, {
     onQuantifierEnter({ element, min, max }) {
       if (max > 1 && !asOneCharacter(element)) groups++;
