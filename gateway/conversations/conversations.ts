@@ -161,6 +161,7 @@ export class Conversations {
       empty,
       conversation,
       retry: session?.retry,
+      stops: [fields.stop ?? []].flat(),
       namedParent: response?.previous?.turn,
       addSpecialTokens: fields.add_special_tokens,
     });

@@ -24,6 +24,7 @@ export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<
     return {
       id: turn.id,
       ...placement,
+      loose: placement.loose ?? false,
       created_at: createdAt,
       route,
       prompt_token_ids: listOf([prompt]),
@@ -74,7 +75,7 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
       turn.versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),
     ),
     turns: new LazyList(placed, ({ turn: { id, finishReason, exchange }, start, end }) => {
-      const { match, ambiguous } = exchange.placement;
+      const { match, ambiguous, loose = false } = exchange.placement;
       return {
         id,
         start,
@@ -82,6 +83,7 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
         finish_reason: finishReason,
         match,
         ambiguous,
+        loose,
         sampling: new RawJson(exchange.sampling),
       };
     }),

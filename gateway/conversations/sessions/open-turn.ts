@@ -5,8 +5,9 @@ import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
-import { type Conversation, type Message, withAnswer } from '../../resources/text/conversation.js';
-import { digest, extendHash, findLineage, hashChain, reasoningDigest } from './history.js';
+import type { Conversation, Message } from '../../resources/text/conversation.js';
+import { type Link, pathTo } from './lineage.js';
+import { Position } from './position.js';
 import { findReplay, type RetryMarks } from './replay.js';
 import {
   begunList,
@@ -15,8 +16,6 @@ import {
   type StoredExchange,
   type StoredTurn,
   sessionFormat,
-  type TurnHead,
-  turnId,
 } from './session-format.js';
 import type { Ending } from './session-state.js';
 import type { TokenPaths } from './token-paths.js';
@@ -28,6 +27,8 @@ export interface TurnRequest {
   key: string;
   conversation: Conversation;
   addSpecialTokens: boolean | undefined;
+  /** The request's stop strings. */
+  stops?: string[];
   /** The turn that the client said it goes on from. */
   namedParent?: string;
   retry?: RetryMarks;
@@ -60,35 +61,18 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   const replay = retry && (await findReplay(store, key, retry));
   if (replay) return { ...replay, addedTokens: 0, commit: async () => {} };
 
-  const { messages, ending, tools } = conversation;
-  const chain = await hashChain(model.template.source(tools.length > 0), conversation);
-  const spoken = messages.flatMap((message, index) => (message.role === 'assistant' ? [{ index, message }] : []));
-  const lists = spoken.map(({ index }) => `history:${chain[index + 1]}`);
-  const found = lists.length > 0 && !request.empty ? await store.read(key, lists) : [];
-  /** The place that the answer takes among the messages. */
-  const own = ending === 'continue' ? messages.length - 1 : messages.length;
-  const levels = spoken.map((level, depth) => {
-    const heads = (found[depth] ?? []).flatMap((item): TurnHead[] => JSON.parse(item));
-    return { ...level, heads: heads.filter((head) => level.index < own || head.cut) };
+  const position = await Position.find(conversation, {
+    template: model.template.source(conversation.tools.length > 0),
+    stops: request.stops ?? [],
+    named: request.namedParent,
+    read: async (lists) => (request.empty ? [] : store.read(key, lists)),
   });
-  const lineage = findLineage(levels, request.namedParent);
-  const parent = lineage?.parent;
-  /** The parent, if this request goes on with the very message that it began. */
-  const resumed = lineage?.index === own ? parent : undefined;
-  const unmatched = spoken.filter(({ index }) => index > (lineage?.index ?? -1));
-
-  const before = lineage ? await paths.read(key, lineage.path) : [];
-  let added: number[] = [];
-  if (!lineage) added = await model.encodeConversation(conversation, request.addSpecialTokens, model.roomFor());
-  else if (!resumed) added = await encodeSuffix(model, conversation, lineage.index, before.at(-1) as number);
-  const placement: Placement = {
-    parent: parent?.id ?? null,
-    match: unmatched.length > 0 ? (parent ? 'partial' : 'unknown') : parent ? 'continued' : 'new',
-    ambiguous: lineage?.ambiguous ?? false,
-  };
-  const earlierReasoning =
-    resumed?.reasoning.slice(0, -1) ??
-    unmatched.flatMap(({ index, message }) => (index < own ? reasoningDigest(message) : []));
+  const { placement } = position;
+  const parent = position.lineage?.parent;
+  const before = parent ? await paths.read(key, pathTo(parent)) : [];
+  const added = parent
+    ? await encodeSuffix(model, position, parent, before)
+    : await model.encodeConversation(conversation, request.addSpecialTokens, model.roomFor());
 
   return {
     promptIds: model.tokenizer.check(before.concat(added), 'messages'),
@@ -98,24 +82,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       const { records } = exchange;
       const sampled = records.reduce((sum, { ids }) => sum + ids.length, 0);
       checkEntries((records[0] as TokenRecord).prompt, sampled);
-      const heads = new Map<string, TurnHead[]>();
-      const prompt = digest([parent?.tokens, added]);
-      await forEachInSlices(records, ({ index, ids, finish }) => {
-        const message = withAnswer(messages, exchange.messages[index] as Message, ending)[own] as Message;
-        const list = `history:${extendHash(chain[own] as string, message, tools)}`;
-        const callIds = message.toolCalls?.map((call) => call.id) ?? [];
-        const head = {
-          id: turnId(exchange.id, index),
-          parent: resumed ? resumed.parent : placement.parent,
-          begunBy: resumed ? [...resumed.begunBy, resumed.id] : [],
-          cut: finish?.reason !== 'stop' && message.content !== '' && callIds.length === 0,
-          callIds,
-          reasoning: [...earlierReasoning, reasoningDigest(message)],
-          tokens: digest([prompt, ids]),
-        };
-        heads.set(list, [...(heads.get(list) ?? []), head]);
-      });
-      const items = new Map([...heads].map(([list, item]) => [list, JSON.stringify(item)]));
+      const items = await position.heads(exchange.id, added, records, exchange.messages);
       const stored = await toStored(exchange, placement, added);
       // Joining a large exchange and storing it are a slice's work each.
       if (stored.length > 2 ** 20) await nextSlice();
@@ -123,7 +90,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       if (retry) items.set('ended', JSON.stringify({ id: exchange.id, turns: records.length } satisfies Ending));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
-      const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.id).exchange}`;
+      const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.head.id).exchange}`;
       if (await store.append(key, items, { requires, unless, intact: true, admitted: retry !== undefined })) return;
       const message =
         'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';
@@ -133,14 +100,14 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
 }
 
 /** The tokens between a parent's last one and the new turn. Only this text is ever tokenized. */
-async function encodeSuffix(model: Model, conversation: Conversation, index: number, last: number): Promise<number[]> {
+async function encodeSuffix(model: Model, { conversation, resumes }: Position, parent: Link, before: number[]) {
   const { tokenizer, description } = model;
-  const ids = await model.encodePrompt(
-    await model.template.renderAfter(conversation, index),
-    'messages',
-    false,
-    model.roomFor(),
-  );
+  const tail = unsampledTail(model, parent, before);
+  if (resumes && !tail) return [];
+  const text = await model.template.renderAfter(conversation, parent.index, resumes || tail.trim() ? tail : '');
+  const ids = await model.encodePrompt(text, 'messages', false, model.roomFor());
+  if (resumes || tail.trim()) return ids;
+  const last = before.at(-1) as number;
   const position = ids.findIndex((id) => tokenizer.vocabulary.token(id).text.trim() !== '');
   const close = ids[position];
   const isEnd = (id: number) => description.eosTokenIds.includes(id);
@@ -156,6 +123,18 @@ function turnColumns(record: TokenRecord): StoredColumns {
     if (column) columns.set(`${mode}_logprobs`, column);
   }
   return storeColumns(columns);
+}
+
+/** What the agent wrote after a reply, less what the token that completed its stop string has already. */
+function unsampledTail({ tokenizer: { vocabulary } }: Model, { resemblance }: Link, before: number[]): string {
+  const { tail = '', restored } = resemblance ?? {};
+  if (!tail || !restored) return tail;
+  const ids = before.slice(-Buffer.byteLength(restored));
+  const text = vocabulary.text(ids);
+  const at = text.indexOf(restored, vocabulary.text(ids.slice(0, -1)).length - restored.length + 1);
+  const surplus = at < 0 ? '' : text.slice(at + restored.length);
+  if (surplus.startsWith(tail)) return '';
+  return tail.startsWith(surplus) ? tail.slice(surplus.length) : tail;
 }
 
 /** A StoredExchange, as JSON. */

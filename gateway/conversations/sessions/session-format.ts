@@ -3,6 +3,7 @@
 //   exchanges        every exchange's ID, in order
 //   exchange:ID      a StoredExchange: one request's new prompt tokens, and a turn for each of its choices
 //   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
+//   outline:HASH     lists of OutlinedHeads: the turns that answer a conversation with that outline. Not in 0.1.0's.
 //   body:HASH        the IDs of the exchanges whose request had that body
 //   key:KEY          the ID of the exchange whose request had that Idempotency-Key
 //   undelivered:HASH the IDs of the exchanges with that body whose reply did not reach its client
@@ -20,6 +21,7 @@ import type { Finish, VersionSpan } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { LISTED } from '../../resources/store/store.js';
 import type { Message } from '../../resources/text/conversation.js';
+import type { Likeness } from './likeness.js';
 import type { StoredColumns } from './turn-columns.js';
 
 export const sessionFormat = 2;
@@ -35,6 +37,8 @@ export interface Placement {
   match: 'new' | 'continued' | 'partial' | 'unknown';
   /** Turns with other token IDs matched as well as the parent did. */
   ambiguous: boolean;
+  /** A reply came back changed, and its sampled IDs went on all the same. Turns of release 0.1.0 do not say. */
+  loose?: boolean;
 }
 
 export interface StoredTurn {
@@ -73,8 +77,17 @@ export interface TurnHead {
   callIds: string[];
   /** A digest of the reasoning of each assistant message after the parent's, its own last. */
   reasoning: string[];
+  /** A digest of its message as it was given out. Turns of release 0.1.0 have none. */
+  verbatim?: string;
   /** A digest of all token IDs from the root through this turn. */
   tokens: string;
+}
+
+/** A head for a request whose history has the turn's outline, but not its text. */
+export interface OutlinedHead extends TurnHead {
+  likeness: Likeness;
+  /** A digest of what the agent wrote in the assistant's name since the parent. */
+  context: string;
 }
 
 export const sessionKey = (id: string) => LISTED + id;

@@ -5,7 +5,7 @@ import { limits } from '../../ground/limits.js';
 import type { Store } from '../../resources/store/store.js';
 
 /** About how much JSON each of these takes. A token has its ID, its text and its loss mask. */
-const BYTES = { turn: 400, promptToken: 7, token: 12, logprob: 6, alternative: 8, position: 3 };
+const BYTES = { turn: 850, promptToken: 7, token: 12, logprob: 6, alternative: 8, position: 3 };
 
 const alternativesOf = ({ logprobs = 0, given }: Prompt) => logprobs + given.length;
 

@@ -60,13 +60,14 @@ export class ChatTemplate {
   /**
    * What the template puts after the content of the assistant message at `index`: the close of that turn, and the
    * later messages. A stub stands in for that message, since templates rewrite a turn once another follows it.
+   * `tail` is the end of its content that is wanted too.
    */
-  async renderAfter(conversation: Conversation, index: number): Promise<string> {
+  async renderAfter(conversation: Conversation, index: number, tail = ''): Promise<string> {
     const marker = randomUUID();
     const messages = conversation.messages.map((message, position) => {
       if (position > index || message.role !== 'assistant') return message;
       // Earlier turns are there only for the conversation's shape, and may hold a call that was cut short.
-      return { role: 'assistant', content: position === index ? marker : message.content };
+      return { role: 'assistant', content: position === index ? marker + tail : message.content };
     });
     return splitAt(await this.render({ ...conversation, messages }), marker)[1];
   }

@@ -32,7 +32,7 @@ export const templateFields = {
     .optional(),
   thinking: z
     .object({
-      type: z.enum(['enabled', 'adaptive', 'disabled']).nullish(),
+      type: z.enum(['enabled', 'adaptive', 'disabled', 'between_tools']).nullish(),
       effort: z.string().nullish(),
       budget_tokens: thinkingBudgetField.nullish(),
     })
@@ -48,7 +48,9 @@ type TemplateFields = z.infer<z.ZodObject<typeof templateFields>> & { output_con
 /** `high` is Anthropic's default for thinking that is on. With none of these fields, the template decides. */
 function effortOf({ thinking, reasoning, reasoning_effort: effort, output_config: config }: TemplateFields) {
   const given = thinking?.effort ?? effort ?? reasoning?.effort;
-  return given ?? (thinking?.type === 'disabled' ? 'none' : (config?.effort ?? (thinking?.type ? 'high' : undefined)));
+  // No template can think between calls alone, so that is off, as in vLLM.
+  const off = thinking?.type === 'disabled' || thinking?.type === 'between_tools';
+  return given ?? (off ? 'none' : (config?.effort ?? (thinking?.type ? 'high' : undefined)));
 }
 
 export function templateOptions(

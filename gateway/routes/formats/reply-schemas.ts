@@ -31,6 +31,7 @@ const session = z
     parent: z.string().nullable(),
     match: z.enum(['new', 'continued', 'partial', 'unknown']),
     ambiguous: z.boolean(),
+    loose: z.boolean().optional(),
   })
   .optional();
 

@@ -30,6 +30,7 @@ export interface Turn {
   route: string;
   match: string;
   ambiguous: boolean;
+  loose: boolean;
   /** Only those that this turn added. */
   prompt_token_ids: number[];
   token_ids: number[];

@@ -48,6 +48,7 @@ function turnCard(turn: Turn, depth: number, tokens: HTMLElement): HTMLElement {
     element('h3', '', `Turn ${depth}`),
     badge(finished ? 'good' : 'warning', turn.finish_reason),
     turn.match === 'partial' || turn.match === 'unknown' ? badge('warning', `${turn.match} history`) : '',
+    turn.loose ? badge('plain', 'loose match') : '',
     turn.ambiguous ? badge('warning', 'ambiguous parent') : '',
     element('span', 'facts', facts.join(' · ')),
     element('span', 'more', 'Settings'),

@@ -144,6 +144,7 @@ t.test('thinking, effort and a prefill reach the prompt', async (t) => {
   for (const [fields, prompt] of [
     [{ thinking: { type: 'enabled', budget_tokens: 1024 } }, `True high${opening}`],
     [{ thinking: { type: 'adaptive' }, output_config: { effort: 'low' } }, `True low${opening}`],
+    [{ thinking: { type: 'between_tools' } }, `False none${opening}`],
     [{ thinking: { type: 'disabled' }, output_config: { effort: 'low' } }, `False none${opening}`],
     [{ messages: [user('Hi'), assistant('It is')] }, `${opening}It is`],
     [{ messages: [user('Hi'), assistant([])] }, opening],
