@@ -26,6 +26,13 @@ export class RawJson extends Deferred {
   }
 }
 
+/** JSON text that is made only as it is written. */
+export class LazyText extends Deferred {
+  constructor(readonly pieces: () => Iterable<string>) {
+    super();
+  }
+}
+
 /** A list whose items are built only as they are written, so that a huge reply never exists as a whole. */
 export class LazyList<Source> extends Deferred {
   constructor(
