@@ -97,7 +97,8 @@ export function checkLayout(
   }
   const reference = [serving, model].find(hasWeights);
   if (!reference) return;
-  const { num_hidden_layers: layers = Infinity, tie_word_embeddings: tied = true } = config;
+  const { num_hidden_layers: layers = Infinity } = config;
+  const tied = mayTieHead(model);
   const layout = layoutOf(tensors);
   const known = listTensors(reference);
   if (engine.readsFusedExperts?.(config.model_type ?? '') === false) checkStillSplit(tensors, known);

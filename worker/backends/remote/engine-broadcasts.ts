@@ -7,7 +7,7 @@ import type { CallEngine, EngineStep } from './broadcast-routes.js';
 import { EngineError } from './engine-client.js';
 import type { EngineDriver } from './engine-driver.js';
 import type { EngineHealth } from './engine-health.js';
-import type { EngineWeights } from './engine-weights.js';
+import type { EngineLoan } from './engine-loan.js';
 
 const Step = v1.BroadcastStep;
 
@@ -27,7 +27,7 @@ interface Update {
 export interface BroadcastDeps {
   call: CallEngine;
   driver: EngineDriver;
-  weights: EngineWeights;
+  loan: EngineLoan;
   health: EngineHealth;
   logger: Logger;
   changed(): void;
@@ -141,12 +141,12 @@ export class EngineBroadcasts implements BroadcastReceiver {
   }
 
   private async join({ protocol, group, body }: v1.BroadcastRequest): Promise<void> {
-    const { call, driver, weights } = this.deps;
+    const { call, driver, loan } = this.deps;
     if (!group) throw new Refusal('A join needs a group.');
-    await weights.recognize();
+    await loan.recognize();
     if (this.restarts !== driver.restarts) this.groups.clear();
     this.restarts = driver.restarts;
-    if (weights.whole) this.overwritten.clear();
+    if (loan.whole) this.overwritten.clear();
     // SGLang refuses a name that it has, as from the run before, and the worker may be younger than its engine.
     if (protocol === v1.BroadcastProtocol.BROADCAST_PROTOCOL_SGLANG) await this.leave(protocol, group.name);
     this.groups.delete(group.name);
@@ -163,14 +163,14 @@ export class EngineBroadcasts implements BroadcastReceiver {
   }
 
   private async begin({ protocol, implicit, body }: v1.BroadcastRequest): Promise<void> {
-    const { call, driver, weights } = this.deps;
+    const { call, driver, loan } = this.deps;
     if (this.update) return;
-    await weights.recognize();
+    await loan.recognize();
     if (this.restarts !== driver.restarts) throw new Refusal('The engine has restarted, and so has left the group.');
     this.update = { protocol, implicit, label: '', tensors: new Set(), touched: false };
     this.problem = '';
     this.ended = '';
-    await weights.lend();
+    await loan.lend();
     await call(protocol, 'begin', body).catch(async (error) => {
       // An update that was begun under an earlier worker.
       if (!(error instanceof EngineError && /already (active|open)/.test(error.message))) throw error;
@@ -192,10 +192,10 @@ export class EngineBroadcasts implements BroadcastReceiver {
   }
 
   private async end({ digest, scoreIds, patienceMs }: v1.BroadcastRequest): Promise<v1.BroadcastResponse.$Properties> {
-    const { call, weights } = this.deps;
+    const { call, loan } = this.deps;
     const { protocol, tensors } = this.opened();
     await call(protocol, 'end');
-    const received = await weights.receive(digest, scoreIds, patienceMs);
+    const received = await loan.receive(digest, scoreIds, patienceMs);
     this.update = undefined;
     this.ended = digest;
     return { ...received, tensors: tensors.size, tensorsEver: this.overwritten.size };
@@ -203,13 +203,13 @@ export class EngineBroadcasts implements BroadcastReceiver {
 
   /** Does not wait for an engine that may be blocked. It then gets no traffic until it has answered. */
   private async abandon(problem: string): Promise<void> {
-    const { call, weights, logger, changed } = this.deps;
+    const { call, loan, logger, changed } = this.deps;
     if (this.abandoning) return this.stuck ? undefined : this.abandoning;
     clearTimeout(this.patience);
     this.problem = problem;
     this.stuck = this.pending.size > 0;
     logger.error({ problem }, 'broadcast given up');
-    if (this.stuck) weights.block();
+    if (this.stuck) loan.block();
     changed();
     const tidy = async () => {
       const { update } = this;
@@ -217,7 +217,7 @@ export class EngineBroadcasts implements BroadcastReceiver {
       if (this.pending.size === 0) clearTimeout(this.patience);
       // The engine refuses to load or to begin while an update is open in it.
       if (update) await call(update.protocol, 'end').catch(() => {});
-      await weights.takeBack(update?.touched ?? false, this.ended).catch(() => {});
+      await loan.takeBack(update?.touched ?? false, this.ended).catch(() => {});
       this.stuck = false;
       this.abandoning = undefined;
       changed();

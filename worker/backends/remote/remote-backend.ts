@@ -66,7 +66,7 @@ export class RemoteBackend implements Backend {
     this.scheduler = traffic;
     this.inPlace = new EngineWeights({ ...parts, driver, traffic, changed });
     const { callInBroadcast: call, logger } = parts;
-    this.broadcasts = new EngineBroadcasts({ call, driver, weights: this.inPlace, health, logger, changed });
+    this.broadcasts = new EngineBroadcasts({ call, driver, loan: this.inPlace.loan, health, logger, changed });
     if (control.asleep) this.prepareWake = () => this.inPlace.wake();
   }
 
