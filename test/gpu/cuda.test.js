@@ -150,7 +150,7 @@ t.test('an update overwrites the weights that graphs have captured, and takes no
   );
 
   model.sleep();
-  model.wake(() => 8);
+  model.wake(() => ({ blocks: 8 }));
   t.same(start(holds().at(-1).args[0][name].data), expected, 'and they are what a wake brings back');
 });
 
@@ -186,13 +186,13 @@ t.test('a probe borrows the place of the serving weights, and gives it back, awa
   model.probe(tokens(1, 2), { weights });
   t.equal(counts().allocated, 0, 'it sleeps on');
   t.same(read, Array(2).fill(start(weights.tensors[name])));
-  model.wake(() => 8);
+  model.wake(() => ({ blocks: 8 }));
   t.same(start(holds().at(-1).args[0][name]), serving);
 });
 
 t.test('sleep frees everything, and a wake that finds too little can be tried again', async (t) => {
   const { model, sizes } = await opened(t, folder);
-  const wake = () => model.wake(() => sizes.blocks);
+  const wake = () => model.wake(() => sizes);
   decode(model, 2);
   const { allocated } = counts();
   model.sleep();

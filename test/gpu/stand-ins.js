@@ -51,6 +51,6 @@ export async function cudaModel(folder, { device: choice = 'cuda:1', stored = 'b
   const spec = { adapters: options.adapters, config: readModelConfig(folder), ...device.operators(stored, {}) };
   const { model, sizes } = startModel(runtime, device, spec, { folder, ...options });
   const engine = (limits) =>
-    inProcessEngine({ ...sizes, cache: new BlockCache(sizes.blocks, 256), runner: model, ...limits });
+    inProcessEngine({ ...sizes, cache: new BlockCache(sizes.blocks, 256, sizes.states), runner: model, ...limits });
   return { model, sizes, device, spec, engine };
 }

@@ -16,10 +16,10 @@ export const cpuOperators = (options = {}) => new Cpu().operators('float32', opt
 /** `edit` may change the map of weights before they are packed. */
 export function realModel(runtime, folder, { operators = cpuOperators(), device = new Cpu(), edit, ...sizes } = {}) {
   const config = readModelConfig(folder);
-  const { context = config.maxPositions, blocks = 64, sequences = 32 } = sizes;
+  const { context = config.maxPositions, blocks = 64, states = 32, sequences = 32 } = sizes;
   const program = buildProgram({ config, operators });
   const decoder = new Decoder(runtime, device, program, { context, sequences, rows: sequences + context });
-  decoder.setCache(blocks);
+  decoder.setCache({ blocks, states });
   const weights = openWeights(openSource({ folder }), config);
   edit?.(weights);
   const placed = new PlacedWeights(device);

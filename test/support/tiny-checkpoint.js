@@ -3,6 +3,15 @@ import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { addExperts, hasExperts, MIXTURES } from './tiny-experts.js';
+import {
+  addDeltaRule,
+  addSharedExpert,
+  HYBRIDS,
+  hasDeltaRule,
+  isHybrid,
+  publishedConfig,
+  publishedTensors,
+} from './tiny-hybrid.js';
 import { tinyTokenizer } from './tiny-tokenizer.js';
 
 const CHAT_TEMPLATE = String.raw`{%- for message in messages %}
@@ -18,6 +27,7 @@ const ARCHITECTURES = {
   mistral: { architectures: ['MistralForCausalLM'], head_dim: 16, sliding_window: 70 },
   smollm3: { architectures: ['SmolLM3ForCausalLM'], no_rope_layer_interval: 2, pad_token_id: null },
   ...MIXTURES,
+  ...HYBRIDS,
 };
 
 const DTYPES = {
@@ -97,7 +107,7 @@ export function tinyCheckpoint({
   };
 
   mkdirSync(folder, { recursive: true });
-  writeJson(folder, 'config.json', config);
+  writeJson(folder, 'config.json', publishedConfig(config));
   writeJson(folder, 'generation_config.json', { ...specialIds, ...generationConfig });
   writeJson(folder, 'tokenizer.json', tokenizer);
   writeJson(folder, 'tokenizer_config.json', {
@@ -130,27 +140,31 @@ function randomTensors(config, seed, fused) {
     const length = shape.reduce((product, size) => product * size);
     tensors.push({ name, shape, values: new Float32Array(length).map(() => mean + spread * noise()) });
   };
-  const norm = (name, size) => add(`${name}.weight`, [size], 1, 0.2);
+  const norm = (name, size) => add(`${name}.weight`, [size], isHybrid(config) ? 0 : 1, 0.2);
   const linear = (name, rows, columns, { gain = 1, bias = false }) => {
     add(`${name}.weight`, [rows, columns], 0, gain / Math.sqrt(columns));
     if (bias) add(`${name}.bias`, [rows], 0, 0.3);
+  };
+  const attention = (module) => {
+    linear(`${module}.q_proj`, heads * headSize * (isHybrid(config) ? 2 : 1), hidden, { gain: 1.5, bias: qkvBias });
+    linear(`${module}.k_proj`, kvWidth, hidden, { gain: 1.5, bias: qkvBias });
+    linear(`${module}.v_proj`, kvWidth, hidden, { bias: qkvBias });
+    linear(`${module}.o_proj`, hidden, heads * headSize, { gain: 0.5, bias: config.attention_bias });
+    if (!config.model_type.startsWith('qwen3')) return;
+    norm(`${module}.q_norm`, headSize);
+    norm(`${module}.k_norm`, headSize);
   };
 
   linear('model.embed_tokens', config.vocab_size, hidden, { gain: 2 });
   for (let index = 0; index < config.num_hidden_layers; index++) {
     const layer = `model.layers.${index}`;
     norm(`${layer}.input_layernorm`, hidden);
-    linear(`${layer}.self_attn.q_proj`, heads * headSize, hidden, { gain: 1.5, bias: qkvBias });
-    linear(`${layer}.self_attn.k_proj`, kvWidth, hidden, { gain: 1.5, bias: qkvBias });
-    linear(`${layer}.self_attn.v_proj`, kvWidth, hidden, { bias: qkvBias });
-    linear(`${layer}.self_attn.o_proj`, hidden, heads * headSize, { gain: 0.5, bias: config.attention_bias });
-    if (['qwen3', 'qwen3_moe'].includes(config.model_type)) {
-      norm(`${layer}.self_attn.q_norm`, headSize);
-      norm(`${layer}.self_attn.k_norm`, headSize);
-    }
+    if (hasDeltaRule(config, index)) addDeltaRule(config, `${layer}.linear_attn`, add);
+    else attention(`${layer}.self_attn`);
     norm(`${layer}.post_attention_layernorm`, hidden);
     if (hasExperts(config, index)) {
       addExperts(config, layer, add, fused);
+      if (isHybrid(config)) addSharedExpert(config, `${layer}.mlp.shared_expert`, add);
       continue;
     }
     linear(`${layer}.mlp.gate_proj`, inner, hidden, { bias: config.mlp_bias });
@@ -159,7 +173,7 @@ function randomTensors(config, seed, fused) {
   }
   norm('model.norm', hidden);
   if (!config.tie_word_embeddings) linear('lm_head', config.vocab_size, hidden, { gain: 2 });
-  return tensors;
+  return publishedTensors(config, tensors);
 }
 
 /** Uniform noise with mean 0 and variance 1, from a linear congruential generator. */

@@ -11,11 +11,13 @@
 //                                       lower bound on the longest sequence's. A GPU sizes its kernels by them.
 //   wanted       int32 [rows]           which of token_ids get logits; may be empty
 //   slots        int32 [tokens]         only with adapters: each token's slot, or 0 for the base model
+//   states_from  int32 [spans]          only with fixed states: the row of them that each span reads
+//   states_to    int32 [spans]          and the row that it writes, which no other span uses
 //   and the weights, the adapters, the rotations, and the states, which are written in place
 //   -> logits    float32 [rows, vocabulary]
 import { isDeepStrictEqual } from 'node:util';
 import { type AdapterLimits, type DeclaredTensor, ModelGraph } from '../devices/model-graph.js';
-import type { LinearLayer, Norm, Operators, Paging } from '../devices/operators.js';
+import type { LinearLayer, Norm, Operators, Paging, StateRows } from '../devices/operators.js';
 import type { ElementType } from '../ground/onnx/tensor.js';
 import { type ModelConfig, ropeOf } from './model-config.js';
 import type { Rope } from './rope-config.js';
@@ -52,6 +54,7 @@ export class Program {
   /** What `chooseAdapters` gave for the rows that are now computed, if the model takes adapters. */
   adapters?: string;
   private readonly slots?: string;
+  private rowsOfStates?: StateRows;
   private narrowed = false;
 
   constructor(
@@ -110,6 +113,12 @@ export class Program {
     this.states.set(name, state);
     const pool = state.kind === 'paged' ? ['blocks', this.operators.blockSize] : ['states'];
     return this.graph.input(name, state.type, [...pool, ...state.shape]);
+  }
+
+  stateRows(): StateRows {
+    const rows = (name: string) => this.graph.input(name, 'int32', ['spans']);
+    this.rowsOfStates ??= { statesFrom: rows('states_from'), statesTo: rows('states_to') };
+    return this.rowsOfStates;
   }
 
   /**

@@ -65,8 +65,13 @@ class GpuOperators implements Operators {
     return residual ? graph.op('Add', [residual, y]) : y;
   }
 
+  gatedDelta(): string {
+    throw new Error('The gated delta rule runs only on the CPU.');
+  }
+
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
     const { caches, norms, rotation, window } = layer;
+    if (layer.gated || layer.scale || layer.rotarySize) throw new Error('This attention runs only on the CPU.');
     if (window) graph.longestSpan = this.limits.longestWindowedSpan ?? Infinity;
     const gains = norms?.modules.map((module) => this.weight(graph, [module])) ?? ['', ''];
     const paging = [layer.bounds, layer.starts, layer.blockTable];

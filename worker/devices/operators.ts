@@ -38,8 +38,41 @@ export interface AttentionLayer extends Paging {
   /** The inputs that hold keys and values, which the layer writes into. */
   caches: [keys: string, values: string];
   rotation?: [cos: string, sin: string];
+  /** How many values at the start of a head are rotated, unless all are. */
+  rotarySize?: number;
+  /** Multiplies the scores, in place of 1 / √headSize. */
+  scale?: number;
+  /** Each head's query is followed by as many gates, whose sigmoids multiply that head's output. */
+  gated?: boolean;
   /** RMS norms over each head, before the rotation. */
   norms?: { modules: [queries: string, keys: string]; epsilon: number };
+}
+
+/** The inputs that say which row of a fixed state each span reads, and which it writes. */
+export interface StateRows {
+  statesFrom: string;
+  statesTo: string;
+}
+
+export interface DeltaShape {
+  keyHeads: number;
+  valueHeads: number;
+  keySize: number;
+  valueSize: number;
+  /** How many tokens the convolution sees. */
+  taps: number;
+}
+
+export interface DeltaLayer extends DeltaShape, StateRows, Pick<Paging, 'bounds'> {
+  /** The fixed states: the convolution's last inputs, and each head's matrix. A row's order is the device's own. */
+  history: string;
+  memory: string;
+  /** The tensors conv1d.weight, A_log and dt_bias. */
+  convolution: string;
+  logRates: string;
+  stepBiases: string;
+  /** Over each head's output, before its gate. */
+  norm: Norm;
 }
 
 export interface Operators {
@@ -62,4 +95,6 @@ export interface Operators {
   linear(graph: ModelGraph, x: string, layer: LinearLayer): string;
   /** `qkv` holds each token's queries, then its keys, then its values. */
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string;
+  /** From the convolution to the gated norm. `projected` holds each token's queries, keys, values, gates, b and a. */
+  gatedDelta(graph: ModelGraph, projected: string, layer: DeltaLayer): string;
 }

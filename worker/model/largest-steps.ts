@@ -17,7 +17,7 @@ export function runLargestSteps(decoder: Decoder, sampler: Sampler, spec: ModelS
     return Array<Span>(count).fill({ blocks, start: end - length, tokens: Array<number>(length).fill(0) });
   };
   const wanted = (count: number) => Array<number>(count).fill(0);
-  decoder.setCache(1, true);
+  decoder.setCache({ blocks: 1 }, true);
 
   const short = Math.min(Math.ceil(prefillTokens / sequences), context);
   sampler.runLargest(decoder.run(spans(sequences, short, short), wanted(rows)), sequences);

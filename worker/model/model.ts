@@ -5,6 +5,7 @@ import type { BlockCopy, Device } from '../devices/device.js';
 import { hostDevice } from '../devices/devices.js';
 import type { Runtime } from '../ground/onnx/runtime.js';
 import { Decoder } from './decoder/decoder.js';
+import type { CacheSize } from './decoder/state-tensors.js';
 import { type ModelSizes, runLargestSteps } from './largest-steps.js';
 import { buildProgram, type ModelSpec } from './model-spec.js';
 import { scoreProbe } from './probe.js';
@@ -68,15 +69,15 @@ export class Model {
   }
 
   /**
-   * Takes the device's memory, unless it has it. `blocks` gives the size of the cache, and is called once all else that
+   * Takes the device's memory, unless it has it. `size` gives the size of the cache, and is called once all else that
    * a step can need has been taken. After an error the model is asleep, and can be woken again.
    */
-  wake(blocks: () => number): void {
+  wake(size: () => CacheSize): void {
     if (this.runner) return;
     try {
       const { decoder, sampler } = this.open();
       if (this.device.budgetsLast) runLargestSteps(decoder, sampler, this.spec, this.sizes);
-      decoder.setCache(blocks());
+      decoder.setCache(size());
       this.weights.fill();
       this.runner = new Runner(decoder, sampler);
     } catch (error) {

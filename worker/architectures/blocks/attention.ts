@@ -1,7 +1,7 @@
 import type { AttentionLayer, Norm } from '../../devices/operators.js';
 import type { Program } from '../program.js';
 
-export interface AttentionBlock extends Partial<Pick<AttentionLayer, 'window' | 'rotation'>> {
+export interface AttentionBlock extends Partial<Pick<AttentionLayer, 'window' | 'rotation' | 'gated' | 'scale'>> {
   /** It has q_proj, k_proj, v_proj and o_proj. */
   module: string;
   norm: Norm;
@@ -17,11 +17,11 @@ export interface AttentionBlock extends Partial<Pick<AttentionLayer, 'window' | 
 export function attention(program: Program, hidden: string, block: AttentionBlock): string {
   const { config, graph, operators } = program;
   const { hiddenSize, heads, kvHeads, headSize } = config;
-  const { module, norm, headNorms, window = 0, rotation } = block;
+  const { module, norm, headNorms, window = 0, rotation, gated, scale } = block;
   const qkv = program.linear(hidden, {
     inputs: hiddenSize,
     outputs: {
-      [`${module}.q_proj`]: heads * headSize,
+      [`${module}.q_proj`]: heads * headSize * (gated ? 2 : 1),
       [`${module}.k_proj`]: kvHeads * headSize,
       [`${module}.v_proj`]: kvHeads * headSize,
     },
@@ -39,6 +39,9 @@ export function attention(program: Program, hidden: string, block: AttentionBloc
     headSize,
     window,
     rotation,
+    rotarySize: config.rotarySize,
+    gated,
+    scale,
     caches: [cache('keys'), cache('values')],
     norms: headNorms && { modules: [headNorm('q_norm'), headNorm('k_norm')], epsilon: config.normEpsilon },
   });

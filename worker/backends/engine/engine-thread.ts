@@ -48,7 +48,7 @@ const staged = new StagedWeights(load, (weights) => baseLoader.free(weights));
 const adapterLoader = limits && new WeightLoader({ kind: 'adapter', config, layout: model.layout });
 const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
 const engine = new Engine({
-  scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize), sizes),
+  scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize, sizes.states), sizes),
   runner: model,
   slotOf: (adapter) => model.adapters.slotOf(shelf.get(adapter)),
   constraints,
@@ -75,7 +75,7 @@ async function loadAdapter(_digest: string, folder: string): Promise<WeightSet> 
 
 function wake(): void {
   try {
-    model.wake(() => sizes.blocks);
+    model.wake(() => sizes);
   } catch (error) {
     if (!(error instanceof OutOfMemory)) throw error;
     throw new Refusal(`${device.name} has too little free memory to wake. Free some and try again. ${error.message}`);

@@ -4,7 +4,7 @@ import type { Program } from '../../architectures/program.js';
 import type { Device } from '../../devices/device.js';
 import { byteLength } from '../../ground/onnx/tensor.js';
 import { spareBlocks } from '../../model/decoder/feeds.js';
-import { blockCost } from '../../model/decoder/state-tensors.js';
+import { blockCost, stateCost } from '../../model/decoder/state-tensors.js';
 import type { ModelSizes } from '../../model/largest-steps.js';
 import { buildProgram, type ModelSpec } from '../../model/model-spec.js';
 import { maxScoredRows } from '../../model/runner.js';
@@ -24,11 +24,15 @@ export interface SizeOptions {
 
 export interface Plan extends ModelSizes, SchedulerLimits {
   blocks: number;
+  /** How many recurrent states a hybrid has room for, its snapshots among them. Other models have none. */
+  states: number;
   /** The bytes that the cache takes when full. */
   kvMemory: number;
 }
 
 const modestTokens = 8192;
+/** A running sequence has a state of its own, its prompt's snapshot, and two in its output at most. */
+const statesPerSequence = 4;
 
 const mebibytes = (bytes: number) => `${Math.max(Math.ceil(bytes / 2 ** 20), 0)} MiB`;
 
@@ -42,25 +46,29 @@ export function plan(options: SizeOptions, spec: ModelSpec, device: Device): Pla
   }
   const program = buildProgram(spec);
   const blockBytes = blockCost(program).bytes;
+  const stateBytes = stateCost(program).bytes;
   const budget = options.kvMemory ?? defaultBudget(options, program, device);
+  const states = stateBytes && stateCount(options, program, budget);
 
   // A budget that holds the context's tokens is enough, though its last block reaches a little beyond.
-  const fits = Math.floor((budget / blockBytes) * blockSize);
+  const fits = Math.floor(((budget - states * stateBytes) / blockBytes) * blockSize);
   const context = maxModelLen ?? Math.min(config.maxPositions, Math.max(fits - (fits % blockSize), blockSize));
   if (fits < context) {
     const flag = (!options.kvMemory && device.budgetFlag) || '--kv-memory';
     throw new Error(
-      `One sequence of ${context} tokens needs ${mebibytes(bytesFor(context, program))} of KV cache, but only ` +
+      `One sequence of ${context} tokens needs ${mebibytes(bytesFor(context, program) + stateBytes)} of KV cache, but only ` +
         `${mebibytes(budget)} are available. Lower --max-model-len or raise ${flag}.`,
     );
   }
   const blocks = Math.max(Math.floor(fits / blockSize), Math.ceil(context / blockSize));
-  const sequences = Math.min(maxNumSeqs, blocks);
+  // A quarter of the states is left for snapshots.
+  const sequences = Math.min(maxNumSeqs, blocks, states > 0 ? Math.ceil(0.75 * states) : Infinity);
   const scoredTokens = maxScoredRows(config.vocabSize);
   return {
     context,
     blocks,
-    kvMemory: blocks * blockBytes,
+    states,
+    kvMemory: blocks * blockBytes + states * stateBytes,
     sequences,
     rows: sequences + scoredTokens,
     prefillTokens,
@@ -71,13 +79,22 @@ export function plan(options: SizeOptions, spec: ModelSpec, device: Device): Pla
   };
 }
 
+/** States get half of the budget, unless the context needs more or that would be more than they can use. */
+function stateCount({ maxModelLen = 1, maxNumSeqs = 0 }: SizeOptions, program: Program, budget: number): number {
+  const share = Math.min(budget / 2, budget - bytesFor(maxModelLen, program));
+  const most = statesPerSequence * Math.max(maxNumSeqs, 256);
+  return Math.max(Math.min(Math.floor(share / stateCost(program).bytes), most), 1);
+}
+
 function bytesFor(tokens: number, program: Program): number {
   return Math.ceil(tokens / program.operators.blockSize) * blockCost(program).bytes;
 }
 
 function defaultBudget(options: SizeOptions, program: Program, device: Device): number {
   const { config, graph, operators } = program;
-  const { bytes, largestShare } = blockCost(program);
+  const block = blockCost(program);
+  const state = stateCost(program);
+  const modestBlocks = bytesFor(options.maxModelLen ?? modestTokens, program);
   let weightBytes = 0;
   for (const { shape } of graph.tensors.values()) weightBytes += byteLength({ type: operators.precision, shape });
   return device.cacheBudget({
@@ -86,8 +103,8 @@ function defaultBudget(options: SizeOptions, program: Program, device: Device): 
     weightBytes,
     // The sampler holds several float32 copies of each row's logits.
     samplerBytes: 8 * 4 * config.vocabSize * Math.min(options.maxNumSeqs ?? 256, 256),
-    spareBytes: (spareBlocks(0).sink + 1) * bytes,
-    modestBytes: bytesFor(options.maxModelLen ?? modestTokens, program),
-    largestShare,
+    spareBytes: (spareBlocks(0).sink + 1) * (block.bytes + state.bytes),
+    modestBytes: state.bytes > 0 ? 2 * Math.max(modestBlocks, statesPerSequence * state.bytes) : modestBlocks,
+    largestShare: Math.max(block.largestShare, state.largestShare / 2),
   });
 }

@@ -30,7 +30,6 @@ export interface SchedulerLimits {
 
 export interface Work extends Task {
   sequence: Sequence;
-  state?: { from: number; to: number };
   /** The snapshot that it leaves. */
   saves?: SnapshotKind;
 }

@@ -26,7 +26,7 @@ export function startModel(
         const measured = plan({ ...options, maxNumSeqs: sizes.sequences }, spec, device);
         sizes = { ...measured, context: Math.min(measured.context, sizes.context) };
       }
-      return sizes.blocks;
+      return sizes;
     });
   } catch (error) {
     if (!(error instanceof OutOfMemory)) throw error;

@@ -3,7 +3,7 @@ import type { CustomOperator } from '../../ground/onnx/custom-operators.js';
 import { customDomain } from '../../ground/onnx/graph.js';
 import { type ElementType, hostTensor } from '../../ground/onnx/tensor.js';
 import type { ModelGraph } from '../model-graph.js';
-import type { AttentionLayer, LinearLayer, Operators } from '../operators.js';
+import type { AttentionLayer, DeltaLayer, LinearLayer, Operators } from '../operators.js';
 import { blockSize, type Kernels } from './kernels.js';
 import { nativeKernels } from './native-kernels.js';
 import { typescriptKernels } from './typescript-kernels.js';
@@ -26,7 +26,7 @@ export class CpuOperators implements Operators {
     readonly library: string | undefined,
     private readonly quantized = false,
   ) {
-    const { embed, linear, attention } = kernelsOf(library);
+    const { embed, linear, attention, gatedDelta } = kernelsOf(library);
     // The TypeScript kernels are slow, and a step must end well before `--step-timeout`.
     this.prefillTokens = library ? 256 : 16;
     this.custom = [
@@ -37,6 +37,12 @@ export class CpuOperators implements Operators {
         inputs: [...floats(3), 'int32', 'int32', 'int32', ...floats(5)],
         outputs: 2,
         compute: attention,
+      },
+      {
+        name: 'GatedDelta',
+        inputs: [...floats(3), 'int32', 'int32', 'int32', ...floats(5)],
+        outputs: 2,
+        compute: gatedDelta,
       },
     ];
   }
@@ -68,18 +74,32 @@ export class CpuOperators implements Operators {
   }
 
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string {
-    const { heads, kvHeads, headSize, window, norms } = layer;
+    const { heads, kvHeads, headSize, window, norms, scale = 0, rotarySize = headSize, gated = false } = layer;
+    const settings = [heads, kvHeads, headSize, window, norms?.epsilon ?? 0, scale, rotarySize, Number(gated)];
     return withScratch(graph, 'Attention', [
       qkv,
       ...layer.caches,
       layer.bounds,
       layer.starts,
       layer.blockTable,
-      graph.constant(
-        hostTensor(Float32Array.of(heads, kvHeads, headSize, window, norms?.epsilon ?? 0, 0, headSize, 0)),
-      ),
+      graph.constant(hostTensor(Float32Array.from(settings))),
       ...(layer.rotation ?? ['', '']),
       ...(norms?.modules.map((module) => graph.parameter([`${module}.weight`], 'float32')) ?? ['', '']),
+    ]);
+  }
+
+  gatedDelta(graph: ModelGraph, projected: string, layer: DeltaLayer): string {
+    const { keyHeads, valueHeads, keySize, valueSize, taps, norm } = layer;
+    const tensors = [layer.convolution, layer.logRates, layer.stepBiases, `${norm.module}.weight`];
+    return withScratch(graph, 'GatedDelta', [
+      projected,
+      layer.history,
+      layer.memory,
+      layer.bounds,
+      layer.statesFrom,
+      layer.statesTo,
+      graph.constant(hostTensor(Float32Array.of(keyHeads, valueHeads, keySize, valueSize, taps, norm.epsilon))),
+      ...tensors.map((tensor) => graph.parameter([tensor], 'float32')),
     ]);
   }
 }

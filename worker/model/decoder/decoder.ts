@@ -7,9 +7,9 @@ import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
 import type { Tensor } from '../../ground/onnx/tensor.js';
 import { DecodeGraphs } from './decode-graphs.js';
-import { cutSpans, raggedFeeds, type Span, slotFeed, spareBlocks } from './feeds.js';
+import { cutSpans, raggedFeeds, type Span, slotFeed, spareBlocks, stateFeeds } from './feeds.js';
 import { ropeTables } from './rope.js';
-import { StateTensors } from './state-tensors.js';
+import { type CacheSize, StateTensors } from './state-tensors.js';
 
 export interface DecoderSizes {
   /** The most tokens in a sequence. */
@@ -49,14 +49,14 @@ export class Decoder {
   }
 
   /** Replaces the cache with an empty one. With `trial`, no step is captured: another cache is to follow. */
-  setCache(blocks: number, trial = false): void {
+  setCache(size: CacheSize, trial = false): void {
     const { graph, operators } = this.program;
     this.cache?.free();
     this.cache = undefined;
-    this.cache = new StateTensors(this.device, this.program, blocks);
+    this.cache = new StateTensors(this.device, this.program, size);
     const limits = {
       ...this.sizes,
-      blocks,
+      blocks: size.blocks,
       blockSize: operators.blockSize,
       slots: Boolean(graph.adapterLimits),
       eager: trial || this.sizes.eager,
@@ -68,7 +68,7 @@ export class Decoder {
   /** Calls `use` over an empty cache of its own, and leaves the real one as it was. No step is replayed meanwhile. */
   withScratchCache<Result>(blocks: number, use: () => Result): Result {
     const { cache, graphs } = this;
-    const scratch = new StateTensors(this.device, this.program, blocks);
+    const scratch = new StateTensors(this.device, this.program, { blocks });
     this.cache = scratch;
     this.graphs = undefined;
     try {
@@ -105,7 +105,9 @@ export class Decoder {
       const { graph, operators } = this.program;
       const computed = wanted.length === 0 && operators.needsRows ? [0] : wanted;
       const pieces = graph.longestSpan < Infinity ? cutSpans(spans, graph.longestSpan) : spans;
-      const feeds = raggedFeeds(pieces, computed, spareBlocks((this.cache as StateTensors).blocks).blank);
+      const { blocks, states } = this.cache as StateTensors;
+      const feeds = raggedFeeds(pieces, computed, spareBlocks(blocks).blank);
+      if (states > 0) Object.assign(feeds, stateFeeds(spans, spareBlocks(states).blank));
       if (graph.adapterLimits) feeds.slots = slotFeed(spans);
       this.session.run(feeds, { logits: this.rows(computed.length) });
     }

@@ -9,11 +9,16 @@ export interface Span {
   tokens: number[];
   /** Its adapter's. */
   slot?: number;
+  /**
+   * For a hybrid, the row of the fixed states that it reads, and the row that it writes. Both are 0 unless given. At
+   * position 0 it reads zeros, whatever its row holds.
+   */
+  state?: { from: number; to: number };
 }
 
 /**
  * The two blocks that follow a cache's own. The blank one stays zero, and pads block tables. Rows that only fill a
- * batch up write into the sink.
+ * batch up write into the sink. The fixed states have two such rows too.
  */
 export const spareBlocks = (blocks: number) => ({ blank: blocks, sink: blocks + 1 });
 
@@ -22,7 +27,17 @@ export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => 
 export const slotFeed = (spans: Span[]) =>
   hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
 
-/** The same tokens in shorter spans. One run can take them all, as attention stores every key before it reads any. */
+export function stateFeeds(spans: Span[], blank: number): Tensors {
+  return {
+    states_from: hostTensor(Int32Array.from(spans, ({ start, state }) => (start === 0 ? blank : (state?.from ?? 0)))),
+    states_to: hostTensor(Int32Array.from(spans, ({ state }) => state?.to ?? 0)),
+  };
+}
+
+/**
+ * The same tokens in shorter spans. One run can take them all, as attention stores every key before it reads any. That
+ * does not hold for fixed states.
+ */
 export function cutSpans(spans: Span[], longest: number): Span[] {
   return spans.flatMap((span) =>
     Array.from({ length: Math.ceil(span.tokens.length / longest) }, (_, piece) => ({

@@ -70,7 +70,7 @@ export function selfCheck(
   const load = (seed: number) => {
     for (const model of [subject, reference]) {
       model.setWeights(packWeights(model.layout, generatedWeights(config, seed)));
-      model.wake(() => blocks);
+      model.wake(() => ({ blocks }));
     }
   };
 
@@ -110,7 +110,7 @@ export function selfCheck(
     }
     if (!short) {
       subject.sleep();
-      subject.wake(() => blocks);
+      subject.wake(() => ({ blocks }));
       episode(trial, again);
       check('after a wake');
     }
