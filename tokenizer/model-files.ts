@@ -32,3 +32,11 @@ export function parsePythonJson<Shape>(text: string, name: string): Shape {
 export function jsonFile<Shape = Record<string, unknown>>(files: ModelFiles, name: string): Shape {
   return parsePythonJson(files[name] ?? '{}', name);
 }
+
+/** config.json with its language model's settings at the top. A model that also reads images has them in `text_config`. */
+export function withTextConfig<Shape extends object>(config: Shape): Shape {
+  const { text_config: inner }: { text_config?: object } = config;
+  // transformers 4 writes a null at the top for each setting that only the inner config has.
+  const outer = Object.entries(config).filter(([key, value]) => value !== null || !(key in Object(inner)));
+  return { ...inner, ...Object.fromEntries(outer) } as Shape;
+}

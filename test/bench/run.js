@@ -2,6 +2,7 @@
 import { writeFileSync } from 'node:fs';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { integer } from '#cli/flags.js';
+import { SHAPES, shapedCheckpoint } from '../support/shaped-checkpoint.js';
 import { adapterCost } from './adapters.js';
 import { bystanderDelay } from './bystander.js';
 import { exportMemory } from './export-memory.js';
@@ -24,6 +25,7 @@ function named(text, previous = []) {
 
 const program = new Command('npm run bench --')
   .option('--model <id|folder>', 'the model that Tokenwire serves', 'HuggingFaceTB/SmolLM2-135M-Instruct')
+  .addOption(new Option('--shape <name>', 'serve generated weights of this shape instead').choices(Object.keys(SHAPES)))
   .option('--rounds <count>', 'how often each contestant takes its turn', integer(1), 3)
   .option('--json <file>', 'also write every sample to this file')
   .option('--plot <file>', 'also draw the first table as SVG')
@@ -35,6 +37,7 @@ function mode(name, description, measure, settings) {
     .description(description)
     .action(async (_, command) => {
       const options = command.optsWithGlobals();
+      if (options.shape) options.model = shapedCheckpoint(options.shape);
       const results = new Results();
       await measure(options, results);
       console.log(`\n${results.toMarkdown()}`);

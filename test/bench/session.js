@@ -34,7 +34,7 @@ const threads = values.threads && Number(values.threads);
 
 const began = performance.now();
 const { quantize, operators } = values;
-const client = await localEngine(folder, { quantize, operators, threads, maxModelLen: 2048, kvMemory: 2 ** 29 });
+const client = await localEngine(folder, { quantize, operators, threads, maxModelLen: 2048, kvMemory: 2 ** 31 });
 const result = { startSeconds: Math.round(performance.now() - began) / 1000 };
 
 async function tokensPerSecond({ prompts, length, ...fields }) {

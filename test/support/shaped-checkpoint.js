@@ -23,6 +23,15 @@ export const SHAPES = {
   'qwen3-1.7b': qwen3(2048, 6144, 28, 16, true),
   'qwen3-4b': qwen3(2560, 9728, 36, 32, true),
   'qwen3-8b': qwen3(4096, 12_288, 36, 32, false),
+  'qwen3.5-0.8b': {
+    architecture: 'qwen3_5_text',
+    config: {
+      ...{ hidden_size: 1024, intermediate_size: 3584, num_hidden_layers: 24, full_attention_interval: 4 },
+      ...{ num_attention_heads: 8, num_key_value_heads: 2, head_dim: 256, partial_rotary_factor: 0.25 },
+      ...{ linear_num_key_heads: 16, linear_num_value_heads: 16, linear_key_head_dim: 128, linear_value_head_dim: 128 },
+      ...{ vocab_size: 248_320, max_position_embeddings: 262_144, tie_word_embeddings: true },
+    },
+  },
 };
 
 /** Writes it in bfloat16, and returns its folder. With `zeros` the weights are a hole in the file, and take no disk. */

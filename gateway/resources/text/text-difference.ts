@@ -3,7 +3,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { parse } from '../../../jinja/parser.js';
 import { withMistralRegex } from '../../../tokenizer/mistral-regex.js';
-import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
+import { jsonFile, type ModelFiles, withTextConfig } from '../../../tokenizer/model-files.js';
 import { encodeNative, type LoadedTokenizer, loadTokenizer } from '../../../tokenizer/native.js';
 import { imageLayout } from './images/image-layouts.js';
 import { templateSources } from './model-text.js';
@@ -32,7 +32,7 @@ export interface Comparison {
   template: boolean;
 }
 
-type EosSetting = { eos_token_id?: number | number[] | null; text_config?: EosSetting };
+type EosSetting = { eos_token_id?: number | number[] | null };
 
 /** What differs, with its file, or undefined. A file that the update lacks is taken to be the served one. */
 export async function textDifference({ served, updated, template }: Comparison): Promise<string | undefined> {
@@ -135,10 +135,7 @@ function eosDifference(
 ) {
   const ofTokenizer = ({ named, native }: LoadedTokenizer) =>
     named.eos_token ? native.tokenToId(named.eos_token) : null;
-  const ofFile = (files: ModelFiles, name: string) => {
-    const config = jsonFile<EosSetting>(files, name);
-    return { ...config.text_config, ...config }.eos_token_id;
-  };
+  const ofFile = (files: ModelFiles, name: string) => withTextConfig(jsonFile<EosSetting>(files, name)).eos_token_id;
   // The served config.json is not at hand, so what only it explains stays unless the update has both files.
   const explained = [ofTokenizer(own), ofFile(served.files, 'generation_config.json')].flat();
   const whole = updated['config.json'] && updated['generation_config.json'];

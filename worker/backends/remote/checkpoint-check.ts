@@ -3,11 +3,12 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
+import { languageModelName } from '../../architectures/architecture.js';
 import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
 import { listTensors, type StoredTensor } from '../../ground/checkpoint/safetensors.js';
 import { areEqual } from '../../ground/checkpoint/source-tensor.js';
 import { allFinite, floatTypes } from '../../ground/checkpoint/weight.js';
-import { readModelJson } from '../../ground/hub/model-files.js';
+import { readTextConfig } from '../../ground/hub/model-files.js';
 import { Refusal } from '../../ground/refusal.js';
 import type { EngineControl } from './engine-control.js';
 
@@ -15,7 +16,6 @@ interface ModelConfig {
   model_type?: string;
   num_hidden_layers?: number;
   tie_word_embeddings?: boolean;
-  text_config?: ModelConfig;
   rope_parameters?: ModelConfig;
   [setting: string]: unknown;
 }
@@ -49,8 +49,7 @@ function layoutOf(tensors: Map<string, StoredTensor>) {
 }
 
 function textConfig(folder: string): ModelConfig {
-  const outer = readModelJson<ModelConfig>(folder, 'config.json');
-  const config = { ...outer.text_config, ...outer };
+  const config = readTextConfig<ModelConfig>(folder);
   return { ...config.rope_parameters, ...config };
 }
 
@@ -90,8 +89,9 @@ export function checkLayout(
       `${file} has the tensor ${saved}, which an engine knows only as ${name}. Save the unwrapped model.`,
     );
   }
-  const embedding = tensors.get(embeddingName);
-  const head = tensors.get(headName);
+  const named = (wanted: string) => [...tensors].find(([name]) => languageModelName(name) === wanted)?.[1];
+  const embedding = named(embeddingName);
+  const head = named(headName);
   if (config.tie_word_embeddings && embedding && head && !areEqual(embedding, head)) {
     throw new Refusal(`${headName} in ${head.file} differs from ${embeddingName}, but the engine ties the two.`);
   }

@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as delay } from 'node:timers/promises';
-import { readModelJson } from '../../ground/hub/model-files.js';
+import { readTextConfig } from '../../ground/hub/model-files.js';
 import { internal } from '../../ground/refusal.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import { type EngineControl, precisionOf } from './engine-control.js';
@@ -21,7 +21,6 @@ interface ServerInfo {
 interface ModelConfig {
   dtype?: string;
   torch_dtype?: string;
-  text_config?: ModelConfig;
   quantization_config?: { quant_method?: string };
 }
 
@@ -34,8 +33,7 @@ const DTYPES: Record<string, string> = { half: 'float16', float: 'float32' };
 
 /** Under "auto" SGLang follows the model, but takes float16 in place of float32. */
 function sglangPrecision({ dtype, quantization, kv_cache_dtype }: ServerInfo, folder: string): string {
-  const outer = readModelJson<ModelConfig>(folder, 'config.json');
-  const config = { ...outer.text_config, ...outer };
+  const config = readTextConfig<ModelConfig>(folder);
   const automatic = (config.dtype ?? config.torch_dtype) === 'bfloat16' ? 'bfloat16' : 'float16';
   const main = dtype === 'auto' ? automatic : (DTYPES[dtype] ?? dtype);
   return precisionOf(main, quantization ?? config.quantization_config?.quant_method, kv_cache_dtype);

@@ -2,7 +2,7 @@ import type { v1 } from '../../../proto/contract.js';
 import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import { jsonFile } from '../../../tokenizer/model-files.js';
 import { loadTokenizer } from '../../../tokenizer/native.js';
-import { readModelJson, readTextFiles } from './model-files.js';
+import { readTextConfig, readTextFiles } from './model-files.js';
 
 interface ModelConfig {
   model_type?: string;
@@ -15,8 +15,6 @@ interface ModelConfig {
   num_experts?: number;
   num_local_experts?: number;
   n_routed_experts?: number;
-  /** Where a multimodal model, which another engine may run, keeps its language model's settings. */
-  text_config?: ModelConfig;
 }
 
 /** What a model's folder says about it. */
@@ -27,8 +25,7 @@ export type ModelFacts = Pick<
   Pick<v1.DescribeResponse.$Properties, 'routing'>;
 
 export async function readModelFacts(folder: string): Promise<ModelFacts> {
-  const outer = readModelJson<ModelConfig>(folder, 'config.json');
-  const config = { ...outer.text_config, ...outer };
+  const config = readTextConfig<ModelConfig>(folder);
   const vocabSize = config.vocab_size;
   if (!vocabSize) throw new Error(`config.json in ${folder} has no vocab_size.`);
 

@@ -1,7 +1,13 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { withMistralRegex } from '../../../tokenizer/mistral-regex.js';
-import { jsonFile, type ModelFiles, parsePythonJson, TEXT_FILES } from '../../../tokenizer/model-files.js';
+import {
+  jsonFile,
+  type ModelFiles,
+  parsePythonJson,
+  TEXT_FILES,
+  withTextConfig,
+} from '../../../tokenizer/model-files.js';
 import { Refusal } from '../refusal.js';
 
 export const REQUIRED_FILES = ['config.json', 'tokenizer.json'];
@@ -32,6 +38,11 @@ export function readTextFiles(folder: string): ModelFiles {
   return withMistralRegex(files, () =>
     existsSync(join(folder, 'config.json')) ? readModelJson(folder, 'config.json') : undefined,
   );
+}
+
+/** config.json, with its language model's settings at the top. */
+export function readTextConfig<Shape extends object>(folder: string): Shape {
+  return withTextConfig(readModelJson<Shape>(folder, 'config.json'));
 }
 
 /** One of a model's JSON files. An optional file that is absent reads as an empty object. */
