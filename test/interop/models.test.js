@@ -46,6 +46,7 @@ const TINY = [
     config: { ...SLIDING, max_window_layers: 1 },
   },
   { architecture: 'qwen3', dtype: 'F32', configStyle: 4, ropeScaling: { ...YARN, attention_factor: 1.3 } },
+  { architecture: 'granitemoe', dtype: 'F32', configStyle: 5, fused: true },
 ];
 
 const SAVED_BY_TRANSFORMERS = [

@@ -18,9 +18,11 @@ export function tinyAdapter(model, options = {}) {
     values: new Float32Array(shape[0] * shape[1]).map(() => spread * noise()),
   });
   const changes = new Map();
-  for (const [name, { shape }] of expectedTensors(readModelConfig(model))) {
+  // Experts get an adapter only where each can have modules of its own.
+  const tensorsOf = ([name, { shape, spellings }]) => (shape.length === 3 && spellings?.[0]) || { name, shape };
+  for (const { name, shape } of [...expectedTensors(readModelConfig(model))].flatMap(tensorsOf)) {
     const [outputs, inputs] = shape;
-    if (!modules.test(name.replace(/\.weight$/, '')) || !inputs) continue;
+    if (!modules.test(name.replace(/\.weight$/, '')) || shape.length !== 2) continue;
     changes.set(name, { A: matrix([rank, inputs], inputs ** -0.5), B: matrix([outputs, rank], gain * rank ** -0.5) });
   }
   const tensors = [...changes].flatMap(([name, pair]) =>

@@ -7,6 +7,11 @@ export const flag = z.boolean().default(false);
 export const supported = <const Value extends string | number>(...values: Value[]) =>
   z.literal(values, { error: ({ input }) => `${JSON.stringify(input)} is not supported, only ${values.join(', ')}` });
 
+export const enoughExperts = z.refine<{ experts: number; expertsPerToken: number }>(
+  ({ experts, expertsPerToken }) => expertsPerToken <= experts,
+  { path: ['num_experts_per_tok'], error: 'there are not so many experts' },
+);
+
 /** The keys that say which layers have a sliding window, and how wide it is. */
 export const slidingKeys = (layers: number) => ({
   sliding_window: z.int().nonnegative().optional(),

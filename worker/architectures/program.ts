@@ -15,6 +15,7 @@
 //   states_to    int32 [spans]          and the row that it writes, which no other span uses
 //   and the weights, the adapters, the rotations, and the states, which are written in place
 //   -> logits    float32 [rows, vocabulary]
+//   -> routes.i  int32 [tokens, k]      only if layer i has experts: those that each token went to
 import { isDeepStrictEqual } from 'node:util';
 import { type AdapterLimits, type DeclaredTensor, ModelGraph } from '../devices/model-graph.js';
 import type { LinearLayer, Norm, Operators, Paging, StateRows } from '../devices/operators.js';
@@ -51,6 +52,8 @@ export class Program {
   readonly paging: Paging;
   readonly states = new Map<string, State>();
   readonly rotations: Rotation[] = [];
+  /** For each layer with experts, the output that holds its choices. */
+  readonly routes: { layer: number; output: string; perToken: number }[] = [];
   /** What `chooseAdapters` gave for the rows that are now computed, if the model takes adapters. */
   adapters?: string;
   private readonly slots?: string;
@@ -119,6 +122,13 @@ export class Program {
     const rows = (name: string) => this.graph.input(name, 'int32', ['spans']);
     this.rowsOfStates ??= { statesFrom: rows('states_from'), statesTo: rows('states_to') };
     return this.rowsOfStates;
+  }
+
+  /** Declares a layer's choices of experts, for every token. They are kept with the blocks for those who ask. */
+  keepRoutes(layer: number, choices: string, perToken: number): void {
+    const output = `routes.${layer}`;
+    this.graph.output(output, 'int32', choices);
+    this.routes.push({ layer, output, perToken });
   }
 
   /**

@@ -101,6 +101,14 @@ class GpuOperators implements Operators {
     return output;
   }
 
+  route(): never {
+    throw new Error('A mixture of experts runs only on the CPU.');
+  }
+
+  experts(): never {
+    return this.route();
+  }
+
   /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */
   private change(graph: ModelGraph, x: string, module: string, own: string): string {
     const { count, rank } = graph.adapterLimits as AdapterLimits;

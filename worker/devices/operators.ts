@@ -15,6 +15,10 @@ export interface LinearLayer {
   gated?: boolean;
   /** An RMS norm that the input goes through first. */
   norm?: Norm;
+  /** Its weights are never quantized. */
+  exact?: boolean;
+  /** Multiplies the output, before the residual is added. */
+  scale?: number;
   /** A value that is added last. */
   residual?: string;
   /** What `chooseAdapters` gave for these rows, if the layer takes adapters. */
@@ -75,6 +79,33 @@ export interface DeltaLayer extends DeltaShape, StateRows, Pick<Paging, 'bounds'
   norm: Norm;
 }
 
+export interface Mixture {
+  experts: number;
+  /** How many of them a token goes to. */
+  perToken: number;
+  /** A token's weights add up to 1. Otherwise they are its experts' shares of the softmax over all. */
+  normalized: boolean;
+}
+
+/** Both have a row for each token. */
+export interface Routing {
+  /** int32 [tokens, perToken], best first. Of two equal logits the lower index wins. */
+  choices: string;
+  /** In a form that only the device's `experts` reads. */
+  weights: string;
+}
+
+/** The sum over a token's experts of weight × down(SiLU(gate x) × up x). The rest is as in a linear layer. */
+export interface ExpertsLayer extends Mixture, Pick<LinearLayer, 'norm' | 'scale' | 'residual' | 'adapters'> {
+  /** A tensor of [experts, 2 × width, hidden size], each expert's gate first. */
+  gateUp: string;
+  /** A tensor of [experts, hidden size, width]. */
+  down: string;
+  routing: Routing;
+  /** `output` times the sigmoid of `gate`, which is [tokens, 1], joins the sum. */
+  shared?: { output: string; gate: string };
+}
+
 export interface Operators {
   /** For the log. */
   readonly name: string;
@@ -97,4 +128,7 @@ export interface Operators {
   attention(graph: ModelGraph, qkv: string, layer: AttentionLayer): string;
   /** From the convolution to the gated norm. `projected` holds each token's queries, keys, values, gates, b and a. */
   gatedDelta(graph: ModelGraph, projected: string, layer: DeltaLayer): string;
+  /** `logits` are the router's, [tokens, experts]. */
+  route(graph: ModelGraph, logits: string, mixture: Mixture): Routing;
+  experts(graph: ModelGraph, x: string, layer: ExpertsLayer): string;
 }

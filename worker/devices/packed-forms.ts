@@ -21,11 +21,25 @@ export function targetsFor(library: string | undefined): (parts: Part[], form: P
 }
 
 function matrix(parts: Part[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {
-  const [rows, inputs] = stackedShape(parts.map(({ shape }) => shape)) as [number, number];
+  const shape = stackedShape(parts.map((part) => part.shape));
+  const [rows, inputs] = shape.slice(-2) as [number, number];
+  // Each of a stack's "rows" is a whole matrix.
+  const [members, unit] = shape.length === 3 ? [shape[0], rows] : [1, 1];
   const common = parts.map(({ type }) => type).reduce((a, b) => (a === b ? a : 'float32'));
   const { gated, quantized } = form;
-  const header: MatrixHeader = { type: quantized ? 'int8' : common, outputs: gated ? rows / 2 : rows, inputs, gated };
-  return { type: 'uint8', shape: [kernels.matrixBytes(header)], header: encodeHeader(header), write: kernels.packRows };
+  const header: MatrixHeader = {
+    type: quantized ? 'int8' : common,
+    outputs: gated ? rows / 2 : rows,
+    inputs,
+    gated,
+    members,
+  };
+  return {
+    type: 'uint8',
+    shape: [kernels.matrixBytes(header)],
+    header: encodeHeader(header),
+    write: (address, first, count, ...values) => kernels.packRows(address, first * unit, count * unit, ...values),
+  };
 }
 
 function plain(parts: Part[], type: FloatType): Target {

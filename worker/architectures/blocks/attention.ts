@@ -9,6 +9,8 @@ export interface AttentionBlock extends Partial<Pick<AttentionLayer, 'window' | 
   outputBias?: boolean;
   /** Queries and keys are normalized for each head, by q_norm and k_norm. */
   headNorms?: { offset?: number };
+  /** Multiplies what the block adds. */
+  outputScale?: number;
   /** Nothing after this block needs the tokens that get no logits. */
   last?: boolean;
 }
@@ -48,5 +50,11 @@ export function attention(program: Program, hidden: string, block: AttentionBloc
 
   const [residual, rows] = block.last ? program.narrow(hidden, attended) : [hidden, attended];
   const outputs = { [`${module}.o_proj`]: hiddenSize };
-  return program.linear(rows, { inputs: heads * headSize, outputs, bias: block.outputBias, residual });
+  return program.linear(rows, {
+    inputs: heads * headSize,
+    outputs,
+    bias: block.outputBias,
+    scale: block.outputScale,
+    residual,
+  });
 }

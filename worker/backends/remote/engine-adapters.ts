@@ -74,7 +74,7 @@ export class EngineAdapter {
 export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
   const open = async (digest: string, folder: string) => {
     // An engine would load such an adapter, and compute something else than PEFT does.
-    const config = readAdapterConfig(openSource({ folder }), ['target_parameters']);
+    const config = readAdapterConfig(openSource({ folder }));
     const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
     if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
     return new EngineAdapter(client, adapters, digest, folder);

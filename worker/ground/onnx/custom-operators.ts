@@ -15,8 +15,8 @@ export interface CustomOperator {
   name: string;
   /** A node may leave out any of them. */
   inputs: ElementType[];
-  /** How many outputs it has. All are float32. */
-  outputs: number;
+  /** Their elements have four bytes. */
+  outputs: ('float32' | 'int32')[];
   /** An address is that of a C function, which gets the `Kernel` of operators/c/kernel.h and onnxruntime's context. */
   compute: bigint | ((context: KernelContext) => void);
 }
@@ -55,7 +55,11 @@ export class CustomDomain {
     const constant = (type: string, value: unknown) => this.callback(`${type} ()`, () => value);
     const text = this.native(Buffer.from(`${name}\0`));
     const zero = constant('size_t', 0);
-    const inputType = (_: Handle, index: number) => elementTypes[inputs[index] as ElementType].code;
+    const typeAt = (types: ElementType[]) =>
+      this.callback(
+        'int (void *, size_t)',
+        (_: Handle, index: number) => elementTypes[types[index] as ElementType].code,
+      );
     const createKernel = (...[, , , result]: Handle[]) => {
       koffi.encode(result, 'void *', kernel);
       return null;
@@ -65,10 +69,10 @@ export class CustomDomain {
       CreateKernel: 0n,
       GetName: constant('void *', text),
       GetExecutionProviderType: zero,
-      GetInputType: this.callback('int (void *, size_t)', inputType),
+      GetInputType: typeAt(inputs),
       GetInputTypeCount: constant('size_t', inputs.length),
-      GetOutputType: constant('int', elementTypes.float32.code),
-      GetOutputTypeCount: constant('size_t', outputs),
+      GetOutputType: typeAt(outputs),
+      GetOutputTypeCount: constant('size_t', outputs.length),
       KernelCompute: 0n,
       KernelDestroy: zero,
       GetInputCharacteristic: constant('int', optional),

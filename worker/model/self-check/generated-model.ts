@@ -4,7 +4,7 @@ import type { DenseSettings } from '../../architectures/blocks/dense-decoder.js'
 import type { ModelConfig } from '../../architectures/model-config.js';
 import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { narrow } from '../../ground/onnx/floats.js';
-import type { LowRank } from '../weights/adapter.js';
+import type { LowRank } from '../weights/adapter-targets.js';
 import type { Weights } from '../weights/base.js';
 import { expectedTensors } from '../weights/expected-tensors.js';
 

@@ -11,6 +11,8 @@ const honoured = z.object({
   use_rslora: z.boolean().nullish(),
   rank_pattern: z.record(z.string(), z.int().positive()).nullish(),
   alpha_pattern: z.record(z.string(), z.number()).nullish(),
+  target_parameters: z.array(z.string()).nullish(),
+  peft_version: z.string().nullish(),
   bias: z.literal('none', 'only "none" is supported').nullish(),
   init_lora_weights: z
     .union([z.boolean(), z.enum(['gaussian', 'eva', 'orthogonal'])], 'this kind changes the base weights or the layer')
@@ -19,19 +21,20 @@ const honoured = z.object({
 
 /** These concern training, or say which modules have tensors. Any other field must be unset, a future one too. */
 const harmless = new Set(
-  `task_type auto_mapping peft_version base_model_name_or_path revision inference_mode lora_dropout target_modules
+  `task_type auto_mapping base_model_name_or_path revision inference_mode lora_dropout target_modules
   exclude_modules layers_to_transform layers_pattern fan_in_fan_out megatron_config megatron_core eva_config
   qalora_group_size ensure_weight_tying runtime_config`.split(/\s+/),
 );
 export const isUnset = (value: unknown) => !value || (typeof value === 'object' && Object.keys(value).length === 0);
 
-/** `allowed` names further fields, which another engine honours. */
-export function readAdapterConfig(source: Source, allowed: string[] = []): z.infer<typeof honoured> {
+export type AdapterConfig = z.infer<typeof honoured>;
+
+export function readAdapterConfig(source: Source): AdapterConfig {
   const config = Object(source.json(ADAPTER_CONFIG));
   const { data, error } = honoured.safeParse(config);
   if (!data) throw new Refusal(`${ADAPTER_CONFIG}: ${error.issues[0]?.path.join('.')}: ${error.issues[0]?.message}.`);
   const other = Object.keys(config).find(
-    (key) => !(key in honoured.shape || harmless.has(key) || allowed.includes(key) || isUnset(config[key])),
+    (key) => !(key in honoured.shape || harmless.has(key) || isUnset(config[key])),
   );
   if (other) throw new Refusal(`${ADAPTER_CONFIG}: ${other} is not supported.`);
   return data;

@@ -3,17 +3,22 @@ import { type AdapterLimits, adapterTensors, type Parameter } from '../../device
 import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { widen } from '../../ground/onnx/floats.js';
 import type { HostMemory } from '../../ground/onnx/host-memory.js';
-import type { LowRank } from './adapter.js';
+import { Refusal } from '../../ground/refusal.js';
+import type { LowRank } from './adapter-targets.js';
 import { packWeights, type WeightLayout, type WeightSet } from './packing.js';
 
 export function packAdapter(layout: WeightLayout, changes: Map<string, LowRank>, spare?: HostMemory): WeightSet {
   const limits = layout.adapterLimits as AdapterLimits;
   const parameters = new Map<string, Parameter>();
   const weights = new Map<string, ModelWeight>();
+  const adaptable = new Set([...layout.adapted.values()].flatMap(({ tensors }) => tensors));
+  const stray = [...changes.keys()].find((module) => !adaptable.has(module));
+  if (stray) throw new Refusal(`The adapter changes ${stray}, which takes none on this device.`);
   for (const [name, { tensors: modules, form }] of layout.adapted) {
     const parts = modules.map((module) => {
-      const [outputs = 0, inputs = 0] = layout.shapes.get(`${module}.weight`) as number[];
-      return { outputs, inputs, ...(changes.get(module) ?? none) };
+      const shape = layout.shapes.get(`${module}.weight`) ?? (layout.shapes.get(module) as number[]);
+      const [inputs = 0, outputs = 0, members] = shape.toReversed();
+      return { members, outputs, inputs, ...(changes.get(module) ?? none) };
     });
     if (typeof form === 'object' && parts.every(({ rank }) => rank === 0)) continue;
     const forms: Parameter['form'][] =
@@ -33,12 +38,15 @@ export function packAdapter(layout: WeightLayout, changes: Map<string, LowRank>,
   return packWeights({ ...layout, parameters }, weights, spare);
 }
 
-type Part = LowRank & { outputs: number; inputs: number };
+type Part = LowRank & { members?: number; outputs: number; inputs: number };
 
 const none: LowRank = { rank: 0, a: new Float32Array(), b: new Float32Array() };
 
 /** For the CPU, where modules share a matrix: all their A's, and their B's along a diagonal. */
 function sideBySide(parts: Part[]): ModelWeight[][] {
+  const [{ members, a, b, rank, outputs }] = parts as [Part];
+  // A stack shares its matrix with no other.
+  if (members) return [[matrix(a, members, rank)], [matrix(b, members, outputs)]];
   const ranks = parts.reduce((total, { rank }) => total + rank, 0);
   let column = 0;
   const diagonal = parts.map(({ rank, b, outputs }): ModelWeight => {
@@ -65,7 +73,8 @@ function padded({ rank, a, b, outputs, inputs }: Part, rows: number): ModelWeigh
   return [[matrix(wideA, rows)], [matrix(wideB, rows)]];
 }
 
-function matrix(values: Float32Array, rows: number): ModelWeight {
+/** The last length follows from the others. */
+function matrix(values: Float32Array, ...shape: number[]): ModelWeight {
   const read = (bytes: Uint8Array, start: number) => bytes.set(new Uint8Array(values.buffer, start, bytes.length));
-  return { type: 'float32', shape: [rows, values.length / rows], read };
+  return { type: 'float32', shape: [...shape, shape.reduce((rest, length) => rest / length, values.length)], read };
 }

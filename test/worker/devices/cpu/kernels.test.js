@@ -39,6 +39,8 @@ for (const [architecture, dtype, config, quantize] of [
   ['qwen3', 'F16', { tie_word_embeddings: true }, 'int8'],
   ['mistral', 'F32', { head_dim: 64, num_key_value_heads: 4 }],
   ['smollm3', 'F32', { use_sliding_window: true, sliding_window: 3 }],
+  ['granitemoe', 'BF16', { intermediate_size: 37 }],
+  ['qwen3_moe', 'F32', { norm_topk_prob: false }, 'int8'],
 ]) {
   t.test(`${architecture} in ${quantize ?? dtype}`, async (t) => {
     const folder = tinyCheckpoint({ architecture, dtype, config });
