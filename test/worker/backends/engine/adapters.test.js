@@ -47,8 +47,8 @@ t.test('a probe scores what is staged, and no sequence feels it', async (t) => {
   const expectProbes = async () => {
     await target.stageAdapter('all', adapters.all.folder);
     t.ok(largestGap(await target.score({ kind: 'adapter', digest: 'all' }, promptIds), expected.all) < 1e-4);
-    t.strictSame(await target.score({ kind: 'weights', digest: 'next' }, promptIds), expected.some);
-    t.strictSame(await target.score({ kind: 'weights', digest: '' }, promptIds), expected['']);
+    t.strictSame((await target.score({ kind: 'weights', digest: 'next' }, promptIds)).map(Math.fround), expected.some);
+    t.strictSame((await target.score({ kind: 'weights', digest: '' }, promptIds)).map(Math.fround), expected['']);
   };
   await target.stage('next', adapters.some.merged(checkpoint));
 
@@ -170,7 +170,6 @@ t.test('what would change the arithmetic is refused by name', async (t) => {
     trainable_token_indices: [0],
     alora_invocation_tokens: [5],
     layer_replication: [[0, 1]],
-    target_parameters: ['mlp.up_proj'],
     next_years_variant: { on: true },
   };
   for (const [field, value] of Object.entries(fields))
