@@ -32,7 +32,7 @@ const declarations = {
   /** Best first. Masked tokens are left out, so there may be fewer than were asked for. */
   top_ids: { type: 'uint32', width: 'ragged', positions: 'output' },
   top_logprobs: { type: 'float32', width: 'ragged', positions: 'output' },
-  /** One for each of `Sampling.given_token_ids`. */
+  /** One for each of `Sampling.given_token_ids`, or of the position's candidates. */
   given_logprobs: { type: 'float32', width: 'ragged', positions: 'output' },
   /** For each layer, the experts that the token went to. The shape is that of `DescribeResponse.routing`. */
   routed_experts: { type: 'uint16', width: 'fixed', positions: 'input' },
@@ -48,13 +48,16 @@ export const isColumnName = (name: string): name is ColumnName => Object.hasOwn(
 export type Cell = number | ArrayLike<number>;
 export type Cells = Partial<Record<ColumnName, Cell>>;
 
-type Asking = Pick<v1.Sampling.$Properties, 'logprobs' | 'promptLogprobs' | 'givenTokenIds' | 'columns'>;
+type Asking = Pick<
+  v1.Sampling.$Properties,
+  'logprobs' | 'promptLogprobs' | 'givenTokenIds' | 'candidateWidth' | 'columns'
+>;
 
 export const wants = ({ columns }: Asking, name: ColumnName) => columns?.includes(name) ?? false;
 
-function withLists(count: number | null | undefined, { givenTokenIds }: Asking): ColumnName[] {
+function withLists(count: number | null | undefined, { givenTokenIds, candidateWidth }: Asking): ColumnName[] {
   const names: ColumnName[] = count ? ['logprobs', 'top_ids', 'top_logprobs'] : ['logprobs'];
-  return givenTokenIds?.length ? [...names, 'given_logprobs'] : names;
+  return givenTokenIds?.length || candidateWidth ? [...names, 'given_logprobs'] : names;
 }
 
 /** What comes with each output token. */
@@ -68,6 +71,13 @@ export const scoreColumns = (sampling: Asking): ColumnName[] => [
   'ranks',
   ...withLists(sampling.promptLogprobs, sampling),
 ];
+
+/** The tokens whose logprobs come with the score of the prompt's token at this position. */
+export function givenAt({ promptIds, sampling }: v1.Submission, position: number): number[] {
+  const { candidateIds, candidateWidth, givenTokenIds } = sampling;
+  const start = candidateIds.length - (promptIds.length - position) * candidateWidth;
+  return candidateWidth > 0 ? candidateIds.slice(start, start + candidateWidth) : givenTokenIds;
+}
 
 /** What comes beside one logprob: the best tokens, and the logprobs of the request's given tokens. */
 export interface Alternatives {

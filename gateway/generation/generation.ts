@@ -138,7 +138,7 @@ export class Generation {
       update: (update: v1.SequenceUpdate, weightVersion: string) => {
         if (this.ended || record.finish) return true;
         try {
-          if (offset === 0) input.update(update);
+          if (offset === 0) input.update(update, weightVersion);
           record.append(update, weightVersion);
         } catch (error) {
           this.fail(error);

@@ -26,8 +26,8 @@ export interface Prompt {
   returnsLossMask: boolean;
   /** The ID of its exchange in a session, which wants every column, and can abort it. */
   exchangeId: string | undefined;
-  /** Scores are wanted from this position on, each with this many alternatives. */
-  scoring: { from: number; top: number } | undefined;
+  /** Scores are wanted from this position on, each with this many alternatives and with its row of candidates. */
+  scoring: { from: number; top: number; candidates?: { ids: number[]; width: number } } | undefined;
   grammar: Grammar | undefined;
   /** Special tokens whose text a parser needs, even where such tokens are skipped. */
   markers: readonly string[];
@@ -82,12 +82,14 @@ export class PromptRecord {
   cachedTokens = 0;
   /** Whether the rest is final. */
   settled = false;
+  /** The weights behind all of its scores. A worker whose weights change scores it again from the start. */
+  scoredBy: { weight_version: string; adapter?: string; base_version?: string } | undefined;
   private readonly received: ScoreList | undefined;
 
   constructor(readonly prompt: Prompt) {
     const { scoring, given } = prompt;
-    this.received =
-      scoring && new ScoreList(scoring.from, scoreColumns({ promptLogprobs: scoring.top, givenTokenIds: given }));
+    const asked = { promptLogprobs: scoring?.top, givenTokenIds: given, candidateWidth: scoring?.candidates?.width };
+    this.received = scoring && new ScoreList(scoring.from, scoreColumns(asked));
   }
 
   /** Where scoring starts, while scores are still owed. */
@@ -102,10 +104,18 @@ export class PromptRecord {
     return scoring && scoring.from + (this.received?.length ?? 0) >= ids.length ? this.received : undefined;
   }
 
-  update({ cachedTokens, promptScores, tokenIds, finishReason }: v1.SequenceUpdate): void {
+  update(update: v1.SequenceUpdate, weightVersion: string): void {
     if (this.settled) return;
+    const { cachedTokens, promptScores, tokenIds, finishReason, adapterVersion } = update;
     this.cachedTokens = cachedTokens ?? this.cachedTokens;
     if (promptScores) this.received?.set(promptScores);
+    if (this.received && (promptScores || !this.scoredBy)) {
+      const adapter = this.prompt.settings.lora_path;
+      if (adapter && !adapterVersion && promptScores) throw new Error('A worker ignored the adapter');
+      this.scoredBy = adapter
+        ? { weight_version: adapterVersion, adapter, base_version: weightVersion }
+        : { weight_version: weightVersion };
+    }
     this.settled = tokenIds.length > 0 || Boolean(finishReason);
   }
 }

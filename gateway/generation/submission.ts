@@ -48,6 +48,8 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       givenTokenIds: prompt.given,
       columns: prompt.columns,
       promptLogprobs: prompt.scoring?.top,
+      candidateIds: prompt.scoring?.candidates?.ids,
+      candidateWidth: prompt.scoring?.candidates?.width,
     },
   };
 }

@@ -17,6 +17,8 @@ export const limits = {
   recordEntries: 2 ** 27,
   /** Tokens and alternatives in the stored turns of one request. */
   turnEntries: 2 ** 22,
+  /** The top tokens and candidates of all positions that one call of /score scores. */
+  scoredEntries: 2 ** 24,
   detokenized: 2 ** 20,
   /** Token IDs in `logit_bias` and the like, times the prompts of a batch. */
   settingTokens: 2 ** 21,

@@ -3,6 +3,7 @@
  * SGLang do it.
  */
 import { crc32 } from 'node:zlib';
+import { npyOfFloats } from './packed-arrays.js';
 import { until } from './processes.js';
 import { logSoftmax, referenceDistribution } from './reference-sampler.js';
 
@@ -68,7 +69,7 @@ function vllmEvent({ sampling_params: { logprobs: count, logprob_token_ids } }, 
   return { choices: [{ token_ids: [id], logprobs, finish_reason }] };
 }
 
-function sglangLists(side, { top_logprobs_num, token_ids_logprob }, rows) {
+function sglangLists(side, { top_logprobs_num, token_ids_logprob, token_ids_logprob_rows: byRow }, rows) {
   const tuples = (ids, logprobs) => ids.map((id) => [Math.max(logprobs[id], -3.4e38), id, null]);
   return {
     [`${side}_token_logprobs`]: rows.map(({ id, logprobs }) => [logprobs?.[id] ?? null, id, null]),
@@ -76,7 +77,8 @@ function sglangLists(side, { top_logprobs_num, token_ids_logprob }, rows) {
       ? rows.map(({ logprobs }) => logprobs && tuples(ranked(logprobs).slice(0, top_logprobs_num), logprobs))
       : undefined,
     [`${side}_token_ids_logprobs`]:
-      token_ids_logprob && rows.map(({ logprobs }) => logprobs && tuples(token_ids_logprob, logprobs)),
+      (token_ids_logprob ?? byRow) &&
+      rows.map(({ logprobs }, at) => logprobs && tuples(token_ids_logprob ?? byRow[at - 1], logprobs)),
   };
 }
 
@@ -113,8 +115,8 @@ export function sampleInEarnest(engine) {
 }
 
 /**
- * The options for a mock engine that scores so, and counts its `prefills`. A `recent` vLLM takes `prompt_logprob_start`,
- * and runs with trace replay.
+ * The options for a mock engine that scores so, and counts its `prefills`. A `recent` vLLM takes `prompt_logprob_start`
+ * and `prompt_logprob_token_ids`, and runs with trace replay.
  */
 export function scoringOptions(model, recent) {
   const model_config = {
@@ -145,7 +147,11 @@ export function scoringOptions(model, recent) {
         const entry = (each) => [each, { logprob: logprobs[each], rank: order.indexOf(each) + 1 }];
         return logprobs && Object.fromEntries([id, ...order.slice(0, count)].map(entry));
       });
-      return { prompt_logprobs };
+      const given = body.sampling_params.prompt_logprob_token_ids?.map((ids, row) => {
+        const logprobs = logSoftmax(logitsAfter(body.token_ids[start + row], engine.weights));
+        return ids.map((id) => logprobs[id]);
+      });
+      return { prompt_logprobs, prompt_token_id_logprobs: given ? npyOfFloats(given) : null };
     },
   };
 }

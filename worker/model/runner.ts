@@ -9,7 +9,7 @@ import type { Sampler } from './sampler/sampler.js';
 /** A span, and what is wanted of its logits. */
 export interface Task extends Span {
   /** Tokens to score, the first of which stands at position `start`. The span holds the position before each. */
-  scoring?: { start: number; targets: number[]; alternatives: number; given?: number[] };
+  scoring?: { start: number; targets: number[]; alternatives: number; given?(position: number): number[] };
   /** Draws the token that follows the span. */
   row?: SampleRow;
 }
@@ -47,7 +47,7 @@ export class Runner {
           row: rows.length + scoredAt.length,
           tokenId,
           alternatives: scoring.alternatives,
-          given: scoring.given,
+          given: scoring.given?.(scoring.start + at),
         });
         scoredAt.push(offset + scoring.start - 1 - start + at);
       });

@@ -24,6 +24,7 @@ export function checkSubmission(submission: v1.Submission, model: Model): void {
     throw new Refusal(`${asked} exceed the context length of ${model.maxModelLen} tokens.`, 'max_tokens');
   }
   checkSampling(sampling, model);
+  checkCandidates(submission, model);
 
   for (const { outputIds, scoreFrom, inputRowsFrom } of submission.sequences) {
     expectTokens(outputIds, 'output_ids', model);
@@ -45,6 +46,18 @@ export function checkSubmission(submission: v1.Submission, model: Model): void {
     const flat = (argument.list?.items ?? [argument]).every((item) => item.value && item.value !== 'list');
     expect(flat, 'vllm_xargs', `must give "${name}" a scalar or a flat list`);
   }
+}
+
+function checkCandidates({ promptIds, sampling, sequences }: v1.Submission, model: Model): void {
+  const { candidateIds, candidateWidth: width } = sampling;
+  if (width === 0 && candidateIds.length === 0) return;
+  expect(width <= MOST_ALTERNATIVES, 'candidates', `must be at most ${MOST_ALTERNATIVES} a position`);
+  const alone = sampling.maxTokens === 0 && sampling.givenTokenIds.length === 0;
+  expect(alone, 'candidates', 'go with neither an output nor given tokens');
+  const fit = ({ scoreFrom }: v1.Sequence) =>
+    candidateIds.length === width * (promptIds.length - (scoreFrom ?? promptIds.length));
+  expect(sequences.every(fit), 'candidates', 'must have a row for each scored position');
+  expectTokens(candidateIds, 'candidates', model);
 }
 
 function checkSampling(sampling: v1.Sampling, model: Model): void {

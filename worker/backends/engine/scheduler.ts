@@ -3,6 +3,7 @@
 // A sequence is queued until it is admitted, and running from then on. A running one has a table with room for all its
 // tokens, unless it is suspended: its blocks were taken, and it will compute its context again.
 
+import { givenAt } from '../../../proto/columns.js';
 import type { BlockCopy } from '../../devices/device.js';
 import type { Task } from '../../model/runner.js';
 import { AdmissionQueue, goesBefore } from '../admission-queue.js';
@@ -236,8 +237,8 @@ export class Scheduler {
 
     const work = this.work(sequence, end);
     const targets = promptIds.slice(first, end + 1);
-    if (targets.length > 0)
-      work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs, given: sampling.givenTokenIds };
+    const given = (position: number) => givenAt(sequence.submission, position);
+    if (targets.length > 0) work.scoring = { start: first, targets, alternatives: sampling.promptLogprobs, given };
     prefill.work.push(work);
     prefill.tokensLeft -= end - start;
     prefill.scoresLeft -= targets.length;

@@ -1,4 +1,4 @@
-import { type Alternatives, type Cells, logprobCells } from '../../../proto/columns.js';
+import { type Alternatives, type Cells, givenAt, logprobCells } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../ground/refusal.js';
 import type { CallOptions } from './engine-client.js';
@@ -98,6 +98,12 @@ export function refuser(engine: string) {
   return (condition: boolean, param: string, detail = '') => {
     if (condition) throw new Refusal(`A ${engine} worker does not support ${param}${detail && ` ${detail}`}.`, param);
   };
+}
+
+/** The candidates of each position that is scored, if the request has any. */
+export function candidateRows({ submission, inputIds }: Leg, from: number): number[][] | undefined {
+  if (submission.sampling.candidateWidth === 0) return undefined;
+  return Array.from({ length: inputIds.length - from }, (_, row) => givenAt(submission, from + row));
 }
 
 export function withSampling(submission: v1.Submission, changes: v1.Sampling.$Properties): v1.Submission {

@@ -3,6 +3,7 @@ import { MOST_ALTERNATIVES, v1 } from '../../../proto/contract.js';
 import { Refusal } from '../../ground/refusal.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import {
+  candidateRows,
   commonParameters,
   type EngineDialect,
   type Leg,
@@ -111,10 +112,13 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       }
     },
 
-    async score({ submission: { sampling }, inputIds, cacheSalt, adapter, call }, from) {
+    async score(leg, from) {
+      const { submission, inputIds, cacheSalt, adapter, call } = leg;
+      const candidates = candidateRows(leg, from);
       const body = {
         input_ids: inputIds,
-        ...logprobFields(sampling.promptLogprobs, sampling),
+        ...logprobFields(submission.sampling.promptLogprobs, submission.sampling),
+        token_ids_logprob_rows: candidates,
         logprob_start_len: from - 1,
         extra_key: cacheSalt,
         lora_path: adapter,
@@ -128,6 +132,12 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
           lists.input_token_ids_logprobs?.[index + 1],
         ];
         if (own?.[1] !== id) throw new Error(`The engine gave no score for position ${from + index}.`);
+        // A version that does not know the field ignores it.
+        refuse(
+          candidates?.[index]?.some((each, at) => each !== given?.[at]?.[1]) ?? false,
+          'candidates',
+          'in this version of SGLang',
+        );
         // It gives no rank, so that is known only of a token among the best.
         return { ...scoresOf(own[0], top, given), rank: (top?.findIndex((each) => each[1] === id) ?? -1) + 1 };
       });

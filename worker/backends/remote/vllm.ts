@@ -1,7 +1,9 @@
 import { wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
+import { readNpy } from '../../../proto/npy.js';
 import type { EngineClient } from './engine-client.js';
 import {
+  candidateRows,
   commonParameters,
   type EngineDialect,
   type Leg,
@@ -27,6 +29,7 @@ interface Answer {
     weight_versions?: VersionSpan[] | null;
   }[];
   prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
+  prompt_token_id_logprobs?: string | null;
 }
 
 interface ServerInfo {
@@ -84,6 +87,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       const { sampling, grammar } = submission;
       const needs = 'before vLLM 0.36, without --enable-trace-replay';
       refuse(!scoresGiven && sampling.givenTokenIds.length > 0, 'logprob_token_ids', needs);
+      refuse(!fromCache && sampling.candidateWidth > 0, 'candidates', 'before vLLM 0.36');
       const filtered = modeOf(sampling) === 'processed' && stagesUsed(submission).filters;
       refuse(
         !scoresGiven && filtered && sampling.forcedTokenIds.length > 0,
@@ -118,9 +122,16 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
 
     // vLLM does not stream prompt scores.
     async score(leg, from) {
-      const { promptLogprobs } = leg.submission.sampling;
-      const parameters = { max_tokens: 1, prompt_logprobs: promptLogprobs, ...(fromCache && scoringFrom(from)) };
+      const { promptLogprobs, candidateWidth: width, candidateIds } = leg.submission.sampling;
+      const parameters = {
+        max_tokens: 1,
+        prompt_logprobs: promptLogprobs,
+        prompt_logprob_token_ids: candidateRows(leg, from),
+        ...(fromCache && scoringFrom(from)),
+      };
       const answer = await client.json<Answer>(PATH, request(leg, parameters), leg.call);
+      const given = answer.prompt_token_id_logprobs ? readNpy(answer.prompt_token_id_logprobs).values : [];
+      if (given.length !== candidateIds.length) throw new Error('The engine left out the logprobs of candidates.');
       return leg.inputIds.slice(from).map((id, index) => {
         const entries = answer.prompt_logprobs?.[from + index] ?? {};
         const own = entries[id];
@@ -129,7 +140,12 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
           Number(key),
           logprob,
         ]);
-        return { logprob: own.logprob, rank: own.rank, alternatives };
+        return {
+          logprob: own.logprob,
+          rank: own.rank,
+          alternatives,
+          given: [...given.slice(index * width, (index + 1) * width)],
+        };
       });
     },
   };

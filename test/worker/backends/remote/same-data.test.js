@@ -7,6 +7,7 @@ import { largestGap } from '../../../support/engine-client.js';
 import { base, engineFleet } from '../../../support/engine-fleet.js';
 import { CHAT, COMPLETIONS, user } from '../../../support/http-client.js';
 import { grammarMask, logitsAfter, sampleInEarnest, scoringOptions } from '../../../support/mock-sampler.js';
+import { unpacked } from '../../../support/packed-arrays.js';
 import { until } from '../../../support/processes.js';
 import { logSoftmax, referenceDistribution } from '../../../support/reference-sampler.js';
 
@@ -127,6 +128,26 @@ for (const [name, format, recent] of [
         choices[0].logprobs.token_logprobs.slice(1),
         distributions(prompt, 1, {}).map(({ id, raw }) => raw[id]),
       );
+    });
+
+    await t.test("a teacher's scores", async (t) => {
+      const ids = [...prompt, 13, 14];
+      const rows = distributions(ids, 2, {}).map(({ raw }) => raw);
+      const candidates = [
+        [
+          [7, 7],
+          [400, 13],
+          [0, 9],
+        ],
+      ];
+      const { status, body } = await fleet.call('/score', { sequences: [ids], start: 2, top_k: 3, candidates });
+      if (oldRunner) return t.has([status, body.error], [400, { param: 'candidates' }]);
+      const found = unpacked(body.scores[0]);
+      const picked = (lists) => lists.flatMap((list, at) => list.map((id) => rows[at][id]));
+      const best = rows.flatMap((row) => row.toSorted((a, b) => b - a).slice(0, 3));
+      near(t, found.logprobs, picked([[12], [13], [14]]), 'its own tokens');
+      near(t, found.candidate_logprobs.flat(), picked(candidates[0]), 'candidates');
+      near(t, [...found.top_logprobs.flat(), ...picked(found.top_ids)], [...best, ...best], 'the best');
     });
 
     await t.test('what the draw gives costs no pass, and nor does what nobody asked for', async (t) => {
