@@ -2,6 +2,16 @@
 
 from .client import AsyncClient, Client
 from .errors import LostSessionsError, ServerError, TokenwireError
-from .records import Probe, Sample, Span
+from .records import Probe, Sample, Scores, Span
 
-__all__ = ["AsyncClient", "Client", "LostSessionsError", "Probe", "Sample", "ServerError", "Span", "TokenwireError"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "LostSessionsError",
+    "Probe",
+    "Sample",
+    "Scores",
+    "ServerError",
+    "Span",
+    "TokenwireError",
+]

@@ -1,12 +1,16 @@
 """Turns exported sessions into the tensors that a training step reads."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from .errors import LostSessionsError, TokenwireError
-from .records import LogprobsMode
+from .packed import unpack
+from .records import LogprobsMode, adjustment_in
+from .replay import Masks
 
 _COLUMNS = {"tempered": "tempered_logprobs", "processed": "logprobs", "raw": "raw_logprobs"}
 
@@ -32,12 +36,25 @@ class Batch:
     rewards: torch.Tensor
     groups: torch.Tensor
     """Numbered from 0. A session without a group is a group of its own."""
+    loose: torch.Tensor
+    """Whether the agent changed a reply before sending it back. The row still has what the model read and sampled."""
     sessions: list[str]
     weight_versions: list[list[dict[str, Any]]]
     empty: list[str]
     """The sessions that have no row, since they have no turn."""
     lost: list[str]
     """The sessions that `skip_lost` left out."""
+    logprobs_mode: LogprobsMode
+    adjusted_by: str | None
+    """A penalty, bias or plug-in of some turn. Processed logprobs then differ from a trainer's, even under masks."""
+    sampling_mask: Masks | None
+    """Empty wherever there is no loss. This and the rest are None if any trajectory lacks them."""
+    routed_experts: torch.Tensor | None
+    """[rows, positions, layers, k] in int16: the experts that each token went to. -1 for the last, and for padding."""
+    top_ids: torch.Tensor | None
+    """[rows, positions, k], best first, and -1 where there is none."""
+    top_logprobs: torch.Tensor | None
+    """In each turn's own `logprobs_mode`, and -inf where there is none."""
 
     @classmethod
     def from_exports(
@@ -56,11 +73,15 @@ class Batch:
         if lost and not skip_lost:
             raise LostSessionsError(lost)
         kept = [session for session in exports if not session["lost"]]
-        for session in kept:
-            if fault := _fault(session, _COLUMNS[logprobs_mode], default_reward is None, allow_ambiguous):
-                raise TokenwireError(f"The session {session['id']!r} {fault}")
         owners = [session for session in kept for _ in session["trajectories"]]
         rows = [row for session in kept for row in session["trajectories"]]
+        fields = {name for row in rows[:1] for name in row if all(name in other for other in rows)}
+        # Those that come with a mask are processed, whatever mode a turn's reply had.
+        masked = logprobs_mode == "processed" and "sampling_logprobs" in fields
+        column = "sampling_logprobs" if masked else _COLUMNS[logprobs_mode]
+        for session in kept:
+            if fault := _fault(session, column, default_reward is None, allow_ambiguous):
+                raise TokenwireError(f"The session {session['id']!r} {fault}")
         if not rows:
             raise TokenwireError(f"There is no trajectory in the {len(exports)} sessions with this prefix.")
 
@@ -70,28 +91,58 @@ class Batch:
 
         input_ids = padded("token_ids", torch.long, pad_token_id)
         lengths = torch.tensor([len(row["token_ids"]) for row in rows])
-        columns = {name: padded(name) for name in _COLUMNS.values() if all(name in row for row in rows)}
+        columns = {name: padded(name) for name in fields & {column, "tempered_logprobs", "raw_logprobs"}}
         temperatures = torch.ones(input_ids.shape)
         for index, row in enumerate(rows):
             for turn in row["turns"]:
                 temperatures[index, turn["start"] : turn["end"]] = turn["sampling"]["temperature"] or 1
         rewards = [default_reward if session.get("reward") is None else session["reward"] for session in owners]
+        adjustments = (adjustment_in(turn["sampling"]) for row in rows for turn in row["turns"])
+        tops = [row["top_logprobs"] for row in rows] if "top_logprobs" in fields else None
         numbers: dict[tuple[str, str], int] = {}
         return cls(
             input_ids=input_ids,
             attention_mask=(torch.arange(input_ids.shape[1]) < lengths[:, None]).long(),
             loss_mask=padded("loss_mask", torch.bool),
-            logprobs=columns[_COLUMNS[logprobs_mode]],
+            logprobs=columns[column],
             tempered_logprobs=columns.get("tempered_logprobs"),
             raw_logprobs=columns.get("raw_logprobs"),
             temperatures=temperatures,
             rewards=torch.tensor(rewards, dtype=torch.float32),
             groups=torch.tensor([numbers.setdefault(_group_of(session), len(numbers)) for session in owners]),
+            loose=torch.tensor([any(turn.get("loose") for turn in row["turns"]) for row in rows]),
             sessions=[session["id"] for session in owners],
             weight_versions=[row["weight_versions"] for row in rows],
             empty=[session["id"] for session in kept if not session["trajectories"]],
             lost=lost,
+            logprobs_mode=logprobs_mode,
+            adjusted_by=next(filter(None, adjustments), None),
+            sampling_mask=Masks.from_lists([row["sampling_mask"] for row in rows])
+            if "sampling_mask" in fields
+            else None,
+            routed_experts=_experts(rows, input_ids.shape) if "routed_experts" in fields else None,
+            top_ids=_filled([top["ids"] for top in tops], input_ids.shape, np.int64(-1)) if tops else None,
+            top_logprobs=_filled([top["logprobs"] for top in tops], input_ids.shape, np.float32(-math.inf))
+            if tops
+            else None,
         )
+
+
+def _experts(rows: list[dict[str, Any]], shape: torch.Size) -> torch.Tensor:
+    experts = np.full((*shape, *rows[0]["routed_experts"]["shape"][1:]), -1, np.int16)
+    for filled, row in zip(experts, rows, strict=True):
+        routes = unpack(row["routed_experts"])
+        filled[: len(routes)] = routes
+    return torch.from_numpy(experts)
+
+
+def _filled(rows: list[list[list[float]]], shape: torch.Size, fill: np.generic) -> torch.Tensor:
+    """A list for each position of each row, padded to the longest."""
+    filled = np.full((*shape, max(len(values) for row in rows for values in row)), fill)
+    for index, row in enumerate(rows):
+        for position, values in enumerate(row):
+            filled[index, position, : len(values)] = values
+    return torch.from_numpy(filled)
 
 
 def _fault(session: dict[str, Any], column: str, needs_reward: bool, allow_ambiguous: bool) -> str | None:

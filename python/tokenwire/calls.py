@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
 import httpx2
+import numpy as np
 
 from .errors import ServerError, TokenwireError
-from .records import LogprobsMode, Probe, Sample
+from .packed import pack_ids
+from .records import LogprobsMode, Probe, Sample, Scores
 
 if TYPE_CHECKING:
     from .batches import Batch
@@ -60,25 +62,31 @@ class Calls(ABC):
         return [Sample.from_result(result) for result in results]
 
     async def score(
-        self, sequences: Sequence[Sequence[int]], *, start: int | Sequence[int] = 1, adapter: str | None = None
-    ) -> list[list[float]]:
-        """The model's own logprob of each token in `sequence[start:]`. `start` may differ by sequence."""
-        starts = [start] * len(sequences) if isinstance(start, int) else start
+        self,
+        sequences: Sequence[Sequence[int]],
+        *,
+        start: int | Sequence[int] = 1,
+        adapter: str | None = None,
+        top_k: int | None = None,
+        candidates: Sequence[Any] | None = None,
+    ) -> list[Scores]:
+        """The model's own logprob of each token in `sequence[start:]`. `start` may differ by sequence.
+
+        `top_k` adds the likeliest tokens in each one's place. `candidates` adds the logprobs of other tokens there: for
+        each sequence a row of IDs for each scored token, as lists, an array or a tensor. An ID of -1 is padding.
+        """
+        [starts] = _plain([start if np.ndim(start) else [start] * len(sequences)])  # type: ignore[list-item]
         if any(first < 1 for first in starts):
             raise ValueError("start must be 1 or more: a sequence's first token has no logprob.")
-        results = await self._post(
-            "/generate",
-            input_ids=_plain(sequences),
-            sampling_params={"max_new_tokens": 0},
+        reply = await self._post(
+            "/score",
+            sequences=_plain(sequences),
+            start=starts,
             lora_path=adapter,
-            return_logprob=True,
-            logprob_start_len=[first - 1 for first in starts],
+            top_k=top_k,
+            candidates=None if candidates is None else [pack_ids(rows) for rows in candidates],
         )
-        infos = [result["meta_info"] for result in results]
-        if any(info["finish_reason"]["type"] == "abort" for info in infos):
-            raise TokenwireError("Scoring was aborted.")
-        # Each list begins with the token before the first scored one.
-        return [[float(entry[0]) for entry in info["input_token_logprobs"][1:]] for info in infos]
+        return [Scores.from_result(result) for result in reply["scores"]]
 
     async def context_length(self) -> int:
         """The most tokens that a prompt and its output may have together."""

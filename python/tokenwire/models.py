@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
 _PEFT_OWN = re.compile(r"\.(lora_|modules_to_save\.|token_adapter\.)")
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|\.original_module(?=\.)")
@@ -19,6 +20,13 @@ def config_of(model: torch.nn.Module) -> dict[str, Any] | None:
     """The transformers config. With it, the server refuses another model that has the same shapes."""
     owner = first_with(model, "config_class")
     return None if owner is None else dict(owner.config.to_dict())
+
+
+def input_device(model: torch.nn.Module) -> torch.device:
+    """Where the model takes its IDs. A sharded weight may be parked elsewhere."""
+    weight = first_with(model, "config_class").get_input_embeddings().weight
+    device = torch.device(weight.device_mesh.device_type) if isinstance(weight, DTensor) else weight.device
+    return getattr(model, "compute_device", device)
 
 
 def expect_base(model: torch.nn.Module, without_adapter: bool) -> None:

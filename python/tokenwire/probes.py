@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .models import first_with
+from .models import first_with, input_device
 from .records import Probe
 
 
@@ -25,10 +25,8 @@ def measure(model: torch.nn.Module, *, without_adapter: bool = False) -> Probe |
     model = getattr(model, "_orig_mod", model)
     # DDP's own forward pass would synchronize buffers between the ranks.
     model = model.module if isinstance(model, DistributedDataParallel) else model
-    weight = owner.get_input_embeddings().weight
-    device = torch.device(weight.device_mesh.device_type) if isinstance(weight, DTensor) else weight.device
     token_ids = _token_ids(owner.config.get_text_config())
-    tokens = torch.tensor([token_ids], device=getattr(model, "compute_device", device))
+    tokens = torch.tensor([token_ids], device=input_device(model))
     with _undisturbed(model, tokens.device, without_adapter), _types_used(model) as types:
         logits = model(input_ids=tokens, use_cache=False).logits
         logits = logits.full_tensor() if isinstance(logits, DTensor) else logits

@@ -5,6 +5,7 @@ import t from 'tap';
 import { httpClient, user } from '../support/http-client.js';
 import { until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { distillationCases, replayCases } from './pip-package-replay.js';
 import { environmentFolder, pythonModule } from './python.js';
 import { sameLogprobs, serve } from './server.js';
 
@@ -63,6 +64,9 @@ for (const asynchronous of [false, true]) {
       loss_mask: Array(5).fill(1),
       text: choice.text,
       finish_reason: 'length',
+      sampling_mask: null,
+      sampling_logprobs: null,
+      routed_experts: null,
       weight_versions: [
         {
           version: 'default',
@@ -115,7 +119,7 @@ t.test('the clients have the same methods, and no limit on waiting requests', as
 t.test('an aborted request is a sample, but never a score', async (t) => {
   for (const [method, wanted] of [
     ['generate', { value: [{ finish_reason: 'abort' }] }],
-    ['score', { error: 'TokenwireError', text: /aborted/ }],
+    ['score', { error: 'ServerError', code: 'aborted' }],
   ]) {
     await http.ok('/pause_generation', {});
     const result = call(method, [[[20, 21]]]);
@@ -134,7 +138,7 @@ const nearOne = (t, ratios, message) =>
     message,
   );
 
-// This and the next come before any push, as they compare with the starting weights.
+// This and the next few come before any push, as they compare with the starting weights.
 t.test("TRL's asynchronous trainer gets the logprobs that it would compute", async (t) => {
   for (const plugged of [false, true]) {
     const setup = { server: plugged ? server : { ...server, url: open.url }, model, plugged };
@@ -160,6 +164,8 @@ t.test("TRL's asynchronous trainer gets the logprobs that it would compute", asy
     );
   }
 });
+
+distillationCases(t, python, both);
 
 t.test('a batch is on policy, whatever shaped its samples', async (t) => {
   const penalties = { repetition_penalty: 1.3, presence_penalty: 0.5, frequency_penalty: 0.5 };
@@ -289,13 +295,20 @@ t.test("GRPOTrainer's own ratio is 1", async (t) => {
   };
   const generation_kwargs = { presence_penalty: 0.5, frequency_penalty: 0.5 };
   await step('with filters and penalties', { repetition_penalty: 1.3, generation_kwargs });
-  const rows = await step('with a grammar', { top_k: 0, vllm_structured_outputs_regex: '[0-9]#[0-9]#{9}' });
+  const rows = await step('with a grammar', {
+    top_k: 0,
+    top_p: 1,
+    min_p: 0,
+    vllm_structured_outputs_regex: '[0-9]#[0-9]#{9}',
+  });
   t.strictSame(
     rows.map((row) => row.loss_mask),
     Array(6).fill([1, 0, 1, 0, 0, 0, 0, 0]),
     'only a choice carries a loss',
   );
 });
+
+replayCases(t, python);
 
 t.test('verl', async (t) => {
   const sampledAt = (t, report, step) => {

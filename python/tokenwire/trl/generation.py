@@ -2,41 +2,37 @@
 
 import functools
 import os
+import warnings
 from typing import Any
 
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
-from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..client import Client
-from ..errors import TokenwireError
+from ..errors import ServerError, TokenwireError
 from ..models import config_of
 from ..probes import measure
-from ..records import Probe, Sample
+from ..records import Probe, Sample, adjustment_in
+from ..replay.experts import mixture_of
+from .replay import Row
 
-_generate = GRPOTrainer._generate
+_MASKS = "return_sampling_mask"
+_EXPERTS = "return_routed_experts"
 
 
 class Forced(float):
     """The logprob of a token that the policy had no choice in. TRL passes nothing else on from a sample's tokens."""
 
 
-def generate_with_loss_mask(trainer: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """GRPOTrainer's `_generate`, with forced tokens added to the mask that keeps tool results out of the loss."""
-    prompt_ids, completion_ids, mask, completions, logprobs, *rest = _generate(trainer, *args, **kwargs)
-    if any(isinstance(logprob, Forced) for row in logprobs or [] for logprob in row):
-        mask = [
-            [0 if isinstance(logprob, Forced) else kept for kept, logprob in zip(keeps, row, strict=True)]
-            for keeps, row in zip(mask or [[1] * len(row) for row in logprobs], logprobs, strict=True)
-        ]
-    return prompt_ids, completion_ids, mask, completions, logprobs, *rest
-
-
 class Sampler:
     """What TRL calls on its vLLM client. The versions are the labels of the trainer's latest pushes."""
 
-    def __init__(self, client: Client, adapter: str | None) -> None:
+    def __init__(self, client: Client, adapter: str | None, replayed: set[str]) -> None:
         self.client = client
+        self.replayed = replayed
+        """The request fields for what the trainer can replay, less those that the server has refused."""
+        self.corrected = False
+        """Whether the trainer compares its logprobs with the sampler's. Only then does TRL use masks."""
         self.adapter = adapter
         self.version: str | None = None
         self.base_version: str | None = None
@@ -44,7 +40,7 @@ class Sampler:
     def get_server_info(self) -> dict[str, Any]:
         """The answer with which TRL accepts filters and grammars.
 
-        Given no candidate sets, it normalizes over the whole vocabulary, and so do tempered logprobs.
+        Given no masks, it normalizes over the whole vocabulary, and so do the tempered logprobs that it then gets.
         """
         return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}}
 
@@ -63,7 +59,7 @@ class Sampler:
     ) -> dict[str, Any]:
         if structured_outputs_regex is not None:
             sampling["structured_outputs"] = {"regex": structured_outputs_regex}
-        samples = self.client.generate(prompts, adapter=self.adapter, **sampling | generation_kwargs)
+        samples = self._sample(prompts, sampling | generation_kwargs)
         # TRL takes every sample for a whole one from its current policy, and has no place for either exception.
         for sample in samples:
             if sample.finish_reason == "abort":
@@ -76,11 +72,29 @@ class Sampler:
             "prompt_ids": prompts,
             "completion_ids": [sample.token_ids for sample in samples],
             "logprobs": [_marked_logprobs(sample) for sample in samples],
+            # TRL hands these lists to the ranks and joins those of an episode's turns, without reading them.
+            "sampling_mask": [[sample] + [None] * (len(sample.token_ids) - 1) for sample in samples]
+            if any(sample.sampling_mask or sample.routed_experts is not None for sample in samples)
+            else None,
         }
+
+    def _sample(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[Sample]:
+        filtered = sampling["top_p"] < 1 or (sampling["top_k"] or 0) > 0 or sampling["min_p"] > 0
+        masked = self.corrected and filtered and sampling["temperature"] > 0 and not adjustment_in(sampling)
+        asked = {field: True for field in self.replayed if masked or field != _MASKS}
+        try:
+            return self.client.generate(prompts, adapter=self.adapter, **sampling | asked)
+        except ServerError as error:
+            refused = (error.param or "").removeprefix("sampling_params.")
+            if refused not in asked:
+                raise
+            warnings.warn(f"Training goes on without {refused}. {error.message}", stacklevel=1)
+            self.replayed.remove(refused)
+            return self._sample(prompts, sampling)
 
 
 def _marked_logprobs(sample: Sample) -> list[list[float]]:
-    pairs = zip(sample.logprobs, sample.loss_mask, strict=True)
+    pairs = zip(sample.sampling_logprobs or sample.logprobs, sample.loss_mask, strict=True)
     return [[logprob if chosen else Forced(logprob)] for logprob, chosen in pairs]
 
 
@@ -101,25 +115,36 @@ class Generation(VLLMGeneration):
         key: str | None,
         probe: bool,
         tolerance: float | None,
+        replay: bool,
         **options: Any,
     ) -> None:
         if options["mode"] != "server":
             raise ValueError('Tokenwire is a server: set vllm_mode="server" in the config.')
         super().__init__(**options)
-        # No sets come back. See `get_server_info`.
+        # See `get_server_info`.
         self.return_sampling_mask = True
         url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
         if self.accelerator.is_main_process:
             AsyncVLLMClient(url, self.server_timeout).wait_for_server_ready()
         self.accelerator.wait_for_everyone()
         client = Client(url, key=key, weights_root=weights_root)
-        self.sampler = Sampler(client, adapter if hasattr(self.model, "peft_config") else None)
+        replayed = {_MASKS, _EXPERTS} if mixture_of(self.model) else {_MASKS}
+        adapter = adapter if hasattr(self.model, "peft_config") else None
+        self.sampler = Sampler(client, adapter, replayed if replay else set())
+        self.entries: list[list[Sample | None]] | None = None
+        """This rank's latest samples, as `Row.join` takes them."""
+        self.rows: list[Row] | None = None
+        """Those of the batch that the trainer is at."""
         self.probes = probe
         self.tolerance = tolerance
         self.vllm_client: Any = self.sampler
 
     def _init_vllm(self) -> None:
         """There is no NCCL group to join."""
+
+    def generate(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        *output, self.entries = super().generate(*args, **kwargs)
+        return *output, self.entries
 
     def sync_weights(self) -> None:
         client, adapter = self.sampler.client, self.sampler.adapter

@@ -31,7 +31,7 @@ class Relay:
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **inputs: Any
     ) -> TokenOutput:
         unsupported = [name for name in ("image_data", "video_data", "audio_data") if inputs.get(name)]
-        unsupported += [name for name in ("enable_rollout_routing_replay", "full_determinism") if self.config[name]]
+        unsupported += ["full_determinism"] if self.config["full_determinism"] else []
         if unsupported:
             raise TokenwireError(f"Tokenwire does not support {unsupported[0]}.")
         if self.rejecting:
@@ -45,6 +45,8 @@ class Relay:
             "logprobs_mode": "tempered" if config.logprobs_mode == "processed_logprobs" else config.logprobs_mode,
             **sampling_params,
         }
+        if config.enable_rollout_routing_replay:
+            sampling["return_routed_experts"] = True
         wants_logprobs = sampling.pop("logprobs", False)
         left = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))
         budget = sampling.pop("max_tokens", sampling.pop("max_new_tokens", left))
@@ -58,6 +60,7 @@ class Relay:
         return TokenOutput(
             token_ids=sample.token_ids,
             log_probs=sample.logprobs if wants_logprobs else None,
+            routed_experts=sample.routed_experts,
             stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
             extra_fields={"global_steps": last, "min_global_steps": first, "max_global_steps": last},
         )

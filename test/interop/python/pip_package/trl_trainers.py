@@ -36,7 +36,7 @@ def grpo_example(server, model, lora):
     return _report(trainer, server, model, "trl" if lora else None)
 
 
-def _trainer(server, model, kind, peft_config=None, **settings):
+def _trainer(server, model, kind, peft_config=None, tools=None, **settings):
     config = getattr(trl, f"{kind}Config")(
         output_dir=f"{server['weights_root']}/trl",
         use_vllm=True,
@@ -45,19 +45,22 @@ def _trainer(server, model, kind, peft_config=None, **settings):
         per_device_train_batch_size=6,
         # On two ranks, one group lies on both.
         num_generations=4 if torch.distributed.is_initialized() else 3,
-        max_completion_length=8,
         use_cpu=True,
         bf16=False,
         logging_steps=1,
         save_strategy="no",
-        **{"vllm_mode": "server", "max_steps": 2, "temperature": 0.7, **settings},
+        **{"vllm_mode": "server", "max_steps": 2, "temperature": 0.7, "max_completion_length": 8, **settings},
     )
+    prompts = [f"Count to {'ten and ' * index}one" for index in range(8)]
+    # Tools need messages.
+    prompts = [[{"role": "user", "content": prompt}] for prompt in prompts] if tools else prompts
     return getattr(trl, f"{kind}Trainer")(
         model=model,
         args=config,
         reward_funcs=lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
-        train_dataset=Dataset.from_dict({"prompt": [f"Count to {'ten and ' * index}one" for index in range(8)]}),
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
         peft_config=peft_config,
+        **({"tools": tools} if tools else {}),
     )
 
 

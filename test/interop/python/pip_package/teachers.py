@@ -1,0 +1,52 @@
+"""A teacher's scores against transformers, and the example that distils."""
+
+import distil
+import torch
+
+import tokenwire
+
+from .reference import adapted, loaded
+
+
+@torch.no_grad()
+def teacher_scores(server, model, rank):
+    """The long sequence takes several steps to score, and its candidates are a tensor. The short one's are ragged."""
+    client, teacher = tokenwire.Client(**server), adapted(model, rank) if rank else loaded(model)
+    label = client.push_adapter("teacher", teacher, version="wise") if rank else None
+    torch.manual_seed(0)
+    sequences, starts = [torch.randint(3, 400, (length,)) for length in (700, 4)], [5, 2]
+    candidates = [torch.randint(400, (695, 3)), [[9], [8, 7]]]
+    scores = client.score(sequences, start=starts, adapter=label and "teacher", top_k=4, candidates=candidates)
+    if rank:
+        client.unload_adapter("teacher")
+    found, wanted = [], []
+    for ids, start, listed, result in zip(sequences, starts, candidates, scores, strict=True):
+        rows = teacher(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
+        for at, row in enumerate(rows):
+            given = result.candidate_logprobs[at, : len(listed[at])]
+            found += [result[at], *result.top_logprobs[at], *row[result.top_ids[at]], *given]
+            wanted += [row[ids[start + at]], *row.topk(4).values, *row.topk(4).values, *row[listed[at]]]
+    return {
+        "found": list(map(float, found)),
+        "wanted": list(map(float, wanted)),
+        "labels": [[result.version, result.base_version] for result in scores],
+        "padding": str(scores[1].candidate_logprobs[0, 1]),
+    }
+
+
+def distil_example(server, model, teacher_url, teacher):
+    """Each step's KL, and what transformers gives for the first step's samples."""
+    student, batches = tokenwire.Client(**server), []
+    generate = student.generate
+    student.generate = lambda *args, **options: batches.append(generate(*args, **options)) or batches[-1]
+    losses = list(distil.distil(student, tokenwire.Client(teacher_url), model, 4, 0.01))
+    student.unload_adapter(distil.ADAPTER)
+    pair, divergences = [loaded(model), loaded(teacher)], []
+    for sample in batches[0]:
+        ids = torch.tensor([sample.prompt_ids + sample.token_ids])
+        ours, theirs = (each(ids).logits[0, len(sample.prompt_ids) - 1 : -1].softmax(-1) for each in pair)
+        best = ours.topk(distil.TOP_K).indices
+        p, q = ours.gather(-1, best), theirs.gather(-1, best)
+        p_rest, q_rest = 1 - p.sum(-1), 1 - q.sum(-1)
+        divergences.append((p * (p / q).log()).sum(-1) + p_rest * (p_rest / q_rest).log())
+    return {"losses": losses, "first": torch.cat(divergences).mean().item()}
