@@ -44,6 +44,11 @@ for (const options of MODELS) {
 
     const base = await reference('score', { model, ids });
     expectClose(t, await score(), base.logprobs, 'the model');
+    for (const cached of [0, ids.length - 1]) {
+      const record = await client.generate({ promptIds: ids, maxTokens: 1, columns: ['routed_experts'] });
+      t.equal(record.cachedTokens, cached);
+      t.strictSame(record.routedExperts, base.routes, 'routed experts');
+    }
 
     await t.test('adapters, all in one batch', async (t) => {
       const saved = {

@@ -27,5 +27,6 @@ export function realModel(runtime, folder, { operators = cpuOperators(), device 
   decoder.setWeights(placed.place());
   placed.fill();
   const sampler = new Sampler(runtime, device.samplesOnHost ? new Cpu() : device, config.vocabSize, sequences);
-  return { config, program, decoder, runner: new Runner(decoder, sampler) };
+  const runner = Object.assign(new Runner(decoder, sampler), { routes: (...range) => decoder.routes.read(...range) });
+  return { config, program, decoder, runner };
 }

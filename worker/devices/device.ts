@@ -65,7 +65,8 @@ export interface Device {
   free(address: bigint): void;
   /** Copies from and to the host's memory. A device that reads the host's memory as it is has neither. */
   upload?(to: bigint, from: bigint | Uint8Array, bytes: number): void;
-  download?(to: bigint, from: bigint, bytes: number): void;
+  /** Only one that `replays` can write into an array. */
+  download?(to: bigint | Uint8Array, from: bigint, bytes: number): void;
   /** Makes each copy, in order, in each of the buffers. No copy reads a block that an earlier one writes. */
   copyWithin(buffers: bigint[], copies: BlockCopy[], blockBytes: number): void;
   /** Frees all its memory. It can be used again afterwards. */

@@ -5,6 +5,7 @@ import type { BlockCopy, Device } from '../devices/device.js';
 import { hostDevice } from '../devices/devices.js';
 import type { Runtime } from '../ground/onnx/runtime.js';
 import { Decoder } from './decoder/decoder.js';
+import type { Routes } from './decoder/kept-routes.js';
 import type { CacheSize } from './decoder/state-tensors.js';
 import { type ModelSizes, runLargestSteps } from './largest-steps.js';
 import { buildProgram, type ModelSpec } from './model-spec.js';
@@ -95,6 +96,11 @@ export class Model {
   run(copies: BlockCopy[], tasks: Task[]): Outcome[] {
     if (!this.runner) throw new Error('The model is asleep.');
     return this.runner.run(copies, tasks);
+  }
+
+  /** The experts that these positions of a sequence went to. */
+  routes(blocks: readonly number[], from: number, to: number): Routes {
+    return (this.decoder as Decoder).routes.read(blocks, from, to);
   }
 
   close(): void {

@@ -4,7 +4,8 @@ import type { v1 } from '../../../proto/contract.js';
 import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { asRefusal, internal, Refusal } from '../../ground/refusal.js';
 import type { Constraints, Restriction } from '../../model/constraints/constraint.js';
-import type { Outcome, Runner } from '../../model/runner.js';
+import type { Model } from '../../model/model.js';
+import type { Outcome } from '../../model/runner.js';
 import type { Adapter, BackendCounters, Ending, Orders, StepReport } from '../backend.js';
 import { adapterNamed, initialOrders } from '../backend.js';
 import { Outbox } from './outbox.js';
@@ -13,7 +14,7 @@ import { Sequence } from './sequence.js';
 
 export interface EngineParts {
   scheduler: Scheduler;
-  runner: Pick<Runner, 'run'>;
+  runner: Pick<Model, 'run' | 'routes'>;
   slotOf(adapter: Adapter): number;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
@@ -223,9 +224,18 @@ export class Engine {
     if (scoring && scores) this.outbox.scores(sequence, scoring.start, scores);
     for (const token of tokens) {
       if (sequence.finishReason()) break;
+      this.sendRoutes(sequence, sequence.length);
       this.outbox.token(sequence, token);
       sequence.append(token.tokenId);
     }
+  }
+
+  /** Sends the rows that are still owed before `end`. Each goes once, so computing it again cannot change it. */
+  private sendRoutes(sequence: Sequence, end: number): void {
+    const { routed, table, inputRowsFrom } = sequence;
+    if (!routed || !table || inputRowsFrom >= end) return;
+    const { rows, shape } = this.parts.runner.routes(table.blocks, inputRowsFrom, end);
+    this.outbox.inputRows(sequence, 'routed_experts', rows, shape);
   }
 
   /** Once a sequence is prefilled: ends it if it has no next token, or else asks its constraint about that token. */
@@ -253,6 +263,7 @@ export class Engine {
   }
 
   private finish(sequence: Sequence, reason: v1.FinishReason): void {
+    this.sendRoutes(sequence, sequence.length - 1);
     this.outbox.finish(sequence, reason);
     this.drop(sequence);
   }

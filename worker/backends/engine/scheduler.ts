@@ -249,7 +249,8 @@ export class Scheduler {
     const row = end === sequence.length ? sequence.sampleRow() : undefined;
     const state = recurrence && { from: recurrence.from, to: recurrence.to };
     const saves = this.places?.dueAt(sequence, end);
-    return { sequence, slot: sequence.slot, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
+    const { slot, routed } = sequence;
+    return { sequence, slot, routed, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
   }
 
   private open(sequence: Sequence, match: Match): void {

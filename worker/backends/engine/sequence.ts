@@ -1,3 +1,4 @@
+import { wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { Constraint, Restriction } from '../../model/constraints/constraint.js';
 import type { SampleRow } from '../../model/sampler/sample-row.js';
@@ -10,6 +11,8 @@ export class Sequence {
   readonly attempt: number;
   readonly choiceIndex: number;
   readonly outputIds: number[];
+  /** It is to report the experts that its positions go to. */
+  readonly routed: boolean;
 
   /** Its adapter's slot and digest, while it has one. */
   slot = 0;
@@ -46,13 +49,14 @@ export class Sequence {
     this.choiceIndex = choice.choiceIndex;
     this.outputIds = [...choice.outputIds];
     this.scoreFrom = choice.scoreFrom ?? undefined;
+    this.routed = wants(submission.sampling, 'routed_experts');
     this.inputRowsFrom = choice.inputRowsFrom;
     this.cachedTokens = submission.promptIds.length;
   }
 
-  /** It shares prefixes only with sequences that have the same. */
+  /** It shares prefixes only with sequences that have the same. Only the blocks of routed ones have their routes. */
   get salt(): string {
-    return `${this.digest}:${this.submission.cacheSalt}`;
+    return `${this.digest}:${this.routed}:${this.submission.cacheSalt}`;
   }
 
   get length(): number {

@@ -78,7 +78,7 @@ export class Cuda implements Device {
     this.finish();
   }
 
-  download(to: bigint, from: bigint, bytes: number): void {
+  download(to: bigint | Uint8Array, from: bigint, bytes: number): void {
     this.cuda('cudaMemcpy', to, from, bytes, deviceToHost);
   }
 

@@ -59,7 +59,7 @@ export class DecodeGraphs {
   }
 
   /** Each span is one token, and `wanted` is as long. `logits` has room for a row of every sequence. */
-  run(spans: Span[], wanted: number[], logits: Tensor): void {
+  run(spans: Span[], wanted: number[], logits: Tensor, moreOutputs?: (rows: number) => Tensors): void {
     const bucket = bucketOf(spans.length, tableWidth(spans), this.limits);
     const { rows, width } = bucket;
     const bytes = 4 * this.stage(spans, wanted, bucket);
@@ -73,7 +73,8 @@ export class DecodeGraphs {
     }
     // A run that fails may leave part of a graph behind, so its ID is never used again.
     const id = this.limits.eager ? undefined : ++this.lastId;
-    this.session.run(this.inputs(bucket), { logits: { ...logits, shape: logits.shape.with(0, rows) } }, id);
+    const outputs = { logits: { ...logits, shape: logits.shape.with(0, rows) }, ...moreOutputs?.(rows) };
+    this.session.run(this.inputs(bucket), outputs, id);
     if (id !== undefined) this.graphs.set(shape, id);
   }
 

@@ -8,6 +8,7 @@ import type { Session } from '../../ground/onnx/session.js';
 import type { Tensor } from '../../ground/onnx/tensor.js';
 import { DecodeGraphs } from './decode-graphs.js';
 import { cutSpans, raggedFeeds, type Span, slotFeed, spareBlocks, stateFeeds } from './feeds.js';
+import { KeptRoutes } from './kept-routes.js';
 import { ropeTables } from './rope.js';
 import { type CacheSize, StateTensors } from './state-tensors.js';
 
@@ -25,6 +26,7 @@ export type DeviceTensors = Record<string, Tensor<bigint>>;
 
 /** Its memory is the device's to release. */
 export class Decoder {
+  readonly routes: KeptRoutes;
   private readonly session: Session;
   private cache?: StateTensors;
   private readonly rotation: DeviceTensors = {};
@@ -43,6 +45,7 @@ export class Decoder {
     const { config, graph, operators } = program;
     const logits = sizes.rows * config.vocabSize;
     this.logits = device.samplesOnHost ? new Float32Array(logits) : device.allocate(4 * logits);
+    this.routes = new KeptRoutes(device, program, sizes.sequences);
     for (const rotation of program.rotations) this.placeRotation(rotation);
     const settings = { operators: operators.custom, captures: device.replays && !sizes.eager };
     this.session = runtime.createSession(graph, device.provider, settings);
@@ -95,12 +98,14 @@ export class Decoder {
 
   copyBlocks(copies: BlockCopy[]): void {
     if (copies.length > 0) this.cache?.copyBlocks(copies);
+    this.routes.copyBlocks(copies);
   }
 
   /** Writes the spans into their blocks. `wanted` counts through all their tokens, and gives the logits' rows. */
   run(spans: Span[], wanted: number[]): Tensor {
     if (this.graphs && wanted.length === spans.length && spans.every(({ tokens }) => tokens.length === 1)) {
-      this.graphs.run(spans, wanted, this.rows(wanted.length));
+      this.graphs.run(spans, wanted, this.rows(wanted.length), (rows) => this.routes.replayedOutputs(rows));
+      this.routes.afterReplay(spans);
     } else {
       const { graph, operators } = this.program;
       const computed = wanted.length === 0 && operators.needsRows ? [0] : wanted;
@@ -109,7 +114,9 @@ export class Decoder {
       const feeds = raggedFeeds(pieces, computed, spareBlocks(blocks).blank);
       if (states > 0) Object.assign(feeds, stateFeeds(spans, spareBlocks(states).blank));
       if (graph.adapterLimits) feeds.slots = slotFeed(spans);
-      this.session.run(feeds, { logits: this.rows(computed.length) });
+      this.routes.during(spans, (outputs) =>
+        this.session.run(feeds, { logits: this.rows(computed.length), ...outputs }),
+      );
     }
     return this.rows(wanted.length);
   }

@@ -9,6 +9,8 @@ export interface Span {
   tokens: number[];
   /** Its adapter's. */
   slot?: number;
+  /** The experts that its tokens go to are kept with its blocks. */
+  routed?: boolean;
   /**
    * For a hybrid, the row of the fixed states that it reads, and the row that it writes. Both are 0 unless given. At
    * position 0 it reads zeros, whatever its row holds.

@@ -84,7 +84,7 @@ t.test('a bucket holds its step, and its bounds hold for every step in it', asyn
 });
 
 t.test('padded and replayed steps give the bits of plain ones, also after a capture has failed', async (t) => {
-  const folder = tinyCheckpoint();
+  const folder = tinyCheckpoint({ architecture: 'qwen3_moe', config: { mlp_only_layers: [0], num_hidden_layers: 3 } });
   const play = async (device) => {
     const { runner } = realModel(runtime, folder, { device, blocks: 30 });
     const client = inProcessEngine({
@@ -98,10 +98,11 @@ t.test('padded and replayed steps give the bits of plain ones, also after a capt
       promptIds: tokens(seed, length),
       seed,
       choices: 5,
+      columns: seed % 2 ? [] : ['routed_experts'],
       maxTokens: 30 + 40 * seed,
     }));
     const records = await Promise.all(requests.flatMap((each) => client.submit(each)).map(({ done }) => done));
-    return records.map(({ tokenIds, logprobs }) => [tokenIds, logprobs]);
+    return records.map(({ tokenIds, logprobs, routedExperts }) => [tokenIds, logprobs, routedExperts]);
   };
   const expected = await play(new Cpu());
   seen.failCapture = true;
