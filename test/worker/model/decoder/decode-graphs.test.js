@@ -30,7 +30,7 @@ const seen = { replays: 0, failCapture: false };
 const { hold, run } = Session.prototype;
 Object.assign(Session.prototype, {
   hold(...held) {
-    this.held = held;
+    this.lastHeld = held;
     hold.apply(this, held);
   },
   run(inputs, outputs, graphId) {
@@ -42,7 +42,7 @@ Object.assign(Session.prototype, {
       seen.failCapture = false;
       throw new OutOfMemory('during a capture');
     }
-    this.graphs.set(graphId, structuredClone({ inputs, outputs, held: this.held }));
+    this.graphs.set(graphId, structuredClone({ inputs, outputs, held: this.lastHeld }));
     this.replay(graphId);
   },
   replay(graphId) {
@@ -53,7 +53,7 @@ Object.assign(Session.prototype, {
     assert(least <= longest && longest <= most, 'a step beyond the reach of its capture');
     hold.apply(this, held);
     run.call(this, inputs, outputs);
-    hold.apply(this, this.held);
+    hold.apply(this, this.lastHeld);
     seen.replays++;
   },
 });
