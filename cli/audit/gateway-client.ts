@@ -59,6 +59,7 @@ export class GatewayClient {
     const { choices, metadata } = await this.call('/v1/completions', scoredReply, {
       ...sampling,
       prompt: turn.prompt(),
+      image_data: turn.images,
       forced_token_ids: turn.output,
       max_tokens: turn.output.length,
       min_tokens: Math.min(Number(sampling.min_tokens ?? 0), turn.output.length),

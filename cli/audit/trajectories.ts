@@ -26,6 +26,7 @@ const trajectory = z
     tempered_logprobs: z.array(z.number()).optional(),
     raw_logprobs: z.array(z.number()).optional(),
     weight_versions: versionSpans,
+    images: z.array(z.object({ id: z.string(), end: position })).default([]),
     turns: z.array(
       z.object({ id: z.string(), start: position.min(1), end: position, sampling: z.record(z.string(), z.unknown()) }),
     ),
@@ -48,6 +49,7 @@ const hasLength = (wanted: unknown[]) => (list: unknown[]) => list.length === wa
 
 const sessionExport = z.object({
   trajectories: z.array(trajectory),
+  images: z.array(z.object({ id: z.string(), url: z.string() })).default([]),
   lost: z.boolean().default(false),
   running: position.default(0),
 });
@@ -64,6 +66,8 @@ export interface RecordedTurn {
   id: string;
   /** All that the model read before it. A function, so that a long session's prompts are not all held at once. */
   prompt(): number[];
+  /** The data URLs of the prompt's images. */
+  images: string[];
   output: number[];
   /** Those that the export has. */
   columns: Map<ColumnName, number[]>;
@@ -81,7 +85,13 @@ export function recordedSession(exported: unknown): RecordedSession {
     throw new Error(`This is not a session's export.\n${z.prettifyError({ issues: parsed.error.issues.slice(0, 3) })}`);
   }
   const turns = new Map<string, RecordedTurn>();
-  const { trajectories, lost, running } = parsed.data;
+  const { trajectories, images, lost, running } = parsed.data;
+  const urls = new Map(images.map(({ id, url }) => [id, url]));
+  const urlOf = ({ id }: { id: string }) => {
+    const url = urls.get(id);
+    if (url === undefined) throw new Error(`This export lacks the image ${id}.`);
+    return url;
+  };
   for (const trajectory of trajectories) {
     const { token_ids, loss_mask, weight_versions } = trajectory;
     for (const { id, start, end, sampling } of trajectory.turns) {
@@ -92,6 +102,7 @@ export function recordedSession(exported: unknown): RecordedSession {
       turns.set(id, {
         id,
         prompt: () => token_ids.slice(0, start),
+        images: trajectory.images.filter((image) => image.end <= start).map(urlOf),
         output,
         columns,
         versions: output.map((_, index) => versionAt(weight_versions, start + index)),

@@ -9,10 +9,10 @@ import { asksForTokenIds } from '../generation/settings/defaults.js';
 import { requestedBudget, type SamplingFields } from '../generation/settings/fields.js';
 import { pinFields, pinForRequest } from '../generation/settings/pin.js';
 import type { TokenRecord } from '../generation/token-record.js';
-import { ApiError } from '../ground/errors.js';
+import { ApiError, invalid } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
 import type { Store } from '../resources/store/store.js';
-import { type Conversation, type Message, withAnswer } from '../resources/text/conversation.js';
+import { type Conversation, imageSources, type Message, withAnswer } from '../resources/text/conversation.js';
 import type { TextThreads } from '../resources/text/threads.js';
 import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
@@ -105,15 +105,14 @@ export class Conversations {
     const key = session ? sessionKey(session.id) : (response?.previous?.key ?? newChainKey());
     const turn = await this.open(key, model, request);
     if (running) running.parent = turn?.placement.parent ?? null;
-    const promptIds = fields.input_ids
-      ? await model.encodePrompt(fields.input_ids, 'input_ids')
-      : (turn?.promptIds ??
-        (await model.encodeConversation(conversation, fields.add_special_tokens, model.roomFor(fields))));
+    const { ids: promptIds, images } =
+      turn?.prompt ?? (await model.promptOf(conversation, fields, model.roomFor(fields)));
     const { parser, grammar, markers } = planOutput(model, this.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
       requestId: request.requestId,
       name,
+      images: [images],
       exchangeId: session && request.id,
       defaults: model.defaultsFor({ rollout: Boolean(session) || asksForTokenIds(fields) }),
       n: request.n,
@@ -122,7 +121,7 @@ export class Conversations {
       markers,
     });
     if (!replay && (session || response?.store)) {
-      const added = turn?.addedTokens ?? promptIds.length;
+      const added = turn?.added ?? { tokens: promptIds.length, imageBytes: 0 };
       await checkRoom(this.store, key, prompts[0] as Prompt, added, requestedBudget(fields) !== undefined);
     }
     const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
@@ -145,9 +144,14 @@ export class Conversations {
     conversation: Conversation,
     { session, addSpecialTokens }: { session: string | undefined; addSpecialTokens: boolean | undefined },
   ): Promise<number[]> {
-    if (session === undefined) return model.encodeConversation(conversation, addSpecialTokens);
-    return (await openTurn(this.store, this.paths, model, { key: sessionKey(session), conversation, addSpecialTokens }))
-      .promptIds;
+    if (session === undefined)
+      return (await model.promptOf(conversation, { add_special_tokens: addSpecialTokens })).ids;
+    const turn = await openTurn(this.store, this.paths, model, {
+      key: sessionKey(session),
+      conversation,
+      addSpecialTokens,
+    });
+    return turn.prompt.ids;
   }
 
   /** A chain of responses is a session without a name. Its first turn is recorded only if it is to be stored. */
@@ -155,7 +159,11 @@ export class Conversations {
     const { conversation, fields, session, response } = request;
     const empty = !session && !response?.previous;
     if (empty && (!response || response.store === false)) return undefined;
-    if (fields.truncate_prompt_tokens !== undefined) return undefined;
+    if (fields.truncate_prompt_tokens !== undefined) {
+      // A stored response's images are kept by its turn.
+      if (imageSources(conversation.messages).length === 0) return undefined;
+      throw invalid('truncate_prompt_tokens', 'cannot cut a prompt with images');
+    }
     return openTurn(this.store, this.paths, model, {
       key,
       empty,

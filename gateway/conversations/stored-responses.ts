@@ -3,7 +3,7 @@
 // Its conversation lies in a shared record: its session's, or else one that holds a chain of responses and their turns
 // as a session would. So each response adds only what is new, and deleting one does not break those after it.
 //
-//   message:HASH   a message, under the hash of the conversation through it
+//   message:HASH   a message, under the hash of the conversation through it. It names its images, which its turn has stored.
 //   links          for each response, a [hash, hash before it] for every message that it added
 
 import { ApiError } from '../ground/errors.js';
@@ -11,10 +11,11 @@ import { RawJson } from '../ground/json/stringify.js';
 import { randomId } from '../ground/random-id.js';
 import { forEachInSlices } from '../ground/time-slices.js';
 import type { Store } from '../resources/store/store.js';
-import type { Message } from '../resources/text/conversation.js';
+import { type Message, namedParts } from '../resources/text/conversation.js';
 import { digest } from './sessions/history.js';
 import { locateTurn, readFormat } from './sessions/session-format.js';
 import { readWithPrompt } from './sessions/session-record.js';
+import { readImages } from './sessions/stored-images.js';
 
 const responseFormat = 1;
 const chainPrefix = 'chain:';
@@ -34,6 +35,8 @@ interface StoredResponse extends Place {
   /** The response's JSON text, cut wherever it lists the prompt's IDs, which the turns already hold. */
   json: string[];
 }
+
+type StoredMessage = Omit<Message, 'parts'> & { parts?: ReturnType<typeof namedParts> };
 
 type Link = [hash: string, before: string];
 
@@ -79,9 +82,20 @@ export class StoredResponses {
     const before = new Map(links.flat());
     const path: string[] = [];
     for (let hash: string | undefined = last; hash; hash = before.get(hash)) path.push(`message:${hash}`);
-    const messages = (await this.store.read(key, path.reverse())).map(([json]): Message => {
+    const stored = (await this.store.read(key, path.reverse())).map(([json]): StoredMessage => {
       if (json === undefined) throw notFound(id, 'previous_response_id');
       return JSON.parse(json);
+    });
+    const named = stored.flatMap(({ parts = [] }) =>
+      parts.flatMap((part) => (typeof part === 'string' ? [] : part.image)),
+    );
+    const images = await readImages(this.store, key, named);
+    if (!images) throw notFound(id, 'previous_response_id');
+    const messages = stored.map(({ parts, ...message }): Message => {
+      const whole = parts?.map((part) =>
+        typeof part === 'string' ? part : JSON.parse(images.get(part.image) as string),
+      );
+      return whole ? { ...message, parts: whole } : message;
     });
     return { key, turn, messages };
   }
@@ -104,9 +118,10 @@ export class StoredResponses {
     await forEachInSlices(messages, (message) => {
       const { role, content, name, reasoning, toolCalls = [], toolCallId } = message;
       const before = last;
-      last = digest([before, role, content, name, reasoning, toolCalls, toolCallId]);
+      const parts = namedParts(message);
+      last = digest([before, role, parts ?? content, name, reasoning, toolCalls, toolCallId]);
       if (known.has(last)) return;
-      items.set(`message:${last}`, JSON.stringify(message));
+      items.set(`message:${last}`, JSON.stringify({ ...message, parts } satisfies StoredMessage));
       links.push([last, before]);
     });
     // A session's response is part of a turn that has been admitted, and its next turn may need it.

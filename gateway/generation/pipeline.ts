@@ -21,6 +21,8 @@ export interface PromptOptions
   extends Partial<
     Pick<Prompt, 'n' | 'firstChoice' | 'logprobs' | 'scoring' | 'grammar' | 'markers' | 'given' | 'exchangeId'>
   > {
+  /** Those of each prompt. */
+  images?: Prompt['images'][];
   /** The request's `model`, which may name an adapter. */
   name: string | undefined;
   requestId: string;
@@ -49,12 +51,15 @@ export function resolvePrompts(
   let fitted: Settings | undefined;
   return batch.map((untruncated, index) => {
     const { promptIds, lengths } = fitContext(untruncated, fields, defaults, model.description.maxModelLen);
+    const images = options.images?.[index];
+    if (images && promptIds !== untruncated) throw invalid('truncate_prompt_tokens', 'cannot cut a prompt with images');
     // Nearly always a batch has one budget, and so one copy of the settings.
     if (!fitted || fitted.max_tokens !== lengths.max_tokens) fitted = { ...settings, ...lengths };
     const modes = columnModes(fitted, grammar);
     return {
       requestId,
       ids: promptIds,
+      images,
       settings: fitted,
       seedDrawn: drawsSeed(fields),
       // Counted across the batch, so that two equal prompts in it are two samples.

@@ -1,5 +1,6 @@
 import { type Alternatives, type ColumnName, Columns, scoreColumns } from '../../proto/columns.js';
 import type { v1 } from '../../proto/contract.js';
+import type { PromptImages } from '../resources/text/images/image-tokens.js';
 import { receiveColumns, settleColumn } from './receive-columns.js';
 import type { ColumnModes } from './settings/logprobs-modes.js';
 import type { Settings } from './settings/settings.js';
@@ -9,6 +10,7 @@ import type { Grammar } from './settings/structured-output.js';
 export interface Prompt {
   requestId: string;
   ids: number[];
+  images: PromptImages | undefined;
   settings: Settings;
   /** The client gave no seed. */
   seedDrawn: boolean;

@@ -18,6 +18,8 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
     requestId: prompt.requestId,
     abortId: prompt.exchangeId,
     promptIds: prompt.ids,
+    images: prompt.images?.placed,
+    compactPromptIds: prompt.images?.compactIds,
     priority: prompt.priority,
     cacheSalt: prompt.cacheSalt,
     adapter: settings.lora_path,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .errors import LostSessionsError, TokenwireError
+from .images import PlacedImage, before_stray_token, image_inputs, placed_images
 from .packed import unpack
 from .records import LogprobsMode, adjustment_in
 from .replay import Masks
@@ -55,6 +56,13 @@ class Batch:
     """[rows, positions, k], best first, and -1 where there is none."""
     top_logprobs: torch.Tensor | None
     """In each turn's own `logprobs_mode`, and -inf where there is none."""
+    images: list[list[PlacedImage]]
+    """Each row's, in order."""
+
+    def image_inputs(self, processor: Any, rows: slice | list[int] | torch.Tensor = slice(None)) -> dict[str, torch.Tensor]:
+        """What a vision model takes beside these rows' `input_ids` and `attention_mask`, such as `pixel_values`."""
+        chosen = torch.arange(len(self.images))[rows].tolist()
+        return image_inputs(processor, self.input_ids[chosen], [self.images[row] for row in chosen])
 
     @classmethod
     def from_exports(
@@ -75,6 +83,9 @@ class Batch:
         kept = [session for session in exports if not session["lost"]]
         owners = [session for session in kept for _ in session["trajectories"]]
         rows = [row for session in kept for row in session["trajectories"]]
+        images = placed_images(kept)
+        if any(images):
+            rows = [before_stray_token(row) for row in rows]
         fields = {name for row in rows[:1] for name in row if all(name in other for other in rows)}
         # Those that come with a mask are processed, whatever mode a turn's reply had.
         masked = logprobs_mode == "processed" and "sampling_logprobs" in fields
@@ -125,13 +136,14 @@ class Batch:
             top_logprobs=_filled([top["logprobs"] for top in tops], input_ids.shape, np.float32(-math.inf))
             if tops
             else None,
+            images=images,
         )
 
 
 def _experts(rows: list[dict[str, Any]], shape: torch.Size) -> torch.Tensor:
     experts = np.full((*shape, *rows[0]["routed_experts"]["shape"][1:]), -1, np.int16)
     for filled, row in zip(experts, rows, strict=True):
-        routes = unpack(row["routed_experts"])
+        routes = unpack(row["routed_experts"])[: len(row["token_ids"]) - 1]
         filled[: len(routes)] = routes
     return torch.from_numpy(experts)
 

@@ -16,7 +16,6 @@ import { serveBackend } from './worker-server.js';
 
 export const base = tinyCheckpoint();
 export const root = temporaryFolder();
-const facts = await readModelFacts(base);
 const logger = pino({ level: process.env.LOG_LEVEL ?? 'silent' });
 let saved = 0;
 
@@ -29,12 +28,14 @@ export function checkpoint(options) {
 
 /**
  * One engine and worker for each of `formats`. The result is an httpClient, with `engines` and `workers`. `watchMs` is
- * how often a worker checks its engine, and `mock` has the engines' options.
+ * how often a worker checks its engine, and `mock` has the engines' options. `model` is the folder that they serve, and
+ * `flags` are the gateway's.
  */
-export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
+export async function engineFleet(t, formats, { mock, watchMs = 60_000, model = base, flags } = {}) {
+  const facts = await readModelFacts(model);
   const checkpointDir = temporaryFolder();
   const workers = [];
-  const folders = { default: base };
+  const folders = { default: model };
 
   async function startWorker(format, engine) {
     const backend = await startRemoteBackend({
@@ -42,7 +43,7 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
       engineUrl: engine.url,
       engineApiKey: mock?.apiKey,
       engineAdminKey: mock?.adminKey,
-      folder: base,
+      folder: model,
       eosTokenIds: facts.eosTokenIds,
       adapterLimits: { count: 2, rank: 8 },
       healthTimeoutMs: 60_000,
@@ -50,15 +51,18 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
       logger,
     });
     const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
-    const served = await serveBackend(t, backend, { description, checkpointDir, folder: base });
+    const served = await serveBackend(t, backend, { description, checkpointDir, folder: model });
     const stop = () => served.server.close(0).then(() => backend.close());
     return { ...served, address: `127.0.0.1:${served.server.port}`, engine, backend, stop };
   }
 
-  const engines = await Promise.all(formats.map((format) => mockEngine(t, format, base, mock)));
+  const engines = await Promise.all(formats.map((format) => mockEngine(t, format, model, mock)));
   workers.push(...(await Promise.all(formats.map((format, index) => startWorker(format, engines[index])))));
   const addresses = () => workers.map(({ address }) => address);
-  const gateway = await startGateway({ port: 0, worker: addresses(), weightsRoot: [root], checkpointDir }, logger);
+  const gateway = await startGateway(
+    { port: 0, worker: addresses(), weightsRoot: [root], checkpointDir, ...flags },
+    logger,
+  );
   t.teardown(() => gateway.close());
   await gateway.modelLoaded;
   const client = httpClient(`http://127.0.0.1:${gateway.port}`);
@@ -121,7 +125,7 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
     rescored: ({ ids, versions }) =>
       ids.map((id, position) => {
         const folder = folders[versions[position]];
-        if (!weights.has(folder)) weights.set(folder, weightsOf(folder, base));
+        if (!weights.has(folder)) weights.set(folder, weightsOf(folder, model));
         return logprobUnder(weights.get(folder), id);
       }),
 
@@ -136,7 +140,7 @@ export async function engineFleet(t, formats, { mock, watchMs = 60_000 } = {}) {
 
     /** Adds a worker, on a new engine unless it is given one. */
     async join(format, engine, options) {
-      const worker = await startWorker(format, engine ?? (await mockEngine(t, format, base, { ...mock, ...options })));
+      const worker = await startWorker(format, engine ?? (await mockEngine(t, format, model, { ...mock, ...options })));
       workers.push(worker);
       if (!engines.includes(worker.engine)) engines.push(worker.engine);
       gateway.pool.setWorkers(addresses());

@@ -155,7 +155,8 @@ export async function mockEngine(t, format, folder, options = {}) {
       const sent = output.length;
       while (output.length < sent + engine.group && !finish())
         output.push(sample(body, request, first + output.length));
-      response.write(`data: ${JSON.stringify(FORMATS[format](body, output, output.slice(sent), finish()))}\n\n`);
+      const event = FORMATS[format](body, output, output.slice(sent), finish());
+      response.write(`data: ${JSON.stringify({ ...event, ...((sglang || sent === 0) && body.echo) })}\n\n`);
       if (engine.stepMs) await delay(engine.stepMs);
     }
     response.end('data: [DONE]\n\n');
@@ -196,9 +197,11 @@ export async function mockEngine(t, format, folder, options = {}) {
           : { 0: { logprob: -1 / 256, rank: 1 }, [id]: { logprob: clamped(logprob), rank: id } };
       }),
     }),
-    '/generate': async ({ input_ids }, _, response) => ({
+    '/generate': async ({ input_ids, logprob_start_len: start = 0 }, _, response) => ({
       meta_info: {
-        input_token_logprobs: (await scores(input_ids, response)).map((logprob, at) => [logprob, input_ids[at], null]),
+        input_token_logprobs: (await scores(input_ids, response))
+          .map((logprob, at) => [logprob, input_ids[at], null])
+          .slice(start),
       },
     }),
   };
@@ -209,7 +212,8 @@ export async function mockEngine(t, format, folder, options = {}) {
   }
 
   async function handle(request, response) {
-    const body = request.method === 'POST' ? await json(request) : {};
+    const sent = request.method === 'POST' ? await json(request) : {};
+    const body = engine.read ? await engine.read(sent) : sent;
     const { pathname, searchParams } = new URL(request.url, 'http://engine');
     const path = broadcast[body.method] ? body.method : pathname;
     const key = keyFor(path);
@@ -237,7 +241,10 @@ export async function mockEngine(t, format, folder, options = {}) {
     if (!routes[path]) throw new Refused(404, { detail: 'Not Found' });
     if (options.score && !body.stream && path.endsWith('/generate'))
       return when(() => true, response).then(() => response.end(JSON.stringify(options.score(body, engine))));
-    if (!body.stream) return response.end(JSON.stringify(await routes[path](body, searchParams, response)));
+    if (!body.stream) {
+      const reply = await routes[path](body, searchParams, response);
+      return response.end(JSON.stringify(body.echo ? { ...reply, ...body.echo } : reply));
+    }
     if (!sglang && overflowsSampler(body.sampling_params)) return engine.stop();
     engine.requests.push({ path, headers: request.headers, ...body });
     engine.open++;

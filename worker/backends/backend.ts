@@ -112,6 +112,7 @@ export interface Backend {
   readonly precision?: string;
   /** As in `WorkerStatus`. */
   readonly outputAsPrompt?: boolean;
+  readonly readsImages?: boolean;
   /** Whether it obeys the order to freeze. */
   readonly canFreeze?: boolean;
   readonly inPlace?: InPlaceWeights;

@@ -48,6 +48,22 @@ export function checkSubmission(submission: v1.Submission, model: Model): void {
   }
 }
 
+export function checkImages({ images, compactPromptIds }: v1.Submission, model: Model, readsImages: boolean): void {
+  if (images.length === 0) return;
+  expect(
+    readsImages,
+    'images',
+    "need a worker with --engine vllm or --engine sglang: Tokenwire's own engine reads only text",
+  );
+  expect(
+    images.every(({ url }) => url.startsWith('data:image/')),
+    'images',
+    'must be data URLs',
+  );
+  expect(compactPromptIds.length > 0, 'compact_prompt_ids', 'must come with images');
+  expectTokens(compactPromptIds, 'compact_prompt_ids', model);
+}
+
 function checkCandidates({ promptIds, sampling, sequences }: v1.Submission, model: Model): void {
   const { candidateIds, candidateWidth: width } = sampling;
   if (width === 0 && candidateIds.length === 0) return;

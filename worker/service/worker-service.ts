@@ -4,7 +4,7 @@ import type { Logger } from 'pino';
 import { v1 } from '../../proto/contract.js';
 import type { Backend, Ending } from '../backends/backend.js';
 import { Refusal, unavailable } from '../ground/refusal.js';
-import { checkSubmission } from './check-submission.js';
+import { checkImages, checkSubmission } from './check-submission.js';
 import { Control } from './control.js';
 import { FleetMember, type WeightFolders } from './fleet-member.js';
 import { GatewayStream, type GenerateCall } from './gateway-stream.js';
@@ -64,6 +64,7 @@ export class WorkerService {
       device: backend.device,
       heartbeatMs,
       outputAsPrompt: backend.outputAsPrompt,
+      readsImages: backend.readsImages,
       cache: backend.counters().cache,
       mostSequences: backend.slots + maxQueuedRequests,
       mostQueuedTokens: maxQueuedTokens,
@@ -131,6 +132,7 @@ export class WorkerService {
       if (this.draining) throw unavailable('The worker is draining.');
       if (submission.epoch > epoch) throw unavailable(`The worker is at epoch ${epoch}, behind ${submission.epoch}.`);
       checkSubmission(submission, this.options.description);
+      checkImages(submission, this.options.description, Boolean(this.options.backend.readsImages));
       if (this.control.isOrphan(submission)) {
         const updates = endings(submission, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
         stream.send({ accepted: [...attempts], updates, weightVersion });

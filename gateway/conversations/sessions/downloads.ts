@@ -1,5 +1,5 @@
 // Reads sessions out of the store for a download, with a bound on how much of them is in memory.
-import { takeChunk } from '../../ground/json/stringify.js';
+import { LazyList, RawJson, takeChunk } from '../../ground/json/stringify.js';
 import { Room } from '../../ground/room.js';
 import { nextSlice } from '../../ground/time-slices.js';
 import { MIB } from '../../resources/store/limits.js';
@@ -8,6 +8,7 @@ import type { TextThreads } from '../../resources/text/threads.js';
 import { listTrajectories, listTurns } from './export.js';
 import { sessionKey } from './session-format.js';
 import { readState, type SessionState } from './session-state.js';
+import { readImages } from './stored-images.js';
 import { summaryOf } from './summary.js';
 import type { ExchangeText, exchangeTexts } from './turn-texts.js';
 
@@ -36,6 +37,8 @@ interface Loaded {
   id: string;
   state: SessionState;
   exchanges: ExchangeText[];
+  /** The JSON of each image that they have. */
+  images: string[];
 }
 
 export class Downloads {
@@ -61,8 +64,9 @@ export class Downloads {
   private download(sessions: AsyncIterable<Loaded>, form: Form): Download {
     const receipts: Receipt[] = [];
     async function* chunks() {
-      for await (const { id, state, exchanges } of sessions) {
-        const pieces = forms[form](summaryOf(id, state), exchanges)[Symbol.iterator]();
+      for await (const { id, state, exchanges, images } of sessions) {
+        const files = images.length > 0 ? new LazyList(images, (json) => new RawJson(json)) : undefined;
+        const pieces = forms[form]({ ...summaryOf(id, state), images: files }, exchanges)[Symbol.iterator]();
         let chunk = takeChunk(pieces, CHUNK_LENGTH);
         for (; chunk.length >= CHUNK_LENGTH; chunk = takeChunk(pieces, CHUNK_LENGTH)) {
           yield chunk;
@@ -126,6 +130,9 @@ export class Downloads {
       if (lists.some((list) => list.length === 0)) return undefined;
       parts.push(await this.onThread('exchangeTexts', { exchanges: lists.flat(), messages: form === 'turns' }));
     }
-    return { id, state, exchanges: parts.flat() };
+    const exchanges = parts.flat();
+    const shown = exchanges.flatMap(({ images = [] }) => images.map((image) => image.id));
+    const images = await readImages(this.store, sessionKey(id), shown);
+    return images && { id, state, exchanges, images: [...images.values()] };
   }
 }

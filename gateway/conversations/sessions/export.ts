@@ -19,7 +19,7 @@ const listOf = (runs: string[]) => new LazyList(runs.filter(Boolean), (run) => n
 
 export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<string> {
   const turns = new LazyList(turnsOf(exchanges), (turn) => {
-    const { placement, createdAt, route, prompt, sampling } = turn.exchange;
+    const { placement, createdAt, route, prompt, images, sampling } = turn.exchange;
     const known = COLUMNS.filter((name) => runOf(turn, name) !== undefined);
     return {
       id: turn.id,
@@ -28,6 +28,7 @@ export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<
       created_at: createdAt,
       route,
       prompt_token_ids: listOf([prompt]),
+      images,
       ...Object.fromEntries(known.map((name) => [name, listOf([runOf(turn, name) as string])])),
       weight_versions: turn.versions,
       finish_reason: turn.finishReason,
@@ -69,8 +70,17 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
       name === 'loss_mask' && claimed.has(turn) ? zeros(turn.length) : (runOf(turn, name) as string),
     ]);
   const known = COLUMNS.filter((name) => path.every((turn) => runOf(turn, name) !== undefined));
+  const images = placed.flatMap(({ turn: { exchange }, start }) => {
+    const offset = start - exchange.promptLength;
+    return (exchange.images ?? []).map((image) => ({ ...image, start: offset + image.start, end: offset + image.end }));
+  });
+  const [stray] = placed.flatMap(({ turn, start }) =>
+    turn.strayImageToken === undefined ? [] : start + turn.strayImageToken,
+  );
   return {
     ...Object.fromEntries(known.map((name) => [name, listOf(column(name))])),
+    images: images.length > 0 ? images : undefined,
+    stray_image_token: stray,
     weight_versions: placed.flatMap(({ turn, start }) =>
       turn.versions.map((span) => ({ ...span, start: start + span.start, end: start + span.end })),
     ),

@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import { isObject, JsonDocument } from '../../ground/json/document.js';
 import { forEachInSlices } from '../../ground/time-slices.js';
-import type { Conversation, Message, Tool } from '../../resources/text/conversation.js';
+import { type Conversation, type Message, namedParts, type Tool } from '../../resources/text/conversation.js';
 
 export function digest(value: unknown): string {
   return createHash('sha256').update(JSON.stringify(value)).digest('base64url').slice(0, 22);
@@ -26,10 +26,11 @@ export function canonical(text: string, defaults?: Tool['defaults']): string {
 }
 
 /** Leaves out what clients drop or rewrite when they send a message back: reasoning, call IDs, an assistant's name. */
-export function extendHash(hash: string, { role, content, name, toolCalls = [] }: Message, tools: Tool[]): string {
+export function extendHash(hash: string, message: Message, tools: Tool[]): string {
+  const { role, content, name, toolCalls = [] } = message;
   const defaultsOf = (called: string) => tools.find((tool) => tool.name === called)?.defaults;
   const calls = toolCalls.map((call) => [call.name, canonical(call.arguments, defaultsOf(call.name))]);
-  return digest([hash, role, content, (role !== 'assistant' && name) || '', calls]);
+  return digest([hash, role, namedParts(message) ?? content, (role !== 'assistant' && name) || '', calls]);
 }
 
 /** Item `i` is the hash of the conversation before message `i`, and the last item that of all of it. */

@@ -5,7 +5,8 @@ import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
-import type { Conversation, Message } from '../../resources/text/conversation.js';
+import { type Conversation, imagesOf, type Message } from '../../resources/text/conversation.js';
+import type { PlacedPrompt } from '../../resources/text/images/model-images.js';
 import { type Link, pathTo } from './lineage.js';
 import { Position } from './position.js';
 import { findReplay, type RetryMarks } from './replay.js';
@@ -18,9 +19,10 @@ import {
   sessionFormat,
 } from './session-format.js';
 import type { Ending } from './session-state.js';
+import { storeImages, unstoredImages } from './stored-images.js';
 import type { TokenPaths } from './token-paths.js';
 import { type StoredColumns, storeColumns } from './turn-columns.js';
-import { checkEntries } from './turn-size.js';
+import { type Added, checkEntries } from './turn-size.js';
 
 export interface TurnRequest {
   /** The store's key for the session. */
@@ -47,9 +49,8 @@ export interface FinishedExchange {
 /** A request's place in its session, from when its prompt is built until its turns are stored. */
 export interface OpenTurn {
   /** The exact tokens of every turn that it continues, and then the new ones. */
-  promptIds: number[];
-  /** How many of them are new. */
-  addedTokens: number;
+  prompt: PlacedPrompt;
+  added: Added;
   placement: Placement;
   /** Set for a retry of an exchange that is stored already. */
   replay?: StoredExchange;
@@ -58,8 +59,12 @@ export interface OpenTurn {
 
 export async function openTurn(store: Store, paths: TokenPaths, model: Model, request: TurnRequest): Promise<OpenTurn> {
   const { key, conversation, retry } = request;
+  await model.images.readIn(conversation.messages);
   const replay = retry && (await findReplay(store, key, retry));
-  if (replay) return { ...replay, addedTokens: 0, commit: async () => {} };
+  if (replay) {
+    const prompt = { ids: replay.promptIds, images: undefined };
+    return { ...replay, prompt, added: { tokens: 0, imageBytes: 0 }, commit: async () => {} };
+  }
 
   const position = await Position.find(conversation, {
     template: model.template.source(conversation.tools.length > 0),
@@ -70,20 +75,36 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   const { placement } = position;
   const parent = position.lineage?.parent;
   const before = parent ? await paths.read(key, pathTo(parent)) : [];
-  const added = parent
+  const suffix = parent
     ? await encodeSuffix(model, position, parent, before)
     : await model.encodeConversation(conversation, request.addSpecialTokens, model.roomFor());
+  // Earlier images have their tokens already, so only the suffix grows.
+  const ids = model.tokenizer.check(before.concat(suffix), 'messages');
+  const prompt = await model.images.place(ids, imagesOf(position.conversation.messages), 'messages');
+  const added = prompt.ids.slice(before.length);
+  const addedImages = prompt.images?.placed.filter(({ start }) => start >= before.length) ?? [];
+  const unstored = await unstoredImages(store, key, addedImages, request.empty);
+  const images = addedImages.map(({ id, start, end }) => ({
+    id,
+    start: start - before.length,
+    end: end - before.length,
+  }));
 
   return {
-    promptIds: model.tokenizer.check(before.concat(added), 'messages'),
-    addedTokens: added.length,
+    prompt,
+    added: { tokens: added.length, imageBytes: unstored.reduce((sum, { url }) => sum + url.length, 0) },
     placement,
     async commit(exchange) {
       const { records } = exchange;
       const sampled = records.reduce((sum, { ids }) => sum + ids.length, 0);
       checkEntries((records[0] as TokenRecord).prompt, sampled);
-      const items = await position.heads(exchange.id, added, records, exchange.messages);
-      const stored = await toStored(exchange, placement, added);
+      const strays = records.map(({ ids }) => model.images.strayIn(ids));
+      const items = await position.heads(exchange.id, added, records, exchange.messages, strays);
+      const stored = await toStored(
+        exchange,
+        { placement, promptIds: added, images: images.length > 0 ? images : undefined },
+        strays,
+      );
       // Joining a large exchange and storing it are a slice's work each.
       if (stored.length > 2 ** 20) await nextSlice();
       items.set(`exchange:${exchange.id}`, stored);
@@ -91,7 +112,9 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
       const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.head.id).exchange}`;
-      if (await store.append(key, items, { requires, unless, intact: true, admitted: retry !== undefined })) return;
+      const options = { requires, intact: true, admitted: retry !== undefined };
+      await storeImages(store, key, unstored, options);
+      if (await store.append(key, items, { ...options, unless })) return;
       const message =
         'The turn was not stored: its session is gone, or a request with its Idempotency-Key finished first';
       throw new ApiError('conflict', message);
@@ -140,8 +163,8 @@ function unsampledTail({ tokenizer: { vocabulary } }: Model, { resemblance }: Li
 /** A StoredExchange, as JSON. */
 async function toStored(
   { id, route, records, messages }: FinishedExchange,
-  placement: Placement,
-  promptIds: number[],
+  added: Pick<StoredExchange, 'placement' | 'promptIds' | 'images'>,
+  strays: (number | undefined)[],
 ): Promise<string> {
   const { prompt, input } = records[0] as TokenRecord;
   const head: Omit<StoredExchange, 'turns'> = {
@@ -149,8 +172,7 @@ async function toStored(
     id,
     createdAt: Math.floor(Date.now() / 1000),
     route,
-    placement,
-    promptIds,
+    ...added,
     cachedTokens: input.cachedTokens,
     scores: input.scores && storeColumns(input.scores.columns),
     seed: prompt.settings.seed.text,
@@ -163,6 +185,7 @@ async function toStored(
       columns: turnColumns(record),
       versions: record.versions,
       finish: record.finish as Finish,
+      strayImageToken: strays[record.index],
       message: messages[record.index] as Message,
     };
     turns.push(JSON.stringify(turn));

@@ -25,6 +25,7 @@ export class Position {
   /** The place that the answer takes among the messages. */
   private readonly own: number;
   private rejoined = false;
+  private readonly hasImages: boolean;
 
   static async find(conversation: Conversation, search: Search): Promise<Position> {
     const asSent = await Position.of(conversation, search);
@@ -53,6 +54,7 @@ export class Position {
   ) {
     const { messages, ending, tools } = conversation;
     this.own = ending === 'continue' ? messages.length - 1 : messages.length;
+    this.hasImages = messages.some(({ parts }) => parts);
     this.levels = messages.flatMap((message, index) => {
       let known: string | undefined;
       const foreign = () => (known ??= foreignDigest(message, tools));
@@ -76,7 +78,13 @@ export class Position {
   }
 
   /** The record's items for an exchange's turns. `added` is what its prompt has after the parent's last token. */
-  async heads(id: string, added: number[], records: TokenRecord[], answers: Message[]): Promise<Map<string, string>> {
+  async heads(
+    id: string,
+    added: number[],
+    records: TokenRecord[],
+    answers: Message[],
+    strays: (number | undefined)[],
+  ): Promise<Map<string, string>> {
     const { own, levels } = this;
     const { messages, ending, tools } = this.conversation;
     const parent = this.lineage?.parent;
@@ -103,6 +111,7 @@ export class Position {
         reasoning: [...earlierReasoning, reasoningDigest(message)],
         verbatim: verbatimDigest(message),
         tokens: digest([prompt, ids]),
+        stray: begun?.stray || strays[index] !== undefined || undefined,
       };
       add(`history:${extendHash(this.chain[own] as string, message, tools)}`, head);
       add(`outline:${this.outline[own]}`, { ...head, context, likeness: likenessOf(message, finish as Finish, tools) });
@@ -119,10 +128,15 @@ export class Position {
     return this.unmatched.length === 0;
   }
 
+  /** Beside images, an engine or a trainer would take a sampled image token for one of theirs. */
+  private parseHeads<Head extends TurnHead>(items: string[] = []): Head[] {
+    return items.flatMap((item): Head[] => JSON.parse(item)).filter(({ stray }) => !(stray && this.hasImages));
+  }
+
   private async addEquals({ read, named }: Search): Promise<void> {
     const found = await read(this.levels.map(({ index }) => `history:${this.chain[index + 1]}`));
     for (const [depth, level] of this.levels.entries()) {
-      const heads = (found[depth] ?? []).flatMap((item): TurnHead[] => JSON.parse(item));
+      const heads = this.parseHeads(found[depth]);
       level.candidates = heads.filter((head) => level.index < this.own || head.cut).map((head) => ({ head }));
     }
     this.lineage = findLineage(this.levels, named);
@@ -132,7 +146,7 @@ export class Position {
     const found = await read(this.levels.map(({ index }) => `outline:${this.outline[index]}`));
     for (const [depth, { index, message, candidates }] of this.levels.entries()) {
       const equal = new Set(candidates.map(({ head }) => head.id));
-      const heads = (found[depth] ?? []).flatMap((item): OutlinedHead[] => JSON.parse(item));
+      const heads = this.parseHeads<OutlinedHead>(found[depth]);
       const others = heads.filter(({ id }) => !equal.has(id));
       if (others.length === 0) continue;
       const compare = comparer(message, this.conversation.tools, stops);

@@ -4,6 +4,8 @@
 //   exchange:ID      a StoredExchange: one request's new prompt tokens, and a turn for each of its choices
 //   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
 //   outline:HASH     lists of OutlinedHeads: the turns that answer a conversation with that outline. Not in 0.1.0's.
+//   images           the ID of each image that the record has
+//   image:ID         that Image
 //   body:HASH        the IDs of the exchanges whose request had that body
 //   key:KEY          the ID of the exchange whose request had that Idempotency-Key
 //   undelivered:HASH the IDs of the exchanges with that body whose reply did not reach its client
@@ -46,6 +48,8 @@ export interface StoredTurn {
   columns: StoredColumns;
   versions: VersionSpan[];
   finish: Finish;
+  /** The first position that has a token which only an image may bring, if the policy sampled one. */
+  strayImageToken?: number;
   message: Message;
 }
 
@@ -57,6 +61,8 @@ export interface StoredExchange {
   placement: Placement;
   /** What the prompt has after the parent's last token. */
   promptIds: number[];
+  /** The images among those IDs. */
+  images?: { id: string; start: number; end: number }[];
   cachedTokens: number;
   scores?: StoredColumns;
   seed: string;
@@ -81,6 +87,8 @@ export interface TurnHead {
   verbatim?: string;
   /** A digest of all token IDs from the root through this turn. */
   tokens: string;
+  /** It, or a turn that began its message, has a `strayImageToken`. */
+  stray?: boolean;
 }
 
 /** A head for a request whose history has the turn's outline, but not its text. */

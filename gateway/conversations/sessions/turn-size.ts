@@ -7,6 +7,12 @@ import type { Store } from '../../resources/store/store.js';
 /** About how much JSON each of these takes. A token has its ID, its text and its loss mask. */
 const BYTES = { turn: 850, promptToken: 7, token: 12, logprob: 6, alternative: 8, position: 3 };
 
+/** What a prompt has that its record lacks. */
+export interface Added {
+  tokens: number;
+  imageBytes: number;
+}
+
 const alternativesOf = ({ logprobs = 0, given }: Prompt) => logprobs + given.length;
 
 /** No record could hold more, and writing it out would stop the event loop for seconds. */
@@ -23,7 +29,7 @@ export function checkEntries(prompt: Prompt, tokens: number): void {
  * A request that states its length is measured by it. One that does not may run to the end of the context, which few do,
  * so only its least length counts.
  */
-export async function checkRoom(store: Store, key: string, prompt: Prompt, addedTokens: number, statesLength: boolean) {
+export async function checkRoom(store: Store, key: string, prompt: Prompt, added: Added, statesLength: boolean) {
   const { n, settings, scoring, ids, modes } = prompt;
   const tokens = n * (statesLength || settings.ignore_eos ? settings.max_tokens : settings.min_tokens);
   checkEntries(prompt, tokens);
@@ -31,5 +37,5 @@ export async function checkRoom(store: Store, key: string, prompt: Prompt, added
   const columns = new Set(Object.values(modes)).size;
   const outputs = n * BYTES.turn + tokens * (BYTES.token + columns * BYTES.logprob + beside(alternativesOf(prompt)));
   const scores = scoring ? ids.length * beside(1 + scoring.top + prompt.given.length) : 0;
-  await store.checkRoom(key, addedTokens * BYTES.promptToken + outputs + scores);
+  await store.checkRoom(key, added.tokens * BYTES.promptToken + added.imageBytes + outputs + scores);
 }

@@ -17,11 +17,13 @@ export interface TurnText {
   columns: Partial<Record<Column, number>>;
   versions: VersionSpan[];
   finishReason: string;
+  strayImageToken: number | undefined;
   /** Only for a listing: JSON. */
   message?: string;
 }
 
-export interface ExchangeText extends Pick<StoredExchange, 'placement' | 'createdAt' | 'route' | 'sampling'> {
+export interface ExchangeText
+  extends Pick<StoredExchange, 'placement' | 'createdAt' | 'route' | 'sampling' | 'images'> {
   promptLength: number;
   /** The IDs that the prompt adds, joined by commas. */
   prompt: string;
@@ -32,7 +34,7 @@ const joined = (numbers: number[]) => JSON.stringify(numbers).slice(1, -1);
 
 export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; messages: boolean }): ExchangeText[] {
   return exchanges.map((json) => {
-    const { id, placement, createdAt, route, sampling, promptIds, turns } = parseExchange(json);
+    const { id, placement, createdAt, route, sampling, promptIds, images, turns } = parseExchange(json);
     const texts = turns.map((turn, choice): TurnText => {
       const columns = loadColumns(turn.columns);
       const values = COLUMNS.map((name) => (name === 'token_ids' ? turn.tokenIds : columns.get(name)));
@@ -46,6 +48,7 @@ export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; me
         columns: Object.fromEntries(places),
         versions: turn.versions,
         finishReason: turn.finish.reason,
+        strayImageToken: turn.strayImageToken,
         message: messages ? JSON.stringify({ role, content, reasoning, tool_calls: toolCalls }) : undefined,
       };
     });
@@ -54,6 +57,7 @@ export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; me
       createdAt,
       route,
       sampling,
+      images,
       promptLength: promptIds.length,
       prompt: joined(promptIds),
       turns: texts,

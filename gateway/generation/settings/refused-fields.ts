@@ -12,6 +12,8 @@ export const refusedFields = {
   guided_whitespace_pattern: unsupported(),
   kv_transfer_params: unsupported(),
   length_penalty: unsupported(1),
+  media_io_kwargs: unsupported(),
+  mm_processor_kwargs: unsupported(),
   prompt_logprob_start: unsupported(0),
   prompt_logprob_token_ids: unsupported(),
   repetition_detection: z

@@ -4,7 +4,7 @@ import type { Endpoint } from './discovery.js';
 import type { PoolSettings } from './options.js';
 
 const WATCH_MS = 100;
-/** Keeps a burst of long prompts far below the limit on one message. */
+/** Keeps a burst of long prompts far below the limit on one message. A byte of an image counts as a token. */
 const MAX_BATCH_TOKENS = 1 << 20;
 
 /** Hears what becomes of one attempt. */
@@ -84,6 +84,7 @@ export class Connection {
     this.batch.submissions.push(submission);
     this.batchTokens += submission.promptIds?.length ?? 0;
     for (const { outputIds } of submission.sequences ?? []) this.batchTokens += outputIds?.length ?? 0;
+    for (const { url } of submission.images ?? []) this.batchTokens += url?.length ?? 0;
     if (this.batchTokens > MAX_BATCH_TOKENS) this.flush();
     else this.flushing ??= setImmediate(() => this.flush());
   }

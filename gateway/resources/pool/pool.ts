@@ -239,7 +239,12 @@ export class Pool implements JobRunner {
     } else if (this.banned.has(job)) {
       job.fail(crashError());
     } else {
-      job.keys ??= routingKeys(submission.promptIds, this.roster.described?.eosTokenIds ?? [], affinity);
+      job.keys ??= routingKeys(
+        submission.promptIds,
+        this.roster.described?.eosTokenIds ?? [],
+        affinity,
+        submission.images ?? [],
+      );
       const atHand = candidates.filter(({ status }) => !status.loading);
       const { connection } = this.router.choose(atHand.length > 0 ? atHand : candidates, job.keys);
       if (job.crashes.suspect) this.suspects.set(connection, job);

@@ -2,6 +2,7 @@
 // anything, and a worker that comes or goes moves only its own share of the prompts.
 import { crc32 } from 'node:zlib';
 import { LRUCache } from 'lru-cache';
+import type { v1 } from '../../../proto/contract.js';
 
 /** How many tokens after an end-of-turn token it takes to name the next speaker: "\n", "<|im_start|>", "assistant". */
 const ROLE_TOKENS = 3;
@@ -37,11 +38,22 @@ function openingLength(ids: readonly number[], endOfTurnIds: readonly number[]):
   );
 }
 
-export function routingKeys(ids: readonly number[], endOfTurnIds: readonly number[], affinity?: string): RoutingKeys {
+export function routingKeys(
+  ids: readonly number[],
+  endOfTurnIds: readonly number[],
+  affinity?: string,
+  images: v1.PromptImage.$Properties[] = [],
+): RoutingKeys {
   const tokens = Uint32Array.from(ids);
+  // Images of one size have the same tokens, and share no prefix.
+  const keyOf = (length: number) =>
+    images.reduce(
+      (key, { id, start }) => ((start ?? 0) < length ? crc32(id ?? '', key) : key),
+      crc32(tokens.subarray(0, length)),
+    );
   return {
-    conversation: crc32(affinity || tokens.subarray(0, openingLength(ids, endOfTurnIds))),
-    prompt: crc32(tokens),
+    conversation: affinity ? crc32(affinity) : keyOf(openingLength(ids, endOfTurnIds)),
+    prompt: keyOf(ids.length),
   };
 }
 

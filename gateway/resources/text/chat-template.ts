@@ -15,6 +15,19 @@ const largestInline = 2048;
 
 const readsTools = new LRUCache<string, boolean>({ max: 4, memoMethod: (source) => parse(source).reads.has('tools') });
 
+/** Some processors' templates loop over a message's parts, and print nothing for content that is a string. */
+const needsParts = new LRUCache<string, boolean>({
+  max: 4,
+  memoMethod(source) {
+    const marker = randomUUID();
+    const shows = (content: unknown) =>
+      String(tryRender({ source, variables: [JSON.stringify({ messages: [{ role: 'user', content }] })] })).includes(
+        marker,
+      );
+    return !shows(marker) && shows([{ type: 'text', text: marker }]);
+  },
+});
+
 /** Jinja sources by name. transformers uses `tool_use`, where there is one, for a conversation with tools. */
 export interface TemplateSources {
   default?: string;
@@ -31,6 +44,7 @@ export class ChatTemplate {
     private readonly specialTokens: Record<string, string>,
     threads: TextThreads,
     private readonly controlTokens?: ControlTokens,
+    private readonly takesImages = false,
   ) {
     this.onThread = threads.tasksOf<{ tryRender: typeof tryRender }>(
       new URL('../../../jinja/render.js', import.meta.url),
@@ -52,7 +66,11 @@ export class ChatTemplate {
 
     // The space shows whether the template trims a message's end, in which case the prompt's end is trimmed too.
     const marker = randomUUID();
-    const messages = conversation.messages.with(-1, { ...last, content: `${last.content}${marker} ` });
+    const messages = conversation.messages.with(-1, {
+      ...last,
+      content: `${last.content}${marker} `,
+      parts: last.parts?.concat(`${marker} `),
+    });
     const [before, after] = splitAt(await this.run({ ...conversation, messages }), marker);
     return after.startsWith(' ') ? before : pythonStrip(before, 'rstrip');
   }
@@ -92,6 +110,7 @@ export class ChatTemplate {
       'messages',
     );
     const knowsDeveloper = /["']developer["']/.test(source);
+    const inParts = this.takesImages && needsParts.memo(source);
     const defaults = {
       ...this.specialTokens,
       tools: null,
@@ -100,7 +119,7 @@ export class ChatTemplate {
       enable_thinking: reasoningEffort && reasoningEffort !== 'none',
     };
     const prompt = {
-      messages: messages.map((message) => templateMessage(message, knowsDeveloper, mend)),
+      messages: messages.map((message) => templateMessage(message, { knowsDeveloper, inParts, mend })),
       tools: tools.length > 0 ? tools.map((tool) => tool.definition) : undefined,
       add_generation_prompt: ending === 'generate',
     };
@@ -126,7 +145,11 @@ function splitAt(text: string, marker: string): [string, string] {
   return [text.slice(0, position), text.slice(position + marker.length)];
 }
 
-function templateMessage(message: Message, knowsDeveloper: boolean, mend: boolean) {
+function templateMessage(
+  message: Message,
+  { knowsDeveloper, inParts, mend }: Record<'knowsDeveloper' | 'inParts' | 'mend', boolean>,
+) {
+  const parts = message.parts ?? (inParts ? [message.content] : undefined);
   const calls = message.toolCalls?.map((call) => ({
     id: call.id || undefined,
     type: 'function',
@@ -134,7 +157,8 @@ function templateMessage(message: Message, knowsDeveloper: boolean, mend: boolea
   }));
   return {
     role: message.role === 'developer' && !knowsDeveloper ? 'system' : message.role,
-    content: message.content,
+    content:
+      parts?.map((text) => (typeof text === 'string' ? { type: 'text', text } : { type: 'image' })) ?? message.content,
     name: message.name,
     reasoning_content: message.reasoning,
     reasoning: message.reasoning,

@@ -42,6 +42,7 @@ export class ModelText {
       this.tokenizer.namedTokens,
       threads,
       this.controlTokens,
+      this.images.reserved !== undefined,
     );
   }
 
@@ -85,10 +86,15 @@ export class ModelText {
     return batch;
   }
 
-  /** A conversation's whole prompt, outside a session. */
-  async promptOf(conversation: Conversation, addSpecialTokens?: boolean, room?: number): Promise<PlacedPrompt> {
+  /** A conversation's whole prompt, outside a session. `input_ids` take the place of its text, but not of its images. */
+  async promptOf(
+    conversation: Conversation,
+    { input_ids: given, add_special_tokens: addSpecial }: { input_ids?: number[]; add_special_tokens?: boolean },
+    room?: number,
+  ): Promise<PlacedPrompt> {
     const images = await this.images.readIn(conversation.messages);
-    return this.images.place(await this.encodeConversation(conversation, addSpecialTokens, room), images, 'messages');
+    if (given) return this.images.placeGiven(await this.encodePrompt(given, 'input_ids'), images, 'input_ids');
+    return this.images.place(await this.encodeConversation(conversation, addSpecial, room), images, 'messages');
   }
 
   /** An image has only its placeholder here. A template writes its own BOS, so by default the tokenizer adds none. */

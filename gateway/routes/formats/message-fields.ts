@@ -5,7 +5,8 @@ import { invalid } from '../../ground/errors.js';
 import type { JsonDocument } from '../../ground/json/document.js';
 import { type RawJson, toRawJson } from '../../ground/json/stringify.js';
 import { unsupported } from '../../ground/validation.js';
-import type { Conversation, Tool } from '../../resources/text/conversation.js';
+import type { Conversation, Message, Part, Tool } from '../../resources/text/conversation.js';
+import { type ImagePart, imagePart, sourceOfPart } from './image-fields.js';
 
 export const functionType = z.literal('function', 'only function tools are supported');
 
@@ -68,15 +69,37 @@ export function templateOptions(
 }
 
 const textPart = z.object({
-  type: z.enum(['text', 'input_text', 'output_text', 'refusal'], {
-    error: (issue) => `${String(issue.input)} content is not supported, only text`,
-  }),
+  type: z.enum(['text', 'input_text', 'output_text', 'refusal']),
   text: z.string().optional(),
   refusal: z.string().nullish(),
 });
 
-export const contentField = z.union([z.string(), z.array(textPart)], 'expected a string or a list of text parts');
+const contentPart = z.discriminatedUnion('type', [textPart, imagePart], {
+  error: ({ input }) => `${String(Object(input).type)} content is not supported, only text and images`,
+});
 
-export function joinContent(content: z.infer<typeof contentField> | null | undefined): string {
-  return Array.isArray(content) ? content.map((part) => part.text ?? part.refusal ?? '').join('\n') : (content ?? '');
+export const contentField = z.union([z.string(), z.array(contentPart)], 'expected a string or a list of parts');
+
+export type ContentPart = z.infer<typeof textPart> | ImagePart;
+
+type Content = string | ContentPart[] | null | undefined;
+
+const isText = (part: ContentPart): part is z.infer<typeof textPart> => !part.type.includes('image');
+
+/** Texts are joined by newlines. In a message with images, the template gets the parts as they are. */
+export function toContent(content: Content): Pick<Message, 'content' | 'parts'> {
+  if (!Array.isArray(content)) return { content: content ?? '' };
+  const parts = content.map((part): Part => (isText(part) ? (part.text ?? part.refusal ?? '') : sourceOfPart(part)));
+  const text = parts.filter((part) => typeof part === 'string').join('\n');
+  return content.every(isText) ? { content: text } : { content: text, parts };
 }
+
+/** For content that is all text, as an assistant's is. */
+export function joinContent(given: Content): string {
+  const { content, parts } = toContent(given);
+  if (parts) throw invalid('messages', "an assistant's message cannot have an image");
+  return content;
+}
+
+export const contentFor = (role: string, content: Content) =>
+  role === 'assistant' ? { content: joinContent(content) } : toContent(content);

@@ -92,14 +92,14 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
     ({ workers }) => ({ world_size: poolRanks(workers) ?? workers.length }),
   );
 
-  report(['/model_info', '/get_model_info'], 'The model and its weight version', ({ state }, model) => ({
+  report(['/model_info', '/get_model_info'], 'The model and its weight version', ({ state, workers }, model) => ({
     ...identity(model, state),
     model_type: model.description.modelType,
     architectures: model.description.architectures,
     is_generation: true,
     load_format: 'safetensors',
     preferred_sampling_params: null,
-    has_image_understanding: false,
+    has_image_understanding: Boolean(model.images.reserved) && workers.some(({ status }) => status.readsImages),
     has_audio_understanding: false,
   }));
 

@@ -73,7 +73,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
       if ((prompt === undefined) === (messages === undefined))
         throw new ApiError('invalid', 'Send exactly one of prompt and messages');
       const lists = messages
-        ? [await model.encodeConversation(toConversation({ ...body, messages }, document), addSpecial)]
+        ? [(await model.promptOf(toConversation({ ...body, messages }, document), body)).ids]
         : await model.encodeBatch([prompt ?? []].flat(), 'prompt', { addSpecialTokens: addSpecial });
       const shaped = (show: (ids: number[]) => unknown) =>
         Array.isArray(prompt) ? new LazyList(lists, show) : show(lists[0] ?? []);

@@ -14,7 +14,8 @@ const CONTENT_TYPES: Record<string, string> = {
 /** Requiring Trusted Types, with no policy allowed, makes the browser refuse to parse any string as markup. */
 const POLICY = [
   "default-src 'none'",
-  ...['script', 'style', 'img', 'connect'].map((kind) => `${kind}-src 'self'`),
+  ...['script', 'style', 'connect'].map((kind) => `${kind}-src 'self'`),
+  "img-src 'self' data:",
   "base-uri 'none'",
   "form-action 'none'",
   "frame-ancestors 'none'",

@@ -32,6 +32,7 @@ export class RemoteBackend implements Backend {
   readonly maxModelLen: number;
   readonly adapterLimits: Backend['adapterLimits'];
   readonly outputAsPrompt = true;
+  readonly readsImages = true;
   readonly canFreeze = true;
   readonly inPlace: EngineWeights;
   readonly broadcasts: EngineBroadcasts;

@@ -48,7 +48,11 @@ export async function replay(
   const { sampling } = leg.submission;
   const temperature = (mode === 'tempered' && sampling.temperature) || 1;
   const settings = mode === 'processed' ? sampling : { temperature, topP: 1, repetitionPenalty: 1 };
-  const submission = new v1.Submission({ sampling: new v1.Sampling({ ...settings, ...lists }) });
+  const submission = new v1.Submission({
+    ...leg.submission,
+    grammar: undefined,
+    sampling: new v1.Sampling({ ...settings, ...lists }),
+  });
   const minTokens = mode === 'processed' ? leg.minTokens : 0;
   const replayed = { ...leg, submission, seed: undefined, minTokens };
   if (dialect.forcesTokens && minTokens === 0)

@@ -12,11 +12,13 @@ import {
   type TokenScores,
   type VersionSpan,
 } from './engine-dialect.js';
+import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf } from './logprob-kinds.js';
 
 type Logprob = [logprob: number, id: number];
 
 interface Event {
+  prompt_token_ids?: number[];
   output_ids?: number[];
   meta_info: {
     completion_tokens?: number;
@@ -32,6 +34,7 @@ interface Event {
 
 /** Each list starts with the position before the first that is scored. */
 interface Scores {
+  prompt_token_ids?: number[];
   meta_info: {
     input_token_logprobs?: Logprob[];
     input_top_logprobs?: (Logprob[] | null)[];
@@ -57,6 +60,9 @@ const refuse = refuser('sglang');
  * others no probability in float32, and rounds a logit by 2e-5.
  */
 const ALLOWED_BIAS = 300;
+
+/** If asked for the IDs that it has read, it repeats them in every event. A longer leg asks in a request of its own. */
+const repeatsInput = (leg: Leg) => hasImages(leg) && leg.maxTokens <= 8;
 
 export async function sglangDialect(client: EngineClient): Promise<EngineDialect> {
   const info = await client.json<ServerInfo>('/server_info');
@@ -92,6 +98,7 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
     },
 
     async *generate(leg) {
+      if (hasImages(leg) && !repeatsInput(leg)) await read(client, leg, {});
       const rid = randomUUID();
       let seen = 0;
       let finish: Event['meta_info']['finish_reason'];
@@ -101,6 +108,7 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
           if (finish?.status_code) throw new EngineError(finish.status_code, finish.message ?? '');
           // It then puts an EOS token that was never sampled in place of the bad one.
           if (finish?.matched === 'NaN happened') throw new Error("The engine's logits were NaN.");
+          if (repeatsInput(leg) && seen === 0 && finish?.type !== 'abort') expectReading(leg, event.prompt_token_ids);
           const tokens = freshTokens(event, seen).map((token) => withinAllowed(token, leg));
           seen += tokens.length;
           const { cached_tokens: cachedTokens, weight_version: label, weight_versions: spans } = event.meta_info;
@@ -113,18 +121,18 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
     },
 
     async score(leg, from) {
-      const { submission, inputIds, cacheSalt, adapter, call } = leg;
+      const { submission, inputIds } = leg;
+      refuse(
+        submission.images.some(({ end }) => end > from),
+        'prompt_logprobs',
+        'before the end of the last image',
+      );
       const candidates = candidateRows(leg, from);
-      const body = {
-        input_ids: inputIds,
+      const { meta_info: lists } = await read(client, leg, {
         ...logprobFields(submission.sampling.promptLogprobs, submission.sampling),
         token_ids_logprob_rows: candidates,
         logprob_start_len: from - 1,
-        extra_key: cacheSalt,
-        lora_path: adapter,
-        sampling_params: { max_new_tokens: 0 },
-      };
-      const { meta_info: lists } = await client.json<Scores>('/generate', body, call);
+      });
       return inputIds.slice(from).map((id, index) => {
         const [own, top, given] = [
           lists.input_token_logprobs?.[index + 1],
@@ -143,6 +151,26 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       });
     },
   };
+}
+
+const inputFields = (leg: Leg) => ({
+  input_ids: compactInput(leg),
+  image_data: imageUrls(leg),
+  extra_key: leg.cacheSalt,
+  lora_path: leg.adapter,
+});
+
+/** Has it read a leg's input, and sample nothing. */
+async function read(client: EngineClient, leg: Leg, fields: object): Promise<Scores> {
+  const body = {
+    ...inputFields(leg),
+    ...fields,
+    return_prompt_token_ids: hasImages(leg) || undefined,
+    sampling_params: { max_new_tokens: 0 },
+  };
+  const answer = await client.json<Scores>('/generate', body, leg.call);
+  expectReading(leg, answer.prompt_token_ids);
+  return answer;
 }
 
 /** To SGLang a top-k of 1 is greedy, and whether its logprobs then have the temperature depends on the batch. */
@@ -199,19 +227,16 @@ function allowedAsBias({ allowedTokenIds, logitBias, temperature }: v1.Sampling)
   );
 }
 
-function request(
-  { submission, inputIds, maxTokens, minTokens, seed, cacheSalt, adapter, stopsAtEos }: Leg,
-  rid: string,
-) {
+function request(leg: Leg, rid: string) {
+  const { submission, maxTokens, minTokens, seed, stopsAtEos } = leg;
   const { sampling, grammar } = submission;
   return {
     rid,
-    input_ids: inputIds,
+    ...inputFields(leg),
+    return_prompt_token_ids: repeatsInput(leg) || undefined,
     stream: true,
     ...logprobFields(sampling.logprobs, sampling),
     logprob_start_len: -1,
-    extra_key: cacheSalt,
-    lora_path: adapter,
     sampling_params: {
       ...commonParameters(submission),
       ...(isGreedy(sampling) && { temperature: 0 }),

@@ -11,6 +11,7 @@ import {
   type SampledToken,
   type VersionSpan,
 } from './engine-dialect.js';
+import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf, stagesByMode, stagesUsed } from './logprob-kinds.js';
 
 /** Older versions write the token as "token_id:41". */
@@ -28,6 +29,8 @@ interface Answer {
     logprobs?: { content: Logprob[] };
     weight_versions?: VersionSpan[] | null;
   }[];
+  /** In a stream's first event. */
+  prompt_token_ids?: number[] | null;
   prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
   prompt_token_id_logprobs?: string | null;
 }
@@ -112,7 +115,10 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
 
     async *generate(leg) {
       const body = { ...request(leg, samplingParameters(leg)), stream: true };
-      for await (const { choices } of client.events<Answer>(PATH, body, leg.call)) {
+      let checked = false;
+      for await (const { choices, prompt_token_ids } of client.events<Answer>(PATH, body, leg.call)) {
+        if (!checked) expectReading(leg, prompt_token_ids);
+        checked = true;
         for (const { token_ids, logprobs, finish_reason, weight_versions } of choices) {
           const tokens = (token_ids ?? []).map((id, index) => tokenOf(id, logprobs?.content[index], leg));
           yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined };
@@ -130,6 +136,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
         ...(fromCache && scoringFrom(from)),
       };
       const answer = await client.json<Answer>(PATH, request(leg, parameters), leg.call);
+      expectReading(leg, answer.prompt_token_ids);
       const given = answer.prompt_token_id_logprobs ? readNpy(answer.prompt_token_id_logprobs).values : [];
       if (given.length !== candidateIds.length) throw new Error('The engine left out the logprobs of candidates.');
       return leg.inputIds.slice(from).map((id, index) => {
@@ -151,10 +158,13 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
   };
 }
 
-function request({ submission, inputIds, cacheSalt, adapter }: Leg, parameters: object) {
+function request(leg: Leg, parameters: object) {
+  const { submission, cacheSalt, adapter } = leg;
   return {
     model: adapter,
-    token_ids: inputIds,
+    token_ids: compactInput(leg),
+    content_parts: imageUrls(leg)?.map((url) => ({ type: 'image_url', url })),
+    return_token_ids: hasImages(leg) || undefined,
     cache_salt: cacheSalt,
     // A grammar holds from the leg's first token. With a reasoning parser, vLLM would wait for </think>.
     reasoning_ended: submission.grammar ? true : undefined,

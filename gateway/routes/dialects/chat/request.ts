@@ -20,8 +20,8 @@ import type { Conversation } from '../../../resources/text/conversation.js';
 import { clientFields, streamOptionsField } from '../../formats/envelope.js';
 import {
   contentField,
+  contentFor,
   functionType,
-  joinContent,
   templateFields,
   templateOptions,
 } from '../../formats/message-fields.js';
@@ -107,7 +107,7 @@ export function toConversation(body: z.infer<typeof conversationRequest>, docume
   return {
     messages: body.messages.map((message, index) => ({
       role: message.role,
-      content: joinContent(message.content),
+      ...contentFor(message.role, message.content),
       name: message.name ?? undefined,
       reasoning: message.reasoning_content || message.reasoning || undefined,
       toolCallId: message.tool_call_id ?? undefined,

@@ -18,6 +18,7 @@ import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { clientFields, Envelope, streamOptionsField, usageOf } from '../../formats/envelope.js';
 import { headerFields } from '../../formats/header-fields.js';
+import { imageDataField, placeImageData } from '../../formats/image-fields.js';
 import { type Echo, LogprobsFormat } from '../../formats/logprobs.js';
 import { metaInfo } from '../../formats/meta-info.js';
 import { completionReply } from '../../formats/reply-schemas.js';
@@ -31,6 +32,7 @@ const onePrompt = z.union([z.string(), tokenIdsField]);
 
 const completionRequest = z.object({
   prompt: z.union([onePrompt, z.array(onePrompt).max(limits.prompts)], 'expected text, token IDs, or a list of either'),
+  image_data: imageDataField,
   n: choicesField.optional(),
   echo: z.boolean().optional(),
   logprobs: z.union([topLogprobsField, z.boolean()], 'expected an integer of at least 0').optional(),
@@ -65,7 +67,10 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const defaults = model.defaultsFor({ rollout: asksForTokenIds(body) });
     // Only trainers ask in these ways, and they compare with tempered logprobs.
     if (body.return_tokens_as_token_ids || body.return_meta_info) body.logprobs_mode ??= 'tempered';
-    const prompts = resolvePrompts(model, batch, body, {
+    const placed = await placeImageData(model, batch, body.image_data, 'prompt');
+    const expanded = placed.map(({ ids }) => ids);
+    const prompts = resolvePrompts(model, expanded, body, {
+      images: placed.map(({ images }) => images),
       requestId,
       name,
       defaults: { ...defaults, max_tokens: defaults.max_tokens ?? 16 },

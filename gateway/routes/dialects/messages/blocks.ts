@@ -7,7 +7,8 @@ import type { JsonPath } from '../../../ground/json/source-index.js';
 import type { RawJson } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { type Message, withAnswer } from '../../../resources/text/conversation.js';
-import { joinContent } from '../../formats/message-fields.js';
+import { imageBlock } from '../../formats/image-fields.js';
+import { type ContentPart, joinContent, toContent } from '../../formats/message-fields.js';
 
 type Block = z.ZodObject<{ type: z.ZodLiteral<string> }>;
 
@@ -29,7 +30,12 @@ export const textField = blocksField(text);
 
 const userContent = blocksField(
   text,
-  z.object({ type: z.literal('tool_result'), tool_use_id: z.string(), content: textField.nullish() }),
+  imageBlock,
+  z.object({
+    type: z.literal('tool_result'),
+    tool_use_id: z.string(),
+    content: blocksField(text, imageBlock).nullish(),
+  }),
 );
 
 const assistantContent = blocksField(
@@ -65,28 +71,34 @@ export function systemMessages(system: z.infer<typeof textField> | undefined): M
 /** As with Anthropic, the user's or the assistant's messages in a row are one turn. */
 export function toMessages(given: z.infer<typeof messageField>[], document: JsonDocument): Message[] {
   const messages: Message[] = [];
+  const userBlocks = new Map<Message, ContentPart[]>();
   for (const [index, { role, content }] of given.entries()) {
     if (role === 'system') messages.push({ role, content: joinContent(content) });
-    else if (role === 'user') addUser(messages, content);
+    else if (role === 'user') addUser(messages, content, userBlocks);
     else {
       const answer = toAnswer(content, document, ['messages', index, 'content']);
       const begun = isOpen(messages.at(-1)) ? messages.splice(-1) : [];
       messages.push(...withAnswer(begun, answer, 'continue'));
     }
   }
+  for (const [message, blocks] of userBlocks) Object.assign(message, toContent(blocks));
   return messages;
 }
 
 /** Whether the assistant can go on with a message. Its calls come after its text, and so close it. */
 export const isOpen = (message: Message | undefined) => message?.role === 'assistant' && !message.toolCalls?.length;
 
-function addUser(messages: Message[], blocks: z.infer<typeof userContent>): void {
+/** `own` has the blocks of each user's message so far. */
+function addUser(messages: Message[], blocks: z.infer<typeof userContent>, own: Map<Message, ContentPart[]>): void {
   for (const block of blocks.length > 0 ? blocks : [{ type: 'text', text: '' } as const]) {
-    const last = messages.at(-1);
     if (block.type === 'tool_result') {
-      messages.push({ role: 'tool', content: joinContent(block.content), toolCallId: block.tool_use_id });
-    } else if (last?.role === 'user') last.content += `\n${block.text}`;
-    else messages.push({ role: 'user', content: block.text });
+      messages.push({ role: 'tool', ...toContent(block.content), toolCallId: block.tool_use_id });
+      continue;
+    }
+    if (messages.at(-1)?.role !== 'user') messages.push({ role: 'user', content: '' });
+    const last = messages.at(-1) as Message;
+    if (!own.has(last)) own.set(last, []);
+    own.get(last)?.push(block);
   }
 }
 

@@ -8,7 +8,7 @@ import { ApiError } from '../../../ground/errors.js';
 import { isObject, type JsonDocument } from '../../../ground/json/document.js';
 import { stringifyJson } from '../../../ground/json/stringify.js';
 import type { Message, ToolCall } from '../../../resources/text/conversation.js';
-import { contentField, joinContent } from '../../formats/message-fields.js';
+import { contentField, joinContent, toContent } from '../../formats/message-fields.js';
 import { locateItem } from './output-items.js';
 import { type Callable, flatName, toCallables, toolsField } from './tools.js';
 
@@ -84,10 +84,10 @@ export function toMessages(items: Item[], document: JsonDocument): Message[] {
       const definitions = foundTools(item, index, document).map(({ shown }) => shown.definition);
       messages.push({ role: 'tool', content: stringifyJson(definitions), toolCallId: item.call_id });
     } else if (item.type !== 'message') {
-      messages.push({ role: 'tool', content: joinContent(item.output), toolCallId: item.call_id });
+      messages.push({ role: 'tool', ...toContent(item.output), toolCallId: item.call_id });
     } else if (item.role === 'assistant') {
       assistant(previous !== 'message').content += joinContent(item.content);
-    } else messages.push({ role: item.role, content: joinContent(item.content) });
+    } else messages.push({ role: item.role, ...toContent(item.content) });
     previous = item.type;
   }
   return messages;

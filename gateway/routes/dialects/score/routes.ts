@@ -14,6 +14,7 @@ import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { usageOf } from '../../formats/envelope.js';
 import { headerFields } from '../../formats/header-fields.js';
+import { imageDataField, placeImageData } from '../../formats/image-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver } from '../../http/delivery.js';
 import type { HttpServer } from '../../http/server.js';
@@ -29,6 +30,7 @@ const scoreRequest = z.object({
     .union([startField, z.array(startField)])
     .optional()
     .describe('The first position to score: one for all sequences, or one for each'),
+  image_data: imageDataField,
   top_k: topLogprobsField.optional(),
   candidates: z.array(candidatesField).optional(),
   lora_path: samplingFields.lora_path,
@@ -51,13 +53,19 @@ export function addScoreRoutes(server: HttpServer, context: DialectContext): voi
     const options = { name, requestId: requestIdOf(reply.request, body), defaults: {} };
     const prompts: Prompt[] = [];
     const candidates: (Candidates | undefined)[] = [];
-    for (const [index, ids] of (await model.encodeBatch(body.sequences, 'sequences', {})).entries()) {
+    const sequences = await model.encodeBatch(body.sequences, 'sequences', {});
+    for (const [index, { ids, images }] of (
+      await placeImageData(model, sequences, body.image_data, 'sequences')
+    ).entries()) {
+      // Its start and its candidates count positions.
+      if (ids.length !== sequences[index]?.length)
+        throw invalid(`sequences[${index}]`, "must have all of its images' tokens");
       const [from, given, param] = [starts[index] as number, body.candidates?.[index], `candidates[${index}]`];
       const rows = given && new Candidates(given, ids.length - from, param);
       model.tokenizer.check(rows?.ids ?? [], param);
       candidates.push(rows);
       const scoring = { from, top: body.top_k ?? 0, candidates: rows };
-      prompts.push(...resolvePrompts(model, [ids], fields, { ...options, scoring }));
+      prompts.push(...resolvePrompts(model, [ids], fields, { ...options, scoring, images: [images] }));
       if (rows || index % 64 === 63) await nextSlice();
     }
 

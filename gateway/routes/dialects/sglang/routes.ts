@@ -22,6 +22,7 @@ import { limits } from '../../../ground/limits.js';
 import { nextSlice } from '../../../ground/time-slices.js';
 import { unsupported } from '../../../ground/validation.js';
 import { headerFields } from '../../formats/header-fields.js';
+import { imageDataField, placeImageData } from '../../formats/image-fields.js';
 import { metaInfo } from '../../formats/meta-info.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
@@ -64,9 +65,13 @@ const generateRequest = z.object({
   audio_data: unsupported(),
   bidir_prefix_len: unsupported(-1),
   decision_layout: unsupported(),
-  image_data: unsupported(),
+  image_data: imageDataField,
+  image_max_dynamic_patch: unsupported(),
+  images_config: unsupported(),
   input_embeds: unsupported(),
   lora_id: unsupported(),
+  max_dynamic_patch: unsupported(),
+  min_dynamic_patch: unsupported(),
   multi_item_delimiter_indices: unsupported(),
   positional_embed_overrides: unsupported(),
   return_bytes: unsupported(),
@@ -105,7 +110,8 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
     });
     const defaults = model.defaultsFor({ rollout: true });
     const postpone = await afterReasoning(model, Boolean(body.require_reasoning));
-    const prompts = batch.flatMap((ids, index) => {
+    const placed = await placeImageData(model, batch, body.image_data, param);
+    const prompts = placed.flatMap(({ ids, images }, index) => {
       const params = pick('sampling_params', body.sampling_params, index) ?? {};
       const path = Array.isArray(body.sampling_params) ? ['sampling_params', index] : ['sampling_params'];
       const logprobs = pick('return_logprob', body.return_logprob, index)
@@ -133,6 +139,7 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
         given:
           logprobs === undefined ? undefined : isTokenIds(scored) ? scored : pick('token_ids_logprob', scored, index),
         defaults: { ...defaults, max_tokens: unbounded ? undefined : (defaults.max_tokens ?? defaultBudget) },
+        images: [images],
         n: params.n,
         // Prompts that share a seed are still different samples.
         firstChoice: Array.isArray(body.sampling_params) ? 0 : index * (params.n ?? 1),

@@ -22,13 +22,12 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
       const message = 'Structured output and required tool calls cannot be rendered. Use /v1/chat/completions.';
       throw new ApiError('invalid', message);
     }
-    const ids = body.input_ids
-      ? await model.encodePrompt(body.input_ids, 'input_ids')
-      : await model.encodeConversation(toConversation(body, document), body.add_special_tokens, model.roomFor(body));
+    const { ids, images } = await model.promptOf(toConversation(body, document), body, model.roomFor(body));
     const requestId = requestIdOf(request, body);
     const [prompt] = resolvePrompts(model, [ids], body, {
       requestId,
       name,
+      images: [images],
       defaults: model.defaultsFor({ rollout: true }),
     });
     return {
@@ -44,6 +43,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
         prompt_logprobs: body.prompt_logprobs,
         logprob_token_ids: body.logprob_token_ids,
       },
+      content_parts: images?.placed.map(({ url }) => ({ type: 'image_url', url })),
       features: null,
       stream: body.stream,
       stream_options: body.stream_options,

@@ -12,6 +12,7 @@ import { LazyList } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { streamOptionsField, usageOf } from '../../formats/envelope.js';
 import { headerFields } from '../../formats/header-fields.js';
+import { contentPartsField } from '../../formats/image-fields.js';
 import { LogprobsFormat, listedPairs } from '../../formats/logprobs.js';
 import { stopFields } from '../../formats/token-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
@@ -36,7 +37,7 @@ const generateRequest = z.object({
   priority: samplingFields.priority,
   cache_salt: samplingFields.cache_salt,
   reasoning_ended: z.boolean().optional().describe('If false, a grammar holds only after </think>'),
-  content_parts: unsupported(),
+  content_parts: contentPartsField,
   encode_media_fragment: unsupported(),
   features: unsupported(),
   output_mode: unsupported('tokens'),
@@ -57,7 +58,13 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
       created: Math.floor(Date.now() / 1000),
     };
     const postpone = await afterReasoning(model, body.reasoning_ended === false);
-    const prompts = resolvePrompts(model, [await model.encodePrompt(body.token_ids, 'token_ids')], params, {
+    const { ids, images } = await model.images.placeGiven(
+      await model.encodePrompt(body.token_ids, 'token_ids'),
+      await model.images.read(body.content_parts ?? [], 'content_parts'),
+      'token_ids',
+    );
+    const prompts = resolvePrompts(model, [ids], params, {
+      images: [images],
       requestId: head.request_id,
       name: body.model,
       defaults: model.defaultsFor({ rollout: true }),

@@ -24,6 +24,13 @@ export interface Fleet {
   adapters: { name: string; version: string }[];
 }
 
+export interface ImageFile {
+  id: string;
+  url: string;
+  width: number;
+  height: number;
+}
+
 export interface Turn {
   id: string;
   parent: string | null;
@@ -33,6 +40,8 @@ export interface Turn {
   loose: boolean;
   /** Only those that this turn added. */
   prompt_token_ids: number[];
+  /** Those among these IDs. The page adds the session's `file` for each. */
+  images?: { id: string; start: number; end: number; file?: ImageFile }[];
   token_ids: number[];
   logprobs: number[];
   weight_versions: { version: string; start: number; end: number; adapter?: string; base_version?: string }[];
@@ -53,7 +62,7 @@ export interface Summary {
 }
 
 export type SessionEntry = Summary & { turns: number };
-export type Session = Summary & { turns: Turn[] };
+export type Session = Summary & { turns: Turn[]; images?: ImageFile[] };
 
 /** The gateway, or its store, is not there for now. */
 export class Outage extends Error {}
@@ -80,6 +89,8 @@ export function fetchSessions(
 
 export async function fetchSession(id: string): Promise<Session> {
   const session = await call<Session>(`sessions/${encodeURIComponent(id)}`);
+  const files = new Map(session.images?.map((file) => [file.id, file]));
+  for (const image of session.turns.flatMap(({ images = [] }) => images)) image.file = files.get(image.id);
   const idsOf = (turn: Turn) => turn.prompt_token_ids.concat(turn.token_ids);
   for (const waiting = [...session.turns]; waiting.length > 0; ) {
     let tokens = 0;

@@ -1,5 +1,5 @@
 import type { Turn } from './api.js';
-import { element } from './dom.js';
+import { count, element } from './dom.js';
 
 /** The least probability of each shade, from the lightest. */
 const SHADES = [0.9, 0.5, 0.1, 0.01, 0];
@@ -32,7 +32,18 @@ export class TokenPainter {
       return block.appendChild(token);
     };
 
-    for (const id of turn.prompt_token_ids) add(id, 'given', () => 'loss mask 0');
+    const addPrompt = (end?: number) => {
+      for (const id of turn.prompt_token_ids.slice(position - offset, end)) add(id, 'given', () => 'loss mask 0');
+    };
+    // An image stands in for its tokens, which are many and alike.
+    for (const { id, start, end, file } of turn.images ?? []) {
+      addPrompt(start);
+      const alt = `image ${id.slice(0, 8)} · ${file?.width} × ${file?.height} · ${count(end - start, 'token')}`;
+      const picture = Object.assign(element('img', 'token given'), { src: file?.url, alt });
+      this.details.set(block.appendChild(picture), () => `${alt} · position ${offset + start} · loss mask 0`);
+      position = offset + end;
+    }
+    addPrompt();
     turn.token_ids.forEach((id, index) => {
       const logprob = turn.logprobs[index] ?? 0;
       const probability = Math.exp(logprob);
