@@ -293,13 +293,13 @@ const errorOf = (promise) =>
   );
 
 t.test('what is unsupported or wrong is refused by name', async (t) => {
-  const image = { type: 'image', source: {} };
+  const document = { type: 'document', source: {} };
   const before = gateway.worker.submissions.length;
   for (const [fields, message] of [
-    [{ messages: [user([image])] }, 'messages[0].content[0].type: image blocks are not supported'],
+    [{ messages: [user([document])] }, 'messages[0].content[0].type: document blocks are not supported'],
     [
-      { messages: [user([{ type: 'tool_result', tool_use_id: 'a', content: [image] }])] },
-      'content[0].content[0].type: image',
+      { messages: [user([{ type: 'tool_result', tool_use_id: 'a', content: [document] }])] },
+      'content[0].content[0].type: document',
     ],
     [{ messages: [user([{ type: 'tool_use', id: 'a', name: 'b', input: {} }])] }, 'tool_use blocks are not supported'],
     [{ messages: [user([null])] }, 'messages[0].content[0]: '],

@@ -35,9 +35,10 @@ t.test('what is not honoured is refused by name, but not at its neutral value', 
     [[RESPONSES], 'context_management', [{ type: 'compaction' }], []],
     [[MESSAGES], 'resumption', { type: 'enabled' }, { type: 'disabled' }],
     [[SGLANG], 'token_ids_logprob_rows', [[5]], null],
-    [[SGLANG], 'image_data', ['a'], [null]],
+    [[SGLANG], 'video_data', ['a'], [null]],
+    [[SGLANG], 'max_dynamic_patch', 4, null],
     [[SGLANG], 'bidir_prefix_len', 0, -1],
-    [[VLLM], 'content_parts', [{ type: 'image_url' }], []],
+    [[VLLM], 'features', { mm_hashes: {} }, null],
     [[VLLM], 'output_mode', 'text', 'tokens'],
   ]) {
     const nested = paths === ALL ? [SGLANG, VLLM] : [];

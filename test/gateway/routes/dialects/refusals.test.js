@@ -96,15 +96,15 @@ t.test('bad values and unsupported fields are named, on every route', async (t) 
   await refused(t, COMPLETIONS, { prompt: 'x', suffix: 'y' }, 'suffix');
   await refused(t, COMPLETIONS, { prompt: '' }, 'prompt');
   await refused(t, COMPLETIONS, { prompt: Array(17).fill('x'), n: 1024 }, 'n', /limit of 16384/);
-  const image = { type: 'image_url', image_url: { url: 'data:,' } };
+  const video = { type: 'video_url', video_url: { url: 'data:,' } };
   await refused(
     t,
     CHAT,
-    { messages: [user([image])] },
+    { messages: [user([video])] },
     'messages[0].content[0].type',
-    /image_url content is not supported/,
+    /video_url content is not supported/,
   );
-  await refused(t, RESPONSES, { input: [user([{ type: 'input_image' }])] }, 'input[0].content[0].type', /input_image/);
+  await refused(t, RESPONSES, { input: [user([{ type: 'input_file' }])] }, 'input[0].content[0].type', /input_file/);
   await refused(t, RESPONSES, { input: 'Hi', tools: [{ type: 'web_search' }] }, 'tools[0].type', /only function tools/);
 });
 
