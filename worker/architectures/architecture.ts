@@ -11,6 +11,8 @@ export interface Architecture<Own extends object = object> {
   settings(layers: number): z.ZodType<Own>;
   /** The name that `build` knows a checkpoint's tensor by, or undefined for one that no text depends on. */
   tensorName?(stored: string): string | undefined;
+  /** What to change for a model of two small layers that has each kind of operator. A device is checked on that. */
+  miniature(config: ModelConfig<Own>): Partial<Own>;
   /** Returns the logits. */
   build(program: Program, config: ModelConfig<Own>): string;
 }
@@ -20,3 +22,8 @@ export function languageModelName(stored: string): string | undefined {
   if (/^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\./.test(stored)) return undefined;
   return stored.replace(/^model\.language_model\./, 'model.').replace(/^language_model\./, '');
 }
+
+/** For a `miniature`: it spans several of a kernel's tiles, and is still so narrow that one position more or less shows. */
+export const smallWindow = 19;
+/** For a `miniature`. */
+export const smallMixture = { experts: 8, expertsPerToken: 3 };

@@ -1,6 +1,6 @@
 // Llama's attention and a mixture of experts, with a multiplier at four places.
 import { z } from 'zod';
-import type { Architecture } from './architecture.js';
+import { type Architecture, smallMixture } from './architecture.js';
 import { attention } from './blocks/attention.js';
 import { experts } from './blocks/experts.js';
 import { embed, head } from './blocks/vocabulary.js';
@@ -33,6 +33,14 @@ export const granitemoe: Architecture<z.infer<typeof settings>> = {
   modelTypes: ['granitemoe'],
   defaults: { max_position_embeddings: 2048 },
   settings: () => settings,
+  // The published multipliers would make so small a model's logits flat.
+  miniature: () => ({
+    ...smallMixture,
+    embeddingMultiplier: 2,
+    attentionMultiplier: 0.1,
+    residualMultiplier: 0.7,
+    logitsScaling: 1.2,
+  }),
 
   build(program, config) {
     let hidden = embed(program, { scale: config.embeddingMultiplier });

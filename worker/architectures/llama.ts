@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Architecture } from './architecture.js';
-import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { type DenseSettings, denseDecoder, denseMiniature } from './blocks/dense-decoder.js';
 import { flag, supported } from './config-keys.js';
 
 export const llama: Architecture<DenseSettings> = {
@@ -20,5 +20,6 @@ export const llama: Architecture<DenseSettings> = {
         mlpBias: given.mlp_bias,
         qkNorm: false,
       })),
+  miniature: denseMiniature,
   build: denseDecoder,
 };

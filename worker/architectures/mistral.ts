@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Architecture } from './architecture.js';
-import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { type DenseSettings, denseDecoder, denseMiniature } from './blocks/dense-decoder.js';
 import { slidingKeys, windowsOf } from './config-keys.js';
 
 /** Every layer slides, unless the window is null. With `layer_types`, transformers loads it as Ministral, which mixes. */
@@ -15,5 +15,6 @@ export const mistral: Architecture<DenseSettings> = {
       qkNorm: false,
       windows: windowsOf(layers, given, () => true),
     })),
+  miniature: denseMiniature,
   build: denseDecoder,
 };

@@ -1,5 +1,5 @@
 import type { Architecture } from './architecture.js';
-import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { type DenseSettings, denseDecoder, denseMiniature } from './blocks/dense-decoder.js';
 import { qwenWindows } from './config-keys.js';
 
 export const qwen2: Architecture<DenseSettings> = {
@@ -13,5 +13,6 @@ export const qwen2: Architecture<DenseSettings> = {
       qkNorm: false,
       windows,
     })),
+  miniature: denseMiniature,
   build: denseDecoder,
 };

@@ -1,6 +1,6 @@
 // Qwen3, with a mixture of experts in place of some or all of its MLPs.
 import { z } from 'zod';
-import type { Architecture } from './architecture.js';
+import { type Architecture, smallMixture, smallWindow } from './architecture.js';
 import { attention } from './blocks/attention.js';
 import { experts } from './blocks/experts.js';
 import { gatedMlp } from './blocks/gated-mlp.js';
@@ -40,6 +40,7 @@ export const qwen3Moe: Architecture<z.infer<ReturnType<typeof settings>>> = {
   modelTypes: ['qwen3_moe'],
   defaults: { max_position_embeddings: 32_768, num_key_value_heads: 4, intermediate_size: 6144, sliding_window: 4096 },
   settings,
+  miniature: ({ window }) => ({ ...smallMixture, expertSize: 64, denseLayers: [], window: window && smallWindow }),
 
   build(program, config) {
     let hidden = embed(program);

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Architecture } from './architecture.js';
-import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { type DenseSettings, denseDecoder, denseMiniature } from './blocks/dense-decoder.js';
 import { flag, qwenWindows } from './config-keys.js';
 
 export const qwen3: Architecture<DenseSettings> = {
@@ -14,5 +14,6 @@ export const qwen3: Architecture<DenseSettings> = {
       qkNorm: true,
       windows: given.windows,
     })),
+  miniature: denseMiniature,
   build: denseDecoder,
 };

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Architecture } from './architecture.js';
-import { type DenseSettings, denseDecoder } from './blocks/dense-decoder.js';
+import { type DenseSettings, denseDecoder, denseMiniature } from './blocks/dense-decoder.js';
 import { count, flag, slidingKeys, windowsOf } from './config-keys.js';
 
 /** Some layers have no rotation. With `use_sliding_window`, those slide. */
@@ -34,5 +34,6 @@ export const smollm3: Architecture<DenseSettings> = {
           unrotatedLayers: unrotated.length > 0 ? unrotated : undefined,
         };
       }),
+  miniature: denseMiniature,
   build: denseDecoder,
 };

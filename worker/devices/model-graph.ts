@@ -19,6 +19,8 @@ export interface Parameter {
   tensors: string[];
   /** A type for the tensors as they lie, or else they become a matrix of the CPU's kernels. */
   form: FloatType | { gated: boolean; quantized: boolean };
+  /** In each matrix of this stack, the rows of the first half take turns with those of the second. */
+  interleaved?: boolean;
 }
 
 export interface AdapterLimits {
@@ -62,11 +64,11 @@ export class ModelGraph extends Graph {
   }
 
   /** Asking twice for the same gives the same input. */
-  parameter(tensors: string[], form: Parameter['form']): string {
+  parameter(tensors: string[], form: Parameter['form'], order?: Pick<Parameter, 'interleaved'>): string {
     const packed = typeof form === 'object';
     const name = tensors.join('+') + (packed && form.quantized ? '.int8' : '');
     if (this.parameters.has(name)) return name;
-    this.parameters.set(name, { tensors, form });
+    this.parameters.set(name, { tensors, form, ...order });
     const [type, shape]: [ElementType, Shape?] = packed ? ['uint8'] : [form, this.stackedShape(tensors)];
     return this.input(name, type, shape);
   }

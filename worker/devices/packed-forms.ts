@@ -15,9 +15,10 @@ export interface Target extends Omit<Tensor, 'data'> {
 }
 
 /** `library` is as in `Operators`. */
-export function targetsFor(library: string | undefined): (parts: Part[], form: Parameter['form']) => Target {
+export function targetsFor(library: string | undefined): (parts: Part[], parameter: Parameter) => Target {
   const kernels = kernelsOf(library);
-  return (parts, form) => (typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form));
+  return (parts, { form, interleaved }) =>
+    typeof form === 'object' ? matrix(parts, form, kernels) : plain(parts, form, interleaved);
 }
 
 function matrix(parts: Part[], form: Exclude<Parameter['form'], string>, kernels: Kernels): Target {
@@ -42,7 +43,7 @@ function matrix(parts: Part[], form: Exclude<Parameter['form'], string>, kernels
   };
 }
 
-function plain(parts: Part[], type: FloatType): Target {
+function plain(parts: Part[], type: FloatType, interleaved = false): Target {
   const shape = stackedShape(parts.map((part) => part.shape));
   const rowBytes = byteLength({ type, shape: shape.slice(1) });
   return {
@@ -50,7 +51,20 @@ function plain(parts: Part[], type: FloatType): Target {
     shape,
     write(address, firstRow, _, stored, rows) {
       const converted = stored === type ? rows : narrow(type, widen(stored, rows));
-      copyBytes(address + BigInt(firstRow * rowBytes), converted, converted.length);
+      const ordered = interleaved ? interleave(converted, rowBytes, shape[1] as number) : converted;
+      copyBytes(address + BigInt(firstRow * rowBytes), ordered, ordered.length);
     },
   };
+}
+
+function interleave(matrices: Uint8Array, matrixBytes: number, rows: number): Uint8Array {
+  const result = new Uint8Array(matrices.length);
+  const rowBytes = matrixBytes / rows;
+  for (let start = 0; start < matrices.length; start += matrixBytes) {
+    for (let row = 0; row < rows; row++) {
+      const from = start + ((row % 2) * (rows / 2) + Math.floor(row / 2)) * rowBytes;
+      result.set(matrices.subarray(from, from + rowBytes), start + row * rowBytes);
+    }
+  }
+  return result;
 }

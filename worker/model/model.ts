@@ -21,7 +21,7 @@ import { PlacedWeights } from './weights/placed-weights.js';
 export class Model {
   readonly layout: WeightLayout;
   readonly adapters: AdapterSlots;
-  private readonly program: Program;
+  readonly program: Program;
   private readonly weights: PlacedWeights;
   private readonly samplerDevice: Device;
   private decoder?: Decoder;

@@ -1,4 +1,5 @@
 // Llama's layers, which other families have too: attention and then a gated MLP, each behind an RMS norm.
+import { smallWindow } from '../architecture.js';
 import type { ModelConfig } from '../model-config.js';
 import type { Program } from '../program.js';
 import { attention } from './attention.js';
@@ -16,6 +17,8 @@ export interface DenseSettings {
   /** The layers whose queries and keys are not rotated. Absent if there is none. */
   unrotatedLayers?: number[];
 }
+
+export const denseMiniature = ({ windows }: DenseSettings) => ({ windows: windows && [smallWindow, 0] });
 
 export function denseDecoder(program: Program, config: ModelConfig<DenseSettings>): string {
   let hidden = embed(program);

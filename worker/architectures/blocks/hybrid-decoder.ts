@@ -55,6 +55,11 @@ export const hybridSettings = (layers: number): z.ZodType<HybridSettings> =>
       error: 'a model without any full_attention layer is not supported',
     });
 
+export const hybridMiniature = ({ linearAttention: shape }: HybridSettings) => ({
+  attentionLayers: [1],
+  linearAttention: { ...shape, keyHeads: 2, valueHeads: (2 * shape.valueHeads) / shape.keyHeads },
+});
+
 export function hybridDecoder(program: Program, config: ModelConfig<HybridSettings>, mlp: Mlp): string {
   const norm = (module: string) => program.norm(module, { offset: 1 });
   let hidden = embed(program);

@@ -2,7 +2,7 @@ import type { Provider } from '../../ground/onnx/provider.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { FloatType } from '../../ground/onnx/tensor.js';
 import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
-import { gpuOperators } from '../gpu-operators.js';
+import { gpuOperators } from '../gpu/operators.js';
 import type { CudaRuntime } from './cuda-runtime.js';
 import { cudaProvider } from './provider.js';
 

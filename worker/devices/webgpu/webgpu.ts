@@ -6,7 +6,7 @@ import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
 import { type FloatType, hostTensor, int64s, type Tensor } from '../../ground/onnx/tensor.js';
 import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
-import { gpuOperators } from '../gpu-operators.js';
+import { gpuOperators } from '../gpu/operators.js';
 
 const provider: Provider = {
   memory: ['WebGPU_Buf', 0],

@@ -12,7 +12,7 @@ const Model = protobuf
     message Node { repeated string inputs = 1; repeated string outputs = 2; optional string operator = 4;
       repeated Attribute attributes = 5; optional string domain = 7; }
     message Attribute { optional string name = 1; optional float real = 2; optional int64 integer = 3;
-      optional int32 type = 20; }
+      optional string text = 4; optional int32 type = 20; }
     message Tensor { repeated int64 shape = 1; optional int32 type = 2; optional string name = 8;
       optional bytes data = 9; }
     message Value { optional string name = 1; optional Type type = 2; }
@@ -22,8 +22,8 @@ const Model = protobuf
     message Dimension { optional int64 length = 1; optional string name = 2; }`)
   .root.lookupType('Model');
 
-/** An integer, unless it is marked as real. */
-export type Attributes = Record<string, number | { real: number }>;
+/** A number is an integer, unless it is marked as real. */
+export type Attributes = Record<string, number | string | { real: number }>;
 
 /** A length that changes from run to run has a name. */
 export type Shape = (number | string)[];
@@ -85,9 +85,7 @@ export class Graph {
       operator: operator.slice(dot + 1),
       inputs,
       outputs,
-      attributes: Object.entries(attributes).map(([name, value]) =>
-        typeof value === 'number' ? { name, type: 2, integer: value } : { name, type: 1, ...value },
-      ),
+      attributes: Object.entries(attributes).map(([name, value]) => ({ name, ...typed(value) })),
     });
   }
 
@@ -121,6 +119,11 @@ export class Graph {
       },
     }).finish();
   }
+}
+
+function typed(value: Attributes[string]) {
+  if (typeof value === 'object') return { type: 1, ...value };
+  return typeof value === 'number' ? { type: 2, integer: value } : { type: 3, text: value };
 }
 
 function declaration(name: string, type: ElementType, shape?: Shape) {

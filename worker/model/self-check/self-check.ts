@@ -1,23 +1,19 @@
 // Runs a small generated model on a device, in every way that the engine does, and compares it with the CPU.
+
 import type { ModelConfig } from '../../architectures/model-config.js';
 import type { Device, OperatorOptions } from '../../devices/device.js';
 import { hostDevice } from '../../devices/devices.js';
 import type { Operators } from '../../devices/operators.js';
 import { freeHost } from '../../ground/onnx/host-memory.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
+import { stateCost } from '../decoder/state-tensors.js';
 import { Model } from '../model.js';
 import type { ModelSpec } from '../model-spec.js';
 import { packAdapter } from '../weights/adapter-packing.js';
 import { packWeights, type WeightSet } from '../weights/packing.js';
 import { checkSampler } from './check-sampler.js';
 import { alternatives, type CheckResult, compare, limitsOf } from './comparison.js';
-import {
-  generatedAdapter,
-  generatedConfig,
-  generatedText,
-  generatedWeights,
-  type Likeness,
-} from './generated-model.js';
+import { generatedAdapter, generatedConfig, generatedText, generatedWeights } from './generated-model.js';
 import { type Reader, type Reading, type Text, Trial } from './trial.js';
 
 export interface CheckOptions extends Pick<OperatorOptions, 'operatorCache'> {
@@ -26,6 +22,7 @@ export interface CheckOptions extends Pick<OperatorOptions, 'operatorCache'> {
   short?: boolean;
   /** Checks the graph that takes adapters. */
   adapters?: boolean;
+  withoutSampler?: boolean;
 }
 
 export interface Findings {
@@ -36,6 +33,8 @@ export interface Findings {
 
 const blocks = 99;
 const sequences = 16;
+/** For a hybrid: two for each sequence, as each may leave a snapshot. */
+const cacheSize = { blocks, states: 2 * sequences };
 const shortLength = 80;
 const adapterLimits = { count: 2, rank: 8 };
 
@@ -55,8 +54,8 @@ export function selfCheck(
   runtime: Runtime,
   device: Device,
   operators: Operators,
-  like: Likeness,
-  { operatorCache, enforceEager, short, adapters }: CheckOptions,
+  like: ModelConfig,
+  { operatorCache, enforceEager, short, adapters, withoutSampler }: CheckOptions,
 ): Findings {
   // Past 1,024 tokens, CUDA splits a decode's attention.
   const context = short ? operators.blockSize + shortLength : 1150;
@@ -70,12 +69,16 @@ export function selfCheck(
   const load = (seed: number) => {
     for (const model of [subject, reference]) {
       model.setWeights(packWeights(model.layout, generatedWeights(config, seed)));
-      model.wake(() => ({ blocks }));
+      model.wake(() => cacheSize);
     }
   };
 
   const loadedAdapters: WeightSet[] = [];
-  const trial = new Trial(subject, operators.blockSize, blocks);
+  const trial = new Trial(subject, {
+    blockSize: operators.blockSize,
+    blocks,
+    hybrid: stateCost(subject.program).bytes > 0,
+  });
   const results: CheckResult[] = [];
   const check = (name: string) => results.push(compare(name, trial.takePairs(), limitsOf[operators.precision]));
   let tokensPerSecond: Findings['tokensPerSecond'];
@@ -110,7 +113,7 @@ export function selfCheck(
     }
     if (!short) {
       subject.sleep();
-      subject.wake(() => ({ blocks }));
+      subject.wake(() => cacheSize);
       episode(trial, again);
       check('after a wake');
     }
@@ -119,7 +122,7 @@ export function selfCheck(
     reference.close();
     for (const { memory } of loadedAdapters) freeHost(memory);
   }
-  if (!device.samplesOnHost) results.push(checkSampler(runtime, device, like.vocabSize));
+  if (!device.samplesOnHost && !withoutSampler) results.push(checkSampler(runtime, device, like.vocabSize));
   return { results, tokensPerSecond };
 }
 

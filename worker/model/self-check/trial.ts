@@ -19,6 +19,8 @@ export interface Reader {
   text: Text;
   blocks: number[];
   length: number;
+  /** For a hybrid, the row of fixed states that its next span reads, and the row that it writes. */
+  state?: Task['state'];
 }
 
 /** So many more tokens for a reader. One alone goes through the sampler, as in a decode step. */
@@ -28,26 +30,38 @@ export class Trial {
   private pairs: Pair[] = [];
   private copies: BlockCopy[] = [];
   private taken = 0;
+  private statesTaken = 0;
 
   /** `blocks` must be odd. */
   constructor(
     private readonly model: Pick<Model, 'run'>,
-    private readonly blockSize: number,
-    private readonly blocks: number,
+    private readonly cache: { blockSize: number; blocks: number; hybrid: boolean },
   ) {}
 
-  /** All blocks are free again, with whatever they hold. */
+  /** All blocks and states are free again, with whatever they hold. */
   restart(): void {
+    this.statesTaken = 0;
     this.taken = 0;
   }
 
-  /** A reader that shares another's full blocks up to `length`, and has a copy of the rest. */
-  fork({ text, blocks }: Reader, length: number): Reader {
-    const shared = blocks.slice(0, Math.floor(length / this.blockSize));
-    if (length % this.blockSize === 0) return { text, blocks: shared, length };
-    const own = this.take();
-    this.copies.push({ from: blocks[shared.length] as number, to: own });
-    return { text, blocks: [...shared, own], length };
+  /**
+   * A reader that shares another's full blocks up to `wanted`, and has a copy of the rest. A hybrid can only go on from
+   * where the other is, whose state then stays as a snapshot.
+   */
+  fork(other: Reader, wanted: number): Reader {
+    const { blockSize, hybrid } = this.cache;
+    const length = hybrid ? other.length : wanted;
+    const fork: Reader = { text: other.text, blocks: other.blocks.slice(0, Math.floor(length / blockSize)), length };
+    if (length % blockSize > 0) {
+      const own = this.take();
+      this.copies.push({ from: other.blocks[fork.blocks.length] as number, to: own });
+      fork.blocks.push(own);
+    }
+    if (hybrid && other.state) {
+      if (other.state.to === other.state.from) other.state.to = this.statesTaken++;
+      fork.state = { from: other.state.from, to: this.statesTaken++ };
+    }
+    return fork;
   }
 
   /** One step, in which at most the last `scored` positions of each reading are scored. */
@@ -69,8 +83,10 @@ export class Trial {
     const { text, blocks, length: start } = reader;
     const end = start + count;
     reader.length = end;
-    while (blocks.length * this.blockSize < end) blocks.push(this.take());
-    const span = { slot: text.slot, blocks, start, tokens: text.tokens.slice(start, end) };
+    while (blocks.length * this.cache.blockSize < end) blocks.push(this.take());
+    const state = reader.state ?? { from: this.statesTaken, to: this.statesTaken++ };
+    reader.state = { from: state.to, to: state.to };
+    const span = { slot: text.slot, blocks, state, start, tokens: text.tokens.slice(start, end) };
     const first = end + 1 - Math.min(count, scored);
     const targets = text.tokens.slice(first, end + 1);
     if (count === 1) return { ...span, row: sampleRow({ forcedTokenIds: targets }) };
@@ -79,6 +95,6 @@ export class Trial {
 
   /** Out of order, so that a table which is taken for a plain range shows. */
   private take(): number {
-    return (2 * ++this.taken) % this.blocks;
+    return (2 * ++this.taken) % this.cache.blocks;
   }
 }

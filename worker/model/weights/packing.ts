@@ -59,9 +59,10 @@ export function layOut(forms: Record<string, Omit<Tensor, 'data'>>, spare?: Host
 
 export function packWeights({ parameters, library }: WeightLayout, weights: Weights, spare?: HostMemory): WeightSet {
   const targetOf = targetsFor(library);
-  const plans = [...parameters].map(([name, { tensors, form }]): Plan => {
+  const plans = [...parameters].map(([name, parameter]): Plan => {
+    const { tensors, form } = parameter;
     const parts = tensors.map((tensor) => weightNamed(weights, tensor));
-    return { name, parts, form, target: targetOf(parts, form) };
+    return { name, parts, form, target: targetOf(parts, parameter) };
   });
   // A tied head shares the embedding's memory, unless it takes another form.
   const originals = plans.map((plan) => plans.find((other) => hasSameBytes(plan, other)) as Plan);
