@@ -279,6 +279,22 @@ int cudaFuncGetAttributes(void *to) {
 
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { return answer(blocks, 2); }
 
+// The experts' kernels look up the driver's function that describes a tensor to Hopper's copy engine.
+static int succeed(void) { return SUCCESS; }
+
+int cudaGetDriverEntryPointByVersion(const char *name, int (**function)(void), unsigned version,
+                                     unsigned long long flags, int *status) {
+  (void)name, (void)version, (void)flags;
+  *function = succeed;
+  return status ? answer(status, SUCCESS) : SUCCESS;
+}
+
+// They are also timed against each other.
+int cudaEventElapsedTime(float *milliseconds) {
+  *milliseconds = 1;
+  return SUCCESS;
+}
+
 // cuDNN has an engine for every graph, so it gets all the attention that onnxruntime would give a real one.
 enum { EXECUTION_PLAN = 5, INT64 = 3, KNOB = 23, HEURISTICS_RESULTS = 202, CONFIGURED_ENGINE = 300 };
 

@@ -10,6 +10,7 @@ t.test('the doctor says what is missing and how to get it, and checks the CPU', 
   for (const check of ['prefill', 'shared blocks', 'decode', 'after an update', 'after a wake', 'sampling']) {
     t.match(report, new RegExp(`${check} +ok`));
   }
+  t.match(report, /generated mixture of experts.*routed experts +ok.*generated hybrid.*adapters +ok/s);
   t.match(report, /tokens\/s.* \d+ in decode/);
   t.throws(() => doctor({ device: 'cuda' }, () => {}), /Cannot use cuda/);
 });

@@ -15,6 +15,9 @@ interface Parts {
 export function attention(arithmetic: Arithmetic, qkv: string, layer: AttentionLayer): string {
   const { graph, precision } = arithmetic;
   const { caches, norms, rotation, scale, window } = layer;
+  if ((layer.rotarySize ?? 0) % 16) {
+    throw new Error(`This model rotates ${layer.rotarySize} values of a head, but a GPU only multiples of 16.`);
+  }
   const apart = layer.gated || norms?.modules.some((module) => arithmetic.hasWideGain(module));
   const parts: Parts = apart
     ? takeApart(arithmetic, qkv, layer)

@@ -12,9 +12,10 @@ export function route({ graph }: Arithmetic, logits: string, { experts, perToken
   const wide = graph.cast(logits, 'float32');
   const best = graph.name();
   graph.node('TopK', [wide, graph.integers(perToken)], [graph.name(), best], { axis: -1 });
-  const choices = graph.cast(best, 'int32');
-
   const numbers = graph.constant(hostTensor(Int32Array.from(Array(experts).keys())));
+  // WebGPU has no cast from int64.
+  const choices = graph.op('Gather', [numbers, best]);
+
   const hits = graph.cast(graph.op('Equal', [graph.reshape(choices, -1, perToken, 1), numbers]), 'float32');
   const chosen = graph.op('ReduceSum', [hits, graph.integers(1)], { keepdims: 0 });
   const kept = graph.op('Where', [graph.op('Greater', [chosen, graph.scalar(0)]), wide, graph.scalar(excluded)]);

@@ -10,7 +10,7 @@ export function gatedDelta(arithmetic: Arithmetic, projected: string, layer: Del
   const channels = 2 * keyHeads * keySize + width;
   const [qkv, gates, b, a] = arithmetic.split(projected, channels, width, valueHeads, valueHeads);
 
-  const targets = graph.reshape(graph.cast(layer.statesTo, 'int64'), -1, 1);
+  const targets = graph.cast(graph.reshape(layer.statesTo, -1, 1), 'int64');
   const stateful = (state: string, type: FloatType, node: (before: string, outputs: string[]) => void) => {
     const output = graph.name();
     const after = graph.name();

@@ -6,13 +6,15 @@
 import type { Device } from '../../devices/device.js';
 import type { Session, Tensors } from '../../ground/onnx/session.js';
 import { hostTensor, type Tensor } from '../../ground/onnx/tensor.js';
-import { type Span, spareBlocks, tableWidth } from './feeds.js';
+import { type Span, spareBlocks, stateToRead, tableWidth } from './feeds.js';
 
 export interface DecodeLimits {
   sequences: number;
   context: number;
   blocks: number;
   blockSize: number;
+  /** The rows of a hybrid's fixed states. */
+  states?: number;
   /** The graph takes each token's adapter slot. */
   slots?: boolean;
   /** Nothing is captured. */
@@ -41,7 +43,7 @@ export function bucketOf(spans: number, blocks: number, { sequences, context, bl
 export class DecodeGraphs {
   /** All of a step's inputs, so that one copy sends them: its vectors with a stride between them, then the table. */
   private readonly staging: Int32Array;
-  private readonly vectors: number;
+  private readonly vectors = ['token_ids', 'bounds', 'starts', 'wanted'];
   private readonly address: bigint;
   /** The ID of each shape that has been captured. */
   private readonly graphs = new Map<string, number>();
@@ -53,50 +55,62 @@ export class DecodeGraphs {
     private readonly limits: DecodeLimits,
   ) {
     const { sequences, context, blockSize } = limits;
-    this.vectors = limits.slots ? 5 : 4;
-    this.staging = new Int32Array(this.vectors * strideOf(sequences) + sequences * Math.ceil(context / blockSize));
+    if (limits.slots) this.vectors.push('slots');
+    if (limits.states) this.vectors.push('states_from', 'states_to');
+    const table = sequences * Math.ceil(context / blockSize);
+    this.staging = new Int32Array(this.vectors.length * strideOf(sequences) + table);
     this.address = device.allocate(this.staging.byteLength);
   }
 
   /** Each span is one token, and `wanted` is as long. `logits` has room for a row of every sequence. */
   run(spans: Span[], wanted: number[], logits: Tensor, moreOutputs?: (rows: number) => Tensors): void {
+    const { eager, states = 0 } = this.limits;
     const bucket = bucketOf(spans.length, tableWidth(spans), this.limits);
     const { rows, width } = bucket;
-    const bytes = 4 * this.stage(spans, wanted, bucket);
-    this.device.upload?.(this.address, new Uint8Array(this.staging.buffer, 0, bytes), bytes);
-
     const shape = `${rows}x${width}`;
-    const captured = this.graphs.get(shape);
-    if (captured !== undefined) {
-      this.session.replay(captured);
-      return;
+    if (!this.graphs.has(shape)) {
+      // A run that fails may leave part of a graph behind, so its ID is never used again.
+      const id = eager ? undefined : ++this.lastId;
+      // A capture runs the model several times, which would advance a state as often. So it leaves them as they are.
+      const rehearsal = !eager && states > 0;
+      const discarding = (span: Span) => ({
+        ...span,
+        state: { from: span.state?.from ?? 0, to: spareBlocks(states).sink },
+      });
+      this.send(rehearsal ? spans.map(discarding) : spans, wanted, bucket);
+      const outputs = { logits: { ...logits, shape: logits.shape.with(0, rows) }, ...moreOutputs?.(rows) };
+      this.session.run(this.inputs(bucket), outputs, id);
+      if (id !== undefined) this.graphs.set(shape, id);
+      if (!rehearsal) return;
     }
-    // A run that fails may leave part of a graph behind, so its ID is never used again.
-    const id = this.limits.eager ? undefined : ++this.lastId;
-    const outputs = { logits: { ...logits, shape: logits.shape.with(0, rows) }, ...moreOutputs?.(rows) };
-    this.session.run(this.inputs(bucket), outputs, id);
-    if (id !== undefined) this.graphs.set(shape, id);
+    this.send(spans, wanted, bucket);
+    this.session.replay(this.graphs.get(shape) as number);
   }
 
-  /** Returns how many numbers it has written. */
-  private stage(spans: Span[], wanted: number[], { rows, width }: Bucket): number {
-    const staging = this.staging;
+  private send(spans: Span[], wanted: number[], { rows, width }: Bucket): void {
+    const { staging, vectors, limits } = this;
     const stride = strideOf(rows);
-    const { blank, sink } = spareBlocks(this.limits.blocks);
-    const filler: Span = { blocks: [sink], start: 0, tokens: [0] };
-    const table = this.vectors * stride;
-    const end = this.vectors * stride + rows * width;
+    const { blank, sink } = spareBlocks(limits.blocks);
+    const spareStates = spareBlocks(limits.states ?? 0);
+    const filler: Span = { blocks: [sink], start: 0, tokens: [0], state: { from: 0, to: spareStates.sink } };
+    const table = vectors.length * stride;
+    const end = table + rows * width;
     staging.fill(0, 0, table).fill(blank, table, end);
     for (let row = 0; row < rows; row++) {
-      const { blocks, start, tokens, slot } = spans[row] ?? filler;
+      const span = spans[row] ?? filler;
+      const { blocks, start, tokens, slot } = span;
       staging[row] = tokens[0] as number;
       staging[stride + row + 1] = row + 1;
       staging[2 * stride + row] = start;
       staging[3 * stride + row] = wanted[row] ?? row;
       if (slot) staging[4 * stride + row] = slot;
+      if (limits.states) {
+        staging[table - 2 * stride + row] = stateToRead(span, spareStates.blank);
+        staging[table - stride + row] = span.state?.to ?? 0;
+      }
       for (let at = 0; at < blocks.length; at++) staging[table + row * width + at] = blocks[at] as number;
     }
-    return end;
+    this.device.upload?.(this.address, new Uint8Array(staging.buffer, 0, 4 * end), 4 * end);
   }
 
   private inputs({ rows, width, reach }: Bucket): Tensors {
@@ -105,13 +119,10 @@ export class DecodeGraphs {
       shape,
       data: this.address + BigInt(4 * index * strideOf(rows)),
     });
+    const vectors = this.vectors.map((name, index) => [name, part(index, name === 'bounds' ? rows + 1 : rows)]);
     return {
-      token_ids: part(0, rows),
-      bounds: part(1, rows + 1),
-      starts: part(2, rows),
-      wanted: part(3, rows),
-      ...(this.limits.slots && { slots: part(4, rows) }),
-      block_table: part(this.vectors, rows, width),
+      ...Object.fromEntries(vectors),
+      block_table: part(this.vectors.length, rows, width),
       reach: hostTensor(Int32Array.from(reach)),
     };
   }

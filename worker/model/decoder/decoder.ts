@@ -60,6 +60,7 @@ export class Decoder {
     const limits = {
       ...this.sizes,
       blocks: size.blocks,
+      states: this.cache.states,
       blockSize: operators.blockSize,
       slots: Boolean(graph.adapterLimits),
       eager: trial || this.sizes.eager,

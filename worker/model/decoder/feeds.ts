@@ -29,9 +29,11 @@ export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => 
 export const slotFeed = (spans: Span[]) =>
   hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
 
+export const stateToRead = ({ start, state }: Span, blank: number) => (start === 0 ? blank : (state?.from ?? 0));
+
 export function stateFeeds(spans: Span[], blank: number): Tensors {
   return {
-    states_from: hostTensor(Int32Array.from(spans, ({ start, state }) => (start === 0 ? blank : (state?.from ?? 0)))),
+    states_from: hostTensor(Int32Array.from(spans, (span) => stateToRead(span, blank))),
     states_to: hostTensor(Int32Array.from(spans, ({ state }) => state?.to ?? 0)),
   };
 }

@@ -122,16 +122,26 @@ export function selfCheck(
     reference.close();
     for (const { memory } of loadedAdapters) freeHost(memory);
   }
+  if (trial.routesAgree.length > 0) results.push(allAgree('routed experts', trial.routesAgree));
   if (!device.samplesOnHost && !withoutSampler) results.push(checkSampler(runtime, device, like.vocabSize));
   return { results, tokensPerSecond };
+}
+
+/** A position that differs has a gap of 1. */
+function allAgree(name: string, agreements: boolean[]): CheckResult {
+  const mean = agreements.filter((agrees) => !agrees).length / agreements.length;
+  const limits = { mean: 0, largest: 0 };
+  return { name, positions: agreements.length, mean, largest: Math.ceil(mean), limits, passed: mean === 0 };
 }
 
 /** The reference reads a text in one piece, and so shares no cache handling with the subject. */
 function scoreWhole(reference: Model, config: ModelConfig, seed: number, length: number, slot = 0): Text {
   const tokens = generatedText(config, seed, length);
-  const span = { slot, blocks: [...Array(blocks).keys()], start: 0, tokens: tokens.slice(0, -1) };
+  const routed = reference.program.routes.length > 0;
+  const span = { slot, routed, blocks: [...Array(blocks).keys()], start: 0, tokens: tokens.slice(0, -1) };
   const [outcome] = reference.run([], [{ ...span, scoring: { start: 1, targets: tokens.slice(1), alternatives } }]);
-  return { tokens, slot, scores: outcome?.scores ?? [] };
+  const routes = routed ? reference.routes(span.blocks, 0, length - 1) : undefined;
+  return { tokens, slot, routes, scores: outcome?.scores ?? [] };
 }
 
 const open = (text: Text): Reader => ({ text, blocks: [], length: 0 });

@@ -1,6 +1,7 @@
 // Drives a model as the scheduler would, and keeps each score beside the reference's for the same position.
 
 import type { BlockCopy } from '../../devices/device.js';
+import type { Routes } from '../decoder/kept-routes.js';
 import type { Model } from '../model.js';
 import type { Task } from '../runner.js';
 import type { Scored } from '../sampler/sample-row.js';
@@ -12,6 +13,8 @@ export interface Text {
   scores: Scored[];
   /** The slot of the adapter that it is read with. */
   slot?: number;
+  /** For a mixture, the reference's experts at each position. */
+  routes?: Routes;
 }
 
 /** A sequence that has read the first `length` tokens of its text. */
@@ -27,6 +30,8 @@ export interface Reader {
 export type Reading = [reader: Reader, count: number];
 
 export class Trial {
+  /** For each position of a mixture that has been read, whether its experts were the reference's. */
+  readonly routesAgree: boolean[] = [];
   private pairs: Pair[] = [];
   private copies: BlockCopy[] = [];
   private taken = 0;
@@ -34,7 +39,7 @@ export class Trial {
 
   /** `blocks` must be odd. */
   constructor(
-    private readonly model: Pick<Model, 'run'>,
+    private readonly model: Pick<Model, 'run' | 'routes'>,
     private readonly cache: { blockSize: number; blocks: number; hybrid: boolean },
   ) {}
 
@@ -68,7 +73,8 @@ export class Trial {
   step(readings: Reading[], scored = Infinity): void {
     const tasks = readings.map((reading) => this.task(reading, scored));
     const outcomes = this.model.run(this.copies.splice(0), tasks);
-    for (const [index, [{ text, length }]] of readings.entries()) {
+    for (const [index, [{ text, blocks, length }, count]] of readings.entries()) {
+      if (text.routes) this.compareRoutes(text.routes, blocks, length - count, length);
       const { tokens = [undefined], scores = tokens } = outcomes[index] ?? {};
       for (const [at, score] of scores.entries()) this.pairs.push([score, text.scores[length - scores.length + at]]);
     }
@@ -79,6 +85,14 @@ export class Trial {
     return this.pairs.splice(0);
   }
 
+  private compareRoutes({ rows, shape }: Routes, blocks: number[], from: number, to: number): void {
+    const width = shape.reduce((a, b) => a * b);
+    for (let position = from; position < to; position++) {
+      const found = this.model.routes(blocks, position, position + 1).rows;
+      this.routesAgree.push(found.every((expert, at) => expert === rows[position * width + at]));
+    }
+  }
+
   private task([reader, count]: Reading, scored: number): Task {
     const { text, blocks, length: start } = reader;
     const end = start + count;
@@ -86,7 +100,14 @@ export class Trial {
     while (blocks.length * this.cache.blockSize < end) blocks.push(this.take());
     const state = reader.state ?? { from: this.statesTaken, to: this.statesTaken++ };
     reader.state = { from: state.to, to: state.to };
-    const span = { slot: text.slot, blocks, state, start, tokens: text.tokens.slice(start, end) };
+    const span = {
+      slot: text.slot,
+      routed: Boolean(text.routes),
+      blocks,
+      state,
+      start,
+      tokens: text.tokens.slice(start, end),
+    };
     const first = end + 1 - Math.min(count, scored);
     const targets = text.tokens.slice(first, end + 1);
     if (count === 1) return { ...span, row: sampleRow({ forcedTokenIds: targets }) };

@@ -1,7 +1,9 @@
 // Replayed decode steps, with real results: the CPU's operators, behind a device and a session that behave as CUDA's do.
+
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import t from 'tap';
+import { readModelConfig } from '#worker/architectures/config.js';
 import { BlockCache } from '#worker/backends/engine/block-cache.js';
 import { Cpu } from '#worker/devices/cpu/cpu.js';
 import { copyBytes } from '#worker/ground/onnx/host-memory.js';
@@ -43,6 +45,8 @@ Object.assign(Session.prototype, {
       throw new OutOfMemory('during a capture');
     }
     this.graphs.set(graphId, structuredClone({ inputs, outputs, held: this.lastHeld }));
+    // As in onnxruntime, the model runs before the capture, too.
+    run.call(this, inputs, outputs);
     this.replay(graphId);
   },
   replay(graphId) {
@@ -110,7 +114,7 @@ t.test('padded and replayed steps give the bits of plain ones, also after a capt
   t.ok(seen.replays > 100 && !seen.failCapture);
 });
 
-const like = { heads: 4, kvHeads: 2, headSize: 16, vocabSize: 6000 };
+const like = readModelConfig(tinyCheckpoint({ config: { vocab_size: 6000 }, shards: 0 }));
 const check = (device, short) => selfCheck(runtime, device, cpuOperators(), like, { short }).results;
 /** What would fail even in bfloat16. */
 const grossFailures = (device) =>
@@ -126,6 +130,15 @@ t.test('the self-check passes through replays, an update and a wake', async (t) 
     names.map((name) => ({ name, passed: true })),
   );
   t.ok(results.reduce((sum, { positions }) => sum + positions, 0) > 1000);
+});
+
+t.test("a capture does not advance a hybrid's state, and filler rows touch none", async (t) => {
+  const hybrid = readModelConfig(tinyCheckpoint({ architecture: 'qwen3_5', shards: 0 }));
+  for (const enforceEager of [false, true]) {
+    const options = { short: true, withoutSampler: true, enforceEager };
+    const { results } = selfCheck(runtime, new ReplayingCpu(), cpuOperators(), hybrid, options);
+    t.match(results, Array(5).fill({ passed: true }));
+  }
 });
 
 t.test('the short self-check finds weights that moved, inputs that did not, and a lost copy', async (t) => {
