@@ -1,7 +1,7 @@
 // Adapters as PEFT saves them, against PEFT's own logprobs in float32.
 import { join } from 'node:path';
 import t from 'tap';
-import { largestGap, tokens } from '../support/engine-client.js';
+import { largestGap, localEngine, orders, tokens } from '../support/engine-client.js';
 import { COMPLETIONS, httpClient } from '../support/http-client.js';
 import { startServe } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
@@ -52,6 +52,30 @@ t.test('all in one batch are within 1e-4', async (t) => {
   for (const [at, name] of Object.keys(SETTINGS).entries()) {
     const gap = largestGap(found[at], expected[name]);
     t.ok(gap < 1e-4 && largestGap(base, expected[name]) > 0.05, `${name}: ${gap}`);
+  }
+});
+
+t.test("Qwen3.5's, whether the trainer loads the language model alone or with its vision tower", async (t) => {
+  const model = tinyCheckpoint({ architecture: 'qwen3_5', dtype: 'BF16' });
+  const engine = await localEngine(model, { adapterLimits: { count: 2, rank: 8 } });
+  t.teardown(() => engine.target.close());
+  const kinds = {
+    CausalLM: { target_modules: ['in_proj_qkv', 'in_proj_a', 'out_proj', 'q_proj'], rank_pattern: { in_proj_a: 2 } },
+    ImageTextToText: { target_modules: 'all-linear', alpha_pattern: { '^model.language_model.*in_proj_z': 40 } },
+  };
+  const expected = {};
+  for (const [kind, settings] of Object.entries(kinds)) {
+    const folder = join(root, kind);
+    expected[kind] = await peft('save_and_score', { model, folder, settings, dtype: 'float32', ids, kind });
+    await engine.target.stageAdapter(kind, folder);
+  }
+  const names = Object.keys(kinds);
+  await engine.target.apply(orders({ adapters: names.map((name) => ({ name, digest: name, version: name })) }));
+  const score = (adapter) => engine.generate({ promptIds: ids, scoreFrom: 1, maxTokens: 0, adapter });
+  const [base, ...found] = await Promise.all(['', ...names].map(score));
+  for (const [at, name] of names.entries()) {
+    const gap = largestGap(found[at].scores, expected[name]);
+    t.ok(gap < 1e-4 && largestGap(base.scores, expected[name]) > 0.05, `${name}: ${gap}`);
   }
 });
 

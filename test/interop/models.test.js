@@ -19,6 +19,14 @@ const TUNED_YARN = {
   mscale_all_dim: 0.5,
   truncate: false,
 };
+const MULTIMODAL = { mrope_section: [3, 3, 2], mrope_interleaved: true, partial_rotary_factor: 0.5 };
+const ODD_HYBRID = {
+  head_dim: 256,
+  attention_bias: true,
+  num_hidden_layers: 3,
+  linear_conv_kernel_dim: 3,
+  linear_value_head_dim: 80,
+};
 
 /** Every architecture meets every dtype and both config styles. */
 const TINY = [
@@ -47,6 +55,9 @@ const TINY = [
   },
   { architecture: 'qwen3', dtype: 'F32', configStyle: 4, ropeScaling: { ...YARN, attention_factor: 1.3 } },
   { architecture: 'granitemoe', dtype: 'F32', configStyle: 5, fused: true },
+  { architecture: 'qwen3_5', dtype: 'BF16', configStyle: 5, tied: true, ropeScaling: MULTIMODAL },
+  { architecture: 'qwen3_5_text', dtype: 'F32', configStyle: 4, ropeScaling: YARN, config: ODD_HYBRID },
+  { architecture: 'qwen3_5_moe', dtype: 'F16', configStyle: 5, fused: true },
 ];
 
 const SAVED_BY_TRANSFORMERS = [
@@ -55,6 +66,7 @@ const SAVED_BY_TRANSFORMERS = [
   [{ architecture: 'qwen3', tied: true }, 'float32'],
   [{ architecture: 'mistral' }, 'bfloat16'],
   [{ architecture: 'smollm3', tied: true, ropeScaling: YARN }, 'bfloat16'],
+  [{ architecture: 'qwen3_5_moe', configStyle: 5 }, 'bfloat16'],
 ];
 
 const QUESTION = 'What is the weather in Zürich? Steps:\n\n1. Mix 250 g';

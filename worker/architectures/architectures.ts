@@ -5,10 +5,11 @@ import { mistral } from './mistral.js';
 import { qwen2 } from './qwen2.js';
 import { qwen3 } from './qwen3.js';
 import { qwen35 } from './qwen3-5.js';
+import { qwen35Moe } from './qwen3-5-moe.js';
 import { qwen3Moe } from './qwen3-moe.js';
 import { smollm3 } from './smollm3.js';
 
-const architectures: Architecture[] = [granitemoe, llama, mistral, qwen2, qwen3, qwen3Moe, qwen35, smollm3];
+const architectures: Architecture[] = [granitemoe, llama, mistral, qwen2, qwen3, qwen3Moe, qwen35, qwen35Moe, smollm3];
 
 export const modelTypes = architectures.flatMap((architecture) => architecture.modelTypes);
 

@@ -81,6 +81,10 @@ export function parseModelConfig(written: Json, file: string): ModelConfig {
   if (rotated !== 1 && !('partial_rotary_factor' in defaults)) {
     throw new Refusal(`${file}: partial_rotary_factor: ${rotated} is not supported, only 1`);
   }
+  const rotarySize = Math.floor(headSize * rotated);
+  if (rotarySize === 0 || rotarySize % 2) {
+    throw new Refusal(`${file}: partial_rotary_factor: ${rotated} of a head is no whole number of pairs`);
+  }
 
   // `arithmeticDigest` hashes this as JSON, and a fleet stores that. So the keys keep their order, also a family's own,
   // and a new one is undefined for every model that does not need it.
@@ -97,7 +101,7 @@ export function parseModelConfig(written: Json, file: string): ModelConfig {
     maxPositions: Math.max(positions, yarn ? Math.floor(yarn.originalPositions * yarn.factor) : 0),
     normEpsilon: given.rms_norm_eps,
     ropeTheta: scaling?.rope_theta ?? given.rope_theta,
-    rotarySize: rotated === 1 ? undefined : Math.floor(headSize * rotated),
+    rotarySize: rotated === 1 ? undefined : rotarySize,
     llama3Rope: ropeType === 'llama3' ? parse(llama3Rope, scaled) : undefined,
     yarnRope: yarn,
     tiedEmbeddings: given.tie_word_embeddings,

@@ -7,12 +7,12 @@ import transformers
 torch.set_grad_enabled(False)
 
 
-def save_and_score(model, folder, settings, dtype, ids):
+def save_and_score(model, folder, settings, dtype, ids, kind="CausalLM"):
     """Saves a random adapter. Returns each later token's logprob under that folder, in float32."""
     torch.manual_seed(0)
 
     def base():
-        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(model, dtype=torch.float32)
 
     network = peft.get_peft_model(base(), peft.LoraConfig(**settings))
     for name, parameter in network.named_parameters():

@@ -37,8 +37,9 @@ export function readAdapter(source: Source, model: ModelConfig, mostRank: number
   // For each parameter of a module after the first, PEFT wraps the module once more.
   const targetsOf = (module: string) => targets.get(module.replace(/(\.base_layer)+$/, '')) ?? [];
 
+  const stored = source.tensors(WEIGHTS);
   const pairs = new Map<string, Pair>();
-  for (const [name, tensor] of underOwnNames(source.tensors(WEIGHTS), model)) {
+  for (const [name, tensor] of underOwnNames(stored, model)) {
     // A live model's state has the adapter's own name before "weight".
     const [, module = '', side = ''] = /^(.+)\.lora_([AB])(?:\.\w+)?\.weight$/.exec(name) ?? [];
     if (targetsOf(module).length === 0 || pairs.get(module)?.[side]) {
@@ -48,6 +49,7 @@ export function readAdapter(source: Source, model: ModelConfig, mostRank: number
   }
   if (pairs.size === 0) throw new Refusal(`${WEIGHTS} has no tensor.`);
 
+  const root = rootOf([...stored.keys()]);
   const changes = new Map<string, LowRank>();
   const parts = new Map<string, Parameters<typeof joinParts>[1]>();
   for (const [module, pair] of pairs) {
@@ -56,7 +58,8 @@ export function readAdapter(source: Source, model: ModelConfig, mostRank: number
     if (changes.has(name) || (firstRow === undefined && parts.has(name))) {
       throw new Refusal(`${WEIGHTS} changes ${name} under two names.`);
     }
-    const change = readPair(module, pair, target, config, mostRank);
+    const key = patternKey(module, target, root, config);
+    const change = readPair({ module, key }, pair, target, config, mostRank);
     if (firstRow === undefined) changes.set(name, change);
     else parts.set(name, [...(parts.get(name) ?? []), { ...change, firstRow }]);
   }
@@ -77,15 +80,25 @@ function chooseTarget(module: string, { A, B }: Pair, targets: Target[], config:
   );
 }
 
-/** What PEFT matches its patterns against: a parameter's name if that is the target, and otherwise the module's. */
-function patternKey(module: string, { name, shape }: Target, config: AdapterConfig): string {
-  if (shape.length === 3) return name;
-  const parameter = `${module}.weight`;
-  return config.target_parameters?.some((end) => `.${parameter}`.endsWith(`.${end}`)) ? parameter : module;
+/** What the trainer calls the model around the layers. That may lie inside one that also reads images. */
+function rootOf(names: string[]): string {
+  return names.map((name) => /^(.*language_model\..*?)layers\./.exec(name)?.[1]).find(Boolean) ?? 'model.';
 }
 
-function readPair(module: string, pair: Pair, target: Target, config: AdapterConfig, mostRank: number): LowRank {
-  const key = patternKey(module, target, config);
+/** What PEFT matches its patterns against: a parameter's name if that is the target, and otherwise the module's. */
+function patternKey(module: string, { name, shape }: Target, root: string, config: AdapterConfig): string {
+  const own = (shape.length === 3 ? name : module).replace(/^model\./, () => root);
+  const parameter = `${own}.weight`;
+  return config.target_parameters?.some((end) => `.${parameter}`.endsWith(`.${end}`)) ? parameter : own;
+}
+
+function readPair(
+  { module, key }: Record<'module' | 'key', string>,
+  pair: Pair,
+  target: Target,
+  config: AdapterConfig,
+  mostRank: number,
+): LowRank {
   const rank = patterned(config.rank_pattern, key) ?? config.r;
   // PEFT doubles the rank where one pair stands for a gate's and an up's.
   if (rank > mostRank * (key.endsWith('.gate_up_proj') ? 2 : 1)) {

@@ -28,6 +28,18 @@ for (const [name, device] of Object.entries(devices)) {
   });
 }
 
+t.test("a hybrid's states and blocks share --kv-memory", async (t) => {
+  const hybrid = { ...spec, config: readModelConfig(tinyCheckpoint({ architecture: 'qwen3_5', shards: 0 })) };
+  const sizesFor = (options) => plan(options, hybrid, devices['the CPU']);
+  // Three tokens of 192 channels and four matrices of 16 × 32; 64 tokens' keys and values in two heads of 32.
+  const state = 4 * (3 * 192 + 4 * 16 * 32);
+  const block = 4 * 64 * 2 * 2 * 32;
+  const kvMemory = 2 ** 20;
+  t.match(sizesFor({ kvMemory }), { states: 49, blocks: 16, kvMemory: 49 * state + 16 * block });
+  t.match(sizesFor({ kvMemory: 8 * block + 4 * state, maxModelLen: 512 }), { states: 4, blocks: 8, sequences: 3 });
+  t.throws(() => sizesFor({ kvMemory: 8 * block + state - 1, maxModelLen: 512 }), /raise --kv-memory/);
+});
+
 t.test("a container's limits count, not its host's", async (t) => {
   const v1 = (quota) => ({ 'cpu/cpu.cfs_quota_us': quota, 'cpu/cpu.cfs_period_us': '100000' });
   for (const [files, cores] of [

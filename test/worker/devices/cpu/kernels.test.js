@@ -24,7 +24,13 @@ function logitsOf(folder, options) {
   };
   const prefill = run([{ blocks: [9, 4, 7], start: 0, tokens: tokens(0, 131) }]);
   const decodes = Array.from({ length: 13 }, (_, step) => {
-    const span = (_, row) => ({ blocks: [9, 4, 10 + row], start: 128 + step - row, tokens: tokens(step + row, 1) });
+    const span = (_, row) => ({
+      blocks: [9, 4, 10 + row],
+      start: 128 + step - row,
+      tokens: tokens(step + row, 1),
+      // A hybrid's newest row starts from the prefill's state.
+      state: { from: row === step ? 0 : 1 + row, to: 1 + row },
+    });
     return run(Array.from({ length: step + 1 }, span));
   });
   decoder.close();
@@ -41,6 +47,7 @@ for (const [architecture, dtype, config, quantize] of [
   ['smollm3', 'F32', { use_sliding_window: true, sliding_window: 3 }],
   ['granitemoe', 'BF16', { intermediate_size: 37 }],
   ['qwen3_moe', 'F32', { norm_topk_prob: false }, 'int8'],
+  ['qwen3_5', 'BF16', { linear_value_head_dim: 80, linear_num_value_heads: 6, partial_rotary_factor: 0.375 }],
 ]) {
   t.test(`${architecture} in ${quantize ?? dtype}`, async (t) => {
     const folder = tinyCheckpoint({ architecture, dtype, config });
