@@ -27,6 +27,7 @@ const MODELS = [
       sliding_window: 70,
     },
   },
+  { architecture: 'qwen3_5_moe', dtype: 'BF16', configStyle: 5, fused: true },
 ];
 
 for (const options of MODELS) {
@@ -69,7 +70,7 @@ for (const options of MODELS) {
           logprobs: await reference('save_and_score', { model, folder, settings, dtype: 'float32', ids }),
         };
       }
-      if (!granite) {
+      if (options.architecture === 'qwen3_moe') {
         // A module for each expert, as under transformers 4.
         const { folder } = tinyAdapter(model, { config: { target_modules: PROJECTIONS } });
         adapters.split = { folder, ...(await reference('score', { model, ids, adapter: folder })) };
@@ -91,7 +92,7 @@ for (const options of MODELS) {
         await reference('save_every_way', { model: next, folder: temporaryFolder() }),
       )) {
         const fused = [...listTensors(folder).keys()].some((tensor) => tensor.endsWith(FUSED[0]));
-        t.equal(fused, name === 'fused' || (name === 'pushed' && granite));
+        t.equal(fused, name === 'fused' || (name === 'pushed' && options.architecture !== 'qwen3_moe'));
         await backend.stage(name, folder);
         const state = { weightVersion: name, checkpointDigest: name };
         await backend.apply(orders({ ...state, asleep: true }));

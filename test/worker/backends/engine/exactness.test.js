@@ -9,6 +9,7 @@ import { BlockCache } from '#worker/backends/engine/block-cache.js';
 import { Cpu } from '#worker/devices/cpu/cpu.js';
 import { copyBytes } from '#worker/ground/onnx/host-memory.js';
 import { Runtime } from '#worker/ground/onnx/runtime.js';
+import { byteLength } from '#worker/ground/onnx/tensor.js';
 import { blockCost } from '#worker/model/decoder/state-tensors.js';
 import { tokens } from '../../../support/engine-client.js';
 import { httpClient } from '../../../support/http-client.js';
@@ -46,6 +47,15 @@ function dirtyModel(folder, operators, edit) {
   const spoil = (block) => {
     for (const buffer of buffers) copyBytes(buffer + BigInt(block * nans.length), nans, nans.length);
   };
+  const fixed = [...program.states].flatMap(([name, { kind }]) =>
+    kind === 'fixed' ? decoder.cache.tensors[name] : [],
+  );
+  const spoilState = (state) => {
+    for (const { type, shape, data } of fixed) {
+      const bytes = byteLength({ type, shape: shape.slice(1) });
+      copyBytes(data + BigInt(state * bytes), new Uint8Array(bytes).fill(0xff), bytes);
+    }
+  };
   class DirtyCache extends BlockCache {
     /** Blocks that a table has just been given. A copy may still read one of them. */
     given = new Set();
@@ -56,8 +66,8 @@ function dirtyModel(folder, operators, edit) {
       return reserved;
     }
   }
-  return (blocks, limits) => {
-    const cache = new DirtyCache(blocks, operators.blockSize);
+  return (blocks, { states, ...limits }) => {
+    const cache = new DirtyCache(blocks, operators.blockSize, fixed.length && states);
     for (let block = 0; block < blocks; block++) spoil(block);
     const run = (copies, tasks) => {
       runner.run(copies, []);
@@ -65,6 +75,7 @@ function dirtyModel(folder, operators, edit) {
       if (tasks.length === 0) return [];
       for (const block of cache.given) if (tasks.some((task) => task.blocks.includes(block))) spoil(block);
       cache.given.clear();
+      for (const { start, state } of tasks) if (state && (start === 0 || state.from !== state.to)) spoilState(state.to);
       return runner.run([], tasks);
     };
     return inProcessEngine({ cache, runner: { run }, ...limits });
@@ -90,6 +101,8 @@ const schedule = fc.record({
   prefillTokens: fc.integer({ min: 1, max: 200 }),
   scoredTokens: fc.integer({ min: 1, max: 100 }),
   pureDecode: fc.boolean(),
+  states: fc.constantFrom(3, 12, 32, 32),
+  snapshotSpacing: fc.constantFrom(1, 8),
   requests: fc.array(
     fc.record({
       seed: fc.nat(prompts.length - 1),
@@ -109,6 +122,7 @@ for (const [architecture, dtype, config, quantize] of [
   ['qwen3', 'F32', { head_dim: 80, use_sliding_window: true, sliding_window: 70, max_window_layers: 1 }],
   ['smollm3', 'F16', { num_key_value_heads: 4 }, 'int8'],
   ['granitemoe', 'BF16', { intermediate_size: 37 }],
+  ['qwen3_5_moe', 'BF16', { linear_value_head_dim: 80 }, 'int8'],
 ]) {
   t.test(`${architecture} in ${quantize ?? dtype} gives the same bits under any schedule`, async (t) => {
     const folder = tinyCheckpoint({ architecture, dtype, config });
@@ -135,7 +149,9 @@ for (const [architecture, dtype, config, quantize] of [
           seen.logprobs += found.length;
           seen.cachedTokens += record.cachedTokens;
         };
-        checks.push(client.generate({ ...fields, seed, priority }).then((record) => () => check(record)));
+        checks.push(
+          client.generate({ ...fields, seed, priority, mayBeCut: given % 2 > 0 }).then((record) => () => check(record)),
+        );
         for (let count = 0; count < turns; count++) await turn();
         if (flush) client.target.flushCache();
       }
