@@ -1,8 +1,8 @@
 // Qwen3.5, with a mixture of experts and a shared expert in place of every MLP.
 import { z } from 'zod';
-import { type Architecture, languageModelName } from './architecture.js';
+import { type Architecture, languageModelName, smallMixture } from './architecture.js';
 import { experts } from './blocks/experts.js';
-import { hybridDecoder, hybridSettings } from './blocks/hybrid-decoder.js';
+import { hybridDecoder, hybridMiniature, hybridSettings } from './blocks/hybrid-decoder.js';
 import { count, enoughExperts } from './config-keys.js';
 
 const mixture = z
@@ -35,6 +35,7 @@ export const qwen35Moe: Architecture<z.infer<ReturnType<typeof settings>>> = {
   },
   settings,
   tensorName: languageModelName,
+  miniature: (config) => ({ ...hybridMiniature(config), ...smallMixture, expertSize: 64, sharedExpertSize: 64 }),
   build: (program, config) =>
     hybridDecoder(program, config, (hidden, layer) =>
       experts(program, hidden, {
