@@ -5,9 +5,11 @@ import { existsSync, statSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import { InvalidArgumentError, type Option } from 'commander';
 import type { Logger } from 'pino';
+import { toolFormats } from '../gateway/conversations/assistant/tool-formats.js';
 import type { Gateway } from '../gateway/gateway.js';
 import { type GatewayOptions, gatewayDefaults } from '../gateway/gateway-options.js';
 import { ChatTemplate } from '../gateway/resources/text/chat-template.js';
+import { formatChoices, reasoningFormats } from '../gateway/resources/text/reasoning-formats.js';
 import { spellings } from '../gateway/routes/formats/token-fields.js';
 import { MOST_ALTERNATIVES } from '../proto/contract.js';
 import { accessFlags } from './access-flags.js';
@@ -67,10 +69,10 @@ export const gatewayFlags: Option[] = [
     .argParser((text) => (text === '-1' ? MOST_ALTERNATIVES : integer(0, MOST_ALTERNATIVES)(text)))
     .default(gatewayDefaults.maxLogprobs),
   flag('--tool-call-parser <format>', 'how the model writes tool calls; auto asks the chat template')
-    .choices(['auto', 'hermes', 'llama3_json', 'none'])
+    .choices(formatChoices(toolFormats))
     .default(gatewayDefaults.toolCallParser),
-  flag('--reasoning-parser <format>', 'whether a leading <think> span becomes reasoning')
-    .choices(['think', 'none'])
+  flag('--reasoning-parser <format>', 'how the model marks its reasoning; auto asks the chat template')
+    .choices(formatChoices(reasoningFormats))
     .default(gatewayDefaults.reasoningParser),
   flag('--token-id-fields <spellings>', 'which spellings of the token ID fields to send, separated by commas')
     .argParser(spellingList)

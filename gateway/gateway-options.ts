@@ -24,7 +24,7 @@ export const gatewayDefaults: OwnOptions = {
   servedModelName: [],
   maxLogprobs: 128,
   toolCallParser: 'auto',
-  reasoningParser: 'think',
+  reasoningParser: 'auto',
   tokenIdFields: spellings,
   readTimeout: 300,
   keepAliveTimeout: 650,

@@ -15,11 +15,8 @@ export const valueSpellings = new Map<string, (value: string) => string | undefi
   ['max-model-len', (value) => (/^(auto|-1)$/i.test(value) ? undefined : count(value))],
   ['max-queued-tokens', count],
   ['generation-config', among({ vllm: 'none' })],
-  ['tool-call-parser', among({ qwen: 'hermes', qwen25: 'hermes', llama3: 'llama3_json' })],
-  [
-    'reasoning-parser',
-    among({ auto: 'think', qwen3: 'think', 'qwen3-thinking': 'think', deepseek_r1: 'think', 'deepseek-r1': 'think' }),
-  ],
+  ['tool-call-parser', (value) => value.toLowerCase()],
+  ['reasoning-parser', (value) => value.toLowerCase()],
   [
     'log-level',
     among({ trace: 'debug', debug: 'debug', info: 'info', warning: 'warn', error: 'error', critical: 'error' }),

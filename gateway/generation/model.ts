@@ -1,7 +1,9 @@
+import { LRUCache } from 'lru-cache';
 import type { v1 } from '../../proto/contract.js';
 import { jsonFile } from '../../tokenizer/model-files.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import { ModelText } from '../resources/text/model-text.js';
+import { chooseFormat, type ReasoningFormat, reasoningFormats, think } from '../resources/text/reasoning-formats.js';
 import type { TextThreads } from '../resources/text/threads.js';
 import { type ModelDefaults, readModelDefaults } from './settings/defaults.js';
 
@@ -12,6 +14,8 @@ export interface ModelOptions {
   /** Whether generation_config.json gives defaults to all requests or to none. Left out, to all but rollouts. */
   generationConfig?: 'auto' | 'none';
   maxLogprobs: number;
+  /** The name of its reasoning's format, `auto` or `none`. */
+  reasoningParser: string;
   /** The hosts that images may be fetched from. */
   allowedMediaDomains?: string[];
 }
@@ -20,6 +24,12 @@ export interface ModelOptions {
 export class Model extends ModelText {
   readonly names: [string, ...string[]];
   readonly maxLogprobs: number;
+  /** Its markers, which a thinking budget needs even where nothing is parsed. */
+  readonly reasoning: ReasoningFormat;
+  private readonly specialTokens = new LRUCache<string, string[]>({
+    max: 16,
+    memoMethod: (text) => this.spelledBy(text),
+  });
   private readonly defaults: ModelDefaults;
   private readonly rolloutDefaults: ModelDefaults;
 
@@ -34,11 +44,23 @@ export class Model extends ModelText {
     super(files, vocabSize, options.chatTemplate, threads, { ...options, modelType });
     const [name = description.model, ...aliases] = options.servedModelName;
     this.maxLogprobs = options.maxLogprobs;
+    const chosen = options.reasoningParser === 'none' ? 'auto' : options.reasoningParser;
+    this.reasoning = chooseFormat(reasoningFormats, this.template.source(false), chosen) ?? think;
     this.names = [name, ...aliases];
     this.defaults = readModelDefaults(
       options.generationConfig === 'none' ? {} : jsonFile(files, 'generation_config.json'),
     );
     this.rolloutDefaults = options.generationConfig === 'auto' ? this.defaults : {};
+  }
+
+  /** The special tokens that occur in a format's `markers`. */
+  specialTokensIn(markers: string[]): string[] {
+    return this.specialTokens.memo(markers.join(' '));
+  }
+
+  private spelledBy(text: string): string[] {
+    const { vocabulary } = this.tokenizer;
+    return Array.from(vocabulary.special, (id) => vocabulary.token(id).text).filter((token) => text.includes(token));
   }
 
   /** A rollout is in a session or asks for token IDs. Its trainer knows nothing of the model's defaults. */

@@ -1,4 +1,5 @@
-import { callsFormat, toolFormatOf } from '#gateway/conversations/assistant/tool-formats.js';
+import { callsShape } from '#gateway/conversations/assistant/syntax/tool-format.js';
+import { toolFormatOf } from '#gateway/conversations/assistant/tool-formats.js';
 import { RawJson, stringifyJson } from '#gateway/ground/json/stringify.js';
 import { grammar } from './grammar-walks.js';
 
@@ -19,7 +20,7 @@ export function requiredCall(schemas, parser = 'hermes') {
     name: `tool_${index}`,
     parameters: new RawJson(JSON.stringify(schema)),
   }));
-  const format = callsFormat(toolFormatOf(undefined, parser), tools, true);
+  const format = callsShape(toolFormatOf('', parser), tools, true);
   return grammar('STRUCTURAL_TAG', stringifyJson({ type: 'structural_tag', format }));
 }
 

@@ -10,15 +10,21 @@ const BYTES = Array.from({ length: 256 }, (_, byte) => byte);
 /**
  * Byte-level: <|endoftext|> 0 (also the BOS), <|im_start|> 1, <|im_end|> 2, then byte b at 3 + b, then merges.
  * SentencePiece, as Llama 2's: <unk> 0, <s> 1, </s> 2, then byte b at 3 + b, then pieces, <|im_start|> and <|im_end|>.
- * With `markers`, the reasoning and tool-call markers come last, as added tokens that are not special.
+ * With `markers`, the reasoning and tool-call markers come last, as added tokens that are not special. `controls`
+ * are more special tokens.
  */
-export function tinyTokenizer({ style = 'byte-level', addBos = style === 'sentencepiece', markers = true } = {}) {
+export function tinyTokenizer({
+  style = 'byte-level',
+  addBos = style === 'sentencepiece',
+  markers = true,
+  controls = [],
+} = {}) {
   const { specials, bos, alphabet, space, modelOptions, pipeline } = STYLES[style];
   const merges = learnMerges([...WORDS.map((word) => space + word), ...PIECES]);
   const tokens = [...new Set([...specials, ...alphabet, ...merges.map((pair) => pair.join(''))])];
   const vocab = Object.fromEntries(tokens.map((token, id) => [token, id]));
 
-  const added = [...new Set([...specials, '<|im_start|>', '<|im_end|>', ...(markers ? MARKERS : [])])];
+  const added = [...new Set([...specials, '<|im_start|>', '<|im_end|>', ...(markers ? MARKERS : []), ...controls])];
   let nextId = tokens.length;
   return {
     version: '1.0',

@@ -1,6 +1,12 @@
 import { type Delta, textOf } from '../../generation/cursor.js';
-import type { TokenRecord } from '../../generation/token-record.js';
+import type { Finish, TokenRecord } from '../../generation/token-record.js';
 import { MessageParser, type ParserOptions, type Part } from './message-parser.js';
+import type { Ending } from './syntax/text-cursor.js';
+
+function endingOf({ reason, matched }: Finish): Ending {
+  if (reason !== 'stop') return 'cut';
+  return typeof matched === 'string' ? 'string' : 'token';
+}
 
 /** One pass over an exchange's choices, which parses each one's text into an assistant's message. */
 export class MessageReader {
@@ -19,7 +25,7 @@ export class MessageReader {
 
   /** Each position of a record must be parsed once, and in order. */
   parse(delta: Delta): Part[] {
-    return this.parserOf(delta.record).push(textOf(delta), delta.finish !== undefined);
+    return this.parserOf(delta.record).push(textOf(delta), delta.finish ? endingOf(delta.finish) : false);
   }
 
   /** What has been parsed so far. */
@@ -36,10 +42,11 @@ export class MessageReader {
     return this.records.reduce((total, record) => {
       const { reasoningLength } = this.parserOf(record);
       if (reasoningLength === 0) return total;
-      // Reasoning only grows, so the search goes on from where it ended.
+      // The search goes on from where it ended. It goes back only when the end of an open span turns out to be calls.
       const { ends } = record.text;
       let position = this.reasoningEnds[record.index] ?? 0;
       while (position < ends.length && (ends[position] as number) < reasoningLength) position++;
+      while (position > 0 && (ends[position - 1] as number) >= reasoningLength) position--;
       this.reasoningEnds[record.index] = position;
       return total + Math.min(position + 1, record.ids.length);
     }, 0);

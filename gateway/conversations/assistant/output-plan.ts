@@ -7,16 +7,18 @@ import { invalid } from '../../ground/errors.js';
 import { JsonDocument } from '../../ground/json/document.js';
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
 import type { Conversation, Tool } from '../../resources/text/conversation.js';
-import { type ParserOptions, think } from './message-parser.js';
-import type { ToolCallParser } from './tool-formats.js';
-import { callsFormat, toolFormatOf } from './tool-formats.js';
+import type { ReasoningFormat } from '../../resources/text/reasoning-formats.js';
+import type { ParserOptions } from './message-parser.js';
+import { either, json, regex, row, type Shape, sequence, tag } from './syntax/shapes.js';
+import { callsShape, formatMarkers } from './syntax/tool-format.js';
+import { toolFormatOf } from './tool-formats.js';
 
 const { GrammarKind } = v1;
 
-/** The operator's word on how the model writes calls and reasoning. */
+/** The operator's word on how the model writes calls and reasoning: a format's name, `auto` or `none`. */
 export interface ParserChoice {
-  toolCallParser: ToolCallParser;
-  reasoningParser: 'think' | 'none';
+  toolCallParser: string;
+  reasoningParser: string;
 }
 
 /** What a request asks of the assistant's output. */
@@ -49,37 +51,48 @@ export function planOutput(
   request: OutputRequest,
 ): OutputPlan {
   const { tools, calls } = planTools(model, parsers.toolCallParser, conversation, request);
-  let { grammar } = request;
-  if (calls && request.toolChoice === 'required') grammar = structural(calls, grammar);
-  else if (calls && grammar) grammar = structural({ type: 'or', elements: [calls, formatOf(grammar)] }, grammar);
-
+  const span = model.reasoning;
   const thinking = parsers.reasoningParser === 'none' ? 'over' : thinkingAfter(model, conversation, promptIds);
+  const required = request.toolChoice === 'required';
+  let { grammar } = request;
   // The reasoning is part of the grammar, so the output cannot end before its answer.
-  if (grammar?.afterTokenIds.length === 0 && thinking === 'open') {
-    grammar = structural({ type: 'sequence', elements: [reasoningFrom(''), formatOf(grammar)] }, grammar);
-  } else if (grammar?.afterTokenIds.length === 0 && thinking === 'ahead' && templateThinks(model, conversation)) {
-    const answer = formatOf(grammar);
-    const gap = { type: 'const_string', value: '\n\n' };
-    const reasoned = { type: 'sequence', elements: [reasoningFrom(think.open), gap, answer] };
-    grammar = structural({ type: 'or', elements: [reasoned, answer] }, grammar);
+  const reasons =
+    !grammar?.afterTokenIds.length &&
+    (thinking === 'open' || (thinking === 'ahead' && templateThinks(model, conversation)));
+  if (calls || (grammar && reasons)) {
+    let body = calls as Shape;
+    if (grammar && !required) {
+      const answer = sequence((reasons && span.answer) || '', shapeOf(grammar));
+      // XGrammar wants all alternatives or none to end with a row, as calls do and as a client's own tag usually does.
+      const isTag = grammar.kind === GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG;
+      body = calls ? either(calls, isTag ? answer : row([tag('', answer, '')])) : answer;
+    }
+    grammar = structural(reasons ? withReasoning(span, thinking === 'open', body) : body, grammar);
   }
 
   const reasoning = request.separateReasoning
     ? ({ over: 'off', ahead: 'possible', open: 'open' } as const)[thinking]
     : 'off';
-  const markers = reasoning === 'off' ? [] : [think.open, think.close];
-  if (tools) markers.push(tools.format.open, tools.format.close);
-  return { parser: { reasoning, tools }, grammar, markers };
+  const texts = thinking === 'over' ? [] : [span.open, span.close, ...(span.framing ?? [])];
+  if (tools) texts.push(...formatMarkers(tools.format));
+  return { parser: { reasoning, reasoningFormat: span, tools }, grammar, markers: model.specialTokensIn(texts) };
+}
+
+function withReasoning({ open, close, before = '', after }: ReasoningFormat, opened: boolean, body: Shape): Shape {
+  const span = tag(opened ? '' : before + open, { type: 'any_text' }, close);
+  const reasoned = sequence(span, after ?? regex(String.raw`\n{0,2}`), body);
+  return opened ? reasoned : either(reasoned, body);
 }
 
 /** For the token-level routes: makes a grammar wait for the close, unless it has its own start. */
 export async function afterReasoning(model: Model, reasons: boolean) {
-  const afterTokenIds = reasons ? await model.tokenizer.encode(think.close, false) : [];
+  const { answer, close } = model.reasoning;
+  const afterTokenIds = reasons ? await model.tokenizer.encode(answer ?? close, false) : [];
   return (grammar: Grammar | undefined) =>
     grammar?.afterTokenIds.length === 0 ? { ...grammar, afterTokenIds } : grammar;
 }
 
-function planTools(model: Model, parser: ToolCallParser, conversation: Conversation, request: OutputRequest) {
+function planTools(model: Model, parser: string, conversation: Conversation, request: OutputRequest) {
   const {
     toolChoice,
     toolNames,
@@ -95,14 +108,15 @@ function planTools(model: Model, parser: ToolCallParser, conversation: Conversat
   if (enforced && allowed.length === 0) throw invalid('tool_choice', 'requires a call, but there is no tool to call');
   if (toolChoice === 'none' || allowed.length === 0) return {};
 
-  const format = toolFormatOf(model, parser);
+  const format = toolFormatOf(model.template.source(true), parser);
   if (!format && !enforced && parser === 'none') return {};
   if (!format) throw invalid('tools', "the format of this model's tool calls is not known; see --tool-call-parser");
   // With no marker around it, only a known name tells a call from other JSON.
   const names = toolNames || format.bare ? allowed.map((tool) => tool.name) : undefined;
+  const earlier = conversation.messages.reduce((count, { toolCalls = [] }) => count + toolCalls.length, 0);
   return {
-    tools: { format, names, parallel, enforced: enforced && !wholeCalls, freeForm },
-    calls: callsFormat(format, allowed, parallel),
+    tools: { format, tools: callable, names, parallel, enforced, wholeCalls, freeForm, earlier },
+    calls: enforced || request.grammar ? callsShape(format, allowed, parallel) : undefined,
   };
 }
 
@@ -112,29 +126,28 @@ function thinkingAfter(
   { ending, messages }: Conversation,
   promptIds: number[],
 ): 'ahead' | 'open' | 'over' {
-  const end = model.tokenizer.vocabulary.text(promptIds.slice(-16)).trimEnd();
-  if (end.endsWith(think.open)) return 'open';
-  if (end.endsWith(think.close)) return 'over';
+  const { open, close, answer = close } = model.reasoning;
+  const end = model.tokenizer.vocabulary.text(promptIds.slice(-48)).trimEnd();
+  if (end.endsWith(open)) return 'open';
+  if (end.endsWith(answer)) return 'over';
   const begun = ending === 'continue' ? (messages.at(-1)?.content.trimStart() ?? '') : '';
   if (!begun) return 'ahead';
-  return begun.startsWith(think.open) && !begun.includes(think.close) ? 'open' : 'over';
+  return begun.startsWith(open) && !begun.includes(close) ? 'open' : 'over';
 }
 
 function templateThinks(model: Model, conversation: Conversation): boolean {
-  return model.template.source(conversation.tools.length > 0).includes(think.close);
+  return model.template.source(conversation.tools.length > 0).includes(model.reasoning.close);
 }
 
-const reasoningFrom = (begin: string) => ({ type: 'tag', begin, content: { type: 'any_text' }, end: think.close });
-
-function structural(format: unknown, base: Grammar | undefined): Grammar {
+function structural(format: Shape, base: Grammar | undefined): Grammar {
   const source = stringifyJson({ type: 'structural_tag', format });
   return { compact: false, afterTokenIds: [], ...base, kind: GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG, source };
 }
 
 /** A grammar as a part of a structural tag. */
-function formatOf({ kind, source }: Grammar): unknown {
-  if (kind === GrammarKind.GRAMMAR_KIND_JSON_SCHEMA) return { type: 'json_schema', json_schema: new RawJson(source) };
-  if (kind === GrammarKind.GRAMMAR_KIND_REGEX) return { type: 'regex', pattern: source };
+function shapeOf({ kind, source }: Grammar): Shape {
+  if (kind === GrammarKind.GRAMMAR_KIND_JSON_SCHEMA) return json(new RawJson(source));
+  if (kind === GrammarKind.GRAMMAR_KIND_REGEX) return regex(source);
   if (kind === GrammarKind.GRAMMAR_KIND_EBNF) return { type: 'grammar', grammar: source };
-  return new JsonDocument(source, 'structural_tag').source(['format']);
+  return { type: 'sequence', elements: [new JsonDocument(source, 'structural_tag').source(['format'])] };
 }

@@ -67,12 +67,15 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
 export type Settings = ReturnType<typeof resolveSettings> & { max_tokens: number; min_tokens: number };
 
 /** A budget that the output cannot spend is none. */
-function resolveThinkingBudget({ description, tokenizer }: Model, fields: SamplingFields): number | undefined {
+function resolveThinkingBudget(
+  { description, tokenizer, reasoning }: Model,
+  fields: SamplingFields,
+): number | undefined {
   const budget = requestedThinkingBudget(fields) ?? -1;
   if (budget < 0 || budget >= Math.min(requestedBudget(fields) ?? Infinity, description.maxModelLen)) return undefined;
-  const closes = (id: number) => tokenizer.vocabulary.token(id).text === '</think>';
+  const closes = (id: number) => tokenizer.vocabulary.token(id).text === reasoning.close;
   if (fields.allowed_token_ids?.some(closes) === false) {
-    throw invalid('thinking_token_budget', 'needs a </think> token among allowed_token_ids');
+    throw invalid('thinking_token_budget', `needs a ${reasoning.close} token among allowed_token_ids`);
   }
   return budget;
 }

@@ -56,19 +56,19 @@ const starting = [
   [
     'Qwen, for vLLM',
     'Qwen/Qwen3-8B --port 8000 --max-model-len 131072 --enable-reasoning --reasoning-parser qwen3',
-    '--model Qwen/Qwen3-8B --port 8000 --max-model-len 131072',
+    '--model Qwen/Qwen3-8B --port 8000 --max-model-len 131072 --reasoning-parser qwen3',
     ['--enable-reasoning'],
   ],
   [
     'Qwen, for SGLang',
     '--model-path Qwen/Qwen3-8B --port 30000 --context-length 131072 --reasoning-parser qwen3',
-    '--model Qwen/Qwen3-8B --port 30000 --max-model-len 131072',
+    '--model Qwen/Qwen3-8B --port 30000 --max-model-len 131072 --reasoning-parser qwen3',
     [],
   ],
   [
     'Qwen, with tools',
     '--model-path Qwen/Qwen3-8B --tool-call-parser qwen25',
-    '--model Qwen/Qwen3-8B --tool-call-parser hermes',
+    '--model Qwen/Qwen3-8B --tool-call-parser qwen25',
     [],
   ],
 ];
@@ -202,7 +202,7 @@ t.test('mistakes fail', async (t) => {
     'm --trust-remote-code false': /neither the model/,
     '--dtype bf16': /Expected auto, bfloat16/,
     '--context-length many': /Expected an integer/,
-    '--tool-call-parser qwen3_coder': /Allowed choices/,
+    '--tool-call-parser xlam': /Allowed choices/,
   };
   for (const [line, message] of Object.entries(mistakes)) t.throws(() => read(line), message, line);
 });

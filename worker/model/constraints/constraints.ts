@@ -26,7 +26,10 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
     const vocabulary = await cache.readVocabulary();
     spans ??= thinkingSpansOf(unpackVocabulary(vocabulary));
     const closer = spans.closer.bind(spans, budget, promptIds, grammar?.afterTokenIds);
-    return (await prepareMasks(submission)).map((each) => withCloser(each, closer(), options.vocabSize));
+    // A refusal must come before any grammar is acquired.
+    const closers = submission.sequences.map(() => closer());
+    const masks = await prepareMasks(submission);
+    return masks.map((each, index) => withCloser(each, closers[index] as Closer, options.vocabSize));
   }
 
   async function prepareMasks(submission: v1.Submission): Promise<Constraint[]> {

@@ -34,6 +34,13 @@ export interface Request {
   promptIds: readonly number[];
   /** The request's `vllm_xargs`, which all of its plug-ins share. */
   arguments: Readonly<Record<string, Scalar | Scalar[]>>;
+  /** What the model writes around its reasoning, such as `<think>` and `</think>`. */
+  reasoning: Markers;
+}
+
+export interface Markers {
+  open: string;
+  close: string;
 }
 
 export type Scalar = string | number | boolean;

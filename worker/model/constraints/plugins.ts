@@ -5,6 +5,7 @@ import { Refusal } from '../../ground/refusal.js';
 import type { Constraint, Restriction } from './constraint.js';
 import type { Model, Plugin, Processor, Request, Scalar, Steering, Step } from './plugin.js';
 import thinkingBudget from './thinking-budget.js';
+import { THINK } from './thinking-span.js';
 import { allow, intersect } from './token-mask.js';
 import { readTokenTable } from './token-table.js';
 
@@ -60,7 +61,12 @@ function requestOf(submission: v1.Submission): Request {
   const scalar = ({ text, number, flag }: v1.Argument) => (text ?? number ?? flag) as Scalar;
   const entries = Object.entries(submission.arguments);
   const values = entries.map(([name, value]) => [name, value.list?.items.map(scalar) ?? scalar(value)]);
-  return { promptIds: Object.freeze([...submission.promptIds]), arguments: Object.fromEntries(values) };
+  const { open, close } = THINK;
+  return {
+    reasoning: { open, close },
+    promptIds: Object.freeze([...submission.promptIds]),
+    arguments: Object.fromEntries(values),
+  };
 }
 
 function constraintOf(name: string, step: Step, vocabSize: number): Constraint {

@@ -1,25 +1,33 @@
-// Follows an output through its <think> span. It reads text, not IDs, because a model may spell a marker with one token
+// Follows an output through its span of reasoning. It reads text, not IDs, because a model may spell a marker with one token
 // or with several, and in more than one way.
+import { LRUCache } from 'lru-cache';
 import { Refusal } from '../../ground/refusal.js';
-import type { Model } from './plugin.js';
+import type { Markers, Model } from './plugin.js';
 import type { TokenTable } from './token-table.js';
 
-const OPEN = '<think>';
-const CLOSE = '</think>';
+export const THINK: Markers = { open: '<think>', close: '</think>' };
 
 /** Given the whole output so far, the token that must come next, if any. */
 export type Closer = (outputIds: readonly number[]) => number | undefined;
 
 export class ThinkingSpans {
-  /** By how many characters of CLOSE have been written: the longest token that goes on with it. */
-  private readonly closers: (number | undefined)[];
+  private readonly spellings = new LRUCache<string, (number | undefined)[]>({
+    max: 8,
+    memoMethod: (close) => this.spell(close),
+  });
 
-  constructor(private readonly model: Pick<Model, 'tokens' | 'special'>) {
-    this.closers = Array.from(CLOSE, (_, written) => {
-      const candidates = Array.from(CLOSE.slice(written), (_, cut) => CLOSE.slice(written, CLOSE.length - cut));
-      return candidates.map((text) => model.tokens.lastIndexOf(text)).find((id) => id >= 0);
+  constructor(private readonly model: Pick<Model, 'tokens' | 'special'>) {}
+
+  /** By how many characters of `close` have been written: the longest token that goes on with it. */
+  private spell(close: string): (number | undefined)[] {
+    return Array.from(close, (_, written) => {
+      const candidates = Array.from(close.slice(written), (_, cut) => close.slice(written, close.length - cut));
+      const id = candidates.map((text) => this.model.tokens.lastIndexOf(text)).find((each) => each >= 0);
+      // A model that has the marker as a token need not have its characters.
+      if (id === undefined && written === 0)
+        throw new Refusal(`The vocabulary cannot spell ${close}.`, 'thinking_token_budget');
+      return id;
     });
-    if (this.closers.includes(undefined)) throw new Error(`The vocabulary cannot spell ${CLOSE}.`);
   }
 
   /**
@@ -27,22 +35,29 @@ export class ThinkingSpans {
    * the output opens: an answer may merely mention the marker. `awaited` are the tokens that a grammar waits for, which
    * are the ones to force if they spell the close.
    */
-  closer(budget: number, promptIds: readonly number[], awaited: readonly number[] = []): Closer {
+  closer(
+    budget: number,
+    promptIds: readonly number[],
+    awaited: readonly number[] = [],
+    markers?: Markers | null,
+  ): Closer {
+    const { open, close } = markers ?? THINK;
+    const closers = this.spellings.memo(close);
     const { tokens, special } = this.model;
     const textOf = (ids: readonly number[]) => ids.map((id) => tokens[id]).join('');
     // Only the turn that is being written counts.
     const turn = textOf(
       promptIds.slice(
         Math.max(
-          promptIds.findLastIndex((id) => special.has(id)),
+          promptIds.findLastIndex((id) => special.has(id) && !(open + close).includes(tokens[id] as string)),
           0,
         ),
       ),
     );
-    const exact = textOf(awaited).trim() === CLOSE;
-    let state = turn.lastIndexOf(OPEN) > turn.lastIndexOf(CLOSE) ? 'open' : 'ahead';
+    const exact = textOf(awaited).trim() === close;
+    let state = turn.lastIndexOf(open) > turn.lastIndexOf(close) ? 'open' : 'ahead';
     /** The end of the text, where a marker may have begun. */
-    let tail = state === 'open' ? turn.slice(1 - CLOSE.length) : '';
+    let tail = state === 'open' ? turn.slice(1 - close.length) : '';
     let position = 0;
     let spent = 0;
     return (outputIds) => {
@@ -51,26 +66,21 @@ export class ThinkingSpans {
         if (state === 'open') spent++;
         else {
           tail = tail.trimStart();
-          if (tail.startsWith(OPEN)) state = 'open';
-          else if (!OPEN.startsWith(tail)) state = 'over';
+          if (tail.startsWith(open)) state = 'open';
+          else if (!open.startsWith(tail)) state = 'over';
         }
-        if (tail.includes(CLOSE)) state = 'over';
-        tail = tail.slice(1 - CLOSE.length);
+        if (tail.includes(close)) state = 'over';
+        if (state === 'open') tail = tail.slice(1 - close.length);
       }
       if (state !== 'open' || spent < budget) return undefined;
-      if (!exact) return this.closers[this.closers.findLastIndex((_, length) => tail.endsWith(CLOSE.slice(0, length)))];
+      if (!exact) return closers[closers.findLastIndex((_, length) => tail.endsWith(close.slice(0, length)))];
       const isWritten = (count: number) => awaited.slice(0, count).every((id, at) => outputIds.at(at - count) === id);
       return awaited.findLast((_, count) => isWritten(count));
     };
   }
 }
 
-/** Refuses the budget if the vocabulary cannot close a span. */
 export function thinkingSpansOf({ bytes, special }: Pick<TokenTable, 'bytes' | 'special'>): ThinkingSpans {
   const decoder = new TextDecoder();
-  try {
-    return new ThinkingSpans({ special, tokens: bytes.map((token) => decoder.decode(token)) });
-  } catch (error) {
-    throw new Refusal((error as Error).message, 'thinking_token_budget');
-  }
+  return new ThinkingSpans({ special, tokens: bytes.map((token) => decoder.decode(token)) });
 }

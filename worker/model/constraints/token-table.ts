@@ -9,6 +9,8 @@ export interface TokenTable {
   bytes: Uint8Array[];
   /** Control tokens, which are no part of the text: those that the tokenizer calls special, and EOS tokens. */
   special: Set<number>;
+  /** Those of them that end an output. */
+  eos?: number[];
 }
 
 export async function readTokenTable(folder: string, size: number): Promise<TokenTable> {
@@ -18,5 +20,6 @@ export async function readTokenTable(folder: string, size: number): Promise<Toke
     size,
     bytes: Array.from({ length: size }, (_, id) => vocabulary.token(id).bytes),
     special: new Set([...vocabulary.special, ...eosTokenIds]),
+    eos: eosTokenIds,
   };
 }

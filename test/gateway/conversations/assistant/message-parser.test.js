@@ -2,10 +2,11 @@ import { deepStrictEqual as same } from 'node:assert';
 import fc from 'fast-check';
 import t from 'tap';
 import { MessageParser } from '#gateway/conversations/assistant/message-parser.js';
+import { toolFormatOf } from '#gateway/conversations/assistant/tool-formats.js';
 import { hermesCall } from '../../../support/templates.js';
 
-const hermes = { format: { open: '<tool_call>', close: '</tool_call>', bare: false }, parallel: true };
-const llama = { format: { open: '<|python_tag|>', close: '', bare: true }, names: ['f'] };
+const hermes = { format: toolFormatOf('', 'hermes'), parallel: true };
+const llama = { format: toolFormatOf('', 'llama3_json'), names: ['f'] };
 
 function parse(pieces, tools, reasoning = 'possible') {
   const parser = new MessageParser({ reasoning, tools }, String);
@@ -21,6 +22,11 @@ const cases = {
   'reasoning that never ends': [' <think>a</thi', hermes, ['a</thi', '']],
   'a later <think>': asText('a <think>b</think>'),
   'a call inside reasoning': [`<think>${hermesCall('f')}</think>`, hermes, [hermesCall('f'), '']],
+  'a call in reasoning that never closes': [`<think>a\n${hermesCall('f')}`, hermes, ['a', '', 'f {}']],
+  'a mention before such a call': [`<think><tool_call> a\n${hermesCall('f')}b`, hermes, ['<tool_call> a', 'b', 'f {}']],
+  'a bad call in reasoning that never closes': ['<think>a\n<tool_call>{', hermes, ['a\n<tool_call>{', '']],
+  'arguments in a string': [hermesCall('f', '"{\\"x\\": 1.0}"'), hermes, ['', '', 'f {"x": 1.0}']],
+  'a string that holds no arguments': asText(hermesCall('f', '"x"')),
   'text around parallel calls': [
     `a\n${hermesCall('f', '{"x": 1.0}')}\n${hermesCall('g')}\nb`,
     hermes,
@@ -64,6 +70,12 @@ for (const [name, [text, tools, expected]] of Object.entries(cases)) {
   t.strictSame([parse([text], tools), parse([...text], tools)], [expected, expected], name);
 }
 t.strictSame(parse(['a</think>b'], undefined, 'open'), ['a', 'b'], 'reasoning that the prompt opened');
+
+t.test('a call in reasoning that is cut short is a draft', async (t) => {
+  const parser = new MessageParser({ reasoning: 'open', tools: hermes }, String);
+  parser.push(hermesCall('f'), 'cut');
+  t.hasStrict(parser.message, { reasoning: hermesCall('f'), content: '' });
+});
 
 t.test('the arguments of an enforced call go out as they come', async (t) => {
   const parser = new MessageParser({ reasoning: 'off', tools: { ...hermes, enforced: true } }, String);

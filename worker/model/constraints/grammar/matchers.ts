@@ -1,3 +1,4 @@
+import { v1 } from '../../../../proto/contract.js';
 import { Refusal } from '../../../ground/refusal.js';
 import type { TokenTable } from '../token-table.js';
 import { compileCost, TooCostly } from './compile-cost.js';
@@ -21,6 +22,8 @@ export class Matchers {
   private compiler?: Compiler;
   private readonly grammars = new Map<number, Disposable>();
   private readonly matchers = new Map<number, Matcher>();
+  /** For each grammar, the special tokens that are no text to it. */
+  private readonly barred = new Map<number, Set<number>>();
 
   constructor(private readonly vocabulary: TokenTable) {}
 
@@ -36,7 +39,8 @@ export class Matchers {
 
   /** Throws `TooCostly`, and is still fit for use, if the grammar's `compileCost` is above `mostCost`. */
   async compile(id: number, source: GrammarSource, mostCost = Infinity): Promise<void> {
-    const ebnf = separateAlternatives(await this.parse(source));
+    const translated = translate(source);
+    const ebnf = separateAlternatives(await this.parse(translated));
     const cost = compileCost(ebnf, this.vocabulary.size);
     if (cost > mostCost) throw new TooCostly(cost);
     // A structural tag's own root is the last rule with such a name.
@@ -45,6 +49,12 @@ export class Matchers {
     const grammar = await this.xgrammar.Grammar.fromEBNF(ebnf, root);
     this.grammars.set(id, await compiler.compileGrammar(grammar));
     grammar.dispose();
+    // A structural tag may have a special token among its own markers, as the formats of some tool calls do.
+    const { bytes, special } = this.vocabulary;
+    const tag = source.kind === v1.GrammarKind.GRAMMAR_KIND_STRUCTURAL_TAG ? translated.tag : '';
+    const isMarker = (token: number) =>
+      tag.includes(JSON.stringify(Buffer.from(bytes[token] ?? []).toString()).slice(1, -1));
+    this.barred.set(id, new Set([...special].filter((token) => !isMarker(token))));
   }
 
   /** Feeds tokens to a matcher, which is created on its first use. */
@@ -55,7 +65,9 @@ export class Matchers {
       this.matchers.set(id, matcher);
     }
     for (const token of tokens) {
-      if (!matcher.acceptToken(token)) throw new Refusal(`the output has the token ${token}, which it does not allow`);
+      if (this.barred.get(grammar)?.has(token) || !matcher.acceptToken(token)) {
+        throw new Refusal(`the output has the token ${token}, which it does not allow`);
+      }
     }
   }
 
@@ -67,6 +79,8 @@ export class Matchers {
     const end = this.vocabulary.size;
     const lastWord = bits[end >> 5] as number;
     bits[end >> 5] = lastWord & (2 ** (end % 32) - 1);
+    for (const token of this.barred.get(grammar) ?? [])
+      bits[token >> 5] = (bits[token >> 5] as number) & ~(1 << (token % 32));
     const mask = bits.subarray(0, Math.ceil(end / 32));
     return { mask, canGoOn: mask.some((word) => word !== 0), canEnd: ((lastWord >>> (end % 32)) & 1) === 1 };
   }
@@ -77,16 +91,11 @@ export class Matchers {
       held.get(id)?.dispose();
       held.delete(id);
     }
+    this.barred.delete(id);
   }
 
   /** The grammar in XGrammar's normal form. */
-  private async parse(source: GrammarSource): Promise<string> {
-    let translated: Translated;
-    try {
-      translated = translateGrammar(source);
-    } catch (error) {
-      throw new Refusal(error instanceof RangeError ? 'it is nested too deeply' : (error as Error).message);
-    }
+  private async parse(translated: Translated): Promise<string> {
     try {
       const { Grammar } = this.parser;
       const tag = print(await Grammar.fromStructuralTag(translated.tag));
@@ -101,11 +110,19 @@ export class Matchers {
 
   /** A token without bytes is never allowed. One more token stands for the end, as stop tokens differ by request. */
   private async createCompiler(): Promise<Compiler> {
-    const { bytes, special, size } = this.vocabulary;
+    const { bytes, eos, size } = this.vocabulary;
     const none = new Uint8Array();
-    const tokens = [...bytes.map((token, id) => (special.has(id) ? none : token)), none];
+    const tokens = [...bytes.map((token, id) => (eos?.includes(id) ? none : token)), none];
     const tokenizer = await this.xgrammar.TokenizerInfo.createTokenizerInfo(tokens, 'raw', false, size + 1, size);
     return this.xgrammar.GrammarCompiler.createGrammarCompiler(tokenizer, false);
+  }
+}
+
+function translate(source: GrammarSource): Translated {
+  try {
+    return translateGrammar(source);
+  } catch (error) {
+    throw new Refusal(error instanceof RangeError ? 'it is nested too deeply' : (error as Error).message);
   }
 }
 

@@ -3,10 +3,9 @@ import { Worker } from 'node:worker_threads';
 import type { TokenTable } from '../token-table.js';
 
 /** A `TokenTable` that is cheap to hand to a thread, which then needs no tokenizer of its own. */
-export interface PackedVocabulary {
+export interface PackedVocabulary extends Pick<TokenTable, 'special' | 'eos'> {
   bytes: Uint8Array;
   lengths: Uint32Array;
-  special: Set<number>;
 }
 
 export async function readPackedVocabulary(folder: string, vocabSize: number): Promise<PackedVocabulary> {
@@ -15,15 +14,15 @@ export async function readPackedVocabulary(folder: string, vocabSize: number): P
   return vocabulary;
 }
 
-export function packVocabulary({ bytes, special }: TokenTable): PackedVocabulary {
-  return { bytes: Buffer.concat(bytes), lengths: Uint32Array.from(bytes, ({ length }) => length), special };
+export function packVocabulary({ bytes, special, eos }: TokenTable): PackedVocabulary {
+  return { bytes: Buffer.concat(bytes), lengths: Uint32Array.from(bytes, ({ length }) => length), special, eos };
 }
 
-export function unpackVocabulary({ bytes, lengths, special }: PackedVocabulary): TokenTable {
+export function unpackVocabulary({ bytes, lengths, special, eos }: PackedVocabulary): TokenTable {
   let end = 0;
   const tokens = Array.from(lengths, (length) => {
     end += length;
     return bytes.subarray(end - length, end);
   });
-  return { size: lengths.length, bytes: tokens, special };
+  return { size: lengths.length, bytes: tokens, special, eos };
 }

@@ -1,0 +1,14 @@
+import { jsonCall } from '../syntax/json-pieces.js';
+import { sometimes } from '../syntax/pieces.js';
+import type { ToolFormat } from '../syntax/tool-format.js';
+
+export const llamaJson: ToolFormat = {
+  names: ['llama3_json', 'llama4_json', 'llama3'],
+  recognises: (template) => /"parameters\\?": /.test(template),
+  triggers: ['<|python_tag|>'],
+  bare: ['{'],
+  list: { open: [sometimes('<|python_tag|>')], close: [] },
+  call: [jsonCall('parameters')],
+  separator: '; ',
+  single: true,
+};
