@@ -23,6 +23,7 @@ import * as dialects from './routes/dialects/dialects.js';
 import { guardRoutes } from './routes/http/access.js';
 import { Drain } from './routes/http/drain.js';
 import { createServer } from './routes/http/server.js';
+import { acceptSockets } from './routes/http/sockets/sockets.js';
 import { addFleetRoutes } from './routes/information/fleet-routes.js';
 import { addModelRoutes } from './routes/information/model-routes.js';
 import { addStatusRoutes } from './routes/information/status-routes.js';
@@ -51,17 +52,19 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const described = pool.model.then((description) => fleet.adapters.preload().then(() => description));
   const models = new ModelSource(described, options, threads, () => pool.roster.state.adapters.map(({ name }) => name));
   const pipeline = new Pipeline(pool, new GenerationMetrics(registry), logger);
+  const server = await createServer(options, logger, registry, threads);
+  const drain = new Drain(server);
+  const stallMs = options.readTimeout * 1000;
   const context: DialectContext = {
     model: () => models.get(),
     pipeline,
     conversations: new Conversations(pipeline, store, threads, options),
     spellings: options.tokenIdFields,
-    stallMs: options.readTimeout * 1000,
+    addSocketRoute: await acceptSockets(server, registry, { stallMs, drain }),
+    stallMs,
     incrementalGenerate: options.incrementalStreamingOutput,
   };
 
-  const server = await createServer(options, logger, registry, threads);
-  const drain = new Drain(server);
   const openapi = { openapi: '3.1.0', info: { title: 'Tokenwire', version } };
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });
   guardRoutes(server, options);

@@ -12,7 +12,7 @@ import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
 import type { Store } from '../resources/store/store.js';
-import { type Conversation, imageSources, type Message, withAnswer } from '../resources/text/conversation.js';
+import { type Conversation, imageSources, type Message } from '../resources/text/conversation.js';
 import type { TextThreads } from '../resources/text/threads.js';
 import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
@@ -49,8 +49,8 @@ export interface ResponseRequest {
   /** Undefined stores it if that is possible. */
   store: boolean | undefined;
   previous: Place | undefined;
-  /** Those of the conversation's messages that a later request inherits. */
-  messages: Message[];
+  /** The messages that a later request inherits. */
+  handedOn(answer: Message): Message[];
   format(exchange: Exchange, stored: boolean): RawJson;
 }
 
@@ -176,7 +176,7 @@ export class Conversations {
   }
 
   private async keep(key: string, request: ExchangeRequest, turn: OpenTurn | undefined, exchange: Exchange) {
-    const { dialect, conversation, session, response } = request;
+    const { dialect, session, response } = request;
     const { records } = exchange.generation;
     const messages = () => records.map((record) => exchange.whole.message(record));
     const commit = () => turn?.commit({ id: exchange.id, route: dialect, records, messages: messages() });
@@ -194,7 +194,7 @@ export class Conversations {
       await this.responses.add(`resp_${exchange.id}`, exchange.response, {
         key,
         turn: exchange.session?.turns[0],
-        messages: withAnswer(response.messages, messages()[0] as Message, conversation.ending),
+        messages: response.handedOn(messages()[0] as Message),
         promptIds: (records[0] as TokenRecord).prompt.ids,
       });
     } catch (error) {

@@ -51,7 +51,9 @@ let accepted = false;
 async function pump(): Promise<void> {
   if (pumping) return;
   pumping = true;
-  for (let [last, resting] = [performance.now(), 0]; order.some((lane) => !lane.empty); ) {
+  let last = performance.now();
+  let resting = 0;
+  while (order.some((lane) => !lane.empty)) {
     await setImmediate();
     const yields = accepted && performance.now() - last < ACCEPTING_MS;
     accepted = false;

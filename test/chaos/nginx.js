@@ -21,6 +21,7 @@ export async function startNginx(t, port, gateways, idleTimeout = '60s') {
     events { worker_connections 8192; }
     http {
       access_log off;
+      map $http_upgrade $connection_upgrade { default upgrade; "" ""; }
       ${['client_body', 'proxy', 'fastcgi', 'uwsgi', 'scgi'].map((name) => `${name}_temp_path ${name};`).join(' ')}
       ${upstream('both', gateways)} ${upstream('first', [gateways[0]])} ${upstream('second', [gateways[1]])}
       server {
@@ -30,7 +31,8 @@ export async function startNginx(t, port, gateways, idleTimeout = '60s') {
         if (-f ${marker(1)}) { set $ready first; }
         location / {
           proxy_pass http://$ready; proxy_http_version 1.1; proxy_buffering off; proxy_read_timeout 1h;
-          proxy_set_header Connection ""; proxy_set_header Host $http_host; client_max_body_size 0;
+          proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $connection_upgrade;
+          proxy_set_header Host $http_host; client_max_body_size 0;
           proxy_set_header X-Forwarded-For $remote_addr;
         }
       }

@@ -1,4 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import OpenAI from 'openai';
+import { ResponsesWS } from 'openai/resources/responses/ws';
 import t from 'tap';
 import { until } from '../support/processes.js';
 import { scenario, size, startCluster } from './cluster.js';
@@ -30,6 +32,25 @@ t.test('transport', scenario, async (t) => {
     const body = { prompt: promptIds(1, 8000), echo: true, logprobs: 20, max_tokens: 0 };
     const [{ logprobs }] = (await post(url, '/v1/completions', body)).choices;
     t.same([logprobs.token_logprobs.length, logprobs.top_logprobs.length], [8000, 8000]);
+  });
+
+  await t.test('a WebSocket passes the proxy, and outlasts the idle timeouts of HTTP', async (t) => {
+    const socket = new ResponsesWS(new OpenAI({ baseURL: `${url}/sessions/socket/v1`, apiKey: 'none' }));
+    t.teardown(() => socket.close());
+    const turn = async (fields) => {
+      socket.send({
+        type: 'response.create',
+        input: 'Hi',
+        max_output_tokens: 4,
+        ignore_eos: true,
+        store: false,
+        ...fields,
+      });
+      return (await socket.emitted('response.incomplete')).response;
+    };
+    const first = await turn();
+    await sleep(2500);
+    t.hasStrict((await turn({ previous_response_id: first.id })).session, { parent: first.session.turns[0] });
   });
 
   await t.test('a sequence that is silent for longer than the heartbeat timeout is not moved', async (t) => {

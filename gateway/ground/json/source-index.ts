@@ -40,7 +40,8 @@ export class SourceIndex {
   private endOf(start: number): number {
     const { text } = this;
     if (!'"[{'.includes(text[start] as string)) return this.seek(scalarEnd, start);
-    for (let [at, depth] = [start, 0]; ; at = this.seek(structure, at)) {
+    let depth = 0;
+    for (let at = start; ; at = this.seek(structure, at)) {
       if (text[at] === '"') at = this.stringEnd(at);
       else depth += '[{'.includes(text[at++] as string) ? 1 : -1;
       if (depth === 0) return at;

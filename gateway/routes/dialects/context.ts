@@ -2,6 +2,7 @@ import type { Conversations } from '../../conversations/conversations.js';
 import type { Model } from '../../generation/model.js';
 import type { Pipeline } from '../../generation/pipeline.js';
 import type { Spelling } from '../formats/token-fields.js';
+import type { AddSocketRoute } from '../http/sockets/sockets.js';
 
 /** What the dialects' routes are given. Prompts go to the `pipeline`, and messages to `conversations`. */
 export interface DialectContext {
@@ -9,6 +10,7 @@ export interface DialectContext {
   model(): Promise<Model>;
   pipeline: Pipeline;
   conversations: Conversations;
+  addSocketRoute: AddSocketRoute;
   spellings: readonly Spelling[];
   /** How long a client may leave its reply unread. */
   stallMs: number;

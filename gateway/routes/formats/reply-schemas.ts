@@ -78,10 +78,22 @@ export const responseReply = documented(
     status: z.enum(['completed', 'incomplete']),
     output: z.array(
       z.looseObject({
-        type: z.enum(['reasoning', 'message', 'function_call', 'custom_tool_call', 'tool_search_call']),
+        type: z.enum(['reasoning', 'message', 'function_call', 'custom_tool_call', 'tool_search_call', 'compaction']),
         id: z.string(),
       }),
     ),
+    usage: z.looseObject({ input_tokens: z.int(), output_tokens: z.int(), total_tokens: z.int() }),
+    sglext,
+    session,
+  }),
+);
+
+export const compactionReply = documented(
+  z.looseObject({
+    id: z.string(),
+    object: z.literal('response.compaction'),
+    status: z.enum(['completed', 'incomplete']),
+    output: z.array(z.looseObject({ type: z.enum(['message', 'additional_tools', 'compaction']), id: z.string() })),
     usage: z.looseObject({ input_tokens: z.int(), output_tokens: z.int(), total_tokens: z.int() }),
     sglext,
     session,

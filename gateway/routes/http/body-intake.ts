@@ -11,29 +11,45 @@ export interface IntakeOptions {
   bodyBudgetMib: number;
 }
 
-const progressBytes = 2 ** 16;
+export const progressBytes = 2 ** 16;
 /** How long a handler is taken to work on after its client has gone, if it never answers. */
 const afterHangUp = { ms: 30_000, pollMs: 50 };
 
 const tooLarge = () => new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
-const noRoom = 'The gateway holds too many request bodies of this size (--body-budget-mib). Try again.';
+export const stalled = () => new ApiError('stalled', 'The request body stopped coming (--upload-timeout)');
+
+export function noRoom(): ApiError {
+  const message = 'The gateway holds too many request bodies of this size (--body-budget-mib). Try again.';
+  return new ApiError('overloaded', message, null, 'body_budget_full');
+}
 
 export class BodyIntake {
   /** Control calls have a budget of their own, since a paused fleet's requests wait for one. */
   private readonly budgets: Record<'control' | 'other', BodyBudget>;
-  private readonly timeoutMs: number;
+  readonly budgetBytes: number;
+  readonly timeoutMs: number;
 
   constructor({ uploadTimeout, bodyBudgetMib }: IntakeOptions) {
     const bytes = bodyBudgetMib * 2 ** 20;
     this.budgets = { control: new BodyBudget(bytes / 4), other: new BodyBudget(bytes) };
+    this.budgetBytes = bytes;
     this.timeoutMs = uploadTimeout * 1000;
+  }
+
+  claim(kind: 'control' | 'other' = 'other'): BodyClaim {
+    return this.budgets[kind].claim();
+  }
+
+  /** How long a body waits for room: long enough to outlast a holder that has stalled. */
+  patience(): AbortSignal {
+    return AbortSignal.timeout(Math.min(2 ** 31 - 1, Math.ceil(2 * this.timeoutMs)));
   }
 
   /** `payload` is the body after decompression. Its bytes count against the budget until the request has ended. */
   async read(reply: FastifyReply, payload: Readable): Promise<Buffer> {
     const { raw, routeOptions } = reply.request;
     const declared = payload === raw ? Number(raw.headers['content-length'] ?? Number.NaN) : Number.NaN;
-    const claim = this.budgets[routeOptions.config.access === 'admin' ? 'control' : 'other'].claim();
+    const claim = this.claim(routeOptions.config.access === 'admin' ? 'control' : 'other');
     let body: Buffer | undefined;
     try {
       if (declared > limits.bodyBytes) throw tooLarge();
@@ -44,7 +60,7 @@ export class BodyIntake {
       if (error instanceof ApiError) throw error;
       throw new ApiError('invalid', `The request body could not be read: ${(error as Error).message}`);
     }
-    if (!body) throw new ApiError('overloaded', noRoom, null, 'body_budget_full');
+    if (!body) throw noRoom();
     claim.shrink(body.length);
     whenEnded(reply, () => claim.shrink(0));
     return body;
@@ -52,8 +68,7 @@ export class BodyIntake {
 
   /** Undefined if there is no room. The body is then still read, or a client that is sending would miss the answer. */
   private async collect(payload: Readable, declared: number, claim: BodyClaim): Promise<Buffer | undefined> {
-    // Long enough to outlast a holder that has stalled.
-    const patience = () => AbortSignal.timeout(Math.min(2 ** 31 - 1, Math.ceil(2 * this.timeoutMs)));
+    const patience = () => this.patience();
     let chunks: Buffer[] | undefined = [];
     let size = 0;
     for await (const chunk of steadily(payload, this.timeoutMs)) {
@@ -81,7 +96,7 @@ async function* steadily(payload: Readable, timeoutMs: number): AsyncGenerator<B
       timer = setTimeout(() => setImmediate(resolve, undefined), Math.max(0, timeoutMs - waited));
       chunks.next().then(resolve, reject);
     }).finally(() => clearTimeout(timer));
-    if (!next) throw new ApiError('stalled', 'The request body stopped coming (--upload-timeout)');
+    if (!next) throw stalled();
     if (next.done) return;
     waited += performance.now() - start;
     bytes += next.value.length;

@@ -36,7 +36,9 @@ const [QUOTE, BACKSLASH, COMMA, LIST, OBJECT] = Buffer.from('"\\,[{');
 /** Finds a body that is far past a limit, for which parsing would take seconds and a gigabyte. */
 function screen(body: Uint8Array): string | undefined {
   // A member is a key and a value, so up to twice the limit may be counted.
-  for (let [at, opened, commas] = [0, 0, 0]; at < body.length; at++) {
+  let opened = 0;
+  let commas = 0;
+  for (let at = 0; at < body.length; at++) {
     const byte = body[at];
     if (byte === COMMA && ++commas > limits.listItems) return excesses.items;
     if (byte !== QUOTE && byte !== LIST && byte !== OBJECT) continue;

@@ -22,19 +22,23 @@ export type RequestFields = z.infer<z.ZodObject<typeof requestFields>>;
 const traceparentFormat = /^(?!ff)[\da-f]{2}-(?!0{32})[\da-f]{32}-(?!0{16})[\da-f]{16}-[\da-f]{2}$/;
 
 export function callerOf({ request, raw }: FastifyReply, fields: Omit<RequestFields, 'rid'>): Caller {
+  const hangUp = new AbortController();
+  // The request's own `close` fires as soon as its body is read. The response's tells a hang-up.
+  raw.once('close', () => raw.writableFinished || hangUp.abort());
+  if (request.socket.destroyed) hangUp.abort();
+  return callerFor(request, fields, hangUp.signal);
+}
+
+export function callerFor(request: FastifyRequest, fields: Omit<RequestFields, 'rid'>, signal: AbortSignal): Caller {
   const header = (name: string) => request.headers[name]?.toString();
   const traceparent = header('traceparent')?.match(traceparentFormat)?.[0];
   const { session } = request.params as { session?: string };
   const hints = ['x-session-id', 'x-smg-routing-key'].map(header);
   hints.push(fields.prompt_cache_key, fields.session_id, fields.routing_key);
-  const hangUp = new AbortController();
-  // The request's own `close` fires as soon as its body is read. The response's tells a hang-up.
-  raw.once('close', () => raw.writableFinished || hangUp.abort());
-  if (request.socket.destroyed) hangUp.abort();
   return {
     route: request.routeOptions.url ?? '',
     arrivedAt: request.arrivedAt,
-    signal: hangUp.signal,
+    signal,
     stream: Boolean(fields.stream),
     affinity: hints.find(Boolean) ?? session,
     timeoutMs: fields.timeout && fields.timeout * 1000,

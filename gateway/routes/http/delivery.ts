@@ -1,11 +1,12 @@
 // How a generation reaches its client, in any dialect.
 
-import type { FastifyReply } from 'fastify';
+import type { FastifyBaseLogger, FastifyReply } from 'fastify';
 import { Cursor, type Delta, wholeDelta } from '../../generation/cursor.js';
 import type { Generation } from '../../generation/generation.js';
 import type { ApiError } from '../../ground/errors.js';
 import { LazyList } from '../../ground/json/stringify.js';
 import { inSlice, nextSlice, streamLane } from '../../ground/time-slices.js';
+import type { EventSink } from './event-sink.js';
 import { doneFrame, EventStream, frame } from './event-stream.js';
 import { sendJson } from './json-reply.js';
 import { toApiError } from './server.js';
@@ -34,24 +35,31 @@ interface Source {
   stored?: Promise<void>;
 }
 
-/** A refusal by the pool or a worker is still an HTTP error, since nothing is sent until all choices are queued. */
-export async function deliver(reply: FastifyReply, source: Source, view: View, stallMs: number): Promise<unknown> {
-  const { generation, stored } = source;
-  const { stream } = generation.caller;
-  await (stream ? generation.accepted : generation.over);
-  if (generation.state === 'cancelled') return reply.hijack();
-  if (generation.state === 'failed') {
-    await stored;
-    throw generation.error;
-  }
-  if (stream) return streamView(reply, source, view, stallMs);
+/**
+ * Waits until a reply may begin. False if its client has gone. A refusal by the pool or a worker is thrown, and so is
+ * still an HTTP error, since nothing is sent until all choices are queued.
+ */
+export async function hasBegun({ generation, stored }: Source): Promise<boolean> {
+  await (generation.caller.stream ? generation.accepted : generation.over);
+  if (generation.state !== 'failed') return generation.state !== 'cancelled';
   await stored;
+  throw generation.error;
+}
+
+export async function deliver(reply: FastifyReply, source: Source, view: View, stallMs: number): Promise<unknown> {
+  if (!(await hasBegun(source))) return reply.hijack();
+  if (source.generation.caller.stream) return streamView(new EventStream(reply, stallMs), reply.log, source, view);
+  await source.stored;
   await nextSlice();
   return sendJson(reply, view.whole(), stallMs);
 }
 
-function streamView(reply: FastifyReply, { generation, stored }: Source, view: View, stallMs: number): void {
-  const stream = new EventStream(reply, stallMs);
+export function streamView(
+  stream: EventSink,
+  log: FastifyBaseLogger,
+  { generation, stored }: Source,
+  view: View,
+): void {
   const cursor = new Cursor(generation.records, view.cumulative);
   const { lastFrame = doneFrame } = view;
   let phase: 'tokens' | 'storing' | 'closing' | 'ended' = 'tokens';
@@ -59,7 +67,7 @@ function streamView(reply: FastifyReply, { generation, stored }: Source, view: V
   const lane = streamLane();
 
   const fail = (cause: unknown) => {
-    const error = toApiError(cause, reply.log);
+    const error = toApiError(cause, log);
     phase = 'ended';
     generation.fail(error);
     const last = (view.fail?.(error) ?? frame(error.body)) + lastFrame;

@@ -1,7 +1,8 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { FastifyReply } from 'fastify';
-import { Postponed, stringifyLater, takeChunk } from '../../ground/json/stringify.js';
+import { stringifyLater } from '../../ground/json/stringify.js';
+import { EventSink } from './event-sink.js';
 
 export const doneFrame = 'data: [DONE]\n\n';
 
@@ -10,11 +11,10 @@ export function frame(data: unknown, event?: string): string {
 }
 
 /** Proxies close a connection that is silent for a minute or so, as one is while its request waits in a queue. */
-const keepAliveMs = 15_000;
-const chunkLength = 64 * 1024;
+export const keepAliveMs = 15_000;
 
 /** Server-sent events. A reader that takes nothing for `stallMs` is cut off. */
-export class EventStream {
+export class EventStream extends EventSink {
   private readonly response: ServerResponse;
   /**
    * Node writes a chunk as four pieces on a later tick, which takes a quarter of a streamed token's cost, so chunks go
@@ -22,12 +22,10 @@ export class EventStream {
    */
   private readonly socket: Socket | null;
   private readonly keepAlive: NodeJS.Timeout;
-  private readonly postponed = new Postponed();
-  /** The rest of frames that were too long to be written at once. */
-  private rest: Iterator<string> | undefined;
   private silent = true;
 
   constructor(reply: FastifyReply, stallMs: number) {
+    super();
     reply.hijack();
     reply.headers({
       'content-type': 'text/event-stream; charset=utf-8',
@@ -41,7 +39,7 @@ export class EventStream {
     this.response.setTimeout(stallMs, () => this.response.destroy());
     this.keepAlive = setInterval(
       () => {
-        if (this.silent && !this.rest && this.response.writableLength === 0) this.response.write(':\n\n');
+        if (this.silent && this.complete && this.response.writableLength === 0) this.response.write(':\n\n');
         this.silent = true;
       },
       Math.min(keepAliveMs, stallMs / 4),
@@ -49,7 +47,6 @@ export class EventStream {
     this.response.once('close', () => clearInterval(this.keepAlive));
   }
 
-  /** While the reader is behind, or once it is gone, nothing more should be written. */
   get blocked(): boolean {
     const sink = this.socket ?? this.response;
     return sink.writableNeedDrain || sink.destroyed;
@@ -61,37 +58,16 @@ export class EventStream {
     this.response.once('close', () => sink.off('drain', listener));
   }
 
-  /** Whether all that was given to `write` has been written. Until then, `resume` must be called in its place. */
-  get complete(): boolean {
-    return !this.rest;
-  }
-
-  /** Returns how many characters it has written. */
-  write(build: () => string): number {
-    const frames = this.postponed.pieces(this.postponed.collect(build));
-    if (typeof frames === 'string') return this.send(frames);
-    this.rest = frames;
-    return this.resume();
-  }
-
-  resume(): number {
-    const chunk = takeChunk(this.rest as Iterator<string>, chunkLength);
-    if (chunk.length < chunkLength) this.rest = undefined;
-    return this.send(chunk);
-  }
-
   /** A frame that is incomplete cannot be followed by another, so the client then sees a broken connection. */
   end(frames: string): void {
     clearInterval(this.keepAlive);
-    if (this.rest) this.response.destroy();
-    else this.response.end(frames);
+    if (this.complete) this.response.end(frames);
+    else this.response.destroy();
   }
 
-  private send(text: string): number {
-    if (!text) return 0;
+  protected send(text: string): void {
     this.silent = false;
     if (this.socket) this.socket.write(`${Buffer.byteLength(text).toString(16)}\r\n${text}\r\n`);
     else this.response.write(text);
-    return text.length;
   }
 }

@@ -1,7 +1,13 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Readable } from 'node:stream';
 import compress from '@fastify/compress';
-import fastify, { type FastifyBaseLogger, type FastifyError, type FastifyInstance, type FastifyReply } from 'fastify';
+import fastify, {
+  type FastifyBaseLogger,
+  type FastifyError,
+  type FastifyInstance,
+  type FastifyReply,
+  type FastifyRequest,
+} from 'fastify';
 import type { ZodTypeProvider } from 'fastify-type-provider-zod';
 import type { Registry } from 'prom-client';
 import type { z } from 'zod';
@@ -16,11 +22,20 @@ import type { TextThreads } from '../../resources/text/threads.js';
 import { bodyReader } from './body.js';
 import { BodyIntake, type IntakeOptions } from './body-intake.js';
 import { refusalRecorder } from './refusals.js';
+import { SelectiveUpgrade } from './sockets/upgrade.js';
 
 /** The fastify instance that routes are added to. A route's zod schemas validate it, type it and document it. */
 export type HttpServer = FastifyInstance<Server, IncomingMessage, ServerResponse, FastifyBaseLogger, ZodTypeProvider>;
 
+type RefusalListener = (request: FastifyRequest, error: Error) => unknown;
+
 declare module 'fastify' {
+  interface FastifyInstance {
+    /** How bodies are taken in and parsed, and so a socket's messages too. */
+    bodies: { intake: BodyIntake; parse: ReturnType<typeof bodyReader> };
+    /** Tells the listeners of each request or message that is answered with an error. */
+    refusals: { listen(listener: RefusalListener): void; note(request: FastifyRequest, error: Error): Promise<void> };
+  }
   interface FastifyContextConfig {
     /** Which key a route needs: none, an API key (the default), or the admin key. */
     access?: 'open' | 'api' | 'admin';
@@ -54,6 +69,7 @@ export async function createServer(
     logController: new fastify.LogController({ disableRequestLogging: true, requestIdLogLabel: 'requestId' }),
     genReqId: (request) => String(request.headers['x-request-id'] || randomId()).slice(0, limits.nameCharacters),
     http: {
+      IncomingMessage: SelectiveUpgrade as typeof IncomingMessage,
       headersTimeout: uploadMs,
       // A body's time is the intake's to judge, since it may have to wait for room.
       requestTimeout: 0,
@@ -82,6 +98,7 @@ export async function createServer(
   server.server.on('connection', noteConnection);
   const intake = new BodyIntake(options);
   const readBody = bodyReader(threads);
+  server.decorate('bodies', { intake, parse: readBody });
   server.addHook('onRequest', async (request, reply) => {
     reply.header('x-request-id', request.id);
     if (request.routeOptions.config.access || !inBurst()) return;
@@ -118,10 +135,15 @@ export async function createServer(
 
   server.setSerializerCompiler(() => stringifyJson);
   server.setReplySerializer(stringifyJson);
+  const listeners: RefusalListener[] = [
+    (request, error) => recordRefusal(request, clientError(error) ?? hiddenError()),
+  ];
+  server.decorate('refusals', {
+    listen: (listener) => void listeners.push(listener),
+    note: async (request, error) => void (await Promise.allSettled(listeners.map((each) => each(request, error)))),
+  });
   // A hook, so that it also sees the errors of routes that have a handler of their own.
-  server.addHook('onError', async (request, _reply, error) =>
-    recordRefusal(request, clientError(error) ?? hiddenError()),
-  );
+  server.addHook('onError', (request, _reply, error) => server.refusals.note(request, error));
   server.setErrorHandler((error, _request, reply) => sendError(reply, error));
   server.setNotFoundHandler((request) => {
     throw new ApiError('notFound', `There is no route ${request.method} ${request.url.split('?')[0]}`);

@@ -13,10 +13,10 @@ const querystring = z.strictObject({});
 
 export function addSessionRoutes(server: HttpServer, sessions: Sessions, stallMs: number): void {
   // A request that fails its validation is part of its episode too. One without a key may write nothing.
-  server.addHook('onError', async ({ method, params }, _reply, error) => {
+  server.refusals.listen(async ({ method, ws, params }, error) => {
     const { session } = (params ?? {}) as { session?: string };
     const keyless = error instanceof ApiError && (error.kind === 'unauthorized' || error.kind === 'forbidden');
-    if (method === 'POST' && session && session.length <= limits.nameCharacters && !keyless)
+    if ((method === 'POST' || ws) && session && session.length <= limits.nameCharacters && !keyless)
       await sessions.refused(session, error);
   });
 

@@ -4,13 +4,15 @@ import { z } from 'zod';
 import { freeFormArguments } from '../../../conversations/assistant/free-form.js';
 import type { StoredResponses } from '../../../conversations/stored-responses.js';
 import { schemaField } from '../../../generation/settings/structured-output.js';
-import { ApiError } from '../../../ground/errors.js';
+import { ApiError, invalid } from '../../../ground/errors.js';
 import { isObject, type JsonDocument } from '../../../ground/json/document.js';
 import { stringifyJson } from '../../../ground/json/stringify.js';
 import type { Message, ToolCall } from '../../../resources/text/conversation.js';
 import { contentField, joinContent, toContent } from '../../formats/message-fields.js';
+import { summaryMessage, unpackSummary } from './compaction.js';
 import { locateItem } from './output-items.js';
-import { type Callable, flatName, toCallables, toolsField } from './tools.js';
+import { roles, toolsMessage } from './thread.js';
+import { flatName, toCallables, toolsField } from './tools.js';
 
 const call = { call_id: z.string(), name: z.string(), namespace: z.string().nullish() };
 
@@ -28,9 +30,12 @@ const typedItem = z.discriminatedUnion(
     z.object({ type: z.literal('tool_search_call'), call_id: z.string(), arguments: schemaField }),
     z.object({ type: z.literal('tool_search_output'), call_id: z.string(), tools: toolsField }),
     z.object({ type: z.literal('reasoning'), content: z.array(z.object({ text: z.string() })).nullish() }),
+    z.object({ type: z.literal('additional_tools'), tools: toolsField }),
+    z.object({ type: z.literal('compaction'), encrypted_content: z.string() }),
+    z.object({ type: z.literal('compaction_trigger') }),
     z.object({ type: z.literal('item_reference'), id: z.string() }),
   ],
-  'only messages, reasoning, references, and the calls and outputs of functions, custom tools and tool_search are supported',
+  'only messages, reasoning, references, compactions, additional tools, and the calls and outputs of functions, custom tools and tool_search are supported',
 );
 
 /** A message or a reference may leave out its type. */
@@ -59,11 +64,6 @@ export function resolveItems(items: InputItem[], responses: StoredResponses): Pr
   return Promise.all(resolved);
 }
 
-/** The tools that an item brings, if it is the result of a search. `index` is its place in the input. */
-export function foundTools(item: InputItem, index: number, document: JsonDocument): Callable[] {
-  return item.type === 'tool_search_output' ? toCallables(item.tools, document, ['input', index, 'tools']) : [];
-}
-
 /** The reasoning, text and calls of one assistant turn are several items here, and one message to a template. */
 export function toMessages(items: Item[], document: JsonDocument): Message[] {
   const messages: Message[] = [];
@@ -81,8 +81,16 @@ export function toMessages(items: Item[], document: JsonDocument): Message[] {
       message.toolCalls.push(toCall(item, index, document));
     } else if (item.type === 'tool_search_output') {
       // The tools are shown where they were found, so that the prompt's start stays as it was.
-      const definitions = foundTools(item, index, document).map(({ shown }) => shown.definition);
+      const path = ['input', index, 'tools'];
+      const definitions = toCallables(item.tools, document, path).map(({ shown }) => shown.definition);
       messages.push({ role: 'tool', content: stringifyJson(definitions), toolCallId: item.call_id });
+      messages.push(toolsMessage(roles.foundTools, document.source(path)));
+    } else if (item.type === 'additional_tools') {
+      messages.push(toolsMessage(roles.addedTools, document.source(['input', index, 'tools'])));
+    } else if (item.type === 'compaction') {
+      messages.push(summaryMessage(unpackSummary(item.encrypted_content)));
+    } else if (item.type === 'compaction_trigger') {
+      if (index < items.length - 1) throw invalid('input', 'a compaction_trigger must be the last item');
     } else if (item.type !== 'message') {
       messages.push({ role: 'tool', ...toContent(item.output), toolCallId: item.call_id });
     } else if (item.role === 'assistant') {

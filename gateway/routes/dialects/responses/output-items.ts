@@ -65,6 +65,15 @@ export class OutputItems {
     } else this.extend(this.open?.kind === part.kind ? this.open : this.begin(part.kind), part.text, takeTokens());
   }
 
+  /** An item that has no deltas. Its tokens are on its end. */
+  addWhole(type: string, prefix: string, fields: object, { ids }: Tokens): void {
+    const output_index = this.done.length;
+    const item = { type, id: `${prefix}_${this.exchangeId}_${output_index}`, ...fields };
+    this.emit('output_item.added', { output_index, item });
+    this.emit('output_item.done', { output_index, item, token_ids: ids });
+    this.done.push(item);
+  }
+
   get inCall(): boolean {
     return this.open?.call !== undefined;
   }
@@ -139,7 +148,7 @@ function contentPart({ kind, text, logprobs }: OpenItem) {
 function spell(item: OpenItem, status: Status) {
   const { id, kind, call, text } = item;
   if (call && kind === 'search') {
-    const search = { execution: 'client', arguments: new RawJson(text || '{}') };
+    const search = { execution: 'client', arguments: new RawJson(text.replace(/[\r\n]/g, '') || '{}') };
     return { type: 'tool_search_call', id, status, call_id: call.id, ...search };
   }
   if (call) {

@@ -65,6 +65,7 @@ export const responseRequest = z.object({
   background: unsupported(),
   context_management: unsupported(),
   conversation: unsupported(),
+  generate: unsupported(true).refine((value) => value !== false, 'can be false only on a WebSocket'),
   moderation: unsupported(),
   multi_agent: unsupported({ enabled: false }),
   n: unsupported(1),
@@ -79,7 +80,9 @@ export const responseRequest = z.object({
   ...clientFields,
 });
 
-export type ResponseRequest = z.infer<typeof responseRequest>;
+export const compactRequest = responseRequest.extend({ stream: unsupported(), store: unsupported() });
+
+export type ResponseRequest = Omit<z.infer<typeof responseRequest>, 'generate'>;
 
 export function toOutputRequest(body: ResponseRequest, document: JsonDocument, callables: Callable[]): OutputRequest {
   const { tool_choice: choice } = body;

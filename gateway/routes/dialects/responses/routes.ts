@@ -1,29 +1,36 @@
 import type { FastifyReply, FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { sessionKey } from '../../../conversations/sessions/session-format.js';
-import { isChainKey, type StoredResponses } from '../../../conversations/stored-responses.js';
-import { invalid } from '../../../ground/errors.js';
 import { headerFields } from '../../formats/header-fields.js';
-import { templateOptions } from '../../formats/message-fields.js';
-import { responseReply } from '../../formats/reply-schemas.js';
-import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
+import { compactionReply, responseReply } from '../../formats/reply-schemas.js';
+import { callerOf } from '../../http/caller.js';
 import { deliver } from '../../http/delivery.js';
 import type { HttpServer } from '../../http/server.js';
-import { sessionOf, withSessionUrl } from '../../sessions/session-url.js';
+import { withSessionUrl } from '../../sessions/session-url.js';
 import type { DialectContext } from '../context.js';
-import { foundTools, resolveItems, toMessages } from './items.js';
-import { echoedFields, type ResponseRequest, responseRequest, toOutputRequest, wantedLogprobs } from './request.js';
-import { distinct, toCallables } from './tools.js';
+import { createResponse, storedFor, storedHistory } from './create.js';
+import { compactRequest, type ResponseRequest, responseRequest } from './request.js';
+import { ResponseSocket } from './socket.js';
+import { UnkeptResponses } from './unkept-responses.js';
 import { ResponseView } from './view.js';
 
 export function addResponseRoutes(server: HttpServer, context: DialectContext): void {
   const response = { 200: responseReply };
+  const unkept = new UnkeptResponses(server.bodies.intake.budgetBytes);
   for (const url of withSessionUrl('/v1/responses')) {
     const params = z.object(url.includes(':') ? { session: z.string() } : {}).extend({ id: z.string() });
     server.post(
       url,
       { schema: { summary: 'Create a response', body: responseRequest, response }, ...headerFields },
-      (request, reply) => createResponse(context, request, reply),
+      (request, reply) => respond(context, request, reply, request.body),
+    );
+    context.addSocketRoute(url, 'Open a WebSocket for responses', () => new ResponseSocket(context, unkept.open()));
+    server.post(
+      `${url}/compact`,
+      {
+        schema: { summary: 'Compact a conversation', body: compactRequest, response: { 200: compactionReply } },
+        ...headerFields,
+      },
+      (request, reply) => respond(context, request, reply, { ...request.body, stream: false, store: false }, true),
     );
     server.get(`${url}/:id`, { schema: { summary: 'Get a stored response', params, response } }, (request) =>
       storedFor(context, request).get(request.params.id),
@@ -36,65 +43,15 @@ export function addResponseRoutes(server: HttpServer, context: DialectContext): 
   }
 }
 
-/** A session's responses are its own: only the trainer finds them elsewhere, and its key finds no others. */
-function storedFor({ conversations }: DialectContext, request: FastifyRequest): StoredResponses {
-  const { session } = request.params as { session?: string };
-  return conversations.responses.only((key) => {
-    if (session !== undefined && key === sessionKey(session)) return true;
-    return request.role() === 'admin' || (request.role() === 'api' && isChainKey(key));
-  });
-}
-
-async function createResponse(
+async function respond(
   context: DialectContext,
-  request: FastifyRequest<{ Body: ResponseRequest }>,
+  request: FastifyRequest,
   reply: FastifyReply,
+  body: ResponseRequest,
+  compacts = false,
 ): Promise<unknown> {
-  const { body, document } = request;
-  const { conversations } = context;
-  const model = await context.model();
-  const session = sessionOf(request, body);
-  const stored = storedFor(context, request);
-  const history = body.previous_response_id ? await stored.history(body.previous_response_id) : undefined;
-  // The turn would join that session without its pins, and even after its end.
-  if (history && !session && !isChainKey(history.key)) {
-    throw invalid('previous_response_id', "is part of a session, so send this request to the session's base URL");
-  }
-
-  const added =
-    typeof body.input === 'string'
-      ? [{ role: 'user', content: body.input }]
-      : toMessages(await resolveItems(body.input, stored), document);
-  const instructions = body.instructions ? [{ role: 'system', content: body.instructions }] : [];
-  const messages = [...(history?.messages ?? []), ...added];
-  const declared = toCallables(body.tools, document, ['tools']);
-  const found = typeof body.input === 'string' ? [] : body.input.flatMap((item, at) => foundTools(item, at, document));
-  const callables = distinct([...declared, ...found]);
-  const conversation = {
-    messages: [...instructions, ...messages],
-    tools: declared.map(({ shown }) => shown),
-    ...templateOptions(body, document),
-  };
-  if (conversation.messages.length === 0) throw invalid('input', 'has no message');
-
-  const options = { echoed: echoedFields(body, document), callables };
-  const exchange = await conversations.answer(callerOf(reply, body), model, {
-    dialect: 'responses',
-    model: body.model,
-    id: secretIdOf(request),
-    requestId: requestIdOf(request, body),
-    conversation,
-    session,
-    fields: body,
-    output: toOutputRequest(body, document, callables),
-    n: 1,
-    logprobs: wantedLogprobs(body),
-    response: {
-      store: body.store,
-      previous: history,
-      messages,
-      format: (finished, store) => new ResponseView(finished, { ...body, store, stream: false }, options).fold(),
-    },
-  });
+  const caller = callerOf(reply, body);
+  const history = await storedHistory(context, request, body.previous_response_id);
+  const { exchange, options } = await createResponse(context, request, body, { caller, history, compacts });
   return deliver(reply, exchange, new ResponseView(exchange, body, options), context.stallMs);
 }

@@ -5,10 +5,12 @@ import type { TokenRecord } from '../../../generation/token-record.js';
 import { countTokens } from '../../../generation/usage.js';
 import type { ApiError } from '../../../ground/errors.js';
 import { type RawJson, toRawJson } from '../../../ground/json/stringify.js';
+import type { Message } from '../../../resources/text/conversation.js';
 import { LogprobsFormat } from '../../formats/logprobs.js';
 import { soleChoiceFields } from '../../formats/sole-choice.js';
 import type { View } from '../../http/delivery.js';
 import { frame } from '../../http/event-stream.js';
+import { packSummary, retainedItem } from './compaction.js';
 import { OutputItems, type Tokens } from './output-items.js';
 import { type echoedFields, type ResponseRequest, wantedLogprobs } from './request.js';
 import type { Callable } from './tools.js';
@@ -16,9 +18,45 @@ import type { Callable } from './tools.js';
 export interface ResponseOptions {
   echoed: ReturnType<typeof echoedFields>;
   callables: Callable[];
+  /** The answer is a summary, which goes out as one compaction. */
+  summarizes: boolean;
+  /** Replaces the framing of server-sent events. */
+  frame?(event: { type: string }): string;
 }
 
 const now = () => Math.floor(Date.now() / 1000);
+
+function usageOf({ promptTokens = 0, cachedTokens = 0, outputTokens = 0 }, reasoningTokens = 0) {
+  return {
+    input_tokens: promptTokens,
+    output_tokens: outputTokens,
+    total_tokens: promptTokens + outputTokens,
+    input_tokens_details: { cached_tokens: cachedTokens, cache_write_tokens: 0 },
+    output_tokens_details: { reasoning_tokens: reasoningTokens },
+  };
+}
+
+/** A response for which nothing has been sampled. */
+export function blankResponse(
+  { id, model, echoed }: { id: string; model: string } & Pick<ResponseOptions, 'echoed'>,
+  status: string,
+) {
+  return {
+    id,
+    object: 'response',
+    created_at: now(),
+    completed_at: status === 'completed' ? now() : null,
+    status,
+    incomplete_details: null,
+    error: null,
+    model,
+    output: [],
+    usage: status === 'completed' ? usageOf({}) : null,
+    store: false,
+    ...{ temperature: 1, top_p: 1, presence_penalty: 0, frequency_penalty: 0 },
+    ...echoed,
+  };
+}
 
 /** A response is the fold of its events: the same code runs without streaming, and the events are dropped. */
 export class ResponseView implements View {
@@ -50,6 +88,18 @@ export class ResponseView implements View {
     return toRawJson({ ...this.response(this.status), ...this.results() });
   }
 
+  /** The reply of /compact. `retained` are the messages that stay beside the summary. */
+  foldCompaction(retained: Message[]): RawJson {
+    this.frames(wholeDelta(this.record));
+    const { id, created_at, status, incomplete_details, model, output } = this.response(this.status);
+    const items = retained.map((message, at) => retainedItem(message, `${this.exchange.id}_${output.length + at}`));
+    return toRawJson({
+      ...{ id, object: 'response.compaction', created_at, status, incomplete_details, model },
+      output: [...items, ...output],
+      ...this.results(),
+    });
+  }
+
   whole() {
     return this.exchange.response;
   }
@@ -61,7 +111,9 @@ export class ResponseView implements View {
   }
 
   /** Tokens are parsed one by one, so that each lands in the same item however they were grouped. */
-  frames({ record, start, end, finish }: Delta): string {
+  frames(delta: Delta): string {
+    if (this.options.summarizes) return this.summaryFrames(delta);
+    const { record, start, end, finish } = delta;
     const parse = (delta: Delta) => {
       for (const part of this.reader.parse(delta)) {
         const leavesReasoning = this.items.openKind === 'reasoning' && part.kind !== 'reasoning';
@@ -86,12 +138,24 @@ export class ResponseView implements View {
   }
 
   /** Open Responses nests the error, and the official SDK's types have it flat. */
-  fail({ body: { error } }: ApiError): string {
+  fail(cause: ApiError): string {
+    const response = this.failed(cause);
+    const { error } = cause.body;
+    this.emit('error', { ...response.error, param: error.param, error });
+    this.emit('response.failed', { response });
+    return this.takeEvents();
+  }
+
+  failed({ body: { error } }: ApiError) {
     const details = { code: error.code ?? error.type, message: error.message };
-    this.emit('error', { ...details, param: error.param, error });
-    this.emit('response.failed', {
-      response: { ...this.response('failed'), ...this.results(), error: details, store: false },
-    });
+    return { ...this.response('failed'), ...this.results(), error: details, store: false };
+  }
+
+  private summaryFrames(delta: Delta): string {
+    this.reader.parse(delta);
+    if (!delta.finish) return '';
+    const encrypted_content = packSummary(this.reader.message(this.record).content);
+    this.items.addWhole('compaction', 'cmp', { encrypted_content }, this.takeTokens(delta.end));
     return this.takeEvents();
   }
 
@@ -111,7 +175,9 @@ export class ResponseView implements View {
   }
 
   private emit(type: string, fields: object): void {
-    if (this.body.stream) this.events += frame({ type, sequence_number: this.sequenceNumber++, ...fields }, type);
+    if (!this.body.stream) return;
+    const event = { type, sequence_number: this.sequenceNumber++, ...fields };
+    this.events += this.options.frame?.(event) ?? frame(event, type);
   }
 
   private takeEvents(): string {
@@ -123,27 +189,20 @@ export class ResponseView implements View {
   private response(status: string) {
     const { temperature, top_p, presence_penalty, frequency_penalty } = this.record.prompt.settings;
     const reason = this.record.finish?.reason === 'length' ? 'max_output_tokens' : this.record.finish?.reason;
+    const { id, model, createdAt } = this.exchange;
     return {
-      id: `resp_${this.exchange.id}`,
-      object: 'response',
-      created_at: this.exchange.createdAt,
-      completed_at: status === 'completed' ? now() : null,
-      status,
+      ...blankResponse({ id: `resp_${id}`, model, echoed: this.options.echoed }, status),
+      created_at: createdAt,
       incomplete_details: status === 'incomplete' ? { reason } : null,
-      error: null,
-      model: this.exchange.model,
       output: this.items.done,
-      usage: null,
       store: this.body.store !== false,
       ...{ temperature, top_p, presence_penalty, frequency_penalty },
-      ...this.options.echoed,
     };
   }
 
   /** The fields that a response has once it has ended. */
   private results() {
     const { record, body, exchange } = this;
-    const { promptTokens, cachedTokens, outputTokens } = countTokens(exchange.generation);
     const rawMessages = (tokens: number[]) => {
       if (!body.enable_response_messages) return undefined;
       return [
@@ -151,13 +210,7 @@ export class ResponseView implements View {
       ];
     };
     return {
-      usage: {
-        input_tokens: promptTokens,
-        output_tokens: outputTokens,
-        total_tokens: promptTokens + outputTokens,
-        input_tokens_details: { cached_tokens: cachedTokens, cache_write_tokens: 0 },
-        output_tokens_details: { reasoning_tokens: this.reader.reasoningTokens },
-      },
+      usage: usageOf(countTokens(exchange.generation), this.reader.reasoningTokens),
       ...soleChoiceFields(exchange.generation, body, wantedLogprobs(body) !== undefined),
       input_messages: rawMessages(record.prompt.ids),
       output_messages: rawMessages(record.ids),
