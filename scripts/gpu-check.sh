@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: check.sh [SHAPE [DEVICE]]. Joins the bundle beside it, runs the doctor, and benchmarks a generated checkpoint.
+# Usage: check.sh [SHAPES [DEVICE]]. Joins the bundle beside it, runs the doctor, and benchmarks a generated checkpoint
+# of each shape. Commas separate them.
 set -euo pipefail
-shape=${1:-qwen3-0.6b} device=${2:-cuda:0}
+shapes=${1:-qwen3-0.6b,granite-1b-a400m,qwen3.5-0.8b} device=${2:-cuda:0}
 cd "$(dirname "$0")"
 
 sha256sum --check --quiet SHA256SUMS
@@ -21,4 +22,4 @@ libraries=("$PWD"/onnxruntime/libonnxruntime.so.*)
 export TOKENWIRE_ORT_LIBRARY=${libraries[0]} TOKENWIRE_OPERATOR_CACHE=$PWD/operators TOKENWIRE_DEVICE=$device
 
 ./node dist/cli/main.js doctor
-./node test/bench/generated.js "$shape"
+for shape in ${shapes//,/ }; do ./node test/bench/generated.js "$shape"; done

@@ -57,6 +57,36 @@ t.test('every architecture has all its nodes on the GPU, in both 16-bit types', 
   t.match(counts(), { allocated: 0, devices: 0b10 }, 'all memory is back, and no thread has opened the other GPU');
 });
 
+for (const architecture of ['granitemoe', 'qwen3_moe', 'qwen3_5_moe']) {
+  t.test(`${architecture} stays on the GPU, decodes in one graph, and its memory stays flat`, async (t) => {
+    const config = { head_dim: 64, max_position_embeddings: 4096, norm_topk_prob: false };
+    const checkpoint = tinyCheckpoint({ architecture, dtype: 'BF16', config });
+    const options = { gpuMemoryUtilization: 0.1, maxNumSeqs: 32, adapters: { count: 1, rank: 8 } };
+    const { model } = await opened(t, checkpoint, options);
+    const { allocated } = counts();
+    t.ok(allocated <= 7 * GIB && allocated > 6.9 * GIB, `${allocated / GIB} GiB`);
+    t.match(
+      cost(() => prefill(model, 2048)),
+      { bytesToHost: 0, captures: 0 },
+      'no route leaves unless it is asked for',
+    );
+    t.match(
+      cost(() => decode(model, 32)),
+      { captures: 1, capturedHostCopies: 0 },
+    );
+    const plain = cost(() => decode(model, 32));
+    t.match(plain, { captures: 0, graphLaunches: 1 });
+    const span = { blocks: [0, 1], start: 299, tokens: [7], row: row(), routed: true };
+    const routed = cost(() => model.run([], Array(32).fill(span)));
+    // Two layers, each with 32 × 3 choices in room for 128.
+    t.match(routed, { captures: 0, graphLaunches: 1, bytesToHost: plain.bytesToHost + 2 * 128 * 4 });
+    const copied = cost(() => prefill(model, 100)).bytesOnDevice;
+    t.ok(copied < 2 ** 14, `no pool of states is copied: ${copied} bytes`);
+    for (const rows of [1, 5, 17, 32]) decode(model, rows, 100 * rows);
+    t.equal(counts().allocated, allocated);
+  });
+}
+
 t.test('the cache takes what is left of the share, and memory then stays flat', async (t) => {
   const { model } = await opened(t, folder, { gpuMemoryUtilization: 0.5 });
   const { allocated } = counts();

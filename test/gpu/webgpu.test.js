@@ -131,3 +131,42 @@ t.test(
     }
   },
 );
+
+// Each engine also starts with the self-check, where the routers are decided.
+for (const [architecture, config] of [
+  ['qwen3_5_moe', { head_dim: 64 }],
+  ['qwen3_moe', { norm_topk_prob: false }],
+]) {
+  t.test(
+    `${architecture} runs the experts that it reports, also where all tie, and goes on from a cached turn`,
+    async (t) => {
+      const edit = (tensor) =>
+        /mlp\.gate\.weight/.test(tensor.name) ? { ...tensor, values: tensor.values.fill(0) } : tensor;
+      const model = tinyCheckpoint({ architecture, config, edit });
+      const [subject, judge] = await Promise.all([
+        localEngine(model, { device: 'webgpu', kvMemory: 2 ** 22 }),
+        localEngine(model),
+      ]);
+      t.teardown(() => Promise.all([subject, judge].map(({ target }) => target.close())));
+      const turn = async (promptIds, choices) => {
+        const request = { promptIds, choices, maxTokens: 6, columns: ['routed_experts'] };
+        const records = await Promise.all(subject.submit(request).map(({ done }) => done));
+        for (const { tokenIds, logprobs, routedExperts } of records) {
+          const whole = { promptIds: [...promptIds, ...tokenIds], maxTokens: 0, scoreFrom: promptIds.length };
+          const gap = largestGap(logprobs, (await judge.generate(whole)).scores);
+          t.ok(gap < 0.05, `${gap}`);
+          t.same(
+            routedExperts,
+            Array(2 * (promptIds.length + 5))
+              .fill([0, 1, 2])
+              .flat(),
+          );
+        }
+        return records[0];
+      };
+      const prompt = tokens(1, 70);
+      const { tokenIds } = await turn(prompt, 3);
+      t.equal((await turn([...prompt, ...tokenIds, ...tokens(2, 9)], 1)).cachedTokens, 75);
+    },
+  );
+}

@@ -23,6 +23,14 @@ export const SHAPES = {
   'qwen3-1.7b': qwen3(2048, 6144, 28, 16, true),
   'qwen3-4b': qwen3(2560, 9728, 36, 32, true),
   'qwen3-8b': qwen3(4096, 12_288, 36, 32, false),
+  'granite-1b-a400m': {
+    architecture: 'granitemoe',
+    config: {
+      ...{ hidden_size: 1024, intermediate_size: 512, num_hidden_layers: 24, num_local_experts: 32 },
+      ...{ num_experts_per_tok: 8, num_attention_heads: 16, num_key_value_heads: 8 },
+      ...{ vocab_size: 49_155, max_position_embeddings: 131_072, tie_word_embeddings: true },
+    },
+  },
   'qwen3.5-0.8b': {
     architecture: 'qwen3_5_text',
     config: {
