@@ -9,8 +9,10 @@ export function unadjusted({ sampling, restriction, counts, outputLength }: Samp
   return !(masked || restriction?.bias || sampling.logitBias.length > 0 || counts?.size);
 }
 
+type Masking = Pick<SampleRow, 'restriction'> & { sampling: { allowedTokenIds: number[] } };
+
 /** The intersection of each row's allowed IDs and constraint mask, or undefined if no row has either. */
-export function maskInputs(rows: SampleRow[], vocabSize: number): Record<string, Tensor> | undefined {
+export function maskInputs(rows: Masking[], vocabSize: number): Record<string, Tensor> | undefined {
   if (!rows.some((row) => row.restriction?.mask || row.sampling.allowedTokenIds.length > 0)) return undefined;
   const width = Math.ceil(vocabSize / 8);
   const masks = new Uint8Array(rows.length * width);

@@ -4,6 +4,9 @@ import { Graph } from '../../ground/onnx/graph.js';
 import { hostTensor, int64s } from '../../ground/onnx/tensor.js';
 import { gumbel } from './noise.js';
 
+/** The lowest finite float32. CUDA's TopK pads with it, under no token's ID, and sorts it above masked tokens. */
+export const topKPadding = -(2 ** 128 - 2 ** 104);
+
 /** A running sum is taken in runs of this length. */
 export const sumRun = 64;
 
@@ -113,13 +116,15 @@ export function editGraph(vocabSize: number): Graph {
 /**
  * Reduces the filters to the least logit that a row keeps, from its `k` best. `floor` is that of min-p and top-k.
  * Top-p then keeps the `kept` best, down to `edge`. Unless the filters leave `onlyBest`, the mass of the whole row
- * counts, and if all `k` are kept the true edge may lie further down. `padding` fills `k` up to whole runs.
+ * counts, and if all `k` are kept the true edge may lie further down. `padding` fills `k` up to whole runs. If `listing`,
+ * it also gives the `k` best as `topGraph` does.
  */
-export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
+export function cutoffGraph(vocabSize: number, onlyBest: boolean, listing = false): Graph {
   const graph = new StageGraph(vocabSize);
   const logits = graph.chosenRows();
   const coldness = graph.float('coldness');
-  const best = graph.op('Pad', [graph.top(logits)[0], graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
+  const [values, ids] = graph.top(logits);
+  const best = graph.op('Pad', [values, graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
   const topK = graph.op('Add', [graph.pick(best, graph.input('top_k_at', 'int64')), graph.float('top_k_gap')]);
@@ -136,6 +141,8 @@ export function cutoffGraph(vocabSize: number, onlyBest: boolean): Graph {
   const wanted = graph.op('Mul', [total, graph.float('top_p')]);
   const inside = graph.reduce('Sum', graph.indicator('Less', graph.cast(before, 'float32'), wanted));
   const kept = graph.op('Max', [inside, graph.scalar(1)]);
+  if (listing) graph.output('values', 'float32', values);
+  if (listing) graph.output('ids', 'int64', ids);
   graph.output('floor', 'float32', floor);
   graph.output('kept', 'float32', kept);
   graph.output('edge', 'float32', graph.pick(best, graph.cast(graph.op('Sub', [kept, graph.scalar(1)]), 'int64')));

@@ -15,6 +15,7 @@ export function createStages(runtime: Runtime, provider: Provider | undefined, v
     mask: session(maskGraph(vocabSize)),
     edit: session(editGraph(vocabSize)),
     cutoff: session(cutoffGraph(vocabSize, true)),
+    listingCutoff: session(cutoffGraph(vocabSize, true, true)),
     wideCutoff: session(cutoffGraph(vocabSize, false)),
     draw: session(drawGraph(vocabSize, false)),
     filteredDraw: session(drawGraph(vocabSize, true)),

@@ -7,9 +7,10 @@ import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../../ground/onnx/tensor.js';
 import { editInputs, maskInputs, unadjusted } from './adjustments.js';
-import { coldness, runLargestCutoffs, thresholds } from './filters.js';
+import { applyFilters, coldness, runLargestCutoffs, type Support } from './filters.js';
 import { entropy } from './noise.js';
 import type { SampleRow, Scored } from './sample-row.js';
+import { topKPadding } from './sampler-graphs.js';
 import { createStages, rowList, runRows, type Stages } from './sampler-stages.js';
 
 /** One row of a logits tensor as a distribution, and what was taken from it. */
@@ -28,8 +29,6 @@ const { LOGPROBS_MODE_RAW, LOGPROBS_MODE_TEMPERED } = v1.LogprobsMode;
 
 /** OpenAI's limit. */
 const usualAlternatives = 20;
-/** The lowest finite float32. CUDA's TopK pads with it, under no token's ID, and sorts it above masked tokens. */
-const topKPadding = -(2 ** 128 - 2 ** 104);
 
 export class Sampler {
   private readonly stages: Stages;
@@ -47,8 +46,9 @@ export class Sampler {
   /** Draws one token for each row of `raw`. */
   sample(raw: Tensor, rows: SampleRow[]): Scored[] {
     const masked = adjust(this.stages.mask, raw, maskInputs(rows, this.vocabSize), this.masked);
-    const logits = adjust(this.stages.edit, masked, editInputs(rows, this.vocabSize), this.edited);
-    const leastKept = thresholds(this.stages, logits, rows);
+    const edited = adjust(this.stages.edit, masked, editInputs(rows, this.vocabSize), this.edited);
+    const { thresholds: leastKept, supports } = applyFilters(this.stages, edited, rows);
+    const logits = this.breakTies(edited, rows, supports);
     const drawn = this.draw(raw, logits, rows, leastKept);
 
     const processed: Distribution[] = [];
@@ -58,6 +58,7 @@ export class Sampler {
       const { row, result } = distribution;
       if (result.fault) continue;
       const { sampling } = rows[row] as SampleRow;
+      if (wants(sampling, 'sampling_mask')) addCells(result, maskCells(distribution, supports[row], sampling));
       const tempered = coldness(sampling);
       // A draw from the model's own logits has given the tempered logprobs already.
       const plain = leastKept[row] === -Infinity && unadjusted(rows[row] as SampleRow);
@@ -114,6 +115,16 @@ export class Sampler {
 
   close(): void {
     for (const stage of Object.values(this.stages)) stage.close();
+  }
+
+  /** A mask has no more than top-k tokens, so those that tie with its last one must not be drawn. */
+  private breakTies(logits: Tensor, rows: SampleRow[], supports: (Support | undefined)[]): Tensor {
+    if (!supports.some((support) => support?.tied)) return logits;
+    const narrowed = rows.map((_, row) => ({
+      sampling: { allowedTokenIds: supports[row]?.tied ? [...supports[row].ids] : [] },
+    }));
+    const free = logits.data === this.masked ? this.edited : this.masked;
+    return adjust(this.stages.mask, logits, maskInputs(narrowed, this.vocabSize), free);
   }
 
   private draw(raw: Tensor, logits: Tensor, rows: SampleRow[], leastKept: number[]): Distribution[] {
@@ -201,6 +212,16 @@ export class Sampler {
       };
     }
   }
+}
+
+/** A greedy draw has no support but its token. */
+function maskCells({ logprob, result }: Distribution, support: Support | undefined, sampling: v1.Sampling): Cells {
+  if (!support) return { sampling_mask: [result.tokenId], sampling_logprobs: 0, sampling_mask_logprobs: [0] };
+  return {
+    sampling_mask: support.ids,
+    sampling_logprobs: result.logprob,
+    sampling_mask_logprobs: wants(sampling, 'sampling_mask_logprobs') ? support.logits.map(logprob) : undefined,
+  };
 }
 
 function addCells(result: Scored, cells: Cells): void {

@@ -43,6 +43,10 @@ function sampleAll(sampler: Sampler, vocabSize: number): Scored[] {
   const padded = [20, 50, 300].map((k) =>
     [{ ...few, logprobs: k }, { ...few, topK: k }, { ...few, topK: k, topP: 0.8 }, { logprobs: k }].map(sampleRow),
   );
-  const batches = [plain.map(sampleRow), adjusted, ...cutoffs, ...padded];
+  const columns = ['sampling_mask', 'sampling_logprobs', 'sampling_mask_logprobs'];
+  const masks = [20, 300, 4096].map((topK) =>
+    [{ topK }, { topK, topP: 0.1 }, { ...few, topK }, {}].map((each, row) => sampleRow(row < 3 ? { ...each, columns } : each)),
+  );
+  const batches = [plain.map(sampleRow), adjusted, ...cutoffs, ...padded, ...masks];
   return batches.flatMap((batch) => sampler.sample(hostTensor(logits, [rows, vocabSize]), batch));
 }

@@ -1,5 +1,6 @@
 // Compares what a device has scored with what the CPU has.
 
+import type { Cell } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { SampleRow, Scored } from '../sampler/sample-row.js';
 
@@ -42,12 +43,14 @@ export function sampleRow(settings: v1.Sampling.$Properties): SampleRow {
 
 /** Alternatives are compared rank by rank, since rounding may swap two that nearly tie. */
 export function compare(name: string, pairs: Pair[], limits: Gaps): CheckResult {
-  const logprobs = ({ logprob, top }: Scored) => [logprob, ...(top?.logprobs ?? [])];
+  const listOf = (cell: Cell = []) => (typeof cell === 'number' ? [cell] : Array.from(cell));
+  const logprobs = ({ logprob, top, cells }: Scored) => [logprob, ...(top?.logprobs ?? []), ...listOf(cells?.sampling_mask_logprobs)];
+  const maskOf = ({ cells }: Scored) => listOf(cells?.sampling_mask).sort().join();
   const gaps = pairs.flatMap(([actual, expected]) => {
     if (!actual || !expected || actual.fault || actual.tokenId !== expected.tokenId) return Infinity;
     const found = logprobs(actual);
     const wanted = logprobs(expected);
-    if (found.length !== wanted.length) return Infinity;
+    if (found.length !== wanted.length || maskOf(actual) !== maskOf(expected)) return Infinity;
     return wanted.map((logprob, at) => Math.abs(logprob - (found[at] as number)));
   });
   const mean = gaps.reduce((a, b) => a + b) / gaps.length;

@@ -71,6 +71,31 @@ function assertOtherModes(each, { tokenId }) {
   );
 }
 
+const MASK = { columns: ['sampling_mask', 'sampling_logprobs', 'sampling_mask_logprobs'] };
+
+/** Asking for the mask changes no draw, and gives the reference's support. */
+function assertMask(each, { tokenId }, logprobs) {
+  const [{ cells, ...masked }] = sample([{ ...each, settings: { ...each.settings, ...MASK, logprobsMode: RAW } }]);
+  const greedy = each.settings.temperature === 0;
+  const expected = greedy ? logprobs.map((_, id) => (id === tokenId ? 0 : -Infinity)) : logprobs;
+  const top = { tokenIds: [...cells.sampling_mask], logprobs: [...cells.sampling_mask_logprobs] };
+  assert.equal(masked.tokenId, tokenId);
+  assertSameDistribution({ tokenId, logprob: cells.sampling_logprobs, top }, expected);
+}
+
+t.test('a mask has no more than top_k tokens where the last ones tie, and no other token is drawn', async (t) => {
+  const logits = Array.from({ length: V }, (_, id) => (id === 30 ? Math.log(2) : id % 2 ? 0 : -1));
+  for (const more of [{}, { minTokens: 1, stopTokenIds: [0] }, { allowedTokenIds: [1, 3, 5, 7, 9, 30] }]) {
+    const results = sample(
+      Array.from({ length: 100 }, (_, seed) => ({ logits, settings: { seed, topK: 3, ...MASK, ...more } })),
+    );
+    t.strictSame(new Set(results.map(({ cells }) => cells.sampling_mask.join())), new Set(['30,1,3']));
+    t.strictSame([...new Set(results.map(({ tokenId }) => tokenId))].sort(), [1, 3, 30]);
+    const expected = results.map(({ tokenId }) => Math.log(tokenId === 30 ? 1 / 2 : 1 / 4));
+    t.ok(largestGap(results.map(({ logprob }) => logprob), expected) < 1e-6);
+  }
+});
+
 t.test('Threefry gives the published answers', async (t) => {
   const encrypt = (key0, key1, ...words) => {
     const block = Uint32Array.from(words);
@@ -125,6 +150,7 @@ t.test(
         assert.deepEqual(sample([cases[at]])[0], result);
         if (cases[at].settings.temperature === 0) assert.equal(logprobs[result.tokenId], Math.max(...logprobs));
         assertOtherModes(cases[at], result);
+        assertMask(cases[at], result, logprobs);
         compared++;
       }
     });
