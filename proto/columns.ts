@@ -34,6 +34,11 @@ const declarations = {
   top_logprobs: { type: 'float32', width: 'ragged', positions: 'output' },
   /** One for each of `Sampling.given_token_ids`, or of the position's candidates. */
   given_logprobs: { type: 'float32', width: 'ragged', positions: 'output' },
+  /** The tokens that this one was drawn among, after masks and filters. The next two need it. */
+  sampling_mask: { type: 'uint32', width: 'ragged', positions: 'output' },
+  /** Renormalised over the mask: the token's own logprob, and that of each token in the mask. */
+  sampling_logprobs: { type: 'float32', width: 'one', positions: 'output' },
+  sampling_mask_logprobs: { type: 'float32', width: 'ragged', positions: 'output' },
   /** For each layer, the experts that the token went to. The shape is that of `DescribeResponse.routing`. */
   routed_experts: { type: 'uint16', width: 'fixed', positions: 'input' },
 } satisfies Record<string, Declaration>;
@@ -98,10 +103,11 @@ const noValues = new Uint8Array();
 /** The rows of one column, from position `start` up to `end`. */
 export class Column {
   readonly declared: Declaration;
+  /** How many values a row has, unless the column is ragged. */
+  readonly width: number;
   end: number;
   private data: Values = noValues;
   private bytes = noValues;
-  private readonly width: number;
   /** Where each row of a ragged column starts in the data, and then where the last one ends. */
   private readonly offsets: number[] | undefined;
 

@@ -3,7 +3,7 @@
  * SGLang do it.
  */
 import { crc32 } from 'node:zlib';
-import { npyOfFloats } from './packed-arrays.js';
+import { npyOf, npyOfFloats } from './packed-arrays.js';
 import { until } from './processes.js';
 import { logSoftmax, referenceDistribution } from './reference-sampler.js';
 
@@ -18,6 +18,12 @@ export const logitsAfter = (last, weights = 0) =>
 export function grammarMask(position) {
   return position % 2 === 0 ? Uint32Array.of(0, 1 << 8) : Uint32Array.of(0, 1023 << 18);
 }
+
+/** A row of routed experts for a model of 2 layers, whose tokens go to 2 of 4 experts. */
+export const routesAt = (ids, position, weights = 0) =>
+  [0, 1, 2, 3].map((slot) => Math.floor(4 * uniform(weights, position, ids[position], slot)));
+
+const routesFrom = (start, ids, weights) => ids.slice(start, -1).flatMap((_, at) => routesAt(ids, start + at, weights));
 
 const ranked = (logprobs) => [...logprobs.keys()].sort((a, b) => logprobs[b] - logprobs[a] || a - b);
 
@@ -69,6 +75,30 @@ function vllmEvent({ sampling_params: { logprobs: count, logprob_token_ids } }, 
   return { choices: [{ token_ids: [id], logprobs, finish_reason }] };
 }
 
+const supportOf = (filtered) => [...filtered.keys()].filter((id) => filtered[id] > -Infinity);
+
+/** What vLLM adds to a choice under its two flags. `ids` are all of the request's so far. */
+function vllmReplay({ flags = {}, weights }, { routed_experts_prompt_start: start = 0 }, ids, { filtered }, finish) {
+  const routes = finish && flags.routes && Uint8Array.from(routesFrom(start, ids, weights));
+  return {
+    sampling_mask: flags.masks ? [supportOf(filtered)] : null,
+    routed_experts: routes ? npyOf(routes, '|u1', [routes.length / 4, 2, 2]) : null,
+  };
+}
+
+function sglangReplay({ weights }, body, ids, { id, filtered }, finish) {
+  const support = body.sampling_params.temperature === 0 ? [id] : supportOf(filtered);
+  const logprobOf = (each) => (support.length === 1 ? 0 : filtered[each]);
+  const routes = Int32Array.from(routesFrom(body.routed_experts_start_len ?? 0, ids, weights));
+  return {
+    ...(body.return_sampling_mask && {
+      output_token_sampling_mask: [support],
+      output_token_sampling_logprobs: [body.sampling_logprobs_mode === 'support' ? support.map(logprobOf) : logprobOf(id)],
+    }),
+    routed_experts: finish && body.return_routed_experts ? Buffer.from(routes.buffer).toString('base64') : undefined,
+  };
+}
+
 function sglangLists(side, { top_logprobs_num, token_ids_logprob, token_ids_logprob_rows: byRow }, rows) {
   const tuples = (ids, logprobs) => ids.map((id) => [Math.max(logprobs[id], -3.4e38), id, null]);
   return {
@@ -87,8 +117,9 @@ function sglangEvent(body, { id, unfiltered }, type, completion_tokens) {
   return { output_ids: [id], meta_info: { completion_tokens, ...lists, finish_reason: type && { type } } };
 }
 
-/** Makes a mock engine sample so, and count the requests that are `held` at `holdAt`. */
-export function sampleInEarnest(engine) {
+/** Makes a mock engine sample so, and count the requests that are `held` at `holdAt`. `flags` are vLLM's `masks` and `routes`. */
+export function sampleInEarnest(engine, flags) {
+  engine.flags = flags;
   engine.held = 0;
   engine.answer = async (body, response) => {
     const { sampling_params: parameters, token_ids, input_ids: promptIds = token_ids } = body;
@@ -106,9 +137,13 @@ export function sampleInEarnest(engine) {
       token.id = trace?.[outputIds.length] ?? token.id;
       outputIds.push(token.id);
       finish = stops.includes(token.id) ? 'stop' : outputIds.length === max_new_tokens ? 'length' : null;
-      response.write(
-        `data: ${JSON.stringify((token_ids ? vllmEvent : sglangEvent)(body, token, finish, outputIds.length))}\n\n`,
-      );
+      const event = (token_ids ? vllmEvent : sglangEvent)(body, token, finish, outputIds.length);
+      const ids = [...promptIds, ...outputIds];
+      if (token_ids) Object.assign(event.choices[0], vllmReplay(engine, parameters, ids, token, finish));
+      else if (body.return_sampling_mask || body.return_routed_experts) {
+        Object.assign(event.meta_info, sglangReplay(engine, body, ids, token, finish));
+      }
+      response.write(`data: ${JSON.stringify(event)}\n\n`);
     }
     response.end('data: [DONE]\n\n');
   };

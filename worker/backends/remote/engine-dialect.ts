@@ -1,5 +1,6 @@
 import { type Alternatives, type Cells, givenAt, logprobCells } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
+import type { Numbers } from '../../../proto/npy.js';
 import { Refusal } from '../../ground/refusal.js';
 import type { CallOptions } from './engine-client.js';
 import type { Stage } from './logprob-kinds.js';
@@ -13,6 +14,8 @@ export interface Leg {
   seed?: number;
   /** The whole output, in place of the draws. */
   forcedIds?: number[];
+  /** Asks for the routed experts of the positions from this one on. */
+  routesFrom?: number;
   cacheSalt?: string;
   /** The engine's name for the adapter. */
   adapter?: string;
@@ -31,8 +34,16 @@ export interface TokenScores {
   rank?: number;
 }
 
+/** The tokens that one was drawn among. Its logprob, and theirs if they were asked for, are renormalised over them. */
+export interface SamplingMask {
+  ids: number[];
+  logprob?: number;
+  logprobs?: number[];
+}
+
 export interface SampledToken extends TokenScores {
   id: number;
+  mask?: SamplingMask;
 }
 
 export interface VersionSpan {
@@ -50,6 +61,8 @@ export interface Chunk {
   label?: string;
   /** In the last chunk, the labels under which all of the request's tokens were sampled. */
   spans?: VersionSpan[];
+  /** In the last chunk, the routed experts of the positions from `Leg.routesFrom` to the last but one, row-major. */
+  routes?: Numbers;
 }
 
 /** How to speak to one kind of engine. */
@@ -74,6 +87,11 @@ export interface EngineDialect {
   };
   /** Requests without a seed all draw the same numbers. */
   readonly needsSeeds?: boolean;
+  /**
+   * It sends a mask with every token. So a greedy draw is one with a top-k of 1, whose logprob says nothing, and a token
+   * without filters costs a list of the whole vocabulary.
+   */
+  readonly masksAll?: boolean;
   /** It obeys `Leg.forcedIds`. */
   readonly forcesTokens?: boolean;
   /** It gives the logprobs of given tokens. */
@@ -92,6 +110,8 @@ export interface EngineDialect {
   /** The raw logprobs of the leg's input from a position on, with the lists that the sampling wants for a prompt. */
   score(leg: Leg, from: number): Promise<TokenScores[]>;
 }
+
+export const WITHOUT_ROUTES = 'unless its engine runs with --enable-return-routed-experts';
 
 /** Returns a function that refuses a request field when a condition holds. */
 export function refuser(engine: string) {

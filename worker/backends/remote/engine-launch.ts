@@ -7,13 +7,16 @@ export interface EngineSettings {
   port: number;
   /** Opens whichever routes the engine guards. It travels in a variable, which other users cannot read. */
   key: string;
-  /** Sleep, NCCL and trace replay need GPUs, and vLLM does not start with them on a CPU. */
+  /** Sleep, NCCL, trace replay and vLLM's own masks need GPUs, and vLLM does not start with them on a CPU. */
   onGpu: boolean;
   maxLogprobs: number;
   maxModelLen?: number;
   maxNumSeqs?: number;
   gpuMemoryUtilization?: number;
   enforceEager?: boolean;
+  returnSamplingMask?: boolean;
+  maxSamplingMask?: number;
+  enableReturnRoutedExperts?: boolean;
   adapterLimits?: { count: number; rank: number };
 }
 
@@ -48,6 +51,8 @@ function vllm({ model, key, onGpu, adapterLimits, ...settings }: EngineSettings)
     'no-enable-chunked-prefill': !onGpu,
     'enable-sleep-mode': onGpu,
     'enable-trace-replay': onGpu,
+    'return-sampling-mask': onGpu && settings.returnSamplingMask,
+    'enable-return-routed-experts': settings.enableReturnRoutedExperts,
     'weight-transfer-config': onGpu && '{"backend":"nccl"}',
     'max-model-len': settings.maxModelLen,
     'max-num-seqs': settings.maxNumSeqs,
@@ -77,6 +82,9 @@ function sglang({ model, key, onGpu, adapterLimits, ...settings }: EngineSetting
     'incremental-streaming-output': true,
     'enable-memory-saver': onGpu,
     'enable-weights-cpu-backup': onGpu,
+    // It aborts a request whose mask is longer, which ties at the edge of top-k can make it.
+    'sampling-mask-max-tokens': settings.maxSamplingMask && 2 * settings.maxSamplingMask,
+    'enable-return-routed-experts': settings.enableReturnRoutedExperts,
     'context-length': settings.maxModelLen,
     'max-running-requests': settings.maxNumSeqs,
     'mem-fraction-static': settings.gpuMemoryUtilization,

@@ -66,7 +66,7 @@ async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Re
     throw new Error(`${error.message} (vLLM's /server_info lists its packages. Install pip in its environment.)`);
   });
   // Its answer to a wrong key is 401.
-  const sample = { token_ids: [1], sampling_params: { max_tokens: 1 } };
+  const sample = { token_ids: [1], sampling_params: { max_tokens: 1, top_k: 1 } };
   const scalesOut = await unless([403, 404], client.text('/inference/v1/generate', sample));
   const config = info?.vllm_config;
   const model = config?.model_config;

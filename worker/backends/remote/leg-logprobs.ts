@@ -14,7 +14,7 @@ import {
   topLogprobs,
   withSampling,
 } from './engine-dialect.js';
-import { afterFilters, listForFilters } from './filtered-logprobs.js';
+import { afterFilters, listForFilters, withinMask } from './filtered-logprobs.js';
 import { type Mode, modeOf, type Stage, sameLogprobs, stagesByMode, stagesUsed } from './logprob-kinds.js';
 import { noLists, prefill, replay } from './scoring-passes.js';
 
@@ -50,11 +50,13 @@ export class LegLogprobs {
     if (wants(sampling, 'raw_logprobs')) sources.set('raw', this.sourceOf('raw'));
     if (wants(sampling, 'tempered_logprobs')) sources.set('tempered', this.sourceOf('tempered'));
     if (readsMasks && this.filters === 'included') sources.set('ranks', 'prefill');
-    for (const [column, source] of sources) if (!columns && source !== 'draw') sources.delete(column);
+    for (const [column, source] of sources) {
+      if (source !== 'draw' && (!columns || (dialect.masksAll && source === 'replay'))) sources.delete(column);
+    }
     if (mode) sources.set('reply', this.sourceOf(mode, sampling.givenTokenIds.length > 0));
 
     const lists = sources.get('reply') === 'draw' ? this.replyLists : noLists;
-    const logprobs = readsMasks || this.uses('draw') ? Math.max(lists.logprobs, readsMasks ? 2 : 0) : null;
+    const logprobs = readsMasks || this.masked || this.uses('draw') ? Math.max(lists.logprobs, readsMasks ? 2 : 0) : null;
     this.draw = withSampling(submission, { ...lists, logprobs });
     this.needsPass = this.uses('prefill') || this.uses('replay');
   }
@@ -84,14 +86,18 @@ export class LegLogprobs {
     };
     const logprobsOf = (column: Kind) => read(column)?.map(({ logprob }) => possible(logprob));
     const drawn = this.sources.get('reply') === 'draw';
-    const reply = this.appliesFilters
-      ? read('reply')?.map((each) => afterFilters(each, sampling, drawn))
-      : read('reply');
+    const filtered = (each: TokenScores, at: number) =>
+      this.masked ? withinMask(tokens[at] as SampledToken, sampling) : afterFilters(each, sampling, drawn);
+    const reply = this.appliesFilters ? read('reply')?.map(filtered) : read('reply');
     const raw = logprobsOf('raw');
     const tempered = logprobsOf('tempered');
     const columns = new Columns(outputColumns(sampling), start);
     for (const [at, token] of tokens.entries()) {
+      const mask = this.phase === 'closing' ? { ids: [token.id], logprob: 0, logprobs: [0] } : token.mask;
       columns.push({
+        sampling_mask: mask?.ids,
+        sampling_logprobs: mask?.logprob,
+        sampling_mask_logprobs: mask?.logprobs,
         ...(reply && cellsOf(reply[at] as TokenScores, sampling.logprobs ?? 0)),
         raw_logprobs: raw?.[at],
         tempered_logprobs: tempered?.[at],
@@ -105,13 +111,18 @@ export class LegLogprobs {
     return [...this.sources.values()].includes(source);
   }
 
+  /** Whether the draws come with their sampling masks. */
+  private get masked(): boolean {
+    return wants(this.submission.sampling, 'sampling_mask') && this.phase !== 'closing';
+  }
+
   private get appliesFilters(): boolean {
     return this.filters === 'left out' && modeOf(this.submission.sampling) === 'processed' && this.phase !== 'closing';
   }
 
   private get replyLists() {
     const { sampling } = this.submission;
-    const logprobs = Math.max(sampling.logprobs ?? 0, this.appliesFilters ? listForFilters(sampling) : 0);
+    const logprobs = Math.max(sampling.logprobs ?? 0, this.appliesFilters && !this.masked ? listForFilters(sampling) : 0);
     return { logprobs, givenTokenIds: sampling.givenTokenIds };
   }
 
@@ -119,7 +130,8 @@ export class LegLogprobs {
     const { dialect, submission, phase } = this;
     const same = (stages: Stage[]) => sameLogprobs(submission, stagesByMode[mode], stages);
     if (phase === 'closing' && mode === 'processed') return 'certain';
-    const drawn = phase === 'free' || phase === 'grammar';
+    const blind = dialect.masksAll && submission.sampling.temperature === 0;
+    const drawn = (phase === 'free' || phase === 'grammar') && !blind;
     if (drawn && (mode === 'processed' || same(dialect.stagesOf(submission.sampling)))) return 'draw';
     return same([]) && !givenTokens ? 'prefill' : 'replay';
   }
@@ -139,7 +151,11 @@ function certain(id: number, { givenTokenIds }: v1.Sampling): TokenScores {
   return { logprob: 0, alternatives: [[id, 0]], given: givenTokenIds.map((each) => (each === id ? 0 : -Infinity)) };
 }
 
-function checkDrawn(tokens: SampledToken[], { logprobs, givenTokenIds }: v1.Sampling): void {
+function checkDrawn(tokens: SampledToken[], sampling: v1.Sampling): void {
+  const { logprobs, givenTokenIds } = sampling;
+  if (wants(sampling, 'sampling_mask') && !tokens.every(({ id, mask }) => mask?.ids.includes(id))) {
+    throw new Error('The engine sent a token that is not in its sampling mask.');
+  }
   const whole = ({ logprob, alternatives, given = [] }: SampledToken) =>
     Number.isFinite(logprob) && (alternatives || !logprobs) && given.length === givenTokenIds.length;
   if (!tokens.every(whole)) throw new Error('The engine sent a token without its logprobs.');

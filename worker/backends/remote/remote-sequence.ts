@@ -1,11 +1,12 @@
 import { createHash } from 'node:crypto';
-import { Columns, scoreColumns } from '../../../proto/columns.js';
+import { Columns, scoreColumns, wants } from '../../../proto/columns.js';
 import { settingBoundToOutput, v1 } from '../../../proto/contract.js';
 import { Refusal, unavailable } from '../../ground/refusal.js';
 import { Course, type Phase, thinkingSpansIn } from './course.js';
 import { type Chunk, cellsOf, type EngineDialect, type Leg, refuser, type SampledToken } from './engine-dialect.js';
 import { LabelCheck, type Labels } from './label-check.js';
 import { LegLogprobs } from './leg-logprobs.js';
+import { LegRoutes } from './leg-routes.js';
 import { modeOf } from './logprob-kinds.js';
 
 const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
@@ -14,6 +15,8 @@ const { FINISH_REASON_ABORT, FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.Fin
 const PASS_TOKENS = { watched: 16, unwatched: 256 };
 /** Where a pass reads the whole context again, it also waits for this share of it. */
 const PASS_SHARE = 1 / 8;
+/** How many tokens a leg has at most if they wait for its routed experts, which come at its end. */
+const ROUTED_TOKENS = { watched: 64, unwatched: 256 };
 /** How often a sequence starts over for the sake of its columns. Frequent updates could otherwise starve it. */
 const MOST_FRESH_STARTS = 3;
 
@@ -23,11 +26,19 @@ export interface RemoteEngine {
   /** The folder and the EOS tokens of its model. */
   folder: string;
   eosTokenIds: number[];
+  routing?: v1.Routing.$Properties | null;
   /** A request whose client gave no seed goes to the engine without one. */
   skipDrawnSeeds?: boolean;
 }
 
 export type Update = v1.SequenceUpdate.$Properties;
+
+/** What an update says beside its tokens and their columns. */
+interface Outcome {
+  finishReason?: v1.FinishReason;
+  cachedTokens?: number;
+  routes?: LegRoutes;
+}
 
 /** What all legs of one stay in the engine share. */
 interface Stay {
@@ -47,8 +58,8 @@ function traceHeaders({ traceparent, tracestate }: v1.Submission): Record<string
 /**
  * One sequence on another engine. It decides for itself where the output ends, so engines cannot differ in that.
  *
- * A token joins the output only once all its logprobs are known. Those that still wait for a scoring pass when the
- * sequence leaves the engine are sampled again, so a token and its scores are always of the same weights.
+ * A token joins the output only once all its columns are known. Those that still wait for a scoring pass, or for routed
+ * experts, when the sequence leaves the engine are sampled again. So a token and its columns are always of the same weights.
  */
 export class RemoteSequence {
   readonly attempt: number;
@@ -56,6 +67,7 @@ export class RemoteSequence {
   private readonly stops: Set<number>;
   private readonly stopsAtEos: boolean;
   private scoreFrom: number | null;
+  private inputRowsFrom: number;
   private announced = false;
   /** Whether the present leg's tokens all wait for its end. */
   private heldWhole = false;
@@ -72,6 +84,7 @@ export class RemoteSequence {
     this.attempt = choice.attempt;
     this.outputIds = [...choice.outputIds];
     this.scoreFrom = choice.scoreFrom;
+    this.inputRowsFrom = choice.inputRowsFrom;
     this.stops = new Set(submission.sampling.stopTokenIds);
     this.stopsAtEos = engine.eosTokenIds.every((id) => this.stops.has(id));
   }
@@ -84,6 +97,8 @@ export class RemoteSequence {
   /** Undoes its last updates, which nobody has seen. */
   takeBack(updates: Update[]): void {
     this.outputIds.length = updates[0]?.start ?? this.outputIds.length;
+    const routes = updates.flatMap(({ columns }) => columns ?? []).find(({ name }) => name === 'routed_experts');
+    this.inputRowsFrom = routes?.start ?? this.inputRowsFrom;
     if (updates.some(({ promptScores }) => promptScores)) this.scoreFrom = this.choice.scoreFrom;
     if (updates.some(({ cachedTokens }) => cachedTokens !== undefined)) this.announced = false;
   }
@@ -117,6 +132,7 @@ export class RemoteSequence {
         'together with ignore_eos and stop_token_ids',
       );
     }
+    refuse(forced > 0 && wants(sampling, 'sampling_mask'), 'forced_token_ids', 'together with return_sampling_mask');
     dialect.check(submission, this.scoreFrom !== null);
     if (!this.boundToOutput) return;
     // The request is not at fault, and may well succeed if it is sent again.
@@ -130,8 +146,13 @@ export class RemoteSequence {
     const stay = { context, signal, labels, emit };
     const { sampling, promptIds, grammar } = this.submission;
     if (this.scoreFrom !== null) await this.scorePrompt(stay, this.scoreFrom);
-    if (this.outputIds.length === sampling.maxTokens)
-      return emit(this.record([], { finishReason: FINISH_REASON_LENGTH }));
+    if (this.outputIds.length === sampling.maxTokens) {
+      const leg = this.shortened(this.leg(stay));
+      const routes = this.routesOf(leg);
+      await routes?.read(this.engine.dialect, leg.inputIds.slice(0, -1));
+      signal.throwIfAborted();
+      return emit(this.record([], new Columns(), { finishReason: FINISH_REASON_LENGTH, routes }));
+    }
 
     const budget = this.budget;
     const closer =
@@ -163,11 +184,12 @@ export class RemoteSequence {
   private async runLeg(stay: Stay, course: Course): Promise<boolean> {
     const { dialect } = this.engine;
     const { phase } = course;
-    const leg = this.leg(stay, phase);
+    const leg = this.shortened(this.leg(stay, phase));
+    const routes = this.routesOf(leg);
     const logprobs = new LegLogprobs(dialect, leg.submission, phase, this.freshStarts < MOST_FRESH_STARTS);
     const drawn = phase === 'free' || phase === 'grammar';
     // Such a leg could not leave the engine once it had output, and so might meet new weights with tokens unscored.
-    this.heldWhole = drawn && logprobs.needsPass && settingBoundToOutput(leg.submission) !== undefined;
+    this.heldWhole = drawn && (logprobs.needsPass || Boolean(routes)) && settingBoundToOutput(leg.submission) !== undefined;
     const chunks: AsyncIterable<Chunk> | Chunk[] = drawn
       ? dialect.generate({ ...leg, submission: logprobs.draw })
       : [{ tokens: course.dictated.map((id) => ({ id })) }];
@@ -177,7 +199,18 @@ export class RemoteSequence {
     let cachedTokens: number | undefined;
     let finishReason: v1.FinishReason | undefined;
     let over = false;
+    const release = async () => {
+      const tokens = pending.splice(0);
+      const passes =
+        logprobs.needsPass && tokens.length > 0 ? await logprobs.score(this.leg(stay, phase), tokens) : undefined;
+      stay.signal.throwIfAborted();
+      const columns = logprobs.columns(tokens, this.outputIds.length, passes);
+      stay.emit(this.record(tokens, columns, { finishReason, cachedTokens, routes }));
+    };
+    let engineEnding: string | undefined;
     for await (const chunk of chunks) {
+      routes?.add(chunk);
+      engineEnding ??= chunk.finish;
       // What the engine has finished is read to its end, which keeps the connection open for another request.
       if (over) continue;
       stay.signal.throwIfAborted();
@@ -189,20 +222,37 @@ export class RemoteSequence {
         course.push(token.id);
         finishReason = this.ownFinish(course.outputIds);
       }
-      if (course.phase === phase) finishReason ??= engineFinish(chunk, phase);
-      over = Boolean(finishReason) || course.phase !== phase || !drawn;
-      if (!over && logprobs.needsPass && (this.heldWhole || pending.length < this.passTokens())) continue;
-
-      const tokens = pending.splice(0);
-      const passes =
-        logprobs.needsPass && tokens.length > 0 ? await logprobs.score(this.leg(stay, phase), tokens) : undefined;
-      stay.signal.throwIfAborted();
-      const columns = logprobs.columns(tokens, this.outputIds.length, passes);
-      stay.emit(this.record(tokens, { columns: columns.toMessages(), finishReason }, cachedTokens));
+      const spent = Boolean(routes) && chunk.finish === 'length' && pending.length === leg.maxTokens;
+      if (course.phase === phase && !spent) finishReason ??= engineFinish(chunk, phase);
+      over = Boolean(finishReason) || course.phase !== phase || !drawn || spent;
+      if (routes || (!over && logprobs.needsPass && (this.heldWhole || pending.length < this.passTokens()))) continue;
+      await release();
       if (over && !chunk.finish) break;
     }
-    if (!over) throw unavailable('The engine broke off its answer.');
+    if (!over || (routes && drawn && !engineEnding)) throw unavailable('The engine broke off its answer.');
+    if (!routes) return Boolean(finishReason);
+
+    if (!drawn) await routes.read(dialect, leg.inputIds.concat(pending.slice(0, -1).map(({ id }) => id)));
+    if (engineEnding === 'abort') {
+      // Neither engine has the experts of a request that it has aborted.
+      pending.length = 0;
+      finishReason = FINISH_REASON_ABORT;
+    }
+    await release();
     return Boolean(finishReason);
+  }
+
+  private routesOf(leg: Leg): LegRoutes | undefined {
+    return leg.routesFrom === undefined ? undefined : new LegRoutes(leg, this.engine.routing ?? {});
+  }
+
+  /** Tokens that wait for routed experts are lost if the sequence leaves, so their legs are short where they can be. */
+  private shortened(leg: Leg): Leg {
+    if (!wants(leg.submission.sampling, 'routed_experts')) return leg;
+    const usual = ROUTED_TOKENS[this.submission.tokensPerUpdate > 1 ? 'unwatched' : 'watched'];
+    const most = settingBoundToOutput(leg.submission) ? Infinity : Math.ceil(usual / 4 ** this.setbacks);
+    const maxTokens = Math.min(leg.maxTokens, Math.max(most, 1));
+    return { ...leg, maxTokens, minTokens: Math.min(leg.minTokens, maxTokens), routesFrom: this.inputRowsFrom };
   }
 
   /** The thinking budget, unless the output ends before that could change it. */
@@ -243,12 +293,18 @@ export class RemoteSequence {
     return outputIds.length === this.submission.sampling.maxTokens ? FINISH_REASON_LENGTH : undefined;
   }
 
-  private record(tokens: SampledToken[], fields: Update, cachedTokens = 0): Update {
-    const update = {
-      ...fields,
+  private record(tokens: SampledToken[], columns: Columns, outcome: Outcome): Update {
+    const { finishReason, cachedTokens = 0, routes } = outcome;
+    if (routes && finishReason !== FINISH_REASON_ABORT) {
+      const length = this.submission.promptIds.length + this.outputIds.length + tokens.length;
+      this.inputRowsFrom = columns.add(routes.column(length - 1)).end;
+    }
+    const update: Update & { tokenIds: number[] } = {
       attempt: this.attempt,
       start: this.outputIds.length,
       tokenIds: tokens.map(({ id }) => id),
+      columns: columns.toMessages(),
+      finishReason,
     };
     if (!this.announced) update.cachedTokens = Math.min(cachedTokens, this.submission.promptIds.length);
     this.announced = true;

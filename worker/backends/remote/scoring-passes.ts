@@ -47,11 +47,13 @@ export async function replay(
 ): Promise<TokenScores[]> {
   const { sampling } = leg.submission;
   const temperature = (mode === 'tempered' && sampling.temperature) || 1;
-  const settings = mode === 'processed' ? sampling : { temperature, topP: 1, repetitionPenalty: 1 };
+  // A greedy draw's logprobs are those before temperature and filters.
+  const drawn = sampling.temperature > 0 ? sampling : { ...sampling, temperature, topK: 0, topP: 1, minP: 0 };
+  const settings = mode === 'processed' ? drawn : { temperature, topP: 1, repetitionPenalty: 1 };
   const submission = new v1.Submission({
     ...leg.submission,
     grammar: undefined,
-    sampling: new v1.Sampling({ ...settings, ...lists }),
+    sampling: new v1.Sampling({ ...settings, ...lists, columns: [] }),
   });
   const minTokens = mode === 'processed' ? leg.minTokens : 0;
   const replayed = { ...leg, submission, seed: undefined, minTokens };

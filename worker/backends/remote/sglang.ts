@@ -1,5 +1,7 @@
 import { randomUUID } from 'node:crypto';
+import { wants } from '../../../proto/columns.js';
 import { MOST_ALTERNATIVES, v1 } from '../../../proto/contract.js';
+import { numbersOf } from '../../../proto/npy.js';
 import { Refusal } from '../../ground/refusal.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import {
@@ -9,8 +11,10 @@ import {
   type Leg,
   refuser,
   type SampledToken,
+  type SamplingMask,
   type TokenScores,
   type VersionSpan,
+  WITHOUT_ROUTES,
 } from './engine-dialect.js';
 import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf } from './logprob-kinds.js';
@@ -29,6 +33,10 @@ interface Event {
     output_token_logprobs?: Logprob[];
     output_top_logprobs?: Logprob[][];
     output_token_ids_logprobs?: Logprob[][];
+    output_token_sampling_mask?: number[][];
+    /** The sampled token's, or those of its whole mask. */
+    output_token_sampling_logprobs?: (number | number[])[];
+    routed_experts?: string;
   };
 }
 
@@ -45,6 +53,8 @@ interface Scores {
 interface ServerInfo {
   max_req_input_len?: number;
   enable_deterministic_inference?: boolean;
+  enable_return_routed_experts?: boolean;
+  sampling_mask_max_tokens?: number;
 }
 
 const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
@@ -66,6 +76,7 @@ const repeatsInput = (leg: Leg) => hasImages(leg) && leg.maxTokens <= 8;
 
 export async function sglangDialect(client: EngineClient): Promise<EngineDialect> {
   const info = await client.json<ServerInfo>('/server_info');
+  const { sampling_mask_max_tokens: widestMask = 0 } = info;
   return {
     reservedTokens: 2,
     longestPrompt: info.max_req_input_len,
@@ -89,10 +100,14 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       const { temperature, topP, topK, minP } = sampling;
       refuse(sampling.repetitionPenalty !== 1, 'repetition_penalty', '(SGLang leaves the prompt out of it)');
       refuse(temperature > 0 && temperature < 1e-6, 'temperature', 'between 0 and 1e-6');
-      const stacked = temperature > 0 && topP < 1 && (topK > 0 || minP > 0);
+      const masked = wants(sampling, 'sampling_mask');
+      refuse(masked && (topK === 0 || topK > widestMask), 'return_sampling_mask', `without a top_k of at most ${widestMask} (see its --sampling-mask-max-tokens)`);
+      refuse(wants(sampling, 'routed_experts') && !info.enable_return_routed_experts, 'return_routed_experts', WITHOUT_ROUTES);
+      // A mask needs a top-k, and tells the trainer what the filters kept, in whichever order.
+      const stacked = temperature > 0 && topP < 1 && ((topK > 0 && !masked) || minP > 0);
       refuse(stacked, 'top_p', 'together with top_k or min_p (SGLang applies them in another order)');
       // Only the best tokens show what the filters kept.
-      const unbounded = temperature > 0 && (topK > MOST_ALTERNATIVES || (minP > 0 && topK === 0));
+      const unbounded = temperature > 0 && !masked && (topK > MOST_ALTERNATIVES || (minP > 0 && topK === 0));
       const filters = `"processed" with a top_k above ${MOST_ALTERNATIVES}, or with min_p and no top_k`;
       refuse(unbounded && modeOf(sampling) === 'processed', 'logprobs_mode', filters);
     },
@@ -112,7 +127,9 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
           const tokens = freshTokens(event, seen).map((token) => withinAllowed(token, leg));
           seen += tokens.length;
           const { cached_tokens: cachedTokens, weight_version: label, weight_versions: spans } = event.meta_info;
-          yield { tokens, cachedTokens, finish: finish?.type, label, spans };
+          const { routed_experts: packed } = event.meta_info;
+          const routes = packed ? numbersOf(Buffer.from(packed, 'base64'), 'int32') : undefined;
+          yield { tokens, cachedTokens, finish: finish?.type, label, spans, routes };
         }
       } finally {
         // SGLang may take seconds to notice a hang-up. It matches IDs by prefix, and no UUID starts another.
@@ -206,10 +223,18 @@ function freshTokens({ output_ids = [], meta_info }: Event, seen: number): Sampl
   const logprobs = fresh(meta_info.output_token_logprobs);
   const tops = fresh(meta_info.output_top_logprobs);
   const given = fresh(meta_info.output_token_ids_logprobs);
+  const masks = fresh(meta_info.output_token_sampling_mask);
+  const maskLogprobs = fresh(meta_info.output_token_sampling_logprobs);
   return ids.map((id, index) => {
+    const mask = maskOf(id, masks[index], maskLogprobs[index]);
     const [logprob, scored] = logprobs[index] ?? [];
-    return { id, ...scoresOf(scored === id ? logprob : undefined, tops[index], given[index]) };
+    return { id, mask, ...scoresOf(scored === id ? logprob : undefined, tops[index], given[index]) };
   });
+}
+
+function maskOf(id: number, ids?: number[], values?: number | number[]): SamplingMask | undefined {
+  if (!ids) return undefined;
+  return Array.isArray(values) ? { ids, logprob: values[ids.indexOf(id)], logprobs: values } : { ids, logprob: values };
 }
 
 function logprobFields(count: number | null, { givenTokenIds }: v1.Sampling) {
@@ -228,7 +253,7 @@ function allowedAsBias({ allowedTokenIds, logitBias, temperature }: v1.Sampling)
 }
 
 function request(leg: Leg, rid: string) {
-  const { submission, maxTokens, minTokens, seed, stopsAtEos } = leg;
+  const { submission, maxTokens, minTokens, seed, stopsAtEos, routesFrom } = leg;
   const { sampling, grammar } = submission;
   return {
     rid,
@@ -237,6 +262,9 @@ function request(leg: Leg, rid: string) {
     stream: true,
     ...logprobFields(sampling.logprobs, sampling),
     logprob_start_len: -1,
+    return_sampling_mask: wants(sampling, 'sampling_mask') || undefined,
+    sampling_logprobs_mode: wants(sampling, 'sampling_mask_logprobs') ? 'support' : undefined,
+    ...(routesFrom !== undefined && { return_routed_experts: true, routed_experts_start_len: routesFrom }),
     sampling_params: {
       ...commonParameters(submission),
       ...(isGreedy(sampling) && { temperature: 0 }),

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Logger } from 'pino';
 import { encodeNative, loadTokenizer } from '../../../tokenizer/native.js';
+import { readRouting } from '../../ground/hub/model-facts.js';
 import { readTextFiles } from '../../ground/hub/model-files.js';
 import type { Backend } from '../backend.js';
 import { broadcastCalls } from './broadcast-routes.js';
@@ -62,7 +63,7 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
     const { adapterLimits, maxNumSeqs = 256, watchMs = 5_000 } = options;
     const backend = new RemoteBackend({
-      engine: { ...options, name, dialect },
+      engine: { ...options, name, dialect, routing: readRouting(folder) },
       control: await controlOf(client, folder),
       callInBroadcast: broadcastCalls(client),
       health,

@@ -68,7 +68,7 @@ export async function vllmControl(client: EngineClient, folder: string): Promise
         token_ids: tokenIds,
         cache_salt: randomUUID(),
         priority: config.scheduler_config?.policy === 'priority' ? -1 : undefined,
-        sampling_params: { max_tokens: 1, temperature: 0, prompt_logprobs: 0, detokenize: false },
+        sampling_params: { max_tokens: 1, top_k: 1, prompt_logprobs: 0, detokenize: false },
       });
       return tokenIds.slice(1).map((id, index) => {
         const logprob = prompt_logprobs?.[index + 1]?.[id]?.logprob;

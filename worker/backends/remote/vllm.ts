@@ -10,9 +10,11 @@ import {
   refuser,
   type SampledToken,
   type VersionSpan,
+  WITHOUT_ROUTES,
 } from './engine-dialect.js';
 import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf, stagesByMode, stagesUsed } from './logprob-kinds.js';
+import { type MaskConfig, VllmMasks } from './vllm-masks.js';
 
 /** Older versions write the token as "token_id:41". */
 interface Logprob {
@@ -28,6 +30,8 @@ interface Answer {
     finish_reason?: string;
     logprobs?: { content: Logprob[] };
     weight_versions?: VersionSpan[] | null;
+    sampling_mask?: number[][] | null;
+    routed_experts?: string | null;
   }[];
   /** In a stream's first event. */
   prompt_token_ids?: number[] | null;
@@ -36,7 +40,10 @@ interface Answer {
 }
 
 interface ServerInfo {
-  vllm_config: { model_config: { max_model_len?: number; enable_trace_replay?: boolean } };
+  vllm_config: {
+    model_config: { max_model_len?: number; enable_trace_replay?: boolean } & MaskConfig;
+    aux_output_config?: { enable_return_routed_experts?: boolean };
+  };
 }
 
 const PATH = '/inference/v1/generate';
@@ -54,7 +61,7 @@ const refuse = refuser('vllm');
 const scoringFrom = (from: number) => ({ prompt_logprob_start: from - 1, skip_reading_prefix_cache: false });
 
 async function scoresFromCache(client: EngineClient): Promise<boolean> {
-  const sampling_params = { max_tokens: 1, prompt_logprobs: 0, ...scoringFrom(2) };
+  const sampling_params = { max_tokens: 1, top_k: 1, prompt_logprobs: 0, ...scoringFrom(2) };
   const answer = await client.json<Answer>(PATH, { token_ids: [1, 2, 3], sampling_params }).catch((error) => {
     if (error.code !== v1.ErrorCode.ERROR_CODE_INVALID) throw error;
   });
@@ -65,6 +72,8 @@ async function scoresFromCache(client: EngineClient): Promise<boolean> {
 export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
   const { vllm_config } = await client.json<ServerInfo>('/server_info?config_format=json');
   const { max_model_len: context = Infinity, enable_trace_replay } = vllm_config.model_config;
+  const masks = new VllmMasks(vllm_config.model_config);
+  const givesRoutes = Boolean(vllm_config.aux_output_config?.enable_return_routed_experts);
   const fromCache = await scoresFromCache(client);
   // In its V1 model runner, given tokens empty the lists of every other request in the batch. These two rule that one out.
   const scoresGiven = Boolean(enable_trace_replay) || fromCache;
@@ -79,6 +88,7 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       unknown: /404: The model .* does not exist/,
     },
 
+    masksAll: masks.all,
     forcesTokens: enable_trace_replay,
     scoresFromCache: fromCache,
     scoresGiven,
@@ -88,6 +98,8 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
 
     check(submission, scoresPrompt) {
       const { sampling, grammar } = submission;
+      masks.check(submission);
+      refuse(!givesRoutes && wants(sampling, 'routed_experts'), 'return_routed_experts', WITHOUT_ROUTES);
       const needs = 'before vLLM 0.36, without --enable-trace-replay';
       refuse(!scoresGiven && sampling.givenTokenIds.length > 0, 'logprob_token_ids', needs);
       refuse(!fromCache && sampling.candidateWidth > 0, 'candidates', 'before vLLM 0.36');
@@ -114,14 +126,24 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
     },
 
     async *generate(leg) {
-      const body = { ...request(leg, samplingParameters(leg)), stream: true };
+      const { sampling } = leg.submission;
+      const parameters = {
+        ...samplingParameters(masks.withLists(leg)),
+        ...masks.parameters(sampling),
+        // It sends them to every request, so one that has no use for them starts late.
+        routed_experts_prompt_start: givesRoutes ? (leg.routesFrom ?? leg.inputIds.length) : undefined,
+      };
+      const body = { ...request(leg, parameters), stream: true };
       let checked = false;
       for await (const { choices, prompt_token_ids } of client.events<Answer>(PATH, body, leg.call)) {
         if (!checked) expectReading(leg, prompt_token_ids);
         checked = true;
-        for (const { token_ids, logprobs, finish_reason, weight_versions } of choices) {
-          const tokens = (token_ids ?? []).map((id, index) => tokenOf(id, logprobs?.content[index], leg));
-          yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined };
+        for (const { token_ids, logprobs, finish_reason, weight_versions, sampling_mask, routed_experts } of choices) {
+          const tokens = (token_ids ?? []).map((id, index) =>
+            masks.added(tokenOf(id, logprobs?.content[index], leg), sampling, sampling_mask?.[index]),
+          );
+          const routes = routed_experts && leg.routesFrom !== undefined ? readNpy(routed_experts).values : undefined;
+          yield { tokens, finish: finish_reason, spans: weight_versions ?? undefined, routes };
         }
       }
     },
@@ -131,6 +153,8 @@ export async function vllmDialect(client: EngineClient): Promise<EngineDialect> 
       const { promptLogprobs, candidateWidth: width, candidateIds } = leg.submission.sampling;
       const parameters = {
         max_tokens: 1,
+        top_k: 1,
+        routed_experts_prompt_start: givesRoutes ? leg.inputIds.length : undefined,
         prompt_logprobs: promptLogprobs,
         prompt_logprob_token_ids: candidateRows(leg, from),
         ...(fromCache && scoringFrom(from)),

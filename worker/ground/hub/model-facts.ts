@@ -44,6 +44,8 @@ export async function readModelFacts(folder: string): Promise<ModelFacts> {
   };
 }
 
+export const readRouting = (folder: string) => routingOf(readTextConfig<ModelConfig>(folder));
+
 function routingOf(config: ModelConfig): ModelFacts['routing'] {
   const { num_hidden_layers: layers, num_experts_per_tok: perToken } = config;
   const experts = config.num_experts ?? config.num_local_experts ?? config.n_routed_experts;
