@@ -10,6 +10,7 @@ import type { Gateway } from '../gateway/gateway.js';
 import { type GatewayOptions, gatewayDefaults } from '../gateway/gateway-options.js';
 import { ChatTemplate } from '../gateway/resources/text/chat-template.js';
 import { formatChoices, reasoningFormats } from '../gateway/resources/text/reasoning-formats.js';
+import { routesFormats } from '../gateway/routes/formats/replay-data.js';
 import { spellings } from '../gateway/routes/formats/token-fields.js';
 import { MOST_ALTERNATIVES } from '../proto/contract.js';
 import { accessFlags } from './access-flags.js';
@@ -18,6 +19,7 @@ import { fleetFlags } from './fleet-flags.js';
 import { intakeFlags } from './intake-flags.js';
 import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
+import { replayFlags } from './replay-flags.js';
 import { storeFlags } from './store-flags.js';
 import { readText } from './text-file.js';
 
@@ -77,6 +79,13 @@ export const gatewayFlags: Option[] = [
   flag('--token-id-fields <spellings>', 'which spellings of the token ID fields to send, separated by commas')
     .argParser(spellingList)
     .default(gatewayDefaults.tokenIdFields, spellings.join(',')),
+  ...replayFlags,
+  flag(
+    '--routed-experts-format <format>',
+    "how /inference/v1/generate spells routed experts: as vLLM's, or as prime-rl's",
+  )
+    .choices(routesFormats)
+    .default(gatewayDefaults.routedExpertsFormat),
   switchFlag('--incremental-streaming-output', 'make /generate stream deltas, not all so far'),
   flag('--read-timeout <seconds>', 'close a reply that its client has stopped reading')
     .argParser(positiveSeconds)

@@ -1,13 +1,15 @@
 import { InvalidArgumentError, type Option } from 'commander';
+import type { ReplayOptions } from '../gateway/generation/model.js';
 import type { TlsFiles } from '../worker/service/worker-server.js';
 import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { checkpointDirFlag } from './fleet-flags.js';
 import type { LogOptions } from './logging.js';
 import { workerKeyFlag } from './pool-flags.js';
+import { replayFlags } from './replay-flags.js';
 import { pemFile } from './text-file.js';
 
 /** The parsed flags. Durations are in seconds and sizes in bytes. */
-export interface WorkerOptions extends LogOptions, TlsFiles {
+export interface WorkerOptions extends LogOptions, TlsFiles, Partial<ReplayOptions> {
   host: string;
   port: number;
   model: string;
@@ -126,6 +128,7 @@ export const workerFlags: Option[] = [
   flag('--engine-api-key <key>', 'the key that the engine was given as --api-key'),
   flag('--engine-admin-key <key>', 'the key that SGLang was given as --admin-api-key'),
   switchFlag('--skip-drawn-seeds', 'send the engine only the seeds that clients gave; each engine then needs its own'),
+  ...replayFlags,
   flag('--engine-arg <word>', "one word of the engine's own command line; may be repeated")
     .argParser((word, previous: string[]) => [...previous, word])
     .default([], 'none'),

@@ -4,6 +4,7 @@ import type { WeightOptions } from './fleet/weight-updater.js';
 import type { ModelOptions } from './generation/model.js';
 import { type PoolOptions, poolDefaults } from './resources/pool/options.js';
 import type { StoreOptions } from './resources/store/open-store.js';
+import type { RoutesFormat } from './routes/formats/replay-data.js';
 import { type Spelling, spellings } from './routes/formats/token-fields.js';
 import type { AccessOptions } from './routes/http/access.js';
 import type { ServerOptions } from './routes/http/server.js';
@@ -12,6 +13,7 @@ interface OwnOptions extends ServerOptions, ModelOptions, ParserChoice {
   host: string;
   port: number;
   tokenIdFields: readonly Spelling[];
+  routedExpertsFormat: RoutesFormat;
   readTimeout: number;
   incrementalStreamingOutput: boolean;
   workerWait: number;
@@ -23,6 +25,8 @@ export const gatewayDefaults: OwnOptions = {
   port: 8000,
   servedModelName: [],
   maxLogprobs: 128,
+  maxSamplingMask: 4096,
+  routedExpertsFormat: 'npy',
   toolCallParser: 'auto',
   reasoningParser: 'auto',
   tokenIdFields: spellings,

@@ -60,6 +60,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
     pipeline,
     conversations: new Conversations(pipeline, store, threads, options),
     spellings: options.tokenIdFields,
+    routesFormat: options.routedExpertsFormat,
     addSocketRoute: await acceptSockets(server, registry, { stallMs, drain }),
     stallMs,
     incrementalGenerate: options.incrementalStreamingOutput,

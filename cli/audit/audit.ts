@@ -1,10 +1,13 @@
 import { type Drift, findDrift } from './drift.js';
 import { type GatewayClient, GatewayError, type Score } from './gateway-client.js';
+import { type Differences, findDifferences, type ReplayName } from './replay-data.js';
 import type { ColumnName, RecordedSession, RecordedTurn } from './trajectories.js';
 
 export interface AuditSettings {
   /** The largest gap between a recorded logprob and its new score that passes. */
   tolerance: number;
+  /** The largest share of a turn's positions at which its sampling masks, or its routed experts, may differ. */
+  maxDiffering?: number;
   /** How many turns are scored at once. */
   concurrency: number;
   /** Tokens that cannot be checked are no reason not to pass, as long as some could. */
@@ -19,12 +22,13 @@ export interface TurnAudit {
   reason?: string;
   tokens: number;
   checked_tokens: number;
-  /** The kinds of logprob that the export has, and those that the checked tokens could not be scored in. */
-  columns: ColumnName[];
-  unchecked_columns: ColumnName[];
+  /** The columns that the export has, and those that could not be computed again for the checked tokens. */
+  columns: (ColumnName | ReplayName)[];
+  unchecked_columns: (ColumnName | ReplayName)[];
   weight_versions: string[];
   /** Of the checked tokens, in every column. `column` and `position`, in the output, are those of the largest gap. */
   gap: { max: number; mean: number; column: ColumnName; position: number } | null;
+  differences: Differences;
   drift: Drift | null;
 }
 
@@ -46,13 +50,14 @@ export interface AuditReport {
 export async function audit(
   { turns, lost, running }: RecordedSession,
   gateway: GatewayClient,
-  { tolerance, concurrency, allowUnchecked }: AuditSettings,
+  settings: AuditSettings,
 ): Promise<AuditReport> {
+  const { tolerance, concurrency, allowUnchecked } = settings;
   const served = await gateway.servedVersion();
   const audits: TurnAudit[] = [];
   const queue = turns.entries();
   const work = async () => {
-    for (const [index, turn] of queue) audits[index] = await auditTurn(turn, gateway, served, tolerance);
+    for (const [index, turn] of queue) audits[index] = await auditTurn(turn, gateway, served, settings);
   };
   await Promise.all(Array.from({ length: concurrency }, work));
 
@@ -75,21 +80,27 @@ export async function audit(
 
 /** The `logprobs_mode` that gives a column of this turn. */
 function modeOf(column: ColumnName, { sampling }: RecordedTurn): string {
+  if (column === 'sampling_logprobs') return 'processed';
   const mode = column === 'logprobs' ? String(sampling.logprobs_mode ?? 'processed') : column.replace('_logprobs', '');
   // One pass then serves both columns.
   return mode === 'tempered' && (sampling.temperature === 1 || sampling.temperature === 0) ? 'raw' : mode;
 }
 
-async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: string, tolerance: number) {
+async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: string, settings: AuditSettings) {
+  const { tolerance, maxDiffering = 0 } = settings;
+  const replayed: ReplayName[] = [];
+  if (turn.masks) replayed.push('sampling_mask');
+  if (turn.routes) replayed.push('routed_experts');
   const unchecked: TurnAudit = {
     id: turn.id,
     status: 'not_checked',
     tokens: turn.output.length,
     checked_tokens: 0,
-    columns: [...turn.columns.keys()],
+    columns: [...turn.columns.keys(), ...replayed],
     unchecked_columns: [],
     weight_versions: [...new Set(turn.versions)].filter((version) => version !== undefined),
     gap: null,
+    differences: {},
     drift: null,
   };
   const refused = (reason: string): TurnAudit => ({ ...unchecked, status: 'refused', reason });
@@ -121,10 +132,13 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
       [...passes.values()].every((scores) => scores[position]?.version === turn.versions[position]),
     );
     const checked = onSameWeights.filter((position) => !turn.mixed[position]);
+    const differences = checked.length > 0 ? await findDifferences(turn, gateway, checked) : {};
+    const unreplayed = checked.length > 0 ? replayed.filter((name) => !differences[name]) : [];
     const reasons = [
       onSameWeights.length < turn.output.length && `${onSameWeights.length > 0 ? 'some of ' : ''}its weights are gone`,
       checked.length < onSameWeights.length && 'some tokens read the keys and values of older weights',
       columns.length < turn.columns.size && 'its engine cannot score processed logprobs under these settings',
+      unreplayed.length > 0 && `its ${unreplayed.join(' and ')} could not be computed again`,
     ];
     const reason = reasons.filter(Boolean).join(', and ') || undefined;
     if (checked.length === 0) return { ...unchecked, reason };
@@ -139,12 +153,14 @@ async function auditTurn(turn: RecordedTurn, gateway: GatewayClient, served: str
     });
     const worst = gaps.reduce((a, b) => (b.size > a.size ? b : a));
     const mean = gaps.reduce((total, { size }) => total + size, 0) / gaps.length;
+    const differs = Object.values(differences).some(({ positions, differing }) => differing > maxDiffering * positions);
     return {
       ...unchecked,
-      status: worst.size > tolerance ? 'mismatch' : 'ok',
+      status: worst.size > tolerance || differs ? 'mismatch' : 'ok',
       reason,
       checked_tokens: checked.length,
-      unchecked_columns: [...turn.columns.keys()].filter((column) => !columns.includes(column)),
+      unchecked_columns: [...[...turn.columns.keys()].filter((column) => !columns.includes(column)), ...unreplayed],
+      differences,
       gap: { max: worst.size, mean, column: worst.column, position: worst.position },
     } satisfies TurnAudit;
   } catch (error) {

@@ -31,6 +31,11 @@ export const auditCommand = new Command('audit')
   .addOption(flag('--api-key <key>', 'a key that the gateway accepts, which is enough for a file'))
   .addOption(flag('--admin-key <key>', "the gateway's admin key, which reading a session needs"))
   .addOption(flag('--tolerance <gap>', 'the largest logprob gap that passes').argParser(tolerance).default(1e-3))
+  .addOption(
+    flag('--max-differing <share>', "the share of a turn's positions whose sampling masks or routed experts may differ")
+      .argParser(tolerance)
+      .default(0),
+  )
   .addOption(flag('--concurrency <turns>', 'how many turns to score at once').argParser(integer(1, 1024)).default(16))
   .addOption(switchFlag('--allow-unchecked', 'pass even if only some tokens could be checked'))
   .addOption(switchFlag('--json', 'print the report as JSON'))

@@ -1,11 +1,18 @@
 import { randomUUID } from 'node:crypto';
 import { z } from 'zod';
+import { readNpy } from '../../proto/npy.js';
 import { isMixedAt, type RecordedTurn, versionAt, versionSpans } from './trajectories.js';
 
 const tokenIds = z.array(z.number());
 const errorReply = z.object({ error: z.object({ message: z.string(), param: z.string().nullish() }) });
-const scoredReply = z.object({
-  choices: z.tuple([z.object({ logprobs: z.object({ token_logprobs: z.array(z.number()) }) })]),
+const decodedReply = z.object({
+  choices: z.tuple([
+    z.object({
+      logprobs: z.object({ token_logprobs: z.array(z.number()) }).nullable(),
+      sampling_mask: z.array(tokenIds).optional(),
+      routed_experts: z.string().optional(),
+    }),
+  ]),
   metadata: z.object({ weight_versions: versionSpans }),
 });
 
@@ -52,26 +59,36 @@ export class GatewayClient {
     return versionAt((await this.call('/v1/completions', reply, body)).metadata.weight_versions, 0) as string;
   }
 
-  /** Has the model decode the turn's own tokens under the turn's settings, and returns how it scores each. */
+  /** How the model scores each of the turn's tokens. */
   async score(turn: RecordedTurn, mode: string): Promise<Score[]> {
+    const { logprobs, versions } = await this.decode(turn, { logprobs: 0, logprobs_mode: mode });
+    return logprobs.map((logprob, index) => ({ logprob, version: versions[index] }));
+  }
+
+  /** Has the model decode the turn's own tokens under the turn's settings. `fields` say what to return. */
+  async decode(turn: RecordedTurn, fields: object) {
     // None of these shapes the distribution, and the last two have already cut the record.
     const { seed, stop, truncate_prompt_tokens, ...sampling } = turn.sampling;
-    const { choices, metadata } = await this.call('/v1/completions', scoredReply, {
+    const { choices, metadata } = await this.call('/v1/completions', decodedReply, {
       ...sampling,
       prompt: turn.prompt(),
       image_data: turn.images,
       forced_token_ids: turn.output,
       max_tokens: turn.output.length,
       min_tokens: Math.min(Number(sampling.min_tokens ?? 0), turn.output.length),
-      logprobs: 0,
-      logprobs_mode: mode,
+      return_routed_experts: false,
       return_token_ids: true,
       cache_salt: this.cacheSalt,
+      ...fields,
     });
-    return choices[0].logprobs.token_logprobs.map((logprob, index) => ({
-      logprob,
-      version: isMixedAt(metadata.weight_versions, index) ? undefined : versionAt(metadata.weight_versions, index),
-    }));
+    const [{ logprobs, sampling_mask, routed_experts }] = choices;
+    const { weight_versions: spans } = metadata;
+    return {
+      logprobs: logprobs?.token_logprobs ?? [],
+      masks: sampling_mask,
+      routes: routed_experts === undefined ? undefined : readNpy(routed_experts).values,
+      versions: turn.output.map((_, index) => (isMixedAt(spans, index) ? undefined : versionAt(spans, index))),
+    };
   }
 
   /** The IDs that these tokens' text is tokenized to. */

@@ -30,9 +30,12 @@ function row({ id, status, weight_versions, checked_tokens, tokens, gap, drift }
   ];
 }
 
-function remarks({ id, status, reason, gap, drift }: TurnAudit): string[] {
+function remarks({ id, status, reason, gap, differences, drift }: TurnAudit): string[] {
   const lines = reason ? [reason] : [];
   if (status === 'mismatch') lines.push(`the largest gap is at token ${gap?.position}, in ${gap?.column}`);
+  for (const [name, { positions, differing }] of Object.entries(differences)) {
+    if (differing > 0) lines.push(`its ${name} differs at ${differing} of ${positions} positions`);
+  }
   if (drift) {
     const [sampled, retokenized] = [drift.sampled, drift.retokenized].map((side) => JSON.stringify(side.token_strs));
     lines.push(`from token ${drift.position}, ${sampled} would be tokenized again as ${retokenized}`);

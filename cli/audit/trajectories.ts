@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { type Numbers, numbersOf } from '../../proto/npy.js';
 
 const position = z.int().nonnegative();
 
@@ -15,8 +16,12 @@ export const versionSpans = z.array(
   }),
 );
 
-export const columnNames = ['logprobs', 'tempered_logprobs', 'raw_logprobs'] as const;
+export const columnNames = ['logprobs', 'tempered_logprobs', 'raw_logprobs', 'sampling_logprobs'] as const;
 export type ColumnName = (typeof columnNames)[number];
+
+const routedExperts = z
+  .object({ data: z.string(), shape: z.tuple([position, position, position]), dtype: z.enum(['uint8', 'uint16']) })
+  .transform(({ data, shape, dtype }) => ({ shape, values: numbersOf(Buffer.from(data, 'base64'), dtype) }));
 
 const trajectory = z
   .object({
@@ -25,6 +30,9 @@ const trajectory = z
     logprobs: z.array(z.number()),
     tempered_logprobs: z.array(z.number()).optional(),
     raw_logprobs: z.array(z.number()).optional(),
+    sampling_logprobs: z.array(z.number()).optional(),
+    sampling_mask: z.array(z.array(position)).optional(),
+    routed_experts: routedExperts.optional(),
     weight_versions: versionSpans,
     images: z.array(z.object({ id: z.string(), end: position })).default([]),
     turns: z.array(
@@ -35,6 +43,15 @@ const trajectory = z
     (it) => [it.loss_mask, ...columnNames.map((name) => it[name] ?? it.token_ids)].every(hasLength(it.token_ids)),
     'a column and token_ids differ in length',
   )
+  .refine(
+    ({ sampling_mask: masks, token_ids, loss_mask }) =>
+      !masks || token_ids.every((id, at) => !loss_mask[at] || masks[at]?.includes(id)),
+    'a token that carries a loss is not in its sampling mask',
+  )
+  .refine(({ routed_experts: routes, token_ids }) => {
+    const [rows, layers = 0, perToken = 0] = routes?.shape ?? [];
+    return !routes || (rows === token_ids.length - 1 && routes.values.length === rows * layers * perToken);
+  }, 'routed_experts does not have a row for each position but the last')
   .refine(
     (it) => it.turns.every(({ start, end }) => start <= end && end <= it.token_ids.length),
     'a turn lies outside token_ids',
@@ -71,6 +88,9 @@ export interface RecordedTurn {
   output: number[];
   /** Those that the export has. */
   columns: Map<ColumnName, number[]>;
+  masks?: number[][];
+  /** The rows that the turn computed, from the position `start` on. `shape` is that of one row. */
+  routes?: { start: number; shape: number[]; values: Numbers };
   /** One for each output token. */
   versions: (string | undefined)[];
   /** For each output token, whether it read keys and values of older weights than its own. */
@@ -94,7 +114,12 @@ export function recordedSession(exported: unknown): RecordedSession {
   };
   for (const trajectory of trajectories) {
     const { token_ids, loss_mask, weight_versions } = trajectory;
+    const { routed_experts: routed } = trajectory;
+    const [, layers = 0, perToken = 0] = routed?.shape ?? [];
+    let rowsEnd = 0;
     for (const { id, start, end, sampling } of trajectory.turns) {
+      const rowsStart = rowsEnd;
+      if (end > start) rowsEnd = end - 1;
       if (turns.has(id) && !loss_mask.slice(start, end).some(Boolean)) continue;
       const columns: RecordedTurn['columns'] = new Map();
       for (const name of columnNames) if (trajectory[name]) columns.set(name, trajectory[name].slice(start, end));
@@ -105,6 +130,12 @@ export function recordedSession(exported: unknown): RecordedSession {
         images: trajectory.images.filter((image) => image.end <= start).map(urlOf),
         output,
         columns,
+        masks: trajectory.sampling_mask?.slice(start, end),
+        routes: routed && {
+          start: rowsStart,
+          shape: [layers, perToken],
+          values: routed.values.subarray(rowsStart * layers * perToken, rowsEnd * layers * perToken),
+        },
         versions: output.map((_, index) => versionAt(weight_versions, start + index)),
         mixed: output.map((_, index) => isMixedAt(weight_versions, start + index)),
         sampling,

@@ -38,6 +38,7 @@ const translated: Rules = {
     judge: ({ values }) => ours(...values.map((text) => `--lora-modules=${adapterModule(text)}`)),
   },
   'admin-api-key': renamed('admin-key'),
+  'sampling-mask-max-tokens': renamed('max-sampling-mask'),
   'shutdown-timeout': renamed('drain-timeout'),
   'stream-output': toggle(ours('--incremental-streaming-output=true')),
   'sampling-defaults': byValue((source) =>
@@ -74,7 +75,7 @@ const unavailable: Rules = {
   'return-tokens-as-token-ids': toggle(refused(perRequest('"return_tokens_as_token_ids": true'))),
   'enable-force-include-usage': toggle(refused(perRequest('stream_options.include_usage'))),
   'allow-auto-truncate': toggle(refused(perRequest('truncate_prompt_tokens'))),
-  'enable-return-routed-experts enable-return-hidden-states return-sampling-mask': toggle(
+  'enable-return-hidden-states': toggle(
     refused('Tokenwire does not return those. Turn off what asks for them in the trainer.'),
   ),
   'logits-processors': anyValues(refused('Load a JavaScript plug-in with --logits-processor (docs/plugins.md).')),

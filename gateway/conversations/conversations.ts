@@ -114,6 +114,7 @@ export class Conversations {
       name,
       images: [images],
       exchangeId: session && request.id,
+      storing: turn && !replay ? { routesEnd: turn.routesEnd, inSession: Boolean(session) } : undefined,
       defaults: model.defaultsFor({ rollout: Boolean(session) || asksForTokenIds(fields) }),
       n: request.n,
       logprobs: request.logprobs ?? (turn && 0),
@@ -124,7 +125,7 @@ export class Conversations {
       const added = turn?.added ?? { tokens: promptIds.length, imageBytes: 0 };
       await checkRoom(this.store, key, prompts[0] as Prompt, added, requestedBudget(fields) !== undefined);
     }
-    const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay));
+    const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay, turn?.replayRoutes));
     return new Exchange(replay?.id ?? request.id, name, generation, turn?.placement, parser, async (exchange) => {
       if (generation.state !== 'finished') return running?.end(generation.error ?? hungUp);
       if (turn || response || !caller.stream) await exchange.parseWhole();

@@ -1,4 +1,6 @@
 import type { v1 } from '../../proto/contract.js';
+import { ApiError } from '../ground/errors.js';
+import { limits } from '../ground/limits.js';
 import type { Choice, Job, JobRunner } from '../resources/pool/job.js';
 import type { Caller } from './caller.js';
 import type { Model } from './model.js';
@@ -26,6 +28,7 @@ export class Generation {
   private cancels: (() => void)[] = [];
   private unaccepted: number;
   private finishedChoices = 0;
+  private replayBytes = 0;
   private changed = false;
   private watchers: (() => unknown)[] = [];
   private watched = false;
@@ -126,19 +129,32 @@ export class Generation {
     };
   }
 
+  /** How long masks will be is not known beforehand, so this limit is met on the way. */
+  private countReplayBytes({ columns }: v1.SequenceUpdate): void {
+    for (const { values } of columns) this.replayBytes += values?.length ?? 0;
+    if (this.replayBytes <= limits.replayBytes) return;
+    const message = `A request's sampling masks and routed experts may take ${limits.replayBytes} bytes. Give a smaller n or top_k.`;
+    throw new ApiError('tooLarge', message, null, 'record_too_large');
+  }
+
   private createChoice(input: PromptRecord, offset: number, stopTokens: Set<number>): Choice {
     const record = new TokenRecord(this.records.length, input, stopTokens, this.model.tokenizer.vocabulary);
     this.records.push(record);
+    const replays = record.columns.has('sampling_mask') || record.columns.has('routed_experts');
     return {
       choiceIndex: input.prompt.firstChoice + offset,
       outputIds: record.ids,
       get scoreFrom() {
         return offset === 0 ? input.scoreFrom : undefined;
       },
+      get inputRowsFrom() {
+        return record.columns.get('routed_experts')?.end;
+      },
       update: (update: v1.SequenceUpdate, weightVersion: string) => {
         if (this.ended || record.finish) return true;
         try {
           if (offset === 0) input.update(update, weightVersion);
+          if (replays) this.countReplayBytes(update);
           record.append(update, weightVersion);
         } catch (error) {
           this.fail(error);

@@ -7,7 +7,14 @@ import { chooseFormat, type ReasoningFormat, reasoningFormats, think } from '../
 import type { TextThreads } from '../resources/text/threads.js';
 import { type ModelDefaults, readModelDefaults } from './settings/defaults.js';
 
-export interface ModelOptions {
+/** The server-wide flags for sampling masks and routed experts. */
+export interface ReplayOptions {
+  returnSamplingMask?: boolean;
+  maxSamplingMask: number;
+  enableReturnRoutedExperts?: boolean;
+}
+
+export interface ModelOptions extends ReplayOptions {
   servedModelName: string[];
   /** Jinja source that replaces the model's own. */
   chatTemplate?: string;
@@ -24,6 +31,7 @@ export interface ModelOptions {
 export class Model extends ModelText {
   readonly names: [string, ...string[]];
   readonly maxLogprobs: number;
+  readonly replay: ReplayOptions;
   /** Its markers, which a thinking budget needs even where nothing is parsed. */
   readonly reasoning: ReasoningFormat;
   private readonly specialTokens = new LRUCache<string, string[]>({
@@ -44,6 +52,7 @@ export class Model extends ModelText {
     super(files, vocabSize, options.chatTemplate, threads, { ...options, modelType });
     const [name = description.model, ...aliases] = options.servedModelName;
     this.maxLogprobs = options.maxLogprobs;
+    this.replay = options;
     const chosen = options.reasoningParser === 'none' ? 'auto' : options.reasoningParser;
     this.reasoning = chooseFormat(reasoningFormats, this.template.source(false), chosen) ?? think;
     this.names = [name, ...aliases];

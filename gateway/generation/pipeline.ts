@@ -14,6 +14,7 @@ import { askedColumns } from './settings/asked-columns.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
 import { columnModes } from './settings/logprobs-modes.js';
+import { resolveReplay, type Storing } from './settings/replay.js';
 import { drawsSeed, fitContext, resolveSettings, type Settings } from './settings/settings.js';
 
 /** What a dialect decides about a request's prompts, besides the sampling fields. */
@@ -27,6 +28,7 @@ export interface PromptOptions
   name: string | undefined;
   requestId: string;
   defaults: ModelDefaults;
+  storing?: Storing;
 }
 
 /** Resolves and checks prompts that share their settings, a drawn seed included. */
@@ -56,6 +58,7 @@ export function resolvePrompts(
     // Nearly always a batch has one budget, and so one copy of the settings.
     if (!fitted || fitted.max_tokens !== lengths.max_tokens) fitted = { ...settings, ...lengths };
     const modes = columnModes(fitted, grammar);
+    const replay = resolveReplay(model, fields, promptIds.length, options.storing);
     return {
       requestId,
       ids: promptIds,
@@ -66,11 +69,13 @@ export function resolvePrompts(
       firstChoice: firstChoice + index * n,
       n,
       logprobs,
+      alternatives: options.storing ? Math.max(logprobs ?? 0, fields.kept?.top_logprobs ?? 0) : logprobs,
       given,
       listsGiven: listed,
       exchangeId: options.exchangeId,
       modes,
-      columns: askedColumns(fields, modes, Boolean(options.exchangeId)),
+      columns: askedColumns(fields, modes, replay, Boolean(options.exchangeId)),
+      replay,
       returnsLossMask: fields.return_loss_mask ?? false,
       scoring: options.scoring ?? scored,
       grammar,
@@ -138,7 +143,7 @@ function checkSize(prompts: Prompt[]): void {
   }
   let outputs = 0;
   let alternatives = 0;
-  for (const { n, ids, settings, logprobs = 0, scoring, given } of prompts) {
+  for (const { n, ids, settings, alternatives: logprobs = 0, scoring, given } of prompts) {
     outputs += n * settings.max_tokens;
     alternatives +=
       n * settings.max_tokens * (logprobs + given.length) + (scoring ? ids.length * (scoring.top + given.length) : 0);

@@ -3,6 +3,7 @@ import type { v1 } from '../../proto/contract.js';
 import type { PromptImages } from '../resources/text/images/image-tokens.js';
 import { receiveColumns, settleColumn } from './receive-columns.js';
 import type { ColumnModes } from './settings/logprobs-modes.js';
+import type { Replay } from './settings/replay.js';
 import type { Settings } from './settings/settings.js';
 import type { Grammar } from './settings/structured-output.js';
 
@@ -19,6 +20,8 @@ export interface Prompt {
   n: number;
   /** How many alternatives come with each output token's logprob, if logprobs are wanted. */
   logprobs: number | undefined;
+  /** How many of them the record has, as a session's trainer may want more than the reply does. */
+  alternatives: number | undefined;
   /** Tokens whose logprobs come with every logprob and score, and whether they are listed as its alternatives. */
   given: number[];
   listsGiven: boolean;
@@ -26,6 +29,7 @@ export interface Prompt {
   /** As in `Sampling`. */
   columns: ColumnName[];
   returnsLossMask: boolean;
+  replay: Replay;
   /** The ID of its exchange in a session, which wants every column, and can abort it. */
   exchangeId: string | undefined;
   /** Scores are wanted from this position on, each with this many alternatives and with its row of candidates. */

@@ -45,7 +45,7 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       allowedTokenIds: settings.allowed_token_ids,
       forcedTokenIds: settings.forced_token_ids,
       logitBias: Object.entries(settings.logit_bias ?? {}).map(([id, bias]) => ({ tokenId: Number(id), bias })),
-      logprobs: prompt.logprobs,
+      logprobs: prompt.alternatives,
       logprobsMode: logprobsModes[settings.logprobs_mode],
       givenTokenIds: prompt.given,
       columns: prompt.columns,

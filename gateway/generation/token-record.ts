@@ -1,4 +1,4 @@
-import { type Alternatives, type Column, Columns, outputColumns } from '../../proto/columns.js';
+import { type Alternatives, Column, Columns, outputColumns } from '../../proto/columns.js';
 import { v1 } from '../../proto/contract.js';
 import type { Vocabulary } from '../../tokenizer/vocabulary.js';
 import { OutputText } from './output-text.js';
@@ -36,7 +36,7 @@ export const finishReasons = {
  */
 export class TokenRecord {
   readonly ids: number[] = [];
-  /** Those that were asked for, less any optional one that a worker has left out. They end where the IDs do. */
+  /** Those that were asked for, less any optional one that a worker has left out. Output columns end where the IDs do. */
   readonly columns: Columns;
   readonly versions: VersionSpan[] = [];
   finish: Finish | undefined;
@@ -58,8 +58,11 @@ export class TokenRecord {
     this.prompt = input.prompt;
     this.output = new OutputText(this.prompt, stopTokens, vocabulary);
     this.budget = this.prompt.settings.max_tokens;
-    const { logprobs, given, columns } = this.prompt;
-    this.columns = new Columns(outputColumns({ logprobs, givenTokenIds: given, columns }));
+    const { alternatives, given, columns, replay } = this.prompt;
+    this.columns = new Columns(outputColumns({ logprobs: alternatives, givenTokenIds: given, columns }));
+    if (replay.recordsRoutesFrom !== undefined) {
+      this.columns.add(new Column('routed_experts', replay.recordsRoutesFrom, replay.routesShape));
+    }
     this.adapter = this.prompt.settings.lora_path;
     this.hasStopStrings = this.prompt.settings.stop.length > 0;
   }
@@ -113,18 +116,24 @@ export class TokenRecord {
       this.stamp(weightVersion, update).end++;
       this.push(tokenIds[offset] as number);
     }
+    if (!this.finish && finishReason) {
+      if (ids.length === 0) this.stamp(weightVersion, update);
+      const { stop, length } = finishReasons;
+      const reason = finishReason === stop ? 'stop' : finishReason === length ? 'length' : 'abort';
+      this.finish = { reason, matched: null };
+    }
     if (this.finish) this.settleColumns(ids.length);
-    if (this.finish || !finishReason) return;
-    if (this.ids.length === 0) this.stamp(weightVersion, update);
-    const { stop, length } = finishReasons;
-    this.finish = {
-      reason: finishReason === stop ? 'stop' : finishReason === length ? 'length' : 'abort',
-      matched: null,
-    };
   }
 
+  /** Makes the columns fit an output of this length. Rows that a worker has sent ahead stay until the finish. */
   private settleColumns(tokens: number): void {
-    for (const column of this.columns.values()) settleColumn(this.columns, column, tokens);
+    const { columns, finish } = this;
+    const promptRead = tokens > 0 || (finish && finish.reason !== 'abort');
+    const inputEnd = this.prompt.ids.length + tokens - 1;
+    for (const column of columns.values()) {
+      if (column.declared.positions === 'output') settleColumn(columns, column, tokens);
+      else if (promptRead && (finish || column.end < inputEnd)) settleColumn(columns, column, inputEnd);
+    }
   }
 
   private stamp(weightVersion: string, update: v1.SequenceUpdate): VersionSpan {

@@ -19,6 +19,11 @@ export const limits = {
   turnEntries: 2 ** 22,
   /** The top tokens and candidates of all positions that one call of /score scores. */
   scoredEntries: 2 ** 24,
+  /** The sampling masks and routed experts of one request: their bytes in its records, and their values in its turns. */
+  replayBytes: 2 ** 30,
+  turnReplayValues: 2 ** 26,
+  /** Routed experts for one prompt, which a worker sends in one message. */
+  promptRoutes: 10 ** 8,
   detokenized: 2 ** 20,
   /** Token IDs in `logit_bias` and the like, times the prompts of a batch. */
   settingTokens: 2 ** 21,

@@ -19,6 +19,8 @@ const overlays = {
   vision: ['pillow==13.0.0', 'torchvision==0.28.0', 'num2words==0.5.14'],
   // Only their clients run, which need no newer Python.
   broadcasters: ['--python-version=3.12', 'skyrl==0.5.0', 'areal==1.0.4', 'miles-rl==0.0.2'],
+  // What SkyRL and Miles read sampling masks and routed experts with.
+  decoders: ['orjson==3.13.0', 'pybase64==1.5.4'],
   // With only what its rollout and worker modules import.
   verl: [
     ...['verl==0.9.1', 'ray==2.61.0', 'msgpack==1.2.4', 'protobuf==7.37.1', 'codetiming==1.4.0', 'cachetools==8.0.5'],

@@ -93,7 +93,9 @@ function sglangReplay({ weights }, body, ids, { id, filtered }, finish) {
   return {
     ...(body.return_sampling_mask && {
       output_token_sampling_mask: [support],
-      output_token_sampling_logprobs: [body.sampling_logprobs_mode === 'support' ? support.map(logprobOf) : logprobOf(id)],
+      output_token_sampling_logprobs: [
+        body.sampling_logprobs_mode === 'support' ? support.map(logprobOf) : logprobOf(id),
+      ],
     }),
     routed_experts: finish && body.return_routed_experts ? Buffer.from(routes.buffer).toString('base64') : undefined,
   };

@@ -1,6 +1,11 @@
 /** Packed arrays and .npy files, as a client or an engine would read and write them. */
 
-const READERS = { uint8: ['readUInt8', 1], uint16: ['readUInt16LE', 2], int32: ['readInt32LE', 4], float32: ['readFloatLE', 4] };
+const READERS = {
+  uint8: ['readUInt8', 1],
+  uint16: ['readUInt16LE', 2],
+  int32: ['readInt32LE', 4],
+  float32: ['readFloatLE', 4],
+};
 
 /** The numbers in some base64, in one list. */
 export function numbersIn(data, dtype) {

@@ -1,4 +1,4 @@
-import { wants, isColumnName } from '../../proto/columns.js';
+import { isColumnName, wants } from '../../proto/columns.js';
 import { MOST_ALTERNATIVES, v1 } from '../../proto/contract.js';
 import { Refusal } from '../ground/refusal.js';
 
@@ -92,8 +92,16 @@ function checkSampling(sampling: v1.Sampling, model: Model): void {
   expect(sampling.logprobsMode in v1.LogprobsMode, 'logprobs_mode', 'is not one that this worker knows');
   expect(sampling.columns.every(isColumnName), 'columns', 'has one that this worker does not know');
   const needsMask = wants(sampling, 'sampling_logprobs') || wants(sampling, 'sampling_mask_logprobs');
-  expect(!needsMask || wants(sampling, 'sampling_mask'), 'columns', "must have sampling_mask with that mask's logprobs");
-  expect(!wants(sampling, 'routed_experts') || Boolean(model.routing), 'return_routed_experts', 'needs a mixture of experts');
+  expect(
+    !needsMask || wants(sampling, 'sampling_mask'),
+    'columns',
+    "must have sampling_mask with that mask's logprobs",
+  );
+  expect(
+    !wants(sampling, 'routed_experts') || Boolean(model.routing),
+    'return_routed_experts',
+    'needs a mixture of experts',
+  );
 
   const biased = logitBias.map(({ tokenId }) => tokenId);
   expectTokens(stopTokenIds, 'stop_token_ids', model);

@@ -15,7 +15,9 @@ const OVERHEAD_BYTES = 256;
 const BULKY_BYTES = 256 * 1024;
 
 const isBulky = ({ columns }: v1.SequenceUpdate.$Properties) =>
-  columns?.some(({ name, values }) => (values?.length ?? 0) > BULKY_BYTES && COLUMNS[name as ColumnName].positions === 'input');
+  columns?.some(
+    ({ name, values }) => (values?.length ?? 0) > BULKY_BYTES && COLUMNS[name as ColumnName].positions === 'input',
+  );
 
 /** The writing side of one gateway's Generate call. It never waits for the gateway, and its memory is bounded. */
 export class GatewayStream {

@@ -25,8 +25,8 @@ export interface Download {
 
 /** A download reads this many small sessions at once. Larger ones are read a part of that size at a time. */
 const SMALL = { count: 8, bytes: MIB };
-/** How much of larger sessions all of a gateway's downloads may hold. Others wait. */
-const LARGE_BYTES = 96 * MIB;
+/** How much of larger sessions all of a gateway's downloads may hold, as stored. As text it is more. Others wait. */
+const LARGE_BYTES = 48 * MIB;
 const CHUNK_LENGTH = 128 * 1024;
 const MARKS_AT_ONCE = 256;
 

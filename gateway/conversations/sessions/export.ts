@@ -1,6 +1,8 @@
 // The JSON of a session's turns or trajectories, in pieces. It can be thousands of times the size of the record, since
 // leaves repeat what they share.
+import { packedArray } from '../../ground/json/packed-arrays.js';
 import { jsonPieces, LazyList, RawJson } from '../../ground/json/stringify.js';
+import { joinRows } from './stored-routes.js';
 import { COLUMNS, type Column, type ExchangeText, type TurnText } from './turn-texts.js';
 
 interface Turn extends TurnText {
@@ -12,7 +14,7 @@ const turnsOf = (exchanges: ExchangeText[]): Turn[] =>
 
 const runOf = ({ runs, columns }: Turn, name: Column) => runs[columns[name] ?? -1];
 
-const zeros = (count: number) => '0,'.repeat(count).slice(0, -1);
+const repeated = (item: string, count: number) => `${item},`.repeat(count).slice(0, -1);
 
 /** One list of all the numbers in these runs. */
 const listOf = (runs: string[]) => new LazyList(runs.filter(Boolean), (run) => new RawJson(run));
@@ -56,6 +58,18 @@ export function listTrajectories(summary: object, exchanges: ExchangeText[]): It
   return jsonPieces({ ...summary, trajectories });
 }
 
+/**
+ * A row for every position but the last. A last turn that was aborted before the model read its prompt has none. No
+ * trained token depends on those positions, and they get each layer's first experts.
+ */
+function routedExperts(path: Turn[], sampledEnd: number, length: number) {
+  const rows = joinRows(path.map(({ exchange, routes }) => ({ prompt: exchange.routes, turn: routes })));
+  if (!rows || rows.end < sampledEnd - 1) return undefined;
+  const [layers = 0, perToken = 0] = rows.shape;
+  const unread = new Uint16Array((length - 1 - rows.end) * layers * perToken).map((_, at) => at % perToken);
+  return packedArray([...rows.parts, unread], [length - 1, layers, perToken], rows.wide ? 'uint16' : 'uint8');
+}
+
 function flatten(path: Turn[], claimed: Set<Turn>) {
   let length = 0;
   const placed = path.map((turn) => {
@@ -63,13 +77,18 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
     length = start + turn.length;
     return { turn, start, end: length };
   });
-  const blanks = path.map(({ exchange }) => zeros(exchange.promptLength));
-  const column = (name: Column) =>
-    path.flatMap((turn, at) => [
-      name === 'token_ids' ? turn.exchange.prompt : (blanks[at] as string),
-      name === 'loss_mask' && claimed.has(turn) ? zeros(turn.length) : (runOf(turn, name) as string),
+  /** `blank` stands for a position that has no value. A column is absent unless every turn has it. */
+  const column = (name: Column, blank = '0') => {
+    if (path.some((turn) => runOf(turn, name) === undefined)) return undefined;
+    const untrained = (turn: Turn) => (name === 'loss_mask' || name === 'sampling_mask') && claimed.has(turn);
+    const runs = path.flatMap((turn) => [
+      name === 'token_ids' ? turn.exchange.prompt : repeated(blank, turn.exchange.promptLength),
+      untrained(turn) ? repeated(blank, turn.length) : (runOf(turn, name) as string),
     ]);
-  const known = COLUMNS.filter((name) => path.every((turn) => runOf(turn, name) !== undefined));
+    return listOf(runs);
+  };
+  const topIds = column('top_ids', '[]');
+  const sampledEnd = placed.findLast(({ turn }) => turn.length > 0)?.end ?? 0;
   const images = placed.flatMap(({ turn: { exchange }, start }) => {
     const offset = start - exchange.promptLength;
     return (exchange.images ?? []).map((image) => ({ ...image, start: offset + image.start, end: offset + image.end }));
@@ -78,7 +97,11 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
     turn.strayImageToken === undefined ? [] : start + turn.strayImageToken,
   );
   return {
-    ...Object.fromEntries(known.map((name) => [name, listOf(column(name))])),
+    ...Object.fromEntries(COLUMNS.map((name) => [name, column(name)])),
+    sampling_mask: column('sampling_mask', '[]'),
+    sampling_logprobs: column('sampling_logprobs'),
+    top_logprobs: topIds && { ids: topIds, logprobs: column('top_logprobs', '[]') },
+    routed_experts: routedExperts(path, sampledEnd, length),
     images: images.length > 0 ? images : undefined,
     stray_image_token: stray,
     weight_versions: placed.flatMap(({ turn, start }) =>

@@ -1,3 +1,4 @@
+import type { Column } from '../../../proto/columns.js';
 import type { Model } from '../../generation/model.js';
 import { spellGrammar } from '../../generation/settings/structured-output.js';
 import type { Finish, TokenRecord } from '../../generation/token-record.js';
@@ -20,9 +21,10 @@ import {
 } from './session-format.js';
 import type { Ending } from './session-state.js';
 import { storeImages, unstoredImages } from './stored-images.js';
+import { NewRoutes } from './stored-routes.js';
 import type { TokenPaths } from './token-paths.js';
 import { type StoredColumns, storeColumns } from './turn-columns.js';
-import { type Added, checkEntries } from './turn-size.js';
+import { type Added, checkEntries, checkReplayValues } from './turn-size.js';
 
 export interface TurnRequest {
   /** The store's key for the session. */
@@ -52,8 +54,11 @@ export interface OpenTurn {
   prompt: PlacedPrompt;
   added: Added;
   placement: Placement;
+  /** Where the routed experts end that the session has of the prompt. */
+  routesEnd: number;
   /** Set for a retry of an exchange that is stored already. */
   replay?: StoredExchange;
+  replayRoutes?(choice: number): Column | undefined;
   commit(exchange: FinishedExchange): Promise<void>;
 }
 
@@ -63,7 +68,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   const replay = retry && (await findReplay(store, key, retry));
   if (replay) {
     const prompt = { ids: replay.promptIds, images: undefined };
-    return { ...replay, prompt, added: { tokens: 0, imageBytes: 0 }, commit: async () => {} };
+    return { ...replay, prompt, routesEnd: 0, added: { tokens: 0, imageBytes: 0 }, commit: async () => {} };
   }
 
   const position = await Position.find(conversation, {
@@ -74,6 +79,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   });
   const { placement } = position;
   const parent = position.lineage?.parent;
+  const routesEnd = parent?.head.routesEnd ?? 0;
   const before = parent ? await paths.read(key, pathTo(parent)) : [];
   const suffix = parent
     ? await encodeSuffix(model, position, parent, before)
@@ -94,16 +100,19 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
     prompt,
     added: { tokens: added.length, imageBytes: unstored.reduce((sum, { url }) => sum + url.length, 0) },
     placement,
+    routesEnd,
     async commit(exchange) {
       const { records } = exchange;
       const sampled = records.reduce((sum, { ids }) => sum + ids.length, 0);
       checkEntries((records[0] as TokenRecord).prompt, sampled);
+      checkReplayValues(records);
       const strays = records.map(({ ids }) => model.images.strayIn(ids));
       const items = await position.heads(exchange.id, added, records, exchange.messages, strays);
       const stored = await toStored(
         exchange,
         { placement, promptIds: added, images: images.length > 0 ? images : undefined },
         strays,
+        new NewRoutes(records, routesEnd),
       );
       // Joining a large exchange and storing it are a slice's work each.
       if (stored.length > 2 ** 20) await nextSlice();
@@ -140,7 +149,7 @@ async function encodeSuffix(model: Model, { conversation, resumes }: Position, p
 }
 
 function turnColumns(record: TokenRecord): StoredColumns {
-  const columns = new Map(record.columns);
+  const columns = new Map([...record.columns].filter(([, { declared }]) => declared.positions === 'output'));
   for (const mode of ['raw', 'tempered'] as const) {
     const column = record.logprobsIn(mode);
     if (column) columns.set(`${mode}_logprobs`, column);
@@ -165,6 +174,7 @@ async function toStored(
   { id, route, records, messages }: FinishedExchange,
   added: Pick<StoredExchange, 'placement' | 'promptIds' | 'images'>,
   strays: (number | undefined)[],
+  routes: NewRoutes,
 ): Promise<string> {
   const { prompt, input } = records[0] as TokenRecord;
   const head: Omit<StoredExchange, 'turns'> = {
@@ -173,6 +183,7 @@ async function toStored(
     createdAt: Math.floor(Date.now() / 1000),
     route,
     ...added,
+    routes: routes.ofPrompt(),
     cachedTokens: input.cachedTokens,
     scores: input.scores && storeColumns(input.scores.columns),
     seed: prompt.settings.seed.text,
@@ -182,7 +193,7 @@ async function toStored(
   await forEachInSlices(records, (record) => {
     const turn: StoredTurn = {
       tokenIds: record.ids,
-      columns: turnColumns(record),
+      columns: { ...turnColumns(record), routed_experts: routes.ofTurn(record) },
       versions: record.versions,
       finish: record.finish as Finish,
       strayImageToken: strays[record.index],

@@ -7,6 +7,7 @@ import { comparer, foreignDigest, likenessOf } from './likeness.js';
 import { contextOf, findLineage, type Level, type Lineage } from './lineage.js';
 import { rejoin } from './rejoin.js';
 import { type OutlinedHead, type Placement, type TurnHead, turnId } from './session-format.js';
+import { routesEnd } from './stored-routes.js';
 
 export interface Search {
   /** The chat template's source. */
@@ -111,6 +112,7 @@ export class Position {
         reasoning: [...earlierReasoning, reasoningDigest(message)],
         verbatim: verbatimDigest(message),
         tokens: digest([prompt, ids]),
+        routesEnd: routesEnd(records[index] as TokenRecord, parent?.head.routesEnd) || undefined,
         stray: begun?.stray || strays[index] !== undefined || undefined,
       };
       add(`history:${extendHash(this.chain[own] as string, message, tools)}`, head);

@@ -1,4 +1,5 @@
 // A retry of a request whose turn is stored gets that turn again, not a second sample.
+import type { Column } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import { finishReasons } from '../../generation/token-record.js';
 import { invalid } from '../../ground/errors.js';
@@ -24,8 +25,8 @@ export async function findReplay(store: Store, key: string, { body, idempotencyK
   if (id === undefined) return undefined;
   if (!sameBody.includes(id)) throw invalid('Idempotency-Key', 'was used before in this session, for another request');
 
-  const { exchange, promptIds } = await readWithPrompt(store, key, id);
-  return { replay: exchange, placement: exchange.placement, promptIds };
+  const { exchange, promptIds, routes } = await readWithPrompt(store, key, id);
+  return { replay: exchange, replayRoutes: routes, placement: exchange.placement, promptIds };
 }
 
 const noteOn = (id: string) => ({ requires: `exchange:${id}`, note: true, admitted: true });
@@ -46,21 +47,30 @@ export function markUndelivered(store: Store, key: string, { body, idempotencyKe
 }
 
 /** Stands in for the pool, so that the reply is built by the same code as the first time. */
-export function replayRunner(exchange: StoredExchange): JobRunner {
+export function replayRunner(exchange: StoredExchange, routesOf?: (choice: number) => Column | undefined): JobRunner {
   return {
     run(job) {
       queueMicrotask(() => {
         job.accepted();
-        for (const choice of job.choices) play(exchange, exchange.turns[choice.choiceIndex] as StoredTurn, choice);
+        for (const choice of job.choices) {
+          const { choiceIndex, inputRowsFrom } = choice;
+          const routes = inputRowsFrom === undefined ? undefined : routesOf?.(choiceIndex)?.toMessage(inputRowsFrom);
+          play(exchange, exchange.turns[choiceIndex] as StoredTurn, choice, routes);
+        }
       });
       return () => {};
     },
   };
 }
 
-function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice: Choice): void {
+function play(
+  { cachedTokens, scores }: StoredExchange,
+  turn: StoredTurn,
+  choice: Choice,
+  routes?: v1.Column.$Properties,
+): void {
   const promptScores = scores && { start: 1, columns: loadColumns(scores).toMessages() };
-  const columns = [...loadColumns(turn.columns)];
+  const columns = [...loadColumns(turn.columns)].filter(([, { declared }]) => declared.positions === 'output');
   for (const { version, base_version, context_version, base_context_version, start, end } of turn.versions) {
     const update = new v1.SequenceUpdate({
       start,
@@ -70,7 +80,10 @@ function play({ cachedTokens, scores }: StoredExchange, turn: StoredTurn, choice
       cachedTokens,
       promptScores,
       tokenIds: turn.tokenIds.slice(start, end),
-      columns: columns.map(([name, column]) => ({ ...column.toMessage(start, end), name })),
+      columns: [
+        ...columns.map(([name, column]) => ({ ...column.toMessage(start, end), name })),
+        ...(routes && start === 0 ? [routes] : []),
+      ],
       finishReason: end === turn.tokenIds.length ? finishReasons[turn.finish.reason] : undefined,
     });
     choice.update(update, base_version ?? version);

@@ -24,7 +24,7 @@ import { ApiError } from '../../ground/errors.js';
 import { LISTED } from '../../resources/store/store.js';
 import type { Message } from '../../resources/text/conversation.js';
 import type { Likeness } from './likeness.js';
-import type { StoredColumns } from './turn-columns.js';
+import type { StoredColumn, StoredColumns } from './turn-columns.js';
 
 export const sessionFormat = 2;
 
@@ -63,6 +63,8 @@ export interface StoredExchange {
   promptIds: number[];
   /** The images among those IDs. */
   images?: { id: string; start: number; end: number }[];
+  /** The prompt's routed experts, from where those of earlier turns end. A turn has its own from where they differ. */
+  routes?: StoredColumn;
   cachedTokens: number;
   scores?: StoredColumns;
   seed: string;
@@ -87,6 +89,8 @@ export interface TurnHead {
   verbatim?: string;
   /** A digest of all token IDs from the root through this turn. */
   tokens: string;
+  /** Where the routed experts end that are stored for those tokens, if any are. */
+  routesEnd?: number;
   /** It, or a turn that began its message, has a `strayImageToken`. */
   stray?: boolean;
 }

@@ -3,6 +3,7 @@ import { ApiError } from '../../ground/errors.js';
 import type { Store } from '../../resources/store/store.js';
 import { type OldExchange, upgradeExchange } from './format-1.js';
 import { locateTurn, readFormat, type StoredExchange, type StoredTurn, sessionFormat } from './session-format.js';
+import { columnOf, joinRows, loadRows } from './stored-routes.js';
 
 export function parseExchange(json: string): StoredExchange {
   const exchange = readFormat<StoredExchange | OldExchange>(json, sessionFormat, 1);
@@ -26,16 +27,27 @@ export function turnTokens(turns: { json: string; choice: number }[]): Uint32Arr
   return turns.map(({ json, choice }) => Uint32Array.from(tokensOf(parseExchange(json), choice)));
 }
 
-/** An exchange and its whole prompt, found by following its parents one read at a time. */
+const rowsOf = ({ routes, turns }: StoredExchange, choice: number) => ({
+  prompt: loadRows(routes),
+  turn: loadRows(turns[choice]?.columns.routed_experts),
+});
+
+/** An exchange, its whole prompt and its turns' routed experts, found by following its parents one read at a time. */
 export async function readWithPrompt(store: Store, key: string, id: string) {
   const read = async (id: string) => parseExchange((await readExchanges(store, key, [id]))[0] as string);
   const exchange = await read(id);
   const runs = [exchange.promptIds];
+  const earlier: ReturnType<typeof rowsOf>[] = [];
   for (let { parent } = exchange.placement; parent; ) {
     const place = locateTurn(parent);
     const ancestor = await read(place.exchange);
     runs.push(tokensOf(ancestor, place.choice));
+    if (exchange.routes) earlier.unshift(rowsOf(ancestor, place.choice));
     parent = ancestor.placement.parent;
   }
-  return { exchange, promptIds: runs.reverse().flat() };
+  const routes = (choice: number) => {
+    const joined = joinRows([...earlier, rowsOf(exchange, choice)]);
+    return joined && columnOf(joined);
+  };
+  return { exchange, promptIds: runs.reverse().flat(), routes };
 }

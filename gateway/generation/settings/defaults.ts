@@ -35,6 +35,7 @@ const tokenIdFlags = [
   'return_tokens_as_token_ids',
   'return_meta_info',
   'return_loss_mask',
+  'return_sampling_mask',
   'enable_response_messages',
 ];
 

@@ -1,8 +1,8 @@
 // The one sampling schema. Every dialect spreads these fields into its own.
 import { z } from 'zod';
 import { limits } from '../../ground/limits.js';
-import { unsupported } from '../../ground/validation.js';
 import { refusedFields } from './refused-fields.js';
+import { type Kept, replayFields } from './replay-fields.js';
 
 export const isTokenIds = (value: unknown): value is number[] =>
   Array.isArray(value) && value.every((id) => typeof id === 'number');
@@ -88,8 +88,9 @@ export const samplingFields = z
     max_thinking_tokens: thinkingBudgetField,
     custom_params: z.looseObject({
       thinking_budget: thinkingBudgetField.nullish(),
-      return_top_p_token_ids: unsupported(),
+      return_top_p_token_ids: z.boolean().nullish().describe("Return sampling masks in slime's spelling"),
     }),
+    ...replayFields,
     ...refusedFields,
   })
   .partial().shape;
@@ -98,6 +99,7 @@ export type SamplingFields = z.infer<z.ZodObject<typeof samplingFields>> & {
   /** Anthropic's and OpenRouter's thinking budgets, on the routes that take messages. */
   thinking?: { budget_tokens?: number | null };
   reasoning?: { max_tokens?: number | null };
+  kept?: Kept;
 };
 
 export const requestedBudget = (fields: SamplingFields) =>

@@ -1,6 +1,8 @@
 // A trainer's pin is the whole policy: nothing that an agent sends may reshape the distribution or fix the draw.
 import { createHash } from 'node:crypto';
+import { invalid } from '../../ground/errors.js';
 import { requestedBudget, requestedThinkingBudget, type SamplingFields } from './fields.js';
+import { asksForMask, type Kept } from './replay-fields.js';
 import { drawsSeed, neutral } from './settings.js';
 
 /** The neutral values are spelled out, so that no default of the model's takes their place. */
@@ -16,12 +18,18 @@ const neutralPolicy: SamplingFields = {
 };
 
 /** An agent's fields under a pin. Its stops, lengths and format stay, unless the pin has them under any name. */
-export function pinFields<Fields extends SamplingFields>(fields: Fields, pin: SamplingFields): Fields {
+export function pinFields<Fields extends SamplingFields>(fields: Fields, pin: SamplingFields & Kept): Fields {
   if (Object.keys(pin).length === 0) return fields;
+  const { return_sampling_mask, return_routed_experts, top_logprobs, ...policy } = pin;
+  // A mask brings a top-k with it.
+  if (asksForMask(fields) && !return_sampling_mask && !((pin.top_k ?? 0) > 0) && pin.temperature !== 0) {
+    throw invalid('return_sampling_mask', "would change the session's pinned sampling, which has no top_k");
+  }
   return {
     ...fields,
     ...neutralPolicy,
-    ...pin,
+    ...policy,
+    kept: { return_sampling_mask, return_routed_experts, top_logprobs },
     max_output_tokens: requestedBudget(pin) ?? requestedBudget(fields),
     thinking_token_budget: requestedThinkingBudget(pin) ?? requestedThinkingBudget(fields),
   };

@@ -21,12 +21,8 @@ export const refusedFields = {
     .optional()
     .describe('Not supported'),
   return_flat_raw_output_top_logprobs: unsupported(),
-  return_flat_raw_sampling_mask: unsupported(),
   return_flat_raw_top_logprobs: unsupported(),
   return_hidden_states: unsupported(),
-  return_routed_experts: unsupported(),
-  return_sampling_mask: unsupported(),
-  sampling_logprobs_mode: unsupported('selected'),
   session_params: unsupported(),
   stop_regex: unsupported(),
   trace_decode_token_ids: unsupported(),

@@ -4,6 +4,8 @@ import { RawJson } from '../../ground/json/stringify.js';
 import type { Model } from '../model.js';
 import type { ModelDefaults } from './defaults.js';
 import { requestedBudget, requestedThinkingBudget, type SamplingFields } from './fields.js';
+import { boundForMask, checkReplayFields } from './replay.js';
+import { needsMask } from './replay-fields.js';
 
 export type LogprobsMode = 'processed' | 'tempered' | 'raw';
 
@@ -28,9 +30,13 @@ export const neutral = {
 export function resolveSettings(model: Model, fields: SamplingFields, defaults: ModelDefaults, name?: string) {
   const { tokenizer, description } = model;
   const setting = (name: keyof typeof neutral) => fields[name] ?? defaults[name] ?? neutral[name];
-  const temperature = setting('temperature');
   const topP = setting('top_p');
-  const topK = topP === 0 ? 1 : setting('top_k');
+  const asked = {
+    temperature: setting('temperature') < leastTemperature ? 0 : setting('temperature'),
+    topK: topP === 0 ? 1 : setting('top_k') < description.vocabSize ? Math.max(setting('top_k'), 0) : 0,
+  };
+  const { temperature, topK } = needsMask(fields) ? boundForMask(model, asked) : asked;
+  checkReplayFields(model, fields);
   if (fields.allowed_token_ids?.length === 0) throw invalid('allowed_token_ids', 'allows no token');
   const unknown = fields.logits_processors?.find((name) => !description.logitsProcessors.includes(name));
   if (unknown !== undefined) {
@@ -39,9 +45,9 @@ export function resolveSettings(model: Model, fields: SamplingFields, defaults: 
   }
   return {
     seed: new RawJson(String(drawsSeed(fields) ? randomInt(2 ** 48 - 1) : fields.seed)),
-    temperature: temperature < leastTemperature ? 0 : temperature,
+    temperature,
     top_p: topP || 1,
-    top_k: topK > 0 && topK < description.vocabSize ? topK : 0,
+    top_k: topK < description.vocabSize ? topK : 0,
     min_p: setting('min_p'),
     presence_penalty: setting('presence_penalty'),
     frequency_penalty: setting('frequency_penalty'),

@@ -1,6 +1,7 @@
 import type { Conversations } from '../../conversations/conversations.js';
 import type { Model } from '../../generation/model.js';
 import type { Pipeline } from '../../generation/pipeline.js';
+import type { RoutesFormat } from '../formats/replay-data.js';
 import type { Spelling } from '../formats/token-fields.js';
 import type { AddSocketRoute } from '../http/sockets/sockets.js';
 
@@ -12,6 +13,8 @@ export interface DialectContext {
   conversations: Conversations;
   addSocketRoute: AddSocketRoute;
   spellings: readonly Spelling[];
+  /** How /inference/v1/generate spells routed experts. */
+  routesFormat: RoutesFormat;
   /** How long a client may leave its reply unread. */
   stallMs: number;
   /** Whether /generate streams deltas. By default each chunk holds all so far, as SGLang's does. */

@@ -3,16 +3,18 @@ import type { Vocabulary } from '../../../tokenizer/vocabulary.js';
 import type { Delta } from '../../generation/cursor.js';
 import { LazyList } from '../../ground/json/stringify.js';
 import { givenPairs, pairsOf } from './logprobs.js';
+import { sglangMasks, sglangRoutes } from './replay-data.js';
 
 /** A short list is faster to write at once. */
 const listOf = (ids: number[], build: (id: number, index: number) => unknown) =>
   ids.length > 4096 ? new LazyList(ids, build) : ids.map(build);
 
 /** SGLang's `meta_info`. Its lists cover the delta, and its counts all so far. With a vocabulary, tuples hold text. */
-export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Vocabulary) {
+export function metaInfo(delta: Delta, vocabulary?: Vocabulary) {
+  const { record, start, end, finish } = delta;
   const { prompt, input } = record;
   const tuple = (id: number, logprob: number | null) => [logprob, id, vocabulary?.token(id).text ?? null];
-  const tuples = (top: Alternatives | undefined) => pairsOf(top).map((pair) => tuple(...pair));
+  const tuples = (top: Alternatives | undefined) => pairsOf(top, prompt.logprobs).map((pair) => tuple(...pair));
   const given = (top: Alternatives | undefined) => givenPairs(prompt, top).map((pair) => tuple(...pair));
   const info = {
     id: prompt.requestId,
@@ -29,6 +31,8 @@ export function metaInfo({ record, start, end, finish }: Delta, vocabulary?: Voc
     weight_version: record.weightVersion,
     weight_versions: record.versions,
     loss_mask: record.lossMask(start, end),
+    ...sglangMasks(delta),
+    ...sglangRoutes(delta),
   };
   if (prompt.logprobs === undefined) return info;
 

@@ -44,6 +44,8 @@ const choice = z.looseObject({
   response_token_ids: ids.optional(),
   token_ids: ids.optional(),
   loss_mask: ids.optional(),
+  sampling_mask: z.array(ids).optional(),
+  routed_experts: z.string().optional().describe('A .npy file in base64'),
   weight_versions: spans.optional(),
   prompt_token_ids: ids.optional(),
 });

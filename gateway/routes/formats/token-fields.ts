@@ -1,10 +1,11 @@
 // Token IDs under each name that clients read them by.
 import { z } from 'zod';
-import type { Delta } from '../../generation/cursor.js';
+import { type Delta, wholeDelta } from '../../generation/cursor.js';
 import type { Generation } from '../../generation/generation.js';
 import type { PromptRecord } from '../../generation/prompt-record.js';
 import type { TokenRecord } from '../../generation/token-record.js';
 import { LazyList, type RawJson, toRawJson } from '../../ground/json/stringify.js';
+import { maskRows, sglangRoutes, vllmRoutes } from './replay-data.js';
 
 /** `sglang` is the choices' SGLang fields and the IDs in `sglext`; `sglext` is the latter alone. */
 export const spellings = ['sglang', 'vllm', 'sglext'] as const;
@@ -20,7 +21,11 @@ export const tokenFlagFields = z
   })
   .partial().shape;
 
-export type TokenFlags = z.infer<z.ZodObject<typeof tokenFlagFields>> & { return_weight_versions?: boolean };
+export type TokenFlags = z.infer<z.ZodObject<typeof tokenFlagFields>> & {
+  return_weight_versions?: boolean;
+  return_meta_info?: boolean;
+  return_routed_experts?: boolean;
+};
 
 /** The ID fields of one reply. A field that was not asked for is undefined, and so is left out. */
 export class TokenFields {
@@ -41,19 +46,23 @@ export class TokenFields {
     this.inSglext = this.sglang || on('sglext');
   }
 
-  /** A choice's new output IDs, their loss mask, and at its end the weights' versions. */
-  output({ record, start, end, finish }: Delta) {
+  /** A choice's new output IDs, their masks, and at its end the weights' versions and the routed experts. */
+  output(delta: Delta) {
+    const { record, start, end, finish } = delta;
+    const inMetaInfo = this.flags.return_meta_info;
     const all = end - start > 16 && end - start === record.ids.length && record.finish;
     const ids = this.sglang || this.vllm ? (all ? this.outputOf(record) : record.ids.slice(start, end)) : undefined;
     return {
       response_token_ids: this.sglang ? ids : undefined,
       token_ids: this.vllm ? ids : undefined,
       loss_mask: record.lossMask(start, end),
+      sampling_mask: inMetaInfo ? undefined : maskRows(delta),
+      routed_experts: inMetaInfo ? undefined : vllmRoutes(delta, this.generation.model),
       weight_versions: finish && this.flags.return_weight_versions ? record.versions : undefined,
     };
   }
 
-  /** `output` as JSON members, each after a comma. */
+  /** `output` as JSON members, each after a comma, for a choice that has no sampling mask and goes on. */
   outputJson({ record, start, end }: Delta): string {
     const ids = end - start === 1 ? `[${record.ids[start]}]` : `[${record.ids.slice(start, end)}]`;
     const mask = record.lossMask(start, end);
@@ -91,8 +100,10 @@ export class TokenFields {
       return_input_ids_in_sglext: input,
       return_output_ids_in_sglext: output,
     } = this.flags;
-    if (!all && !input && !output) return undefined;
     const { records } = this.generation;
+    const routed = this.flags.return_routed_experts && !this.flags.return_meta_info;
+    const routes = routed ? sglangRoutes(wholeDelta(records[0] as TokenRecord)) : undefined;
+    if (!all && !input && !output) return routes;
     const outputs = new LazyList(records, (record) => this.outputOf(record));
     return {
       prompt_token_ids: this.inSglext ? this.onlyPrompt() : undefined,
@@ -101,6 +112,7 @@ export class TokenFields {
       output_ids: output ? outputs : undefined,
       weight_versions: all ? records.map((record) => record.versions) : undefined,
       sampling: all ? this.sampling() : undefined,
+      ...routes,
     };
   }
 

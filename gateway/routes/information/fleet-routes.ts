@@ -10,7 +10,7 @@ import { invalid } from '../../ground/errors.js';
 import type { Pool } from '../../resources/pool/pool.js';
 import { AWAITS_BROADCAST, type Worker } from '../../resources/pool/roster.js';
 import type { HttpServer } from '../http/server.js';
-import { sglangPlacement, sglangSizes, vllmConfig } from './server-info.js';
+import { routingInfo, sglangPlacement, sglangSizes, vllmConfig } from './server-info.js';
 
 export interface InformationDeps {
   fleet: Fleet;
@@ -114,6 +114,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
       ...sglangSizes(workers),
       disaggregation_mode: 'null',
       enable_memory_saver: false,
+      routing: routingInfo(model),
       vllm_config: vllmConfig(model, workers),
     }),
   );

@@ -23,7 +23,12 @@ export function sglangSizes(workers: Worker[]) {
   return { tp_size: ranks ?? 1, pp_size: 1, ep_size: 1, dp_size: ranks ? 1 : workers.length };
 }
 
-export function vllmConfig({ description, names, maxLogprobs }: Model, workers: Worker[]) {
+/** The shape of a row of routed experts, and how many experts a layer has. */
+export function routingInfo({ description: { routing } }: Model) {
+  return routing ? { layers: routing.layers, per_token: routing.perToken, experts: routing.experts } : null;
+}
+
+export function vllmConfig({ description, names, maxLogprobs, replay }: Model, workers: Worker[]) {
   const ranks = poolRanks(workers);
   const receiver = ranks ? workers[0]?.status.broadcast : undefined;
   const { adapterLimits: adapters } = description;
@@ -37,8 +42,9 @@ export function vllmConfig({ description, names, maxLogprobs }: Model, workers: 
       sleep_preserve_parameter_names: receiver?.preservedNames,
       logprobs_mode: 'processed_logprobs',
       max_logprobs: maxLogprobs,
-      return_sampling_mask: false,
+      return_sampling_mask: Boolean(replay.returnSamplingMask),
     },
+    aux_output_config: { enable_return_routed_experts: Boolean(replay.enableReturnRoutedExperts) },
     // To TRL, several replicas mean that an adapter would reach only one. Ours reaches every worker.
     parallel_config: { tensor_parallel_size: ranks ?? 1, pipeline_parallel_size: 1, data_parallel_size: 1 },
     lora_config: adapters ? { max_loras: adapters.count, max_lora_rank: adapters.rank } : null,

@@ -2,7 +2,7 @@
 import { z } from 'zod';
 import type { Sessions } from '../../conversations/sessions/sessions.js';
 import type { Model } from '../../generation/model.js';
-import { nameField, samplingFields } from '../../generation/settings/fields.js';
+import { nameField, samplingFields, topLogprobsField } from '../../generation/settings/fields.js';
 import { resolveSettings } from '../../generation/settings/settings.js';
 import { invalid } from '../../ground/errors.js';
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
@@ -16,7 +16,16 @@ const prefix = nameField.describe('Plain text, never a pattern');
 const object = z.record(z.string(), z.unknown());
 
 /** A mistyped key would leave a group unpinned without a word. The session builds the prompt, and `model` names adapters. */
-const pinned = z.strictObject(samplingFields).omit({ truncate_prompt_tokens: true, lora_path: true });
+const pinned = z.strictObject({ ...samplingFields, top_logprobs: topLogprobsField.optional() }).omit({
+  truncate_prompt_tokens: true,
+  lora_path: true,
+  // These only spell a reply, which a pin does not add to.
+  sampling_logprobs_mode: true,
+  return_flat_raw_sampling_mask: true,
+  return_flat_raw_sampling_mask_b64: true,
+  routed_experts_prompt_start: true,
+  routed_experts_start_len: true,
+});
 
 const patch = z
   .strictObject({
@@ -55,6 +64,9 @@ export function addTrainerRoutes(
       }
       const fields = body.sampling && validate(pinned, body.sampling);
       if (fields || body.model) resolveSettings(await model(), fields ?? {}, {}, body.model);
+      const most = fields?.top_logprobs ? (await model()).maxLogprobs : 0;
+      if ((fields?.top_logprobs ?? 0) > most)
+        throw invalid('top_logprobs', `exceeds the limit of ${most} (--max-logprobs)`);
       const sampling =
         fields &&
         stringifyJson({ ...fields, seed: fields.seed === undefined ? undefined : new RawJson(`${fields.seed}`) });

@@ -9,7 +9,10 @@ const NUCLEUS_TOKENS = 128;
 export const listForFilters = ({ topK }: v1.Sampling) => topK || NUCLEUS_TOKENS;
 
 /** The same where the engine has said what the filters kept. */
-export function withinMask({ logprob = 0, alternatives = [], given, mask }: SampledToken, sampling: v1.Sampling): TokenScores {
+export function withinMask(
+  { logprob = 0, alternatives = [], given, mask }: SampledToken,
+  sampling: v1.Sampling,
+): TokenScores {
   const members = new Set(alternatives.length > 0 || given?.length ? mask?.ids : []);
   const kept = (id: number, value: number) => (members.has(id) ? value - logprob + (mask?.logprob ?? 0) : -Infinity);
   return {

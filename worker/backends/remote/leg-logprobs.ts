@@ -56,7 +56,8 @@ export class LegLogprobs {
     if (mode) sources.set('reply', this.sourceOf(mode, sampling.givenTokenIds.length > 0));
 
     const lists = sources.get('reply') === 'draw' ? this.replyLists : noLists;
-    const logprobs = readsMasks || this.masked || this.uses('draw') ? Math.max(lists.logprobs, readsMasks ? 2 : 0) : null;
+    const logprobs =
+      readsMasks || this.masked || this.uses('draw') ? Math.max(lists.logprobs, readsMasks ? 2 : 0) : null;
     this.draw = withSampling(submission, { ...lists, logprobs });
     this.needsPass = this.uses('prefill') || this.uses('replay');
   }
@@ -122,7 +123,10 @@ export class LegLogprobs {
 
   private get replyLists() {
     const { sampling } = this.submission;
-    const logprobs = Math.max(sampling.logprobs ?? 0, this.appliesFilters && !this.masked ? listForFilters(sampling) : 0);
+    const logprobs = Math.max(
+      sampling.logprobs ?? 0,
+      this.appliesFilters && !this.masked ? listForFilters(sampling) : 0,
+    );
     return { logprobs, givenTokenIds: sampling.givenTokenIds };
   }
 

@@ -27,7 +27,13 @@ export class LegRoutes {
   async read(dialect: EngineDialect, inputIds: number[]): Promise<void> {
     if (inputIds.length <= this.from) return;
     const plain = { columns: [], logprobs: null, givenTokenIds: [], temperature: 0 };
-    const leg = { ...this.leg, submission: withSampling(this.leg.submission, plain), inputIds, maxTokens: 1, minTokens: 0 };
+    const leg = {
+      ...this.leg,
+      submission: withSampling(this.leg.submission, plain),
+      inputIds,
+      maxTokens: 1,
+      minTokens: 0,
+    };
     this.positions = inputIds.length - 1;
     for await (const chunk of dialect.generate(leg)) this.add(chunk);
     if (this.positions < inputIds.length) throw unavailable('The engine broke off a request for routed experts.');
@@ -40,7 +46,9 @@ export class LegRoutes {
     const column = new Column('routed_experts', from, shape);
     if (end <= from) return column;
     if (values.length !== (positions - from) * column.width) {
-      throw new Error(`The engine sent ${values.length} routed experts, and not ${[positions - from, ...shape].join(' × ')}.`);
+      throw new Error(
+        `The engine sent ${values.length} routed experts, and not ${[positions - from, ...shape].join(' × ')}.`,
+      );
     }
     column.pushRows(values);
     column.truncate(end);

@@ -189,7 +189,8 @@ export class RemoteSequence {
     const logprobs = new LegLogprobs(dialect, leg.submission, phase, this.freshStarts < MOST_FRESH_STARTS);
     const drawn = phase === 'free' || phase === 'grammar';
     // Such a leg could not leave the engine once it had output, and so might meet new weights with tokens unscored.
-    this.heldWhole = drawn && (logprobs.needsPass || Boolean(routes)) && settingBoundToOutput(leg.submission) !== undefined;
+    this.heldWhole =
+      drawn && (logprobs.needsPass || Boolean(routes)) && settingBoundToOutput(leg.submission) !== undefined;
     const chunks: AsyncIterable<Chunk> | Chunk[] = drawn
       ? dialect.generate({ ...leg, submission: logprobs.draw })
       : [{ tokens: course.dictated.map((id) => ({ id })) }];

@@ -101,8 +101,16 @@ export async function sglangDialect(client: EngineClient): Promise<EngineDialect
       refuse(sampling.repetitionPenalty !== 1, 'repetition_penalty', '(SGLang leaves the prompt out of it)');
       refuse(temperature > 0 && temperature < 1e-6, 'temperature', 'between 0 and 1e-6');
       const masked = wants(sampling, 'sampling_mask');
-      refuse(masked && (topK === 0 || topK > widestMask), 'return_sampling_mask', `without a top_k of at most ${widestMask} (see its --sampling-mask-max-tokens)`);
-      refuse(wants(sampling, 'routed_experts') && !info.enable_return_routed_experts, 'return_routed_experts', WITHOUT_ROUTES);
+      refuse(
+        masked && (topK === 0 || topK > widestMask),
+        'return_sampling_mask',
+        `without a top_k of at most ${widestMask} (see its --sampling-mask-max-tokens)`,
+      );
+      refuse(
+        wants(sampling, 'routed_experts') && !info.enable_return_routed_experts,
+        'return_routed_experts',
+        WITHOUT_ROUTES,
+      );
       // A mask needs a top-k, and tells the trainer what the filters kept, in whichever order.
       const stacked = temperature > 0 && topP < 1 && ((topK > 0 && !masked) || minP > 0);
       refuse(stacked, 'top_p', 'together with top_k or min_p (SGLang applies them in another order)');

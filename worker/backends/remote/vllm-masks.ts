@@ -30,11 +30,19 @@ export class VllmMasks {
     const setting = settingBoundToOutput(submission);
     const reads = sampling.logprobs !== null || wants(sampling, 'loss_mask');
     const flag = 'its engine runs with --return-sampling-mask';
-    refuse(this.all && sampling.temperature === 0 && reads && Boolean(setting), 'temperature', `0 with logprobs and ${setting}, as ${flag}`);
+    refuse(
+      this.all && sampling.temperature === 0 && reads && Boolean(setting),
+      'temperature',
+      `0 with logprobs and ${setting}, as ${flag}`,
+    );
     if (!this.listsMask(sampling)) return;
     const unless = wants(sampling, 'sampling_mask_logprobs') ? "and each of its tokens' logprobs" : `unless ${flag}`;
     const tooWide = sampling.topK === 0 || sampling.topK >= this.mostListed;
-    refuse(tooWide, 'return_sampling_mask', `without a top_k below ${this.mostListed} (see its --max-logprobs), ${unless}`);
+    refuse(
+      tooWide,
+      'return_sampling_mask',
+      `without a top_k below ${this.mostListed} (see its --max-logprobs), ${unless}`,
+    );
     refuse(sampling.givenTokenIds.length > 0, 'return_sampling_mask', `with logprob_token_ids, ${unless}`);
   }
 
@@ -58,7 +66,10 @@ export class VllmMasks {
     if (!this.listsMask(sampling)) return { ...token, mask: sent && { ids: sent, logprob } };
     const { tokenIds: ids, logprobs } = topLogprobs(alternatives, Infinity);
     if (ids.length >= this.listLength(sampling) && ids.length === new Map(alternatives).size) {
-      throw new Refusal('So many tokens tie at the edge of top_k that the engine did not list them all. Lower top_k.', 'top_k');
+      throw new Refusal(
+        'So many tokens tie at the edge of top_k that the engine did not list them all. Lower top_k.',
+        'top_k',
+      );
     }
     return { ...token, mask: { ids, logprob, logprobs } };
   }

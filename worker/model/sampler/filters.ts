@@ -62,7 +62,11 @@ export function applyFilters(stages: Stages, logits: Tensor, rows: { sampling: v
   const listing = drawing.filter(({ sampling }) => wants(sampling, 'sampling_mask'));
   for (const topK of new Set(listing.map(({ topK }) => topK))) {
     // One more token shows a tie at the edge.
-    cut('listingCutoff', listing.filter((filter) => filter.topK === topK), topK ? topK + 1 : vocabSize);
+    cut(
+      'listingCutoff',
+      listing.filter((filter) => filter.topK === topK),
+      topK ? topK + 1 : vocabSize,
+    );
   }
 
   const filters = drawing.filter(
@@ -78,7 +82,8 @@ export function applyFilters(stages: Stages, logits: Tensor, rows: { sampling: v
 
 function supportOf({ values, words }: NonNullable<Cutoff['best']>, threshold: number, most: number): Support {
   let count = 0;
-  while (count < values.length && (values[count] as number) >= threshold && (values[count] as number) > topKPadding) count++;
+  while (count < values.length && (values[count] as number) >= threshold && (values[count] as number) > topKPadding)
+    count++;
   const ids = new Uint32Array(Math.min(count, most));
   for (let at = 0; at < ids.length; at++) ids[at] = words[2 * at] as number;
   return { ids, logits: values.subarray(0, ids.length), tied: count > most };

@@ -45,7 +45,9 @@ function sampleAll(sampler: Sampler, vocabSize: number): Scored[] {
   );
   const columns = ['sampling_mask', 'sampling_logprobs', 'sampling_mask_logprobs'];
   const masks = [20, 300, 4096].map((topK) =>
-    [{ topK }, { topK, topP: 0.1 }, { ...few, topK }, {}].map((each, row) => sampleRow(row < 3 ? { ...each, columns } : each)),
+    [{ topK }, { topK, topP: 0.1 }, { ...few, topK }, {}].map((each, row) =>
+      sampleRow(row < 3 ? { ...each, columns } : each),
+    ),
   );
   const batches = [plain.map(sampleRow), adjusted, ...cutoffs, ...padded, ...masks];
   return batches.flatMap((batch) => sampler.sample(hostTensor(logits, [rows, vocabSize]), batch));

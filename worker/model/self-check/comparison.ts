@@ -44,7 +44,11 @@ export function sampleRow(settings: v1.Sampling.$Properties): SampleRow {
 /** Alternatives are compared rank by rank, since rounding may swap two that nearly tie. */
 export function compare(name: string, pairs: Pair[], limits: Gaps): CheckResult {
   const listOf = (cell: Cell = []) => (typeof cell === 'number' ? [cell] : Array.from(cell));
-  const logprobs = ({ logprob, top, cells }: Scored) => [logprob, ...(top?.logprobs ?? []), ...listOf(cells?.sampling_mask_logprobs)];
+  const logprobs = ({ logprob, top, cells }: Scored) => [
+    logprob,
+    ...(top?.logprobs ?? []),
+    ...listOf(cells?.sampling_mask_logprobs),
+  ];
   const maskOf = ({ cells }: Scored) => listOf(cells?.sampling_mask).sort().join();
   const gaps = pairs.flatMap(([actual, expected]) => {
     if (!actual || !expected || actual.fault || actual.tokenId !== expected.tokenId) return Infinity;

@@ -1,4 +1,6 @@
+import { withRoutesByFlag } from '../../../generation/settings/replay.js';
 import { headerFields } from '../../formats/header-fields.js';
+import { sglangMode } from '../../formats/replay-data.js';
 import { chatReply } from '../../formats/reply-schemas.js';
 import { callerOf, requestIdOf, secretIdOf } from '../../http/caller.js';
 import { deliver } from '../../http/delivery.js';
@@ -15,7 +17,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
       const { body, document } = request;
       const model = await context.model();
       // SGLang's `meta_info` has SGLang's kind of logprob.
-      if (body.return_meta_info) body.logprobs_mode ??= 'tempered';
+      if (body.return_meta_info) body.logprobs_mode ??= sglangMode(body);
       const exchange = await context.conversations.answer(callerOf(reply, body), model, {
         dialect: 'chat',
         id: secretIdOf(request),
@@ -23,7 +25,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
         model: body.model,
         conversation: toConversation(body, document),
         session: sessionOf(request, body),
-        fields: body,
+        fields: withRoutesByFlag(model, body),
         output: toOutputRequest(body, document),
         n: body.n ?? 1,
         logprobs: wantedLogprobs(body),

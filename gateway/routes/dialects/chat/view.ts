@@ -39,7 +39,8 @@ export class ChatView implements View {
     this.tokens = new TokenFields(generation, body, options.spellings);
     this.format = new LogprobsFormat(generation.model.tokenizer.vocabulary, body.return_tokens_as_token_ids);
     this.withLogprobs = wantedLogprobs(body) !== undefined;
-    this.plain = !this.withLogprobs && !body.stream_options?.continuous_usage_stats;
+    this.plain =
+      !this.withLogprobs && !body.stream_options?.continuous_usage_stats && !this.input.prompt.replay.returnsMask;
     this.envelope = new Envelope({
       id: body.rid || `chatcmpl-${this.input.prompt.requestId}`,
       object: body.stream ? 'chat.completion.chunk' : 'chat.completion',

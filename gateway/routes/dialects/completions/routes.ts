@@ -12,6 +12,7 @@ import {
   tokenIdsField,
   topLogprobsField,
 } from '../../../generation/settings/fields.js';
+import { withRoutesByFlag } from '../../../generation/settings/replay.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
 import { limits } from '../../../ground/limits.js';
 import { nextSlice } from '../../../ground/time-slices.js';
@@ -21,6 +22,7 @@ import { headerFields } from '../../formats/header-fields.js';
 import { imageDataField, placeImageData } from '../../formats/image-fields.js';
 import { type Echo, LogprobsFormat } from '../../formats/logprobs.js';
 import { metaInfo } from '../../formats/meta-info.js';
+import { sglangMode, vllmMode } from '../../formats/replay-data.js';
 import { completionReply } from '../../formats/reply-schemas.js';
 import { stopFields, TokenFields, tokenFlagFields } from '../../formats/token-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
@@ -65,11 +67,12 @@ export function addCompletionRoutes(server: HttpServer, context: DialectContext)
     const logprobs = typeof body.logprobs === 'boolean' ? (body.logprobs ? 0 : undefined) : body.logprobs;
     const requestId = requestIdOf(reply.request, body);
     const defaults = model.defaultsFor({ rollout: asksForTokenIds(body) });
-    // Only trainers ask in these ways, and they compare with tempered logprobs.
-    if (body.return_tokens_as_token_ids || body.return_meta_info) body.logprobs_mode ??= 'tempered';
+    // Only trainers ask in these ways.
+    if (body.return_meta_info) body.logprobs_mode ??= sglangMode(body);
+    if (body.return_tokens_as_token_ids) body.logprobs_mode ??= vllmMode(body);
     const placed = await placeImageData(model, batch, body.image_data, 'prompt');
     const expanded = placed.map(({ ids }) => ids);
-    const prompts = resolvePrompts(model, expanded, body, {
+    const prompts = resolvePrompts(model, expanded, withRoutesByFlag(model, body), {
       images: placed.map(({ images }) => images),
       requestId,
       name,

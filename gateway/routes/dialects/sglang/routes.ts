@@ -9,12 +9,14 @@ import {
   countField,
   isTokenIds,
   nameField,
+  type SamplingFields,
   samplingFields,
   seedField,
   tokenIdsField,
   topLogprobsField,
 } from '../../../generation/settings/fields.js';
 import { refusedFields } from '../../../generation/settings/refused-fields.js';
+import { replayFields, replayFieldsOf } from '../../../generation/settings/replay-fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
 import type { TokenRecord } from '../../../generation/token-record.js';
 import { ApiError, invalid } from '../../../ground/errors.js';
@@ -24,6 +26,7 @@ import { unsupported } from '../../../ground/validation.js';
 import { headerFields } from '../../formats/header-fields.js';
 import { imageDataField, placeImageData } from '../../formats/image-fields.js';
 import { metaInfo } from '../../formats/meta-info.js';
+import { sglangMode } from '../../formats/replay-data.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
 import { frame } from '../../http/event-stream.js';
@@ -62,6 +65,8 @@ const generateRequest = z.object({
   extra_key: samplingFields.extra_key,
   max_thinking_tokens: samplingFields.max_thinking_tokens,
   require_reasoning: z.boolean().optional().describe('A grammar holds only after </think>'),
+  ...replayFields,
+  return_sampling_mask: perPrompt(z.boolean()),
   audio_data: unsupported(),
   bidir_prefix_len: unsupported(-1),
   decision_layout: unsupported(),
@@ -118,13 +123,15 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
         ? (pick('top_logprobs_num', body.top_logprobs_num, index) ?? 0)
         : undefined;
       const scoresAfter = pick('logprob_start_len', body.logprob_start_len, index) ?? -1;
-      const fields = {
+      const fields: SamplingFields = {
         priority: body.priority,
         cache_salt: body.cache_salt,
         extra_key: body.extra_key,
         max_thinking_tokens: body.max_thinking_tokens,
         lora_path: pick('lora_path', body.lora_path, index) ?? undefined,
-        logprobs_mode: 'tempered' as const,
+        logprobs_mode: sglangMode(params),
+        ...replayFieldsOf(body),
+        return_sampling_mask: pick('return_sampling_mask', body.return_sampling_mask, index),
         ...params,
         max_tokens: params.max_new_tokens ?? params.max_tokens,
         min_tokens: params.min_new_tokens ?? params.min_tokens,

@@ -1,16 +1,44 @@
-// What SkyRL calls beside the generation routes: vLLM's renderer, and its own router's end of an episode.
+// What SkyRL calls: its own form of vLLM's token-level route, vLLM's renderer, and its router's end of an episode.
 import { z } from 'zod';
 import { resolvePrompts } from '../../../generation/pipeline.js';
-import { ApiError } from '../../../ground/errors.js';
+import { replayFieldsOf } from '../../../generation/settings/replay-fields.js';
+import { ApiError, invalid } from '../../../ground/errors.js';
 import { unsupported } from '../../../ground/validation.js';
+import { headerFields } from '../../formats/header-fields.js';
+import { skyrlReplay } from '../../formats/replay-data.js';
 import { requestIdOf } from '../../http/caller.js';
 import type { HttpServer } from '../../http/server.js';
 import { chatRequest, toConversation, toOutputRequest, wantedLogprobs } from '../chat/request.js';
 import type { DialectContext } from '../context.js';
+import { generateRequest, generateTokens } from '../vllm/routes.js';
 
 const renderRequest = chatRequest.extend({ return_token_offsets: unsupported() });
 
+const packedRequest = generateRequest.extend({
+  return_sample_support: z.boolean().optional().describe('Return sampling masks'),
+  return_sample_support_logprobs: z.boolean().optional().describe("Return the logprobs of all of each mask's tokens"),
+  stream: unsupported(),
+});
+
 export function addSkyrlRoutes(server: HttpServer, context: DialectContext): void {
+  const packed = { summary: "SkyRL's token-level generation, with masks and routed experts", body: packedRequest };
+  server.post('/skyrl/v1/generate', { schema: packed, ...headerFields }, async ({ body, document }, reply) => {
+    const { return_sample_support: support, return_sample_support_logprobs: supportLogprobs } = body;
+    if (supportLogprobs && !support) throw invalid('return_sample_support_logprobs', 'needs return_sample_support');
+    const { sampling_params: params } = body;
+    // No field asks for routed experts, but SkyRL comes here only for them or for masks.
+    const routed = params.routed_experts_prompt_start !== undefined || !(support || body.return_sampling_mask);
+    const translated = {
+      ...body,
+      stream: false,
+      return_sampling_mask: support ?? body.return_sampling_mask ?? false,
+      sampling_logprobs_mode: supportLogprobs ? ('support' as const) : undefined,
+      return_routed_experts: body.return_routed_experts ?? (routed || undefined),
+      sampling_params: { logprobs: support ? 0 : undefined, ...params },
+    };
+    return generateTokens(context, translated, document, reply, skyrlReplay);
+  });
+
   const render = { summary: 'Turn a chat request into one for /inference/v1/generate', body: renderRequest };
   server.post('/v1/chat/completions/render', { schema: render }, async (request) => {
     const { body, document } = request;
@@ -38,6 +66,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
         ...prompt?.settings,
         // A drawn seed would make every use of the rendered request the same sample.
         seed: body.seed === undefined || body.seed === -1 ? undefined : prompt?.settings.seed,
+        ...replayFieldsOf(body),
         n: body.n,
         logprobs: wantedLogprobs(body),
         prompt_logprobs: body.prompt_logprobs,

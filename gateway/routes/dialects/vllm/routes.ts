@@ -1,19 +1,31 @@
 // vLLM's token-level route.
 
+import type { FastifyReply } from 'fastify';
 import { z } from 'zod';
 import { afterReasoning } from '../../../conversations/assistant/output-plan.js';
 import type { Delta } from '../../../generation/cursor.js';
+import type { Model } from '../../../generation/model.js';
 import { resolvePrompts } from '../../../generation/pipeline.js';
 import type { PromptRecord } from '../../../generation/prompt-record.js';
-import { choicesField, samplingFields, tokenIdsField, topLogprobsField } from '../../../generation/settings/fields.js';
+import {
+  choicesField,
+  type SamplingFields,
+  samplingFields,
+  tokenIdsField,
+  topLogprobsField,
+} from '../../../generation/settings/fields.js';
 import { refusedFields } from '../../../generation/settings/refused-fields.js';
+import { withRoutesByFlag } from '../../../generation/settings/replay.js';
+import { replayFields, replayFieldsOf } from '../../../generation/settings/replay-fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
+import type { JsonDocument } from '../../../ground/json/document.js';
 import { LazyList } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
 import { streamOptionsField, usageOf } from '../../formats/envelope.js';
 import { headerFields } from '../../formats/header-fields.js';
 import { contentPartsField } from '../../formats/image-fields.js';
 import { LogprobsFormat, listedPairs } from '../../formats/logprobs.js';
+import { maskRows, vllmMode, vllmRoutes } from '../../formats/replay-data.js';
 import { stopFields } from '../../formats/token-fields.js';
 import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
@@ -21,7 +33,7 @@ import { frame } from '../../http/event-stream.js';
 import type { HttpServer } from '../../http/server.js';
 import type { DialectContext } from '../context.js';
 
-const generateRequest = z.object({
+export const generateRequest = z.object({
   token_ids: tokenIdsField,
   sampling_params: z
     .object({
@@ -42,6 +54,7 @@ const generateRequest = z.object({
   features: unsupported(),
   output_mode: unsupported('tokens'),
   return_prompt_features: unsupported(),
+  ...replayFields,
   ...refusedFields,
   ...requestFields,
 });
@@ -50,61 +63,87 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
   server.post('/inference/v1/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
     const model = await context.model();
-    const { priority, cache_salt } = body;
-    const params = { priority, cache_salt, logprobs_mode: 'tempered' as const, ...body.sampling_params };
-    const head = {
-      request_id: requestIdOf(reply.request, body),
-      model: model.resolveName(body.model),
-      created: Math.floor(Date.now() / 1000),
-    };
-    const postpone = await afterReasoning(model, body.reasoning_ended === false);
-    const { ids, images } = await model.images.placeGiven(
-      await model.encodePrompt(body.token_ids, 'token_ids'),
-      await model.images.read(body.content_parts ?? [], 'content_parts'),
-      'token_ids',
-    );
-    const prompts = resolvePrompts(model, [ids], params, {
-      images: [images],
-      requestId: head.request_id,
-      name: body.model,
-      defaults: model.defaultsFor({ rollout: true }),
-      n: params.n,
-      logprobs: params.logprobs,
-      grammar: postpone(requestedGrammar(params, document, ['sampling_params'])),
-    });
-
-    const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
-    const input = generation.inputs[0] as PromptRecord;
-    const choice = (delta: Delta) => ({
-      index: delta.record.index,
-      token_ids: delta.record.ids.slice(delta.start, delta.end),
-      logprobs: input.prompt.logprobs === undefined ? null : { content: entries(delta) },
-      loss_mask: delta.record.lossMask(delta.start, delta.end),
-      finish_reason: delta.finish?.reason ?? null,
-      stop_reason: stopFields(delta, generation)?.stop_reason,
-      weight_versions: delta.finish && delta.record.versions,
-    });
-    const aboutPrompt = () => ({
-      prompt_token_ids: body.return_token_ids || params.return_token_ids ? input.prompt.ids : undefined,
-      prompt_logprobs: new LogprobsFormat(model.tokenizer.vocabulary).prompt(input, params.prompt_logprobs),
-    });
-    let chunks = 0;
-    const view = {
-      whole: () => ({
-        ...head,
-        choices: wholeChoices(generation, choice),
-        usage: usageOf(generation),
-        ...aboutPrompt(),
-      }),
-      frames: (delta: Delta) => {
-        const usage = body.stream_options?.continuous_usage_stats ? usageOf(generation) : undefined;
-        return frame({ ...head, choices: [choice(delta)], usage, ...(chunks++ === 0 && aboutPrompt()) });
-      },
-      close: () =>
-        body.stream_options?.include_usage ? frame({ ...head, choices: [], usage: usageOf(generation) }) : '',
-    };
-    return deliver(reply, { generation }, view, context.stallMs);
+    return generateTokens(context, body, document, reply, (delta) => ({
+      sampling_mask: maskRows(delta),
+      routed_experts: vllmRoutes(delta, model, context.routesFormat),
+    }));
   });
+}
+
+/** vLLM's flag gives masks to every request. One that filters nothing needs none, and keeps its distribution. */
+function withMaskByFlag<Fields extends SamplingFields>(model: Model, fields: Fields): Fields {
+  if (!model.replay.returnSamplingMask) return fields;
+  const { temperature, top_k = 0, top_p = 1, min_p = 0 } = { ...model.defaultsFor({ rollout: true }), ...fields };
+  const filtered = temperature !== 0 && (top_k > 0 || top_p < 1 || min_p > 0);
+  return { ...fields, return_sampling_mask: fields.return_sampling_mask ?? filtered };
+}
+
+/** `spellReplay` gives a choice's sampling masks and routed experts. */
+export async function generateTokens(
+  context: DialectContext,
+  body: z.infer<typeof generateRequest>,
+  document: JsonDocument,
+  reply: FastifyReply,
+  spellReplay: (delta: Delta) => object,
+) {
+  const model = await context.model();
+  const { priority, cache_salt } = body;
+  const sent = { priority, cache_salt, ...replayFieldsOf(body), ...body.sampling_params };
+  const params = withRoutesByFlag(model, withMaskByFlag(model, sent));
+  params.logprobs_mode ??= vllmMode(params);
+  const head = {
+    request_id: requestIdOf(reply.request, body),
+    model: model.resolveName(body.model),
+    created: Math.floor(Date.now() / 1000),
+  };
+  const postpone = await afterReasoning(model, body.reasoning_ended === false);
+  const { ids, images } = await model.images.placeGiven(
+    await model.encodePrompt(body.token_ids, 'token_ids'),
+    await model.images.read(body.content_parts ?? [], 'content_parts'),
+    'token_ids',
+  );
+  const prompts = resolvePrompts(model, [ids], params, {
+    images: [images],
+    requestId: head.request_id,
+    name: body.model,
+    defaults: model.defaultsFor({ rollout: true }),
+    n: params.n,
+    logprobs: params.logprobs,
+    grammar: postpone(requestedGrammar(params, document, ['sampling_params'])),
+  });
+
+  const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
+  const input = generation.inputs[0] as PromptRecord;
+  const choice = (delta: Delta) => ({
+    index: delta.record.index,
+    token_ids: delta.record.ids.slice(delta.start, delta.end),
+    logprobs: input.prompt.logprobs === undefined ? null : { content: entries(delta) },
+    loss_mask: delta.record.lossMask(delta.start, delta.end),
+    finish_reason: delta.finish?.reason ?? null,
+    stop_reason: stopFields(delta, generation)?.stop_reason,
+    weight_versions: delta.finish && delta.record.versions,
+    ...spellReplay(delta),
+  });
+  const aboutPrompt = () => ({
+    prompt_token_ids: body.return_token_ids || params.return_token_ids ? input.prompt.ids : undefined,
+    prompt_logprobs: new LogprobsFormat(model.tokenizer.vocabulary).prompt(input, params.prompt_logprobs),
+  });
+  let chunks = 0;
+  const view = {
+    whole: () => ({
+      ...head,
+      choices: wholeChoices(generation, choice),
+      usage: usageOf(generation),
+      ...aboutPrompt(),
+    }),
+    frames: (delta: Delta) => {
+      const usage = body.stream_options?.continuous_usage_stats ? usageOf(generation) : undefined;
+      return frame({ ...head, choices: [choice(delta)], usage, ...(chunks++ === 0 && aboutPrompt()) });
+    },
+    close: () =>
+      body.stream_options?.include_usage ? frame({ ...head, choices: [], usage: usageOf(generation) }) : '',
+  };
+  return deliver(reply, { generation }, view, context.stallMs);
 }
 
 /** Clients of older vLLM read `token`, and those of newer vLLM `token_id`. */

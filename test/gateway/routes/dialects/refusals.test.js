@@ -84,7 +84,6 @@ t.test('bad values and unsupported fields are named, on every route', async (t) 
     [{ regex: 'a', guided_choice: ['a'] }, 'guided_choice'],
     [{ lora_path: 7 }, 'lora_path'],
     [{ return_routed_experts: true }, 'return_routed_experts'],
-    [{ custom_params: { return_top_p_token_ids: true } }, 'custom_params.return_top_p_token_ids'],
   ];
   for (const { path, input } of ROUTES) {
     for (const [fields, param] of cases) await refused(t, path, { ...input, ...fields }, param);

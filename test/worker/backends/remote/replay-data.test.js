@@ -24,7 +24,8 @@ async function start(t, format, flags) {
   vllm_config.aux_output_config = { enable_return_routed_experts: flags.routes };
   const info = { vllm_config, enable_return_routed_experts: flags.routes, sampling_mask_max_tokens: 100 };
   const refuseUnmaskable = ({ temperature = 1, top_k = 0 }) => {
-    if (flags.masks && !(temperature > 0 && top_k > 0)) throw new Refused(400, { error: { message: 'needs top_k > 0' } });
+    if (flags.masks && !(temperature > 0 && top_k > 0))
+      throw new Refused(400, { error: { message: 'needs top_k > 0' } });
   };
   const checkedScore = (body, engine) => refuseUnmaskable(body.sampling_params) ?? score(body, engine);
   const fleet = await engineFleet(t, [format], { model, mock: { serverInfo: info, score: checkedScore } });
@@ -33,7 +34,11 @@ async function start(t, format, flags) {
   const { answer } = engine;
   engine.answer = async (body, response) => refuseUnmaskable(body.sampling_params) ?? answer(body, response);
   const call = (sampling_params, fields) =>
-    fleet.call('/generate', { input_ids: prompt, sampling_params: { max_new_tokens: 4, ...sampling_params }, ...fields });
+    fleet.call('/generate', {
+      input_ids: prompt,
+      sampling_params: { max_new_tokens: 4, ...sampling_params },
+      ...fields,
+    });
   const generate = async (...given) => {
     const { body, status, text } = await call(...given);
     if (status !== 200) throw new Error(text);
@@ -57,17 +62,30 @@ for (const [name, format, flags] of [
         [{ top_k: 4, regex: 'a+' }, { topK: 4 }, 'selected'],
         [{ temperature: 0 }, { topK: 1 }, 'selected'],
       ]) {
-        const fields = { return_sampling_mask: true, sampling_logprobs_mode: mode, return_logprob: true, top_logprobs_num: 2 };
+        const fields = {
+          return_sampling_mask: true,
+          sampling_logprobs_mode: mode,
+          return_logprob: true,
+          top_logprobs_num: 2,
+        };
         const reply = await generate({ ...params, logprobs_mode: 'processed' }, fields);
         for (const [at, id] of reply.output.entries()) {
           const restriction = params.regex && { mask: grammarMask(at) };
           const { logprobs } = referenceDistribution(logitsAfter(reply.ids[2 + at]), sampling, { restriction });
           const mask = reply.output_token_sampling_mask[at];
-          t.strictSame(sorted(mask), [...logprobs.keys()].filter((each) => logprobs[each] > -Infinity));
+          t.strictSame(
+            sorted(mask),
+            [...logprobs.keys()].filter((each) => logprobs[each] > -Infinity),
+          );
           const tuples = [reply.output_token_logprobs[at], ...reply.output_top_logprobs[at]];
           const found = [reply.output_token_sampling_logprobs[at], tuples.map(([logprob]) => logprob)].flat();
           const ids = [mode === 'support' ? mask : id, tuples.map(([, each]) => each)].flat();
-          t.ok(largestGap(found, ids.map((each) => logprobs[each])) < 1e-4);
+          t.ok(
+            largestGap(
+              found,
+              ids.map((each) => logprobs[each]),
+            ) < 1e-4,
+          );
         }
       }
     });
@@ -76,8 +94,17 @@ for (const [name, format, flags] of [
       for (const temperature of [0, 1]) {
         const { output_token_logprobs, ids, ...reply } = await generate({ temperature }, { return_logprob: true });
         const rows = ids.slice(2, -1).map((id) => logSoftmax(logitsAfter(id)));
-        t.ok(largestGap(output_token_logprobs.map(([value]) => value), rows.map((row, at) => row[ids[3 + at]])) < 1e-4);
-        if (temperature === 0) t.same(ids.slice(3), rows.map((row) => row.indexOf(Math.max(...row))));
+        t.ok(
+          largestGap(
+            output_token_logprobs.map(([value]) => value),
+            rows.map((row, at) => row[ids[3 + at]]),
+          ) < 1e-4,
+        );
+        if (temperature === 0)
+          t.same(
+            ids.slice(3),
+            rows.map((row) => row.indexOf(Math.max(...row))),
+          );
         t.notOk(reply.output_token_sampling_mask ?? reply.routed_experts);
       }
     });
@@ -91,7 +118,10 @@ for (const [name, format, flags] of [
         [{ max_new_tokens: 5, regex: 'a+' }],
         [{ temperature: 0, ignore_eos: true, stop_token_ids: [output[1]] }, 0, 2],
       ]) {
-        const { ids, ...reply } = await generate(params, { return_routed_experts: true, routed_experts_start_len: start });
+        const { ids, ...reply } = await generate(params, {
+          return_routed_experts: true,
+          routed_experts_start_len: start,
+        });
         t.equal(ids.length, prompt.length + length);
         t.strictSame(numbersIn(reply.routed_experts, 'int32'), routesOf(ids, start), JSON.stringify(params));
       }
@@ -111,7 +141,9 @@ for (const [name, format, flags] of [
       await until(() => engine.held > 0, { interval: 2 });
       t.equal((await fleet.update('1', checkpoint(mixture))).status, 200);
       await turn;
-      const [{ token_ids, routed_experts, weight_versions, sampling_mask }] = (await fleet.ok('/sessions/s/trajectories')).trajectories;
+      const [{ token_ids, routed_experts, weight_versions, sampling_mask }] = (
+        await fleet.ok('/sessions/s/trajectories')
+      ).trajectories;
       t.match(weight_versions, [{ version: 'default' }, { version: '1', start: token_ids.length - 6 }]);
       const weightsAt = (position) => (position + 1 < weight_versions[1].start ? 0 : engine.weights);
       t.strictSame(numbersIn(routed_experts.data, 'uint8'), routesOf(token_ids, 0, weightsAt));
@@ -124,7 +156,8 @@ for (const [name, format, flags] of [
     await t.test('a mask that the engine cannot give is refused, with what it needs', async (t) => {
       const { status, body } = await call({ top_k: 200 }, { return_sampling_mask: true });
       if (flags.masks) t.equal(status, 200);
-      else t.match(body.error, { param: 'return_sampling_mask', message: /top_k .*--(max-logprobs|sampling-mask-max)/ });
+      else
+        t.match(body.error, { param: 'return_sampling_mask', message: /top_k .*--(max-logprobs|sampling-mask-max)/ });
     });
   });
 }

@@ -92,7 +92,12 @@ t.test('a mask has no more than top_k tokens where the last ones tie, and no oth
     t.strictSame(new Set(results.map(({ cells }) => cells.sampling_mask.join())), new Set(['30,1,3']));
     t.strictSame([...new Set(results.map(({ tokenId }) => tokenId))].sort(), [1, 3, 30]);
     const expected = results.map(({ tokenId }) => Math.log(tokenId === 30 ? 1 / 2 : 1 / 4));
-    t.ok(largestGap(results.map(({ logprob }) => logprob), expected) < 1e-6);
+    t.ok(
+      largestGap(
+        results.map(({ logprob }) => logprob),
+        expected,
+      ) < 1e-6,
+    );
   }
 });
 

@@ -1,0 +1,42 @@
+/** A real gateway and real workers on our own engine, all in this process. */
+import { pino } from 'pino';
+import { startGateway } from '#gateway/gateway.js';
+import { startLocalBackend } from '#worker/backends/engine/local-backend.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
+import { describeModel } from '#worker/service/describe-model.js';
+import { httpClient } from './http-client.js';
+import { until } from './processes.js';
+import { temporaryFolder } from './tiny-checkpoint.js';
+import { serveBackend } from './worker-server.js';
+
+const logger = pino({ level: 'silent' });
+
+/** One worker for each of the engine options in `engines`. `gateway(flags)` starts a gateway, and gives its httpClient. */
+export async function localFleet(t, folder, engines = [{}]) {
+  const facts = await readModelFacts(folder);
+  const checkpointDir = temporaryFolder();
+  const startWorker = async (options) => {
+    const backend = await startLocalBackend({
+      folder,
+      device: 'cpu',
+      threads: 1,
+      logitsProcessors: [],
+      logger,
+      ...options,
+    });
+    t.teardown(() => backend.close());
+    const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
+    const { server } = await serveBackend(t, backend, { description, checkpointDir, folder });
+    return { backend, server, address: `127.0.0.1:${server.port}` };
+  };
+  const workers = await Promise.all(engines.map(startWorker));
+  async function gateway(flags) {
+    const worker = workers.map(({ address }) => address);
+    const started = await startGateway({ port: 0, worker, checkpointDir, ...flags }, logger);
+    t.teardown(() => started.close());
+    await started.modelLoaded;
+    await until(() => started.pool.roster.workers().length === (flags?.worker ?? worker).length, { interval: 2 });
+    return httpClient(`http://127.0.0.1:${started.port}`);
+  }
+  return { workers, gateway };
+}
