@@ -172,5 +172,6 @@ const facts = {
   modelPositions: config.maxPositions,
   kvMemory: sizes.kvMemory,
   kvTokens: sizes.blocks * operators.blockSize,
+  states: sizes.states || undefined,
 };
 tell({ kind: 'ready', facts, warning });

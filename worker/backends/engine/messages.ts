@@ -60,6 +60,8 @@ export interface EngineFacts {
   modelPositions: number;
   kvMemory: number;
   kvTokens: number;
+  /** How many recurrent states a hybrid has room for. */
+  states?: number;
 }
 
 export type Notice =
