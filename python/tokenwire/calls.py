@@ -16,6 +16,7 @@ import httpx2
 import numpy as np
 
 from .errors import ServerError, TokenwireError
+from .images import Images, image_data
 from .packed import pack_ids
 from .records import LogprobsMode, Probe, Sample, Scores
 
@@ -47,12 +48,13 @@ class Calls(ABC):
         return (await self._request("POST", path, json=body)).json()
 
     async def generate(
-        self, /, prompts: Sequence[Sequence[int]], *, adapter: str | None = None, **sampling: Any
+        self, /, prompts: Sequence[Sequence[int]], *, images: Images | None = None, adapter: str | None = None, **sampling: Any
     ) -> list[Sample]:
         """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
         results = await self._post(
             "/generate",
             input_ids=_plain(prompts),
+            image_data=image_data(images),
             # Null lifts the route's default budget of 128 tokens, and leaves the caller's `max_tokens` in force.
             sampling_params={"max_new_tokens": None, **sampling, "return_loss_mask": True},
             lora_path=adapter,
@@ -66,6 +68,7 @@ class Calls(ABC):
         sequences: Sequence[Sequence[int]],
         *,
         start: int | Sequence[int] = 1,
+        images: Images | None = None,
         adapter: str | None = None,
         top_k: int | None = None,
         candidates: Sequence[Any] | None = None,
@@ -82,6 +85,7 @@ class Calls(ABC):
             "/score",
             sequences=_plain(sequences),
             start=starts,
+            image_data=image_data(images),
             lora_path=adapter,
             top_k=top_k,
             candidates=None if candidates is None else [pack_ids(rows) for rows in candidates],

@@ -1,4 +1,4 @@
-"""A session's images, and the inputs that a vision model needs for them."""
+"""Images on their way to the server, and back from a session as a vision model's inputs."""
 
 import base64
 import io
@@ -6,16 +6,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from .errors import TokenwireError
 
 if TYPE_CHECKING:
+    import torch
     from PIL.Image import Image
 
 _TYPE_IDS = ("token_type_ids", "mm_token_type_ids")
 _LOGPROBS = ("logprobs", "tempered_logprobs", "raw_logprobs", "sampling_logprobs")
 _PER_POSITION = ("token_ids", "loss_mask", "sampling_mask", *_LOGPROBS)
+
+
+Images = Sequence[Sequence["Image | bytes | str"] | None]
+"""For each prompt its images, as Pillow's, as files' bytes or as URLs."""
+
+
+def image_data(images: Images | None) -> list[list[str]] | None:
+    """The request field of that name."""
+    return None if images is None else [[_encoded(image) for image in row or []] for row in images]
+
+
+def _encoded(image: "Image | bytes | str") -> str:
+    if isinstance(image, str):
+        return image
+    if not isinstance(image, bytes):
+        # The pixels as a processor takes them.
+        file = io.BytesIO()
+        image.convert("RGB").save(file, "PNG", compress_level=1, transparency=None)
+        image = file.getvalue()
+    return base64.b64encode(image).decode()
 
 
 @dataclass(frozen=True)
@@ -57,8 +76,8 @@ def before_stray_token(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def image_inputs(
-    processor: Any, input_ids: torch.Tensor, images: Sequence[Sequence[PlacedImage]]
-) -> dict[str, torch.Tensor]:
+    processor: Any, input_ids: "torch.Tensor", images: Sequence[Sequence[PlacedImage]]
+) -> "dict[str, torch.Tensor]":
     """What `processor` gives a model besides `input_ids` and `attention_mask`. The IDs are never made again from text."""
     rows = [index for index, row in enumerate(images) if row]
     if not rows:

@@ -3,7 +3,7 @@ import { cpSync, readFileSync, writeFileSync } from 'node:fs';
 import { delimiter, join, resolve } from 'node:path';
 import t from 'tap';
 import { resolveModel } from '#worker/ground/hub/resolve-model.js';
-import { environmentFolder, pythonModule } from '../interop/python.js';
+import { environmentFolder, pythonModule, TRL_FOLDER } from '../interop/python.js';
 import { CHAT, httpClient, idsThrough, user } from '../support/http-client.js';
 import { startServe } from '../support/processes.js';
 import { temporaryFolder } from '../support/tiny-checkpoint.js';
@@ -30,7 +30,7 @@ t.teardown(async () => {
   if (!t.passing()) console.error(server.output().slice(-20_000));
 });
 const { ok, call } = httpClient(server.url);
-process.env.PYTHONPATH = [environmentFolder('vision'), resolve('test/engines')].join(delimiter);
+process.env.PYTHONPATH = [environmentFolder('vision'), TRL_FOLDER, resolve('test/engines')].join(delimiter);
 const trainer = pythonModule(t, 'vision_trainer');
 await trainer('connect', { url: server.url, weights_root: root, model });
 
@@ -80,4 +80,9 @@ t.test('after an update, an image that the engine has seen is read by the new we
   await trainer('push_other_vision', { version: '1' });
   await chat('updated', [user([red.part, question])]);
   await agrees(t, 'updated');
+});
+
+t.test("TRL's GRPOTrainer is on policy with an image", async (t) => {
+  const gap = await trainer('grpo_step', {});
+  t.ok(gap < TOLERANCE, `its largest gap to the sampler's logprobs is ${gap}`);
 });

@@ -5,6 +5,8 @@ import { basename, join } from 'node:path';
 import { environmentFolder } from './python.js';
 
 export const TRL = ['trl==1.20.0'];
+/** What transformers' image processors import. */
+export const VISION = ['pillow==13.0.0', 'torchvision==0.28.0', 'num2words==0.5.14'];
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: 'inherit' });
 

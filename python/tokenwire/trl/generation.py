@@ -10,6 +10,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from ..client import Client
 from ..errors import ServerError, TokenwireError
+from ..images import Images
 from ..models import config_of
 from ..probes import measure
 from ..records import Probe, Sample, adjustment_in
@@ -44,13 +45,14 @@ class Sampler:
         """
         return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}}
 
-    def image_features(self, images: object) -> None:
-        raise TokenwireError("Tokenwire serves text only.")
+    def image_features(self, images: Images) -> Images:
+        """The server takes the images themselves beside the IDs."""
+        return images
 
     def generate(
         self,
         prompts: list[list[int]],
-        features: None,
+        features: Images | None,
         logprobs: int | None,
         structured_outputs_regex: str | None,
         generation_kwargs: dict[str, Any],
@@ -59,7 +61,7 @@ class Sampler:
     ) -> dict[str, Any]:
         if structured_outputs_regex is not None:
             sampling["structured_outputs"] = {"regex": structured_outputs_regex}
-        samples = self._sample(prompts, sampling | generation_kwargs)
+        samples = self._sample(prompts, sampling | generation_kwargs | {"images": features})
         # TRL takes every sample for a whole one from its current policy, and has no place for either exception.
         for sample in samples:
             if sample.finish_reason == "abort":
@@ -138,6 +140,10 @@ class Generation(VLLMGeneration):
         self.probes = probe
         self.tolerance = tolerance
         self.vllm_client: Any = self.sampler
+
+    def _place_features(self, features: Any, prompt_ids: list[int]) -> Any:
+        """The server finds each image's tokens."""
+        return features
 
     def _init_vllm(self) -> None:
         """There is no NCCL group to join."""

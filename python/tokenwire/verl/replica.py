@@ -30,7 +30,7 @@ class Relay:
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **inputs: Any
     ) -> TokenOutput:
-        unsupported = [name for name in ("image_data", "video_data", "audio_data") if inputs.get(name)]
+        unsupported = [name for name in ("video_data", "audio_data", "mm_processor_kwargs") if inputs.get(name)]
         unsupported += ["full_determinism"] if self.config["full_determinism"] else []
         if unsupported:
             raise TokenwireError(f"Tokenwire does not support {unsupported[0]}.")
@@ -52,7 +52,8 @@ class Relay:
         budget = sampling.pop("max_tokens", sampling.pop("max_new_tokens", left))
         # At least one token, as on verl's own backends, so a prompt that fills the context is an error.
         budget = max(1, min(budget, self.context_length - len(prompt_ids)))
-        [sample] = await self.client.generate([prompt_ids], adapter=self.adapter, max_tokens=budget, **sampling)
+        images = [inputs.get("image_data")]
+        [sample] = await self.client.generate([prompt_ids], images=images, adapter=self.adapter, max_tokens=budget, **sampling)
 
         # Pushes are labelled with the trainer's step, so the steps are those that really sampled.
         steps = [step_of(span.version) for span in sample.weight_versions if span.end > span.start]
