@@ -10,6 +10,8 @@ import { audit } from '#cli/audit/audit.js';
 import { GatewayClient } from '#cli/audit/gateway-client.js';
 import { recordedSession } from '#cli/audit/trajectories.js';
 import { routingKeys } from '#gateway/resources/pool/routing.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
+import { describeModel } from '#worker/service/describe-model.js';
 import { checkpoint, engineFleet } from '../support/engine-fleet.js';
 import { CHAT, COMPLETIONS, idsThrough, RESPONSES, user } from '../support/http-client.js';
 import { loopbackServer } from '../support/loopback-server.js';
@@ -17,6 +19,7 @@ import { showImages } from '../support/mock-engine-images.js';
 import { until } from '../support/processes.js';
 import { scriptedGateway } from '../support/scripted-gateway.js';
 import { imageOf, picture, VISION_CONFIG, visionModel } from '../support/vision-model.js';
+import { scriptedBackend, serveBackend } from '../support/worker-server.js';
 
 const { folder: model, ids: special } = visionModel();
 const PAD = special['<|image_pad|>'];
@@ -86,6 +89,14 @@ for (const format of ['vllm', 'incremental sglang']) {
         engine.readings.map(({ urls }) => urls).sort((a, b) => a.length - b.length),
         [[blue.url], [red.url, wide.url]],
       );
+    });
+
+    await t.test('/score reads the images', async (t) => {
+      const sequence = await encode(`${asked(shown(4))}cat`);
+      const body = { start: sequence.length - 1, image_data: red.url };
+      t.has(await ok('/score', { ...body, sequences: [sequence] }), { scores: [{ logprobs: { shape: [1] } }] });
+      t.same(lastReading(), { ids: sequence, urls: [red.url] });
+      t.equal((await call('/score', { ...body, start: 1, sequences: [await encode(shown(1))] })).status, 400);
     });
 
     await t.test('a session is exact over turns with images, and exports each once', async (t) => {
@@ -353,6 +364,19 @@ t.test('through one gateway', async (t) => {
     writeFileSync(join(folder, 'processor_config.json'), '{"image_processor": {"max_pixels": 200000}}');
     t.match(await update('1', folder), { status: 400, text: 'gives other tokens for an image' });
   });
+});
+
+t.test("Tokenwire's own engine refuses images by name, and is passed over for them", async (t) => {
+  const facts = await readModelFacts(model);
+  const backend = scriptedBackend({ precision: 'float32' });
+  const { server } = await serveBackend(t, backend, { description: describeModel('tiny', facts, backend, [], {}) });
+  const { call, chat, workers, gateway } = await visionFleet(t, ['vllm']);
+  gateway.pool.setWorkers([workers[0].address, `127.0.0.1:${server.port}`]);
+  await until(() => gateway.pool.roster.workers().length === 2, { interval: 2 });
+  for (let at = 0; at < 8; at++) await chat([user([red.part, text(`${at}`)])]);
+  await workers[0].stop();
+  const { status, body } = await call(CHAT, { messages: [user([red.part])], max_tokens: 1 });
+  t.match([status, body.error.message, backend.attempts.length], [400, /images need a worker with --engine vllm/, 0]);
 });
 
 t.test('a text model refuses images by name', async (t) => {

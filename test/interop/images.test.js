@@ -120,7 +120,7 @@ for (const [name, { template, ...family }] of Object.entries(FAMILIES)) {
     // An engine is given the template's own text, with a placeholder for each image.
     const messages = CONVERSATIONS.at(-2);
     const chat = (session, messages) =>
-      gateway.ok(`/sessions/${session}${CHAT}`, { messages: ours(messages), max_tokens: 3 });
+      gateway.ok(`/sessions/${session}${CHAT}`, { messages: ours(messages), max_tokens: 3, return_token_ids: true });
     const filler = ids['<|image_pad|>'] ?? ids['<image>'] ?? ids['<image_soft_token>'];
     gateway.say([70, filler, 71]);
     await chat('0', [user([third])]);
@@ -128,6 +128,13 @@ for (const [name, { template, ...family }] of Object.entries(FAMILIES)) {
     await chat('1', [user(['No image'])]);
     await chat('2', messages);
     t.same(gateway.lastSubmission().compactPromptIds, await python('compact', { folder, messages: theirs(messages) }));
+
+    const history = [...messages, assistant('CDE'), user([second, 'Hello'])];
+    const { session, sglext } = await chat('3', messages).then(() => chat('3', history));
+    const [whole] = await python('prompts', { folder, conversations: [theirs(history)] });
+    t.equal(session.match, 'continued');
+    t.same(sglext.prompt_token_ids.slice(0, wanted.at(-2).length), wanted.at(-2));
+    t.same(sglext.prompt_token_ids.slice(-20), whole.slice(-20), "a later turn ends as the processor's prompt does");
 
     const exports = await Promise.all([0, 1, 2].map((session) => gateway.ok(`/sessions/${session}/trajectories`)));
     const batch = await python('batch_inputs', { folder, exports, messages: theirs(messages) });

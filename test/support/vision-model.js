@@ -39,7 +39,11 @@ export function visionModel({
     ...files,
     'tokenizer.json': tokenizer,
     'config.json': { ...read('config.json'), model_type: modelType },
-    'tokenizer_config.json': { ...read('tokenizer_config.json'), pad_token: added[0].content, ...files['tokenizer_config.json'] },
+    'tokenizer_config.json': {
+      ...read('tokenizer_config.json'),
+      pad_token: added[0].content,
+      ...files['tokenizer_config.json'],
+    },
   };
   for (const [name, value] of Object.entries(written)) writeFileSync(join(folder, name), JSON.stringify(value));
   return { folder, ids: Object.fromEntries(added.map(({ content, id }) => [content, id])) };

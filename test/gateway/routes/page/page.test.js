@@ -1,11 +1,14 @@
 import { join } from 'node:path';
 import { chromium } from 'playwright-core';
 import t from 'tap';
+import { engineFleet } from '../../../support/engine-fleet.js';
 import { httpClient } from '../../../support/http-client.js';
+import { showImages } from '../../../support/mock-engine-images.js';
 import { freePort, startGateway, startWorker } from '../../../support/processes.js';
 import { findProgram, needs } from '../../../support/programs.js';
 import { tinyAdapter } from '../../../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
+import { picture, visionModel } from '../../../support/vision-model.js';
 
 const MARKUP = '<b id="injected">bold</b> &amp;';
 
@@ -199,5 +202,21 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     for (const path of ['/', '/v1', '/v1/']) t.equal((await page.goto(server.url + path)).url(), `${server.url}/ui`);
     t.same(problems, []);
     t.same([...origins], [server.url]);
+  });
+
+  await t.test('shows an image in the place of its tokens', async (t) => {
+    const { folder, ids } = visionModel();
+    const { ok, url, engines } = await engineFleet(t, ['vllm'], { model: folder });
+    showImages(engines[0], ids['<|image_pad|>']);
+    const messages = [{ role: 'user', content: [(await picture(84, 56)).part] }];
+    const { usage } = await ok('/sessions/seen/v1/chat/completions', { messages, max_tokens: 2 });
+    await page.goto(`${url}/ui#session=seen`);
+    const image = page.locator('img.token');
+    t.match(await image.getAttribute('alt'), '84 × 56 · 6 tokens');
+    t.equal(await image.evaluate((node) => node.decode().then(() => node.naturalWidth)), 84);
+    t.equal(await page.locator('span.token').count(), usage.total_tokens - 6);
+    await page.locator('.token.sampled').first().hover();
+    await page.getByText(`position ${usage.prompt_tokens} ·`).waitFor();
+    t.same(problems, []);
   });
 });
