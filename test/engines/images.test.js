@@ -11,7 +11,7 @@ import { imageOf, picture } from '../support/vision-model.js';
 import { largestGap } from './setup.js';
 import { vllmVariables } from './vllm.js';
 
-const TOLERANCE = 2e-3;
+const TOLERANCE = 5e-4;
 const IMAGE_TOKEN = 49190;
 
 // The published size makes up to 17 tiles of an image, each of which takes a core seconds. This makes 3 of a wide one.
