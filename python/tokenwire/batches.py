@@ -59,7 +59,9 @@ class Batch:
     images: list[list[PlacedImage]]
     """Each row's, in order."""
 
-    def image_inputs(self, processor: Any, rows: slice | list[int] | torch.Tensor = slice(None)) -> dict[str, torch.Tensor]:
+    def image_inputs(
+        self, processor: Any, rows: slice | list[int] | torch.Tensor = slice(None)
+    ) -> dict[str, torch.Tensor]:
         """What a vision model takes beside these rows' `input_ids` and `attention_mask`, such as `pixel_values`."""
         chosen = torch.arange(len(self.images))[rows].tolist()
         return image_inputs(processor, self.input_ids[chosen], [self.images[row] for row in chosen])

@@ -48,7 +48,13 @@ class Calls(ABC):
         return (await self._request("POST", path, json=body)).json()
 
     async def generate(
-        self, /, prompts: Sequence[Sequence[int]], *, images: Images | None = None, adapter: str | None = None, **sampling: Any
+        self,
+        /,
+        prompts: Sequence[Sequence[int]],
+        *,
+        images: Images | None = None,
+        adapter: str | None = None,
+        **sampling: Any,
     ) -> list[Sample]:
         """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
         results = await self._post(

@@ -78,7 +78,7 @@ def before_stray_token(row: dict[str, Any]) -> dict[str, Any]:
 def image_inputs(
     processor: Any, input_ids: "torch.Tensor", images: Sequence[Sequence[PlacedImage]]
 ) -> "dict[str, torch.Tensor]":
-    """What `processor` gives a model besides `input_ids` and `attention_mask`. The IDs are never made again from text."""
+    """What `processor` gives a model besides `input_ids` and `attention_mask`."""
     rows = [index for index, row in enumerate(images) if row]
     if not rows:
         return {}

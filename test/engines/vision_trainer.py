@@ -64,7 +64,10 @@ def grpo_step():
         save_strategy="no",
     )
     run.model.lm_head.requires_grad_(True)
-    example = {"prompt": [{"role": "user", "content": "What colour is this?"}], "image": Image.new("RGB", (96, 40), "gold")}
+    example = {
+        "prompt": [{"role": "user", "content": "What colour is this?"}],
+        "image": Image.new("RGB", (96, 40), "gold"),
+    }
     trainer = GRPOTrainer(
         model=run.model,
         args=config,

@@ -61,7 +61,7 @@ class Sampler:
     ) -> dict[str, Any]:
         if structured_outputs_regex is not None:
             sampling["structured_outputs"] = {"regex": structured_outputs_regex}
-        samples = self._sample(prompts, sampling | generation_kwargs | {"images": features})
+        samples = self._sample(prompts, features, sampling | generation_kwargs)
         # TRL takes every sample for a whole one from its current policy, and has no place for either exception.
         for sample in samples:
             if sample.finish_reason == "abort":
@@ -80,19 +80,19 @@ class Sampler:
             else None,
         }
 
-    def _sample(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[Sample]:
+    def _sample(self, prompts: list[list[int]], images: Images | None, sampling: dict[str, Any]) -> list[Sample]:
         filtered = sampling["top_p"] < 1 or (sampling["top_k"] or 0) > 0 or sampling["min_p"] > 0
         masked = self.corrected and filtered and sampling["temperature"] > 0 and not adjustment_in(sampling)
         asked = {field: True for field in self.replayed if masked or field != _MASKS}
         try:
-            return self.client.generate(prompts, adapter=self.adapter, **sampling | asked)
+            return self.client.generate(prompts, images=images, adapter=self.adapter, **sampling | asked)
         except ServerError as error:
             refused = (error.param or "").removeprefix("sampling_params.")
             if refused not in asked:
                 raise
             warnings.warn(f"Training goes on without {refused}. {error.message}", stacklevel=1)
             self.replayed.remove(refused)
-            return self._sample(prompts, sampling)
+            return self._sample(prompts, images, sampling)
 
 
 def _marked_logprobs(sample: Sample) -> list[list[float]]:

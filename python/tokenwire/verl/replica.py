@@ -53,7 +53,9 @@ class Relay:
         # At least one token, as on verl's own backends, so a prompt that fills the context is an error.
         budget = max(1, min(budget, self.context_length - len(prompt_ids)))
         images = [inputs.get("image_data")]
-        [sample] = await self.client.generate([prompt_ids], images=images, adapter=self.adapter, max_tokens=budget, **sampling)
+        [sample] = await self.client.generate(
+            [prompt_ids], images=images, adapter=self.adapter, max_tokens=budget, **sampling
+        )
 
         # Pushes are labelled with the trainer's step, so the steps are those that really sampled.
         steps = [step_of(span.version) for span in sample.weight_versions if span.end > span.start]

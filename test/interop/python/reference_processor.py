@@ -40,7 +40,12 @@ def batch_inputs(folder, exports, messages):
     found |= batch.image_inputs(processor, rows)
     return {
         "equal": {
-            name: torch.equal(found[name][:, :length] if name.endswith(("_ids", "attention_mask")) and value.dim() == 2 else found[name], value)
+            name: torch.equal(
+                found[name][:, :length]
+                if name.endswith(("_ids", "attention_mask")) and value.dim() == 2
+                else found[name],
+                value,
+            )
             for name, value in wanted.items()
         },
         "names": sorted(batch.image_inputs(processor)),
