@@ -3,7 +3,7 @@
 import { execFileSync } from 'node:child_process';
 import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
-import { installEnvironment, installOverlay, installPackage, TRL } from './install.js';
+import { installEnvironment, installOverlay, installPackage, TRL, VISION } from './install.js';
 import { environmentFolder } from './python.js';
 
 const fresh = !existsSync(environmentFolder('main'));
@@ -15,8 +15,7 @@ installPackage();
 const overlays = {
   trl: TRL,
   transformers4: ['transformers==4.57.6', 'huggingface-hub==0.36.2', 'tokenizers==0.22.2'],
-  // What transformers' image processors import.
-  vision: ['pillow==13.0.0', 'torchvision==0.28.0', 'num2words==0.5.14'],
+  vision: VISION,
   // Only their clients run, which need no newer Python.
   broadcasters: ['--python-version=3.12', 'skyrl==0.5.0', 'areal==1.0.4', 'miles-rl==0.0.2'],
   // What SkyRL and Miles read sampling masks and routed experts with.
