@@ -109,7 +109,7 @@ export class Generation {
     const mayBeCut = prompt.settings.stop.length > 0;
     const tokensPerUpdate = stream || mayBeCut ? 1 : unwatchedTokensPerUpdate;
     return {
-      submission: Object.assign(toSubmission(prompt, [...stopTokens]), {
+      submission: Object.assign(toSubmission(prompt, [...stopTokens], this.model.reasoning), {
         traceparent,
         tracestate,
         tokensPerUpdate,

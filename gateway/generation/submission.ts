@@ -1,6 +1,7 @@
 import Long from 'long';
 import { v1 } from '../../proto/contract.js';
 import type { Job } from '../resources/pool/job.js';
+import type { ReasoningFormat } from '../resources/text/reasoning-formats.js';
 import type { Prompt } from './prompt-record.js';
 
 type Scalar = string | number | boolean;
@@ -12,7 +13,11 @@ const logprobsModes = {
 };
 
 /** A prompt as the gRPC contract spells it. */
-export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submission'] {
+export function toSubmission(
+  prompt: Prompt,
+  stopTokenIds: number[],
+  { open, close }: ReasoningFormat,
+): Job['submission'] {
   const { settings } = prompt;
   return {
     requestId: prompt.requestId,
@@ -34,6 +39,8 @@ export function toSubmission(prompt: Prompt, stopTokenIds: number[]): Job['submi
       maxTokens: settings.max_tokens,
       minTokens: settings.min_tokens,
       thinkingBudget: settings.thinking_token_budget,
+      reasoning:
+        settings.thinking_token_budget !== undefined || settings.logits_processors ? { open, close } : undefined,
       temperature: settings.temperature,
       topP: settings.top_p,
       topK: settings.top_k,

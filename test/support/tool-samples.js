@@ -65,6 +65,10 @@ export const SAMPLES = [
   ['mistral', `[TOOL_CALLS]edit[CALL_ID]abcdefghi[ARGS]${json}`, '[TOOL_CALLS] [CALL_ID]'],
   ['mistral', `[TOOL_CALLS][{"name": "edit", "arguments": ${json}}]`, '[TOOL_CALLS]'],
   ['granite', `<|tool_call|>[{"name": "edit", "arguments": ${json}}]`],
+  [
+    'gemma4',
+    `<|tool_call>call:edit{${each((key, text, value) => `${key}:${text === value ? `<|"|>${text}<|"|>` : text.replaceAll('"', '<|"|>')}`, ',')}}<tool_call|>`,
+  ],
   ['pythonic', `[${keywords}]`],
   ['lfm2', `<|tool_call_start|>[${keywords}]<|tool_call_end|>`],
   ['olmo3', `<function_calls>${keywords}</function_calls>`],

@@ -33,8 +33,6 @@ class Call implements Draft {
   id: string | undefined;
   arguments = '';
   announced = false;
-  /** All that the model wrote for it. */
-  text = '';
 
   constructor(
     private readonly options: CallOptions,
@@ -77,23 +75,18 @@ export class CallReader {
     return this.options.parallel || this.count === 0 ? this.options.format.triggers : [];
   }
 
-  /**
-   * Reads a call, or a list of them. What is none goes out as text. `alone` is for calls without a trigger, which
-   * count only if they are the whole message. Returns whether it ended with a call.
-   */
-  *read(alone = false): Reading<boolean> {
+  /** Reads a call, or a list of them. What is none goes out as text. Returns whether it ended with a call. */
+  *read(): Reading<boolean> {
     const { input, options, sink } = this;
-    const { list, call: syntax, separator } = options.format;
-    const held: Call[] = [];
+    const { list, call: syntax, separator, bare = [] } = options.format;
+    const marked = !(yield* input.peek(...bare));
     let call = new Call(options, sink);
     let accepted = false;
     let closed = false;
     input.startRecording();
-    let going = yield* readAll(list?.open ?? [], input, call);
-    while (going && (yield* readAll(syntax, input, call))) {
-      call.text = input.stopRecording();
-      if (alone && !options.enforced) held.push(call);
-      else accepted = this.settle(call);
+    const opened = yield* readAll(list?.open ?? [], input, call);
+    while (opened && !closed && (yield* readAll(syntax, input, call))) {
+      accepted = this.settle(call, input.stopRecording(), marked);
       if (!list) return accepted;
       input.startRecording();
       call = new Call(options, sink);
@@ -101,30 +94,25 @@ export class CallReader {
       const [first] = list.close;
       closed = first !== undefined && (yield* readAll(list.close, input, call));
       closed ||= yield* input.endsWithin(typeof first === 'string' ? first.trim() : '');
-      going = !closed;
     }
-    const whole = held.length > 0 && closed && (yield* input.endsWithin());
     const rest = input.stopRecording();
-    for (const each of held) {
-      if (whole) accepted = this.settle(each);
-      else sink.text(each.text);
-    }
     this.cut = call.announced;
     if (this.cut) yield* input.until([], () => {});
-    if (this.cut || (closed && accepted)) return true;
+    if (this.cut || (accepted && (closed || rest === ''))) return true;
     sink.text(rest);
     return false;
   }
 
-  private settle(call: Call): boolean {
+  /** With no marker before it, only a known name tells a call from other text. */
+  private settle(call: Call, text: string, marked: boolean): boolean {
     const { names, parallel, freeForm } = this.options;
     const accepted =
       call.announced ||
       ((parallel || this.count === 0) &&
-        (!names || names.includes(call.name)) &&
+        (names ? names.includes(call.name) : marked || call.tool !== undefined) &&
         readJson(call.arguments) !== undefined &&
         (!freeForm?.includes(call.name) || freeFormInput(call.arguments) !== undefined));
-    if (!accepted) this.sink.text(call.text);
+    if (!accepted) this.sink.text(text);
     else if (!call.announced) {
       this.sink.call(call.name, call.id);
       this.sink.arguments(call.arguments);

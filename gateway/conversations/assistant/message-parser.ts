@@ -70,7 +70,7 @@ export class MessageParser {
     const markers = span.answer && reasoning !== 'off' ? [span.open, ...framing] : framing;
 
     const bare = tools?.format.bare;
-    if (bare && (yield* input.peek(...bare))) yield* calls?.read(true) ?? [];
+    if (bare && (yield* input.peek(...bare))) yield* calls?.read() ?? [];
     for (;;) {
       const marker = yield* input.until(
         [...(calls?.triggers ?? []), ...markers],

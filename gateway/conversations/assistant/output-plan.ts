@@ -111,11 +111,9 @@ function planTools(model: Model, parser: string, conversation: Conversation, req
   const format = toolFormatOf(model.template.source(true), parser);
   if (!format && !enforced && parser === 'none') return {};
   if (!format) throw invalid('tools', "the format of this model's tool calls is not known; see --tool-call-parser");
-  // With no marker around it, only a known name tells a call from other JSON.
-  const names = toolNames || format.bare ? allowed.map((tool) => tool.name) : undefined;
   const earlier = conversation.messages.reduce((count, { toolCalls = [] }) => count + toolCalls.length, 0);
   return {
-    tools: { format, tools: callable, names, parallel, enforced, wholeCalls, freeForm, earlier },
+    tools: { format, tools: callable, names: toolNames, parallel, enforced, wholeCalls, freeForm, earlier },
     calls: enforced || request.grammar ? callsShape(format, allowed, parallel) : undefined,
   };
 }

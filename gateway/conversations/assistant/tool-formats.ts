@@ -1,6 +1,7 @@
 import { chooseFormat } from '../../resources/text/reasoning-formats.js';
 import { deepseekV3, deepseekV31 } from './formats/deepseek.js';
 import { deepseekV4, deepseekV32, deepseekV41 } from './formats/dsml.js';
+import { gemma4 } from './formats/gemma.js';
 import { glm45, glm47 } from './formats/glm.js';
 import { granite } from './formats/granite.js';
 import { harmony } from './formats/harmony.js';
@@ -16,6 +17,7 @@ import type { ToolFormat } from './syntax/tool-format.js';
 /** The first that recognises a template is its format, so those with the commonest markers come last. */
 export const toolFormats: ToolFormat[] = [
   harmony,
+  gemma4,
   kimiK2,
   deepseekV32,
   deepseekV4,

@@ -136,14 +136,25 @@ async function encodeSuffix(model: Model, { conversation, resumes }: Position, p
   const { tokenizer, description } = model;
   const tail = unsampledTail(model, parent, before);
   if (resumes && !tail) return [];
-  const text = await model.template.renderAfter(conversation, parent.index, resumes || tail.trim() ? tail : '');
+  const textOf = (id: number) => tokenizer.vocabulary.token(id).text;
+  const ends = description.eosTokenIds.map(textOf);
+  const text = await model.template.renderAfter(conversation, parent.index, resumes || tail.trim() ? tail : '', ends);
   const ids = await model.encodePrompt(text, 'messages', false, model.roomFor());
   if (resumes || tail.trim()) return ids;
   const last = before.at(-1) as number;
-  const position = ids.findIndex((id) => tokenizer.vocabulary.token(id).text.trim() !== '');
+  const position = ids.findIndex((id) => textOf(id).trim() !== '');
   const close = ids[position];
   const isEnd = (id: number) => description.eosTokenIds.includes(id);
   if (close === undefined || !(isEnd(close) || tokenizer.vocabulary.token(close).special)) return ids;
+  if (last !== close && isEnd(last) && isEnd(close)) {
+    // GLM ends a turn with the header of the next. If the model expected another role, the true header is still needed.
+    const alone = {
+      ...conversation,
+      messages: conversation.messages.slice(0, parent.index + 1),
+      ending: 'none' as const,
+    };
+    if (!(await model.template.renderAfter(alone, parent.index)).includes(textOf(close))) return ids;
+  }
   // A turn that the model did not close itself, as when it was cut short, gets the template's close.
   return last === close || isEnd(last) ? ids.slice(position + 1) : ids;
 }

@@ -5,8 +5,10 @@ import { pythonStrip } from '../../../jinja/python-strip.js';
 import { tryRender } from '../../../jinja/render.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
+import { callsStub, findEndOfCalls } from './call-stubs.js';
 import type { ControlTokens } from './control-tokens.js';
 import { type Conversation, type Message, parsedArguments } from './conversation.js';
+import { joinsArguments, mendMessage } from './mends.js';
 import type { TextThreads } from './threads.js';
 import { expectLength } from './tokenizer.js';
 
@@ -37,6 +39,7 @@ export interface TemplateSources {
 /** Renders a conversation as transformers' `apply_chat_template` does. */
 export class ChatTemplate {
   private readonly onThread;
+  private endOfCalls: Promise<string | undefined> | undefined;
 
   /** `specialTokens` are the variables such as `bos_token`. */
   constructor(
@@ -78,24 +81,33 @@ export class ChatTemplate {
   /**
    * What the template puts after the content of the assistant message at `index`: the close of that turn, and the
    * later messages. A stub stands in for that message, since templates rewrite a turn once another follows it.
-   * `tail` is the end of its content that is wanted too.
+   * `tail` is the end of its content that is wanted too. `ends` are the tokens with which the model ends its output.
    */
-  async renderAfter(conversation: Conversation, index: number, tail = ''): Promise<string> {
+  async renderAfter(conversation: Conversation, index: number, tail = '', ends: string[] = []): Promise<string> {
     const marker = randomUUID();
+    const called = conversation.messages.some(({ toolCalls }) => toolCalls?.length);
+    if (called) this.endOfCalls ??= findEndOfCalls((probe) => this.run(probe), ends);
+    const end = await this.endOfCalls;
+    const answered = (position: number) => end !== undefined && conversation.messages[position + 1]?.role === 'tool';
     const messages = conversation.messages.map((message, position) => {
       if (position > index || message.role !== 'assistant') return message;
+      if (answered(position) && message.toolCalls?.length) {
+        return callsStub(message.toolCalls, position === index ? marker : '');
+      }
       // Earlier turns are there only for the conversation's shape, and may hold a call that was cut short.
       return { role: 'assistant', content: position === index ? marker + tail : message.content };
     });
-    return splitAt(await this.render({ ...conversation, messages }), marker)[1];
+    const [, after] = splitAt(await this.render({ ...conversation, messages }), marker);
+    if (!end || !messages[index]?.toolCalls) return after;
+    if (!after.includes(end)) throw invalid('messages', `the chat template does not end the calls with ${end}`);
+    return tail + after.slice(after.indexOf(end));
   }
 
-  /** Some templates take a call's arguments apart, and so cannot show those that are text. */
+  /** Calls that a template refuses are mended. One that takes arguments apart cannot show those that are text. */
   private run(conversation: Conversation): Promise<string> {
     return this.runOnce(conversation, false).catch((error) => {
-      const calls = conversation.messages.flatMap(({ toolCalls = [] }) => toolCalls);
-      if (calls.some((call) => typeof parsedArguments(call) === 'string')) return this.runOnce(conversation, true);
-      throw error;
+      if (!conversation.messages.some(({ toolCalls }) => toolCalls?.length)) throw error;
+      return this.runOnce(conversation, true);
     });
   }
 
@@ -111,6 +123,7 @@ export class ChatTemplate {
     );
     const knowsDeveloper = /["']developer["']/.test(source);
     const inParts = this.takesImages && needsParts.memo(source);
+    const asText = mend && joinsArguments(source);
     const defaults = {
       ...this.specialTokens,
       tools: null,
@@ -119,7 +132,9 @@ export class ChatTemplate {
       enable_thinking: reasoningEffort && reasoningEffort !== 'none',
     };
     const prompt = {
-      messages: messages.map((message) => templateMessage(message, { knowsDeveloper, inParts, mend })),
+      messages: messages.map((message) =>
+        templateMessage(mend ? mendMessage(message, source) : message, { knowsDeveloper, inParts, mend, asText }),
+      ),
       tools: tools.length > 0 ? tools.map((tool) => tool.definition) : undefined,
       add_generation_prompt: ending === 'generate',
     };
@@ -147,13 +162,13 @@ function splitAt(text: string, marker: string): [string, string] {
 
 function templateMessage(
   message: Message,
-  { knowsDeveloper, inParts, mend }: Record<'knowsDeveloper' | 'inParts' | 'mend', boolean>,
+  { knowsDeveloper, inParts, mend, asText }: Record<'knowsDeveloper' | 'inParts' | 'mend' | 'asText', boolean>,
 ) {
   const parts = message.parts ?? (inParts ? [message.content] : undefined);
   const calls = message.toolCalls?.map((call) => ({
     id: call.id || undefined,
     type: 'function',
-    function: { name: call.name, arguments: parsedArguments(call, mend) },
+    function: { name: call.name, arguments: asText ? call.arguments : parsedArguments(call, mend) },
   }));
   return {
     role: message.role === 'developer' && !knowsDeveloper ? 'system' : message.role,

@@ -27,7 +27,9 @@ def render_chats(model, file, bodies):
         for message in request["messages"]:
             message["content"] = message["content"] or ""
             for call in message.get("tool_calls", []):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+                # DeepSeek's templates fail unless the arguments stay text.
+                if "+ tool['function']['arguments'] +" not in template or "is string" in template:
+                    call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         continues = request.get("continue_final_message", False)
         prompt = attempt(
             load(model).apply_chat_template,

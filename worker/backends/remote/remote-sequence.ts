@@ -158,7 +158,12 @@ export class RemoteSequence {
     const closer =
       budget === null
         ? undefined
-        : (await thinkingSpansIn(this.engine.folder)).closer(budget, promptIds, grammar?.afterTokenIds);
+        : (await thinkingSpansIn(this.engine.folder)).closer(
+            budget,
+            promptIds,
+            grammar?.afterTokenIds,
+            sampling.reasoning,
+          );
     const course = new Course(this.submission, this.outputIds, closer);
     signal.addEventListener('abort', () => {
       if (course.outputIds.length === this.outputIds.length) return;

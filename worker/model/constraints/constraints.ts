@@ -25,7 +25,7 @@ export async function createConstraints(options: ConstraintsOptions): Promise<Co
     if (budget === undefined) return prepareMasks(submission);
     const vocabulary = await cache.readVocabulary();
     spans ??= thinkingSpansOf(unpackVocabulary(vocabulary));
-    const closer = spans.closer.bind(spans, budget, promptIds, grammar?.afterTokenIds);
+    const closer = spans.closer.bind(spans, budget, promptIds, grammar?.afterTokenIds, sampling.reasoning);
     // A refusal must come before any grammar is acquired.
     const closers = submission.sequences.map(() => closer());
     const masks = await prepareMasks(submission);

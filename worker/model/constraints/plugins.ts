@@ -61,7 +61,7 @@ function requestOf(submission: v1.Submission): Request {
   const scalar = ({ text, number, flag }: v1.Argument) => (text ?? number ?? flag) as Scalar;
   const entries = Object.entries(submission.arguments);
   const values = entries.map(([name, value]) => [name, value.list?.items.map(scalar) ?? scalar(value)]);
-  const { open, close } = THINK;
+  const { open, close } = submission.sampling?.reasoning ?? THINK;
   return {
     reasoning: { open, close },
     promptIds: Object.freeze([...submission.promptIds]),

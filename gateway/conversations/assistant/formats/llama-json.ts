@@ -5,7 +5,7 @@ import type { ToolFormat } from '../syntax/tool-format.js';
 export const llamaJson: ToolFormat = {
   names: ['llama3_json', 'llama4_json', 'llama3'],
   recognises: (template) => /"parameters\\?": /.test(template),
-  triggers: ['<|python_tag|>'],
+  triggers: ['<|python_tag|>', '{"name"', '{"type": "function"'],
   bare: ['{'],
   list: { open: [sometimes('<|python_tag|>')], close: [] },
   call: [jsonCall('parameters')],

@@ -1,7 +1,8 @@
-import { closing, name } from '../syntax/pieces.js';
+import { closing, name, usually } from '../syntax/pieces.js';
 import { taggedArguments } from '../syntax/tagged-arguments.js';
 import type { ToolFormat } from '../syntax/tool-format.js';
 
+const quote = usually('"', "'");
 const parameters = taggedArguments({
   open: '<parameter name="',
   middle: '">',
@@ -12,8 +13,8 @@ const parameters = taggedArguments({
 export const minimaxM2: ToolFormat = {
   names: ['minimax_m2', 'minimax-m2'],
   recognises: (template) => template.includes('<minimax:tool_call>'),
-  triggers: ['<minimax:tool_call>'],
-  list: { open: ['<minimax:tool_call>\n'], close: ['\n</minimax:tool_call>'] },
-  call: ['<invoke name="', name, '">\n', parameters, closing('</invoke>', '</minimax:tool_call>')],
+  triggers: ['<minimax:tool_call>', '<invoke name='],
+  list: { open: [usually('<minimax:tool_call>\n')], close: ['\n</minimax:tool_call>'] },
+  call: ['<invoke name=', quote, name, quote, '>\n', parameters, closing('</invoke>', '</minimax:tool_call>')],
   separator: '\n',
 };

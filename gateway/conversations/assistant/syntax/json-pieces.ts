@@ -63,8 +63,9 @@ function argumentsSchema({ parameters }: Tool): RawJson {
 export const jsonArguments: Piece = {
   *read(input, call) {
     if (call.enforced) return (yield* scan(input, (text) => call.write(text))) !== undefined;
-    // A marker in their place means that there are none.
-    const text = (yield* input.peek('<', '```')) ? '{}' : objectText(yield* scan(input));
+    // A marker or the model's own end in their place means that there are none.
+    const none = (yield* input.peek('<', '```')) || ((yield* input.endsWithin()) && input.ending === 'token');
+    const text = none && call.tool ? '{}' : objectText(yield* scan(input));
     if (text) call.write(text);
     return text !== undefined;
   },
@@ -82,7 +83,8 @@ export function jsonCall(key: string, ids?: RegExp): Piece {
         call.name = String(parse(quoted));
         return (yield* jsonArguments.read(input, call)) && (yield* readWords('}', input));
       }
-      const document = readJson(yield* scan(input));
+      // A list's bracket may have come in the place of the last brace.
+      const document = readJson((yield* scan(input))?.replace(/]$/, '}'));
       if (!document || !isObject(document.value)) return false;
       const { name, id, type, ...fields } = document.value;
       const found = ['arguments', 'parameters'].find((each) => each in fields);

@@ -1,4 +1,5 @@
 import { argumentsShape, memberStart, objectEnd, valueShape } from './listed-arguments.js';
+import { Parameters } from './parameters.js';
 import type { Piece } from './pieces.js';
 import { readLiteral } from './python-literal.js';
 import { regex, sequence } from './shapes.js';
@@ -25,8 +26,8 @@ export const keywordArguments: Piece = {
   },
   shapes: (tool) => [
     '(',
-    argumentsShape(tool, {
-      one: (key, parameters, path) => sequence(`${key}=`, valueShape(parameters, path)),
+    argumentsShape(Parameters.of(tool).forms, {
+      one: (key, path) => sequence(`${key}=`, valueShape(Parameters.of(tool), path)),
       separator: ', ',
       any: regex(`(${anyMember}(, ${anyMember})*)?`),
     }),

@@ -10,6 +10,8 @@ export interface Branch {
   /** Where the schemas of its properties are. */
   properties: Map<string, JsonPath>;
   required: unknown[];
+  /** Where the schema of its items is. */
+  items?: JsonPath;
 }
 
 /** Ends references that go round, or that multiply. */
@@ -86,6 +88,7 @@ export class Parameters {
     const own = {
       keywords,
       properties: new Map(keys.map((key) => [key, [...path, 'properties', key]])),
+      items: schema.items ? [...path, 'items'] : undefined,
       required: Array.isArray(schema.required) ? schema.required : [],
     };
     const within = (keyword: string, list: unknown) =>
@@ -96,7 +99,7 @@ export class Parameters {
       within('anyOf', anyOf).flat(),
       within('oneOf', oneOf).flat(),
     ].filter((branches) => branches.length > 0);
-    return factors.reduce(
+    return factors.reduce<Branch[]>(
       (sofar, branches) => sofar.flatMap((a) => branches.map((b) => both(a, b))).slice(0, mostSteps),
       [own],
     );
@@ -107,6 +110,7 @@ const both = (a: Branch, b: Branch): Branch => ({
   keywords: { ...a.keywords, ...b.keywords },
   properties: new Map([...a.properties, ...b.properties]),
   required: [...a.required, ...b.required],
+  items: b.items ?? a.items,
 });
 
 const pointerPath = (reference: string) =>

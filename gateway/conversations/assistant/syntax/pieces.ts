@@ -80,7 +80,7 @@ export function closing(text: string, ...followers: string[]): Piece {
 export const name: Piece = {
   *read(input, call) {
     yield* input.span(/^\s+/);
-    call.name = yield* input.span(/^[^\s<>[\](){}",]+/);
+    call.name = yield* input.span(/^[^\s<>[\](){}"',]+/);
     return call.name !== '';
   },
   shapes: (tool) => [tool.name],

@@ -1,7 +1,7 @@
 // Arguments between tags. Nothing is escaped and a string has no quotes, so only the schema tells 7 from "7".
 import type { JsonPath } from '../../../ground/json/source-index.js';
 import { readJson } from './json-pieces.js';
-import { argumentsShape, memberStart, objectEnd, valueShape } from './listed-arguments.js';
+import { argumentsShape, memberStart, objectEnd, stringPattern, toJson, valueShape } from './listed-arguments.js';
 import { type Branch, listed, Parameters, typeOf, typesOf } from './parameters.js';
 import { type Draft, type Piece, readWords } from './pieces.js';
 import { literalToJson } from './python-literal.js';
@@ -19,8 +19,13 @@ export interface Tags {
   end: string;
 }
 
-/** A longer limit on a string would make the grammar too large. */
-const longestBound = 256;
+type SpeltTags = Tags & { opens: string[]; closes: string[] };
+
+/** A tag as it should be, and then with stray spaces. */
+function spellings(tag: string): string[] {
+  const inside = [tag, tag.replace(/^<\/?/, '$& '), tag.replace('<', '< ')];
+  return [...new Set(inside.flatMap((each) => [each, each.replace(/[=>]$/, ' $&')]))];
+}
 
 export function taggedArguments(tags: Tags): Piece {
   const { open, middle, close, jsonMiddle, end } = tags;
@@ -32,10 +37,14 @@ export function taggedArguments(tags: Tags): Piece {
     escapeRegex(close),
   ];
   const any = regex(`(${anyMember.join('')})*`);
+  const spelt = { ...tags, opens: spellings(open.replace(/"$/, '')), closes: spellings(close.trim()) };
   return {
     *read(input, call) {
       let count = 0;
-      while (yield* input.eat(open.trim())) if (!(yield* readArgument(tags, input, call, count++))) return false;
+      while (yield* input.eat(...spelt.opens)) {
+        if (!(yield* readArgument(spelt, input, call, count++))) return false;
+        while (yield* input.eat(...spelt.closes));
+      }
       if (!(yield* input.peek(end))) {
         // More arguments may have been meant, or the text may only mention a marker.
         const over = yield* input.endsWithin(end);
@@ -45,8 +54,8 @@ export function taggedArguments(tags: Tags): Piece {
       return true;
     },
     shapes: (tool) => [
-      argumentsShape(tool, {
-        one: (key, parameters, path) => sequence(open + key, valueShapes(tags, parameters, path), close),
+      argumentsShape(Parameters.of(tool).forms, {
+        one: (key, path) => sequence(open + key, valueShapes(tags, Parameters.of(tool), path), close),
         separator: '',
         any,
       }),
@@ -55,14 +64,14 @@ export function taggedArguments(tags: Tags): Piece {
   };
 }
 
-function* readArgument(tags: Tags, input: TextCursor, call: Draft, index: number): Reading<boolean> {
-  const key = (yield* input.span(/^[^<>"]+/)).trim();
-  const declared = tags.jsonMiddle && (yield* input.eat(tags.middle, tags.jsonMiddle));
-  if (!key || !(declared || (yield* readWords(tags.middle, input)))) return false;
+function* readArgument(tags: SpeltTags, input: TextCursor, call: Draft, index: number): Reading<boolean> {
+  const [head = '', declared] = (yield* input.span(/^[^<>]+/)).split(' string=');
+  const key = head.trim().replace(/^["']|["']$/g, '');
+  if (!key || !(yield* readWords(tags.middle.replace(/^[^<>]*/, ''), input))) return false;
   if (tags.middle.endsWith('\n') && (yield* input.next()) === '\n') input.take(1);
   let types: string[] | undefined = call.tool ? Parameters.of(call.tool).types(key) : [];
-  if (declared) types = declared === tags.middle ? ['string'] : undefined;
-  const closes = [tags.close.trimEnd(), tags.close.trim()];
+  if (declared) types = declared.includes('true') ? ['string'] : undefined;
+  const closes = [tags.close.trimEnd(), ...tags.closes.slice(0, call.enforced ? 1 : undefined)];
   call.write(memberStart(key, index));
 
   if (call.enforced && isText(types)) {
@@ -71,14 +80,16 @@ function* readArgument(tags: Tags, input: TextCursor, call: Draft, index: number
     if (close) call.write('"');
     return input.take(close?.length ?? 0) !== '';
   }
-  let { text, marker } = yield* input.upTo(...closes, ...(call.enforced ? [] : [tags.open.trim()]));
+  let { text, marker } = yield* input.upTo(...closes, ...(call.enforced ? [] : tags.opens));
   if (marker && closes.includes(marker)) input.take(marker.length);
   else {
     const [value = ''] = text.split(tags.end, 1);
     if (call.enforced || (!marker && value === text && input.ending !== 'token')) return false;
     input.giveBack(text.slice(value.length));
-    text = value.replace(/\n$/, '');
+    text = value;
   }
+  if (marker !== closes[0] && (tags.close.startsWith('\n') || !closes.includes(marker ?? '')))
+    text = text.replace(/\n$/, '');
   call.write(typed(text, types));
   return true;
 }
@@ -103,8 +114,6 @@ function typed(text: string, types: string[] | undefined): string {
   return fits && type !== 'string' && word !== 'none' ? written : quoted;
 }
 
-const toJson = (value: unknown) => JSON.stringify(value, (_, each) => (typeof each === 'bigint' ? Number(each) : each));
-
 /** A value with the `middle` before it. */
 function valueShapes(tags: Tags, parameters: Parameters, path: JsonPath): Shape {
   const { middle, jsonMiddle = middle } = tags;
@@ -124,13 +133,4 @@ function valueShapes(tags: Tags, parameters: Parameters, path: JsonPath): Shape 
     ];
   });
   return either(...shapes);
-}
-
-function stringPattern({ keywords: { pattern, minLength, maxLength } }: Branch, close: string): string {
-  const whole =
-    typeof pattern === 'string' && !/\(\?[=!<]|\\[bBpP1-9]/.test(pattern) && /^\^([^^$]|\[\^)*\$$/.test(pattern);
-  if (whole) return pattern.slice(1, -1);
-  const least = typeof minLength === 'number' ? Math.min(minLength, longestBound) : 0;
-  const bounded = typeof maxLength === 'number' && maxLength <= longestBound;
-  return bounded ? `[^${close[0]}]{${least},${maxLength}}` : textWithout(close, least);
 }

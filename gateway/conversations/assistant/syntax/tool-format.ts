@@ -10,7 +10,7 @@ export interface ToolFormat {
   recognises(template: string): boolean;
   /** The texts at which calls begin. */
   triggers: string[];
-  /** What a message begins with if it is nothing but calls, which then need no trigger. */
+  /** What calls without a marker begin with. At the start of a message they need no trigger. */
   bare?: string[];
   /** What stands around a row of calls, if anything does. */
   list?: { open: Syntax; close: Syntax };

@@ -62,7 +62,7 @@ const cases = {
   'a bare call': ['{"name": "f", "parameters": {"x": 1}}\n', llama, ['', '', 'f {"x": 1}']],
   'a tagged bare call': ['<|python_tag|>{"name": "f", "parameters": {}}', llama, ['', '', 'f {}']],
   'other JSON': asText('{"name": "Bob"}', llama),
-  'a bare call with text after it': asText('{"name": "f", "parameters": {}} done', llama),
+  'a bare call with text after it': ['{"name": "f", "parameters": {}} done', llama, ['', ' done', 'f {}']],
   'plain text for a bare format': asText('\n Hello {', llama),
 };
 

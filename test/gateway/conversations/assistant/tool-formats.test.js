@@ -44,7 +44,7 @@ for (const { name, text, format } of samples) {
 
     const source = required(format);
     t.ok(await rig.accepts(source, text), 'the grammar allows it');
-    t.notOk(await rig.accepts(source, text.replace('["a"]', '["c"]')));
+    t.notOk(await rig.accepts(source, text.replace(/(?<=[">])a(?=["<])/, 'c')));
     const random = randomNumbers(1);
     const fits = { edit: validator(PARAMETERS), ping: validator({ maxProperties: 0 }) };
     const small = [
@@ -70,6 +70,35 @@ for (const { name, text, format } of samples) {
     }
   });
 }
+
+// vLLM's parsers recover each of these too.
+t.test('a call survives the slips that models make', async (t) => {
+  const inTags = [
+    (text) => text.replace('</parameter>\n', ''),
+    (text) => text.replace(/<\/parameter>(?=\n<\/)/, ''),
+    (text) => text.replace('</parameter>', '</parameter>\n</parameter>'),
+    (text) => text.replaceAll('</parameter>', '</ parameter >').replaceAll('<parameter=', '< parameter = '),
+  ];
+  const without = (...markers) => markers.map((marker) => (text) => text.replace(marker, ''));
+  const slips = {
+    qwen3_coder: [...inTags, ...without('<tool_call>', '</tool_call>', '</function>', /\n<\/function>.*/s)],
+    minimax_m2: [...inTags, ...without('<minimax:tool_call>'), (text) => text.replace(/name="(\w+)"/g, 'name=$1')],
+    glm47: without('</tool_call>', '</arg_value></tool_call>'),
+    deepseek_v32: without(/ string="\w+"/g, '</｜DSML｜function_calls>'),
+    kimi_k2: without('functions.', '<|tool_call_end|>', '<|tool_calls_section_end|>'),
+    mistral: without('[ARGS]'),
+    granite: [(text) => text.replace('}}]', '}]'), (text) => text.replace('<|tool_call|>', '<tool_call> ')],
+    llama3_json: [(text) => `Sure:\n\`\`\`json\n${text}\n\`\`\``, (text) => `${text}}`],
+    pythonic: [(text) => text.replace('["a"]', "['a'],"), (text) => `<|python_start|>${text}<|python_end|>`],
+  };
+  for (const [name, changes] of Object.entries(slips)) {
+    const { text, format } = samples.find((sample) => sample.name === name);
+    for (const output of changes.map((change) => change(text))) {
+      t.not(output, text);
+      t.strictSame(brief(parse([...output], { format })).slice(1), [['edit', VALUES]], JSON.stringify(output));
+    }
+  }
+});
 
 t.test('a value between tags gets its type from the schema', async (t) => {
   const format = toolFormatOf('', 'qwen3_coder');

@@ -58,7 +58,12 @@ t.test('a plug-in gets the prompt and typed arguments, and may refuse them', asy
     zero: { number: 0 },
     list: { list: { items: [{ flag: false }, { number: 1.5 }] } },
   };
-  const seen = JSON.stringify({ promptIds: [10, 11, 12], arguments: { text: '', zero: 0, list: [false, 1.5] } });
+  const reasoning = { open: '<think>', close: '</think>' };
+  const seen = JSON.stringify({
+    reasoning,
+    promptIds: [10, 11, 12],
+    arguments: { text: '', zero: 0, list: [false, 1.5] },
+  });
   await t.rejects(rig.prepare({ logitsProcessors: ['echo'], arguments: values }), {
     message: seen,
     param: 'vllm_xargs',
