@@ -41,7 +41,7 @@ async function opened(t, ...given) {
 }
 
 t.test('every architecture has all its nodes on the GPU, in both 16-bit types', async (t) => {
-  for (const [index, architecture] of ['llama', 'mistral', 'qwen2', 'qwen3', 'smollm3'].entries()) {
+  for (const [index, architecture] of ['llama', 'mistral', 'qwen2', 'qwen3', 'smollm3', 'gemma3'].entries()) {
     const stored = index % 2 ? 'float16' : 'bfloat16';
     const checkpoint = tinyCheckpoint({ architecture, tied: index > 2, config: { head_dim: 64 } });
     // A session with a node on the CPU cannot be created.

@@ -9,6 +9,7 @@ const tokenizer = pythonModule(t, 'reference_tokenizer');
 
 const MIXED = ['sliding_attention', 'full_attention'];
 const SLIDING = { use_sliding_window: true, sliding_window: 64 };
+const LINEAR = { rope_type: 'linear', factor: 3 };
 const YARN = { rope_type: 'yarn', factor: 4, original_max_position_embeddings: 128 };
 const TUNED_YARN = {
   type: 'yarn',
@@ -58,6 +59,7 @@ const TINY = [
   { architecture: 'qwen3_5', dtype: 'BF16', configStyle: 5, tied: true, ropeScaling: MULTIMODAL },
   { architecture: 'qwen3_5_text', dtype: 'F32', configStyle: 4, ropeScaling: YARN, config: ODD_HYBRID },
   { architecture: 'qwen3_5_moe', dtype: 'F16', configStyle: 5, fused: true },
+  { architecture: 'gemma3', dtype: 'BF16', configStyle: 4, tied: true, ropeScaling: LINEAR },
 ];
 
 const SAVED_BY_TRANSFORMERS = [
@@ -67,6 +69,7 @@ const SAVED_BY_TRANSFORMERS = [
   [{ architecture: 'mistral' }, 'bfloat16'],
   [{ architecture: 'smollm3', tied: true, ropeScaling: YARN }, 'bfloat16'],
   [{ architecture: 'qwen3_5_moe', configStyle: 5 }, 'bfloat16'],
+  [{ architecture: 'gemma3_text', ropeScaling: LINEAR, config: { attention_bias: true } }, 'float32'],
 ];
 
 const QUESTION = 'What is the weather in Zürich? Steps:\n\n1. Mix 250 g';

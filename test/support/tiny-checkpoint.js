@@ -1,8 +1,10 @@
 /** Writes Hugging Face checkpoints with seeded random weights, small enough to generate in every test. */
+
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { addExperts, hasExperts, MIXTURES } from './tiny-experts.js';
+import { GEMMAS, gemmaConfig, gemmaTensors, isGemma } from './tiny-gemma.js';
 import {
   addDeltaRule,
   addSharedExpert,
@@ -28,6 +30,7 @@ const ARCHITECTURES = {
   smollm3: { architectures: ['SmolLM3ForCausalLM'], no_rope_layer_interval: 2, pad_token_id: null },
   ...MIXTURES,
   ...HYBRIDS,
+  ...GEMMAS,
 };
 
 const DTYPES = {
@@ -107,7 +110,7 @@ export function tinyCheckpoint({
   };
 
   mkdirSync(folder, { recursive: true });
-  writeJson(folder, 'config.json', publishedConfig(config));
+  writeJson(folder, 'config.json', (isGemma(config) ? gemmaConfig : publishedConfig)(config));
   writeJson(folder, 'generation_config.json', { ...specialIds, ...generationConfig });
   writeJson(folder, 'tokenizer.json', tokenizer);
   writeJson(folder, 'tokenizer_config.json', {
@@ -140,7 +143,7 @@ function randomTensors(config, seed, fused) {
     const length = shape.reduce((product, size) => product * size);
     tensors.push({ name, shape, values: new Float32Array(length).map(() => mean + spread * noise()) });
   };
-  const norm = (name, size) => add(`${name}.weight`, [size], isHybrid(config) ? 0 : 1, 0.2);
+  const norm = (name, size) => add(`${name}.weight`, [size], isHybrid(config) || isGemma(config) ? 0 : 1, 0.2);
   const linear = (name, rows, columns, { gain = 1, bias = false }) => {
     add(`${name}.weight`, [rows, columns], 0, gain / Math.sqrt(columns));
     if (bias) add(`${name}.bias`, [rows], 0, 0.3);
@@ -150,7 +153,7 @@ function randomTensors(config, seed, fused) {
     linear(`${module}.k_proj`, kvWidth, hidden, { gain: 1.5, bias: qkvBias });
     linear(`${module}.v_proj`, kvWidth, hidden, { bias: qkvBias });
     linear(`${module}.o_proj`, hidden, heads * headSize, { gain: 0.5, bias: config.attention_bias });
-    if (!config.model_type.startsWith('qwen3')) return;
+    if (!/^(qwen3|gemma3)/.test(config.model_type)) return;
     norm(`${module}.q_norm`, headSize);
     norm(`${module}.k_norm`, headSize);
   };
@@ -162,6 +165,7 @@ function randomTensors(config, seed, fused) {
     if (hasDeltaRule(config, index)) addDeltaRule(config, `${layer}.linear_attn`, add);
     else attention(`${layer}.self_attn`);
     norm(`${layer}.post_attention_layernorm`, hidden);
+    for (const side of isGemma(config) ? ['pre', 'post'] : []) norm(`${layer}.${side}_feedforward_layernorm`, hidden);
     if (hasExperts(config, index)) {
       addExperts(config, layer, add, fused);
       if (isHybrid(config)) addSharedExpert(config, `${layer}.mlp.shared_expert`, add);
@@ -173,7 +177,7 @@ function randomTensors(config, seed, fused) {
   }
   norm('model.norm', hidden);
   if (!config.tie_word_embeddings) linear('lm_head', config.vocab_size, hidden, { gain: 2 });
-  return publishedTensors(config, tensors);
+  return (isGemma(config) ? gemmaTensors : publishedTensors)(config, tensors);
 }
 
 /** Uniform noise with mean 0 and variance 1, from a linear congruential generator. */

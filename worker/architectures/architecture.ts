@@ -7,6 +7,8 @@ export interface Architecture<Own extends object = object> {
   modelTypes: string[];
   /** transformers' values for the keys that config.json leaves out. A null there does not count as left out. */
   defaults: Record<string, unknown>;
+  /** Brings keys that mean something else in this family to their usual meaning, before any is read. */
+  respell?(keys: Record<string, unknown>): Record<string, unknown>;
   /** Reads this family's own keys as plain data, which becomes part of its `ModelConfig`. */
   settings(layers: number): z.ZodType<Own>;
   /** The name that `build` knows a checkpoint's tensor by, or undefined for one that no text depends on. */

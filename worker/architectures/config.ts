@@ -8,7 +8,7 @@ import { Refusal } from '../ground/refusal.js';
 import { architectureOf, modelTypes } from './architectures.js';
 import { count, flag, supported } from './config-keys.js';
 import type { ModelConfig } from './model-config.js';
-import { llama3Rope, ropeParameters, yarnRope } from './rope-config.js';
+import { linearRope, llama3Rope, ropeParameters, yarnRope } from './rope-config.js';
 
 type Json = Record<string, unknown>;
 
@@ -61,9 +61,9 @@ export function parseModelConfig(written: Json, file: string): ModelConfig {
 
   const { model_type: modelType } = parse(family, written);
   const architecture = architectureOf(modelType);
-  const { defaults } = architecture;
+  const { defaults, respell = (keys) => keys } = architecture;
   // Once the defaults are in, Python's null means absent.
-  const json = withoutNulls({ ...defaults, ...languageModelKeys(written) });
+  const json = withoutNulls({ ...defaults, ...respell(languageModelKeys(written)) });
   const given = parse(settings, json);
   const heads = given.num_attention_heads;
   const kvHeads = given.num_key_value_heads ?? heads;
@@ -102,6 +102,7 @@ export function parseModelConfig(written: Json, file: string): ModelConfig {
     normEpsilon: given.rms_norm_eps,
     ropeTheta: scaling?.rope_theta ?? given.rope_theta,
     rotarySize: rotated === 1 ? undefined : rotarySize,
+    linearRope: ropeType === 'linear' ? parse(linearRope, scaled) : undefined,
     llama3Rope: ropeType === 'llama3' ? parse(llama3Rope, scaled) : undefined,
     yarnRope: yarn,
     tiedEmbeddings: given.tie_word_embeddings,

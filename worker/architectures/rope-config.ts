@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { count, supported } from './config-keys.js';
 
 const positive = z.number().positive();
-const kind = supported('default', 'llama3', 'yarn').optional();
+const kind = supported('default', 'linear', 'llama3', 'yarn').optional();
 
 /** `rope_scaling` in transformers 4, and `rope_parameters` in 5. */
 export const ropeParameters = z.looseObject({
@@ -12,6 +12,8 @@ export const ropeParameters = z.looseObject({
   rope_theta: positive.optional(),
   partial_rotary_factor: positive.max(1).optional(),
 });
+
+export const linearRope = z.object({ factor: positive });
 
 export const llama3Rope = z.object({
   factor: positive,
@@ -49,6 +51,7 @@ export const yarnRope = (maxPositions: number) =>
       };
     });
 
+export type LinearRope = z.infer<typeof linearRope>;
 export type Llama3Rope = z.infer<typeof llama3Rope>;
 export type YarnRope = z.infer<ReturnType<typeof yarnRope>>;
 
@@ -56,6 +59,7 @@ export interface Rope {
   theta: number;
   /** How many values at the start of a head turn. */
   size: number;
+  linear?: LinearRope;
   llama3?: Llama3Rope;
   yarn?: YarnRope;
 }

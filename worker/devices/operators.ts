@@ -11,14 +11,18 @@ export interface Norm {
 export interface LinearLayer {
   /** Their outputs lie side by side. */
   modules: string[];
-  /** There are two modules, and the output is SiLU of the first's times the second's. */
+  /** There are two modules, and the output is the `activation` of the first's times the second's. */
   gated?: boolean;
+  /** SiLU unless given. GELU is the approximation with tanh. */
+  activation?: 'gelu';
   /** An RMS norm that the input goes through first. */
   norm?: Norm;
   /** Its weights are never quantized. */
   exact?: boolean;
   /** Multiplies the output, before the residual is added. */
   scale?: number;
+  /** An RMS norm that the output goes through then. */
+  outputNorm?: Norm;
   /** A value that is added last. */
   residual?: string;
   /** What `chooseAdapters` gave for these rows, if the layer takes adapters. */

@@ -34,6 +34,13 @@ t.test("EOS tokens come from all three files, the tokenizer's first", async (t) 
   t.same((await describe(folder)).eosTokenIds, [1, 0, 2, 9]);
 });
 
+t.test("a config that leaves the vocabulary's size out has the embedding's", async (t) => {
+  const folder = tinyCheckpoint({ architecture: 'gemma3', config: { vocab_size: 700 } });
+  const file = join(folder, 'config.json');
+  writeFileSync(file, readFileSync(file, 'utf8').replace('"vocab_size": 700,', ''));
+  t.equal((await describe(folder)).vocabSize, 700);
+});
+
 t.test('the fingerprint covers what a request means, and not the weights, the path or the context', async (t) => {
   const folder = tinyCheckpoint();
   const { fingerprint } = await describe(folder);

@@ -9,6 +9,8 @@ export interface AttentionBlock extends Partial<Pick<AttentionLayer, 'window' | 
   outputBias?: boolean;
   /** Queries and keys are normalized for each head, by q_norm and k_norm. */
   headNorms?: { offset?: number };
+  /** Of what the block adds. */
+  outputNorm?: Norm;
   /** Multiplies what the block adds. */
   outputScale?: number;
   /** Nothing after this block needs the tokens that get no logits. */
@@ -55,6 +57,7 @@ export function attention(program: Program, hidden: string, block: AttentionBloc
     outputs,
     bias: block.outputBias,
     scale: block.outputScale,
+    outputNorm: block.outputNorm,
     residual,
   });
 }

@@ -42,7 +42,7 @@ export class CpuOperators implements Operators {
       { name: 'Embed', inputs: ['int32', 'uint8'], outputs: floats(1), compute: embed },
       {
         name: 'Linear',
-        inputs: ['float32', 'uint8', ...floats(4), 'int32', 'uint8'],
+        inputs: ['float32', 'uint8', ...floats(4), 'int32', 'uint8', 'float32'],
         outputs: floats(2),
         compute: linear,
       },
@@ -77,18 +77,20 @@ export class CpuOperators implements Operators {
   }
 
   linear(graph: ModelGraph, x: string, layer: LinearLayer): string {
-    const { modules, gated = false, norm, scale = 1, residual = '', adapters = '' } = layer;
+    const { modules, gated = false, norm, outputNorm, scale = 1, residual = '', adapters = '' } = layer;
     const form = { gated, quantized: this.quantized && !layer.exact };
     const tensors = modules.map((module) => `${module}.weight`);
+    const settings = [norm?.epsilon ?? 0, scale, Number(layer.activation === 'gelu'), outputNorm?.epsilon ?? 0];
     return withScratch(graph, 'Linear', [
       x,
       graph.parameter(tensors, form),
-      graph.constant(hostTensor(Float32Array.of(norm?.epsilon ?? 0, scale))),
+      graph.constant(hostTensor(Float32Array.from(settings))),
       gainOf(graph, norm),
       graph.bias(modules, 'float32'),
       residual,
       adapters,
       adapters && adapterTable(graph, modules, form),
+      gainOf(graph, outputNorm),
     ]);
   }
 

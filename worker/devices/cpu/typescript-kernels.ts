@@ -39,17 +39,19 @@ export const typescriptKernels: Kernels = {
     const matrix = readMatrix(context.input(1));
     const { outputs, inputs } = matrix;
     const x = (floats(context, 0) as Float32Array).slice();
-    const [epsilon = 0, scale = 1] = floats(context, 2) as Float32Array;
-    const [gain, bias, residual] = [3, 4, 5].map((index) => floats(context, index));
+    const [epsilon = 0, scale = 1, gelu, outputEpsilon = 0] = floats(context, 2) as Float32Array;
+    const [gain, bias, residual, outputGain] = [3, 4, 5, 8].map((index) => floats(context, index));
     const adapters = adaptersOf(context.input(6), context.input(7));
     const rows = x.length / inputs;
     const y = context.output(0, rows, outputs);
     context.output(1, 0, 0);
     for (let row = 0; row < rows; row++) {
       if (gain) normalize(rowOf(x, row, inputs), gain, epsilon);
-      const products = multiply(matrix, rowOf(x, row, inputs), { adapter: adapters[row], bias });
+      const products = multiply(matrix, rowOf(x, row, inputs), { adapter: adapters[row], bias, gelu: Boolean(gelu) });
+      const branch = Float32Array.from(products, (value) => scale * value);
+      if (outputGain) normalize(branch, outputGain, outputEpsilon);
       y.set(
-        products.map((value, at) => scale * value + (residual?.[row * outputs + at] ?? 0)),
+        branch.map((value, at) => value + (residual?.[row * outputs + at] ?? 0)),
         row * outputs,
       );
     }

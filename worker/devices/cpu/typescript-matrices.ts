@@ -47,10 +47,12 @@ function rowsTimes({ outputs, inputs, gated, weights }: Matrix, member: number, 
 export function multiply(
   matrix: Matrix,
   x: Float32Array,
-  { member = 0, adapter, bias }: { member?: number; adapter?: Adapter; bias?: Float32Array },
+  { member = 0, adapter, bias, gelu }: { member?: number; adapter?: Adapter; bias?: Float32Array; gelu?: boolean },
 ): Float64Array {
   const change = adapter && rowsTimes(adapter[1], member, Float32Array.from(rowsTimes(adapter[0], member, x)));
   const y = rowsTimes(matrix, member, x).map((value, at) => value + (change?.[at] ?? 0) + (bias?.[at] ?? 0));
   if (!matrix.gated) return y;
-  return y.subarray(0, matrix.outputs).map((gate, at) => gate * sigmoid(gate) * (y[matrix.outputs + at] as number));
+  const opening = (gate: number) =>
+    gelu ? (1 + Math.tanh(Math.sqrt(2 / Math.PI) * (gate + 0.044715 * gate ** 3))) / 2 : sigmoid(gate);
+  return y.subarray(0, matrix.outputs).map((gate, at) => gate * opening(gate) * (y[matrix.outputs + at] as number));
 }

@@ -51,10 +51,14 @@ export class Arithmetic {
     return parts as { [Index in keyof Widths]: string };
   }
 
-  /** What ends a layer: `residual` + `scale` × y. */
-  finish(y: string, { scale = 1, residual }: Pick<LinearLayer, 'scale' | 'residual'>): string {
+  /** What ends a layer: `residual` + `outputNorm`(`scale` × y). */
+  finish(
+    y: string,
+    { scale = 1, outputNorm, residual }: Pick<LinearLayer, 'scale' | 'outputNorm' | 'residual'>,
+  ): string {
     const { graph } = this;
     const scaled = scale === 1 ? y : this.widely(y, (wide) => graph.op('Mul', [wide, graph.scalar(scale)]));
-    return residual ? graph.op('Add', [residual, scaled]) : scaled;
+    const branch = this.normalize(scaled, outputNorm);
+    return residual ? graph.op('Add', [residual, branch]) : branch;
   }
 }

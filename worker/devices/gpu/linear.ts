@@ -22,10 +22,14 @@ export function linear(arithmetic: Arithmetic, x: string, layer: LinearLayer): s
     const all = changes.length > 1 ? graph.op('Concat', changes, { axis: 1 }) : (changes[0] as string);
     return graph.op('Add', [base, all]);
   };
-  if (!gated) return arithmetic.finish(project(modules), layer);
-  const silu = (gate: string) => graph.op('Mul', [gate, graph.op('Sigmoid', [gate])]);
-  const gate = arithmetic.widely(project(modules.slice(0, 1)), silu);
-  return arithmetic.finish(graph.op('Mul', [gate, project(modules.slice(1))]), layer);
+  const activate = (gate: string) =>
+    layer.activation === 'gelu'
+      ? graph.op('Gelu', [gate], { approximate: 'tanh' })
+      : graph.op('Mul', [gate, graph.op('Sigmoid', [gate])]);
+  const y = gated
+    ? graph.op('Mul', [arithmetic.widely(project(modules.slice(0, 1)), activate), project(modules.slice(1))])
+    : project(modules);
+  return arithmetic.finish(y, layer);
 }
 
 /** Every adapter's rank is computed, and all but the token's own are dropped. A product would keep their overflows. */

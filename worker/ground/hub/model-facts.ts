@@ -2,6 +2,7 @@ import type { v1 } from '../../../proto/contract.js';
 import type { ModelFiles } from '../../../tokenizer/model-files.js';
 import { jsonFile } from '../../../tokenizer/model-files.js';
 import { loadTokenizer } from '../../../tokenizer/native.js';
+import { listTensors } from '../checkpoint/safetensors.js';
 import { readTextConfig, readTextFiles } from './model-files.js';
 
 interface ModelConfig {
@@ -26,7 +27,7 @@ export type ModelFacts = Pick<
 
 export async function readModelFacts(folder: string): Promise<ModelFacts> {
   const config = readTextConfig<ModelConfig>(folder);
-  const vocabSize = config.vocab_size;
+  const vocabSize = config.vocab_size ?? embeddingRows(folder);
   if (!vocabSize) throw new Error(`config.json in ${folder} has no vocab_size.`);
 
   const files = readTextFiles(folder);
@@ -50,6 +51,11 @@ function routingOf(config: ModelConfig): ModelFacts['routing'] {
   const { num_hidden_layers: layers, num_experts_per_tok: perToken } = config;
   const experts = config.num_experts ?? config.num_local_experts ?? config.n_routed_experts;
   return layers && perToken && experts ? { layers, perToken, experts } : undefined;
+}
+
+/** The published configs of Gemma 3 leave the vocabulary's size to its default. */
+function embeddingRows(folder: string): number | undefined {
+  return [...listTensors(folder)].find(([name]) => name.endsWith('model.embed_tokens.weight'))?.[1].shape[0];
 }
 
 function tokenizerEosId(files: ModelFiles): number | null {

@@ -5,7 +5,7 @@ const clamp = (value: number) => Math.min(Math.max(value, 0), 1);
 
 /** The cosine and sine of each position's angles. Angles round to float32 where transformers' do. */
 export function ropeTables(rope: Rope, positions: number): [cos: Float32Array, sin: Float32Array] {
-  const { llama3, yarn } = rope;
+  const { linear, llama3, yarn } = rope;
   const pairs = rope.size / 2;
   const amplitude = yarn?.amplitude ?? 1;
   const cos = new Float32Array(positions * pairs);
@@ -13,6 +13,7 @@ export function ropeTables(rope: Rope, positions: number): [cos: Float32Array, s
   for (let pair = 0; pair < pairs; pair++) {
     const period = fround(rope.theta ** fround(pair / pairs));
     let frequency = fround(1 / period);
+    if (linear) frequency = fround(frequency / fround(linear.factor));
     if (llama3) frequency = llama3Frequency(frequency, llama3);
     if (yarn) frequency = yarnFrequency(period, slowedShare(pair, rope, yarn), yarn);
     for (let position = 0; position < positions; position++) {

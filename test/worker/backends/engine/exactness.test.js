@@ -119,7 +119,7 @@ const schedule = fc.record({
 
 for (const [architecture, dtype, config, quantize] of [
   ['llama', 'BF16', { hidden_size: 72, intermediate_size: 100, attention_bias: true, vocab_size: 4099 }],
-  ['qwen3', 'F32', { head_dim: 80, use_sliding_window: true, sliding_window: 70, max_window_layers: 1 }],
+  ['gemma3_text', 'F32', { head_dim: 80, hidden_size: 72 }],
   ['smollm3', 'F16', { num_key_value_heads: 4 }, 'int8'],
   ['granitemoe', 'BF16', { intermediate_size: 37 }],
   ['qwen3_5_moe', 'BF16', { linear_value_head_dim: 80 }, 'int8'],

@@ -141,11 +141,15 @@ int main(void) {
   enum { INPUTS = 75, OUTPUTS = 45 };
   for (Type type = FLOAT32; type <= INT8; type++) {
     for (size_t rows = 1; rows <= 13; rows++) {
-      Call plain = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, false), noise(2)}};
+      Call plain = {.inputs = {noise(rows * INPUTS),
+                               random_matrix(type, OUTPUTS, INPUTS, false),
+                               {(float[]){0, 0.7f, 0, 1e-5f}, 4}}};
       plain.inputs[5] = noise(rows * OUTPUTS);
       run(linear, &plain);
-      Call gated = {
-          .inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, true), {(float[]){1e-5f, 1}, 2}}};
+      plain.inputs[8] = noise(OUTPUTS);
+      run(linear, &plain);
+      float settings[] = {1e-5f, 1, (float)(rows % 2), 0};
+      Call gated = {.inputs = {noise(rows * INPUTS), random_matrix(type, OUTPUTS, INPUTS, true), {settings, 4}}};
       gated.inputs[3] = noise(INPUTS);
       gated.inputs[4] = noise((size_t)2 * OUTPUTS);
       run(linear, &gated);

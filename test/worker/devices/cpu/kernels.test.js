@@ -39,6 +39,7 @@ function logitsOf(folder, options) {
 
 const ODD_SIZES = { hidden_size: 72, intermediate_size: 101, attention_bias: true, mlp_bias: true };
 for (const [architecture, dtype, config, quantize] of [
+  ['gemma3_text', 'BF16', { hidden_size: 72 }],
   ['llama', 'BF16', ODD_SIZES],
   ['llama', 'BF16', ODD_SIZES, 'int8'],
   ['qwen3', 'F16', { head_dim: 80, num_attention_heads: 7, num_key_value_heads: 1, tie_word_embeddings: true }],
@@ -77,6 +78,6 @@ t.test("the NEON build gives the bits of this processor's, and neither has a war
   };
   const native = execFileSync(build('cc', builds[usableBuilds({})[0]]), { encoding: 'utf8' });
   t.equal(execFileSync('qemu-aarch64', [build('aarch64-linux-gnu-gcc', ['-static'])], { encoding: 'utf8' }), native);
-  t.equal(new Set(native.trim().split('\n')).size, 4 * 41 + 3 + 3 + 2, 'each case has a result of its own');
+  t.equal(new Set(native.trim().split('\n')).size, 4 * 54 + 3 + 3 + 2, 'each case has a result of its own');
   t.notMatch(native, /nan/);
 });

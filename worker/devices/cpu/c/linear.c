@@ -182,6 +182,9 @@ static void apply_b(const Linear *job, size_t first, size_t rows, size_t panel, 
   }
 }
 
+// The approximation with tanh, as (1 + tanh(u)) / 2 is the sigmoid of 2u.
+INLINE floats gelu(floats x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
 INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats sums[2]) {
   size_t outputs = job->matrix->outputs;
   bool gated = job->matrix->gated;
@@ -193,7 +196,7 @@ INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats 
     floats y = sums[half];
     if (job->bias) y += load_some(job->bias + (gated ? half * outputs : 0) + column, count);
     if (gated && half == 0) {
-      gate = silu(y);
+      gate = job->gelu ? gelu(y) : silu(y);
       continue;
     }
     if (gated) y *= gate;
@@ -236,8 +239,23 @@ void multiply_band(void *context, size_t task) {
   }
 }
 
-// Inputs: x, the matrix, [the norm's epsilon, the scale]; then optionally the norm's gain, the bias, the residual,
-// each row's slot, and each slot's Adapter.
+// A norm of the output needs whole rows, so it and the residual come in a pass of their own.
+typedef struct {
+  float *y;
+  const float *gain, *residual;
+  size_t width;
+  float epsilon;
+} OutputNorm;
+
+static void normalize_output(void *context, size_t row) {
+  const OutputNorm *job = context;
+  float *y = job->y + row * job->width;
+  normalize(y, y, job->gain, job->width, job->epsilon);
+  for (size_t at = 0; job->residual && at < job->width; at++) y[at] += job->residual[row * job->width + at];
+}
+
+// Inputs: x, the matrix, [the norm's epsilon, the scale, GELU, the output norm's epsilon]; then optionally the norm's
+// gain, the bias, the residual, each row's slot, each slot's Adapter, and the output norm's gain.
 EXPORT Status linear(const Kernel *kernel, void *context) {
   Input x = input(kernel, context, 0);
   const float *settings = input(kernel, context, 2).data;
@@ -246,6 +264,7 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
       .matrix = input(kernel, context, 1).data,
       .epsilon = settings[0],
       .scale = settings[1],
+      .gelu = settings[2] > 0,
       .gain = optional(kernel, context, 3),
       .bias = optional(kernel, context, 4),
       .residual = optional(kernel, context, 5),
@@ -258,8 +277,11 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
   Status error = output(kernel, context, 0, job.rows, job.matrix->outputs, &job.y);
   if (!error) error = output(kernel, context, 1, job.rows, scratch_width(&job), &scratch);
   if (error || job.rows == 0) return error;
+  OutputNorm after = {job.y, optional(kernel, context, 8), job.residual, job.matrix->outputs, settings[3]};
+  if (after.gain) job.residual = NULL;
   prepare(&job, scratch);
   error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
   if (!error && job.middle_chunks) error = kernel->parallel(context, apply_a, adapter_tasks(&job), 0, &job);
-  return error ? error : kernel->parallel(context, multiply_band, product_tasks(&job), 0, &job);
+  if (!error) error = kernel->parallel(context, multiply_band, product_tasks(&job), 0, &job);
+  return error || !after.gain ? error : kernel->parallel(context, normalize_output, job.rows, kernel->threads, &after);
 }

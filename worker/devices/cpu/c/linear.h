@@ -19,6 +19,8 @@ typedef struct {
   // y = residual + scale × (W norm(x) + bias)
   const float *x, *gain, *bias, *residual;
   float epsilon, scale;
+  // A gated matrix has GELU in place of SiLU.
+  bool gelu;
   float *y;
   size_t rows;
   // Where in x each row is, or NULL if they are in order.
