@@ -27,6 +27,14 @@ export class EngineError extends Refusal {
   }
 }
 
+/** Undefined if the engine answers with one of these statuses. */
+export function unlessStatus<Answer>(statuses: number[], call: Promise<Answer>): Promise<Answer | undefined> {
+  return call.catch((error) => {
+    if (error instanceof EngineError && statuses.includes(error.status)) return undefined;
+    throw error;
+  });
+}
+
 function lost(reason: string): Refusal {
   return unavailable(`The engine cannot be reached: ${reason}`);
 }

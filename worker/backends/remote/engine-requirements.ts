@@ -1,7 +1,8 @@
 // What an engine must have been started with. A large engine takes minutes to start, so all that it lacks is named at once.
 import type { Logger } from 'pino';
-import { type EngineClient, EngineError } from './engine-client.js';
+import { type EngineClient, unlessStatus } from './engine-client.js';
 import { vllmRank } from './engine-launch.js';
+import type { ServerInfo, SglangInfo, VllmInfo } from './server-info.js';
 import { onCpu } from './vllm-control.js';
 
 interface Requirement {
@@ -14,36 +15,7 @@ interface Requirement {
 }
 
 interface Wanted {
-  engine: 'vllm' | 'sglang';
   adapterLimits?: { rank: number };
-}
-
-interface VllmInfo {
-  vllm_config: {
-    model_config: {
-      logprobs_mode: string;
-      max_logprobs: number;
-      enable_sleep_mode: boolean;
-      enable_trace_replay: boolean;
-    };
-    device_config: object;
-    scheduler_config?: { stream_interval: number; enable_chunked_prefill: boolean };
-    lora_config: { max_lora_rank: number } | null;
-    weight_transfer_config: object | null;
-  };
-  vllm_env: { VLLM_ALLOW_RUNTIME_LORA_UPDATING?: boolean };
-}
-
-interface SglangInfo {
-  device?: string;
-  stream_interval?: number;
-  tokenizer_worker_num?: number;
-  incremental_streaming_output?: boolean;
-  enable_memory_saver?: boolean;
-  enable_weights_cpu_backup?: boolean;
-  enable_lora?: boolean | null;
-  max_lora_rank?: number | null;
-  admin_api_key?: string | null;
 }
 
 /** OpenAI's limit, and the gateway's default. */
@@ -52,22 +24,14 @@ const USUAL_ALTERNATIVES = 20;
 /** An engine that gathers tokens would send some of the old weights' after a switch. */
 const streamsEachToken = (interval = 1): Requirement => ({ setting: '--stream-interval 1', met: interval === 1 });
 
-/** Undefined if the engine answers with one of these statuses. */
-function unless<Answer>(statuses: number[], call: Promise<Answer>): Promise<Answer | undefined> {
-  return call.catch((error) => {
-    if (error instanceof EngineError && statuses.includes(error.status)) return undefined;
-    throw error;
-  });
-}
-
-async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Requirement[]> {
-  const info = await unless([404], client.json<VllmInfo>('/server_info?config_format=json')).catch((error) => {
-    if (error.status !== 500) throw error;
-    throw new Error(`${error.message} (vLLM's /server_info lists its packages. Install pip in its environment.)`);
-  });
+async function vllm(
+  client: EngineClient,
+  info: VllmInfo | undefined,
+  { adapterLimits }: Wanted,
+): Promise<Requirement[]> {
   // Its answer to a wrong key is 401.
   const sample = { token_ids: [1], sampling_params: { max_tokens: 1, top_k: 1 } };
-  const scalesOut = await unless([403, 404], client.text('/inference/v1/generate', sample));
+  const scalesOut = await unlessStatus([403, 404], client.text('/inference/v1/generate', sample));
   const config = info?.vllm_config;
   const model = config?.model_config;
   const requirements: Requirement[] = [
@@ -119,8 +83,7 @@ async function vllm(client: EngineClient, { adapterLimits }: Wanted): Promise<Re
   return requirements;
 }
 
-async function sglang(client: EngineClient, { adapterLimits }: Wanted): Promise<Requirement[]> {
-  const info = await client.json<SglangInfo>('/server_info');
+function sglang(info: SglangInfo, { adapterLimits }: Wanted): Requirement[] {
   const requirements: Requirement[] = [
     { setting: '--admin-api-key KEY, which the worker gets as --engine-admin-key', met: Boolean(info.admin_api_key) },
     streamsEachToken(info.stream_interval),
@@ -153,8 +116,14 @@ async function sglang(client: EngineClient, { adapterLimits }: Wanted): Promise<
 }
 
 /** Throws if the worker cannot run on this engine, and warns if only some things will not work. */
-export async function checkRequirements(client: EngineClient, wanted: Wanted, logger: Logger): Promise<void> {
-  const missing = (await { vllm, sglang }[wanted.engine](client, wanted)).filter(({ met }) => !met);
+export async function checkRequirements(
+  client: EngineClient,
+  { engine, info }: ServerInfo,
+  wanted: Wanted,
+  logger: Logger,
+): Promise<void> {
+  const requirements = engine === 'vllm' ? await vllm(client, info, wanted) : sglang(info, wanted);
+  const missing = requirements.filter(({ met }) => !met);
   const lines = missing.map(({ setting, onlyFor, met }) =>
     [setting, onlyFor && `(for ${onlyFor})`, met === undefined && '(unless it has that already)']
       .filter(Boolean)

@@ -4,19 +4,7 @@ import { readTextConfig } from '../../ground/hub/model-files.js';
 import { internal } from '../../ground/refusal.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import { type EngineControl, precisionOf } from './engine-control.js';
-
-interface ServerInfo {
-  model_path: string;
-  dtype: string;
-  quantization?: string | null;
-  kv_cache_dtype?: string;
-  device?: string;
-  tp_size?: number;
-  pp_size?: number;
-  dp_size?: number;
-  enable_memory_saver?: boolean;
-  enable_weights_cpu_backup?: boolean;
-}
+import type { SglangInfo } from './server-info.js';
 
 interface ModelConfig {
   dtype?: string;
@@ -32,7 +20,7 @@ const FLUSH = { tries: 50, waitMs: 200 };
 const DTYPES: Record<string, string> = { half: 'float16', float: 'float32' };
 
 /** Under "auto" SGLang follows the model, but takes float16 in place of float32. */
-function sglangPrecision({ dtype, quantization, kv_cache_dtype }: ServerInfo, folder: string): string {
+function sglangPrecision({ dtype, quantization, kv_cache_dtype }: SglangInfo, folder: string): string {
   const config = readTextConfig<ModelConfig>(folder);
   const automatic = (config.dtype ?? config.torch_dtype) === 'bfloat16' ? 'bfloat16' : 'float16';
   const main = dtype === 'auto' ? automatic : (DTYPES[dtype] ?? dtype);
@@ -53,8 +41,7 @@ export async function rouseSglang(client: EngineClient): Promise<void> {
   await command(client, '/continue_generation');
 }
 
-export async function sglangControl(client: EngineClient, folder: string): Promise<EngineControl> {
-  const info = await client.json<ServerInfo>('/server_info');
+export function sglangControl(client: EngineClient, info: SglangInfo, folder: string): EngineControl {
   const post = (path: string, body?: object) => command(client, path, body);
   const losesWeights = info.enable_memory_saver && !info.enable_weights_cpu_backup;
   const canSleep = info.enable_memory_saver || info.device === 'cpu';

@@ -18,6 +18,7 @@ import {
 } from './engine-dialect.js';
 import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf } from './logprob-kinds.js';
+import type { SglangInfo } from './server-info.js';
 
 type Logprob = [logprob: number, id: number];
 
@@ -50,13 +51,6 @@ interface Scores {
   };
 }
 
-interface ServerInfo {
-  max_req_input_len?: number;
-  enable_deterministic_inference?: boolean;
-  enable_return_routed_experts?: boolean;
-  sampling_mask_max_tokens?: number;
-}
-
 const GRAMMAR_FIELDS: Partial<Record<v1.GrammarKind, string>> = {
   [v1.GrammarKind.GRAMMAR_KIND_JSON_SCHEMA]: 'json_schema',
   [v1.GrammarKind.GRAMMAR_KIND_REGEX]: 'regex',
@@ -74,8 +68,7 @@ const ALLOWED_BIAS = 300;
 /** If asked for the IDs that it has read, it repeats them in every event. A longer leg asks in a request of its own. */
 const repeatsInput = (leg: Leg) => hasImages(leg) && leg.maxTokens <= 8;
 
-export async function sglangDialect(client: EngineClient): Promise<EngineDialect> {
-  const info = await client.json<ServerInfo>('/server_info');
+export function sglangDialect(client: EngineClient, info: SglangInfo): EngineDialect {
   const { sampling_mask_max_tokens: widestMask = 0 } = info;
   return {
     reservedTokens: 2,

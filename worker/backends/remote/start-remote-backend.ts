@@ -11,18 +11,16 @@ import { EngineHealth } from './engine-health.js';
 import { checkRequirements } from './engine-requirements.js';
 import { MOST_PROBE_TOKENS, PROBE_TEXT } from './probe.js';
 import { RemoteBackend } from './remote-backend.js';
+import { readServerInfo, type ServerInfo } from './server-info.js';
 import { sglangDialect } from './sglang.js';
 import { rouseSglang, sglangControl } from './sglang-control.js';
 import { vllmDialect } from './vllm.js';
 import { rouseVllm, vllmControl } from './vllm-control.js';
 
-const ENGINES = {
-  sglang: { rouse: rouseSglang, dialectOf: sglangDialect, controlOf: sglangControl },
-  vllm: { rouse: rouseVllm, dialectOf: vllmDialect, controlOf: vllmControl },
-};
+const ROUSERS = { sglang: rouseSglang, vllm: rouseVllm };
 
 export interface RemoteOptions {
-  engine: keyof typeof ENGINES;
+  engine: ServerInfo['engine'];
   engineUrl: string;
   engineApiKey?: string;
   engineAdminKey?: string;
@@ -42,7 +40,7 @@ export interface RemoteOptions {
 /** Resolves once the engine is up and has shown that it reads token IDs as this model's tokenizer does. */
 export async function startRemoteBackend(options: RemoteOptions): Promise<Backend> {
   const { engine: name, folder, logger } = options;
-  const { rouse, dialectOf, controlOf } = ENGINES[name];
+  const rouse = ROUSERS[name];
   // The address that OpenAI clients are given ends in /v1.
   const url = options.engineUrl.replace(/(\/v1)?\/*$/, '');
   const client = new EngineClient(url, options.engineApiKey?.trim(), options.engineAdminKey?.trim());
@@ -51,11 +49,12 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     await health.untilUp(logger, () => rouse(client));
     // A missing flag is the better explanation of a failure here.
     const unroused = await rouse(client).catch((error: Error) => error);
-    await checkRequirements(client, options, logger);
+    const serverInfo = await readServerInfo(client, name);
+    await checkRequirements(client, serverInfo, options, logger);
     if (unroused) throw unroused;
     const textIds = await encodeNative(loadTokenizer(readTextFiles(folder)).encoder, PROBE_TEXT, false);
     await checkTokenizer(client, textIds, logger);
-    const dialect = await dialectOf(client);
+    const { dialect, control } = await speakTo(client, serverInfo, folder);
     const { data } = await client.json<{ data: { max_model_len?: number }[] }>('/v1/models');
     const context = (data[0]?.max_model_len ?? Infinity) - dialect.reservedTokens;
     // A sequence that moves comes back with its output as prompt, so all of it must fit there.
@@ -64,7 +63,7 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     const { adapterLimits, maxNumSeqs = 256, watchMs = 5_000 } = options;
     const backend = new RemoteBackend({
       engine: { ...options, name, dialect, routing: readRouting(folder) },
-      control: await controlOf(client, folder),
+      control,
       callInBroadcast: broadcastCalls(client),
       health,
       adapters: engineAdapters(client, dialect, adapterLimits?.count ?? 0),
@@ -82,6 +81,13 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     await health.close();
     throw error;
   }
+}
+
+async function speakTo(client: EngineClient, { engine, info }: ServerInfo, folder: string) {
+  if (engine === 'sglang')
+    return { dialect: sglangDialect(client, info), control: sglangControl(client, info, folder) };
+  if (!info) throw new Error('The engine has no /server_info.');
+  return { dialect: await vllmDialect(client, info), control: await vllmControl(client, info, folder) };
 }
 
 async function checkTokenizer(client: EngineClient, ours: number[], logger: Logger): Promise<void> {

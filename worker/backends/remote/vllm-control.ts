@@ -3,22 +3,7 @@ import { mayTieHead } from './checkpoint-check.js';
 import type { EngineClient } from './engine-client.js';
 import { type EngineControl, precisionOf } from './engine-control.js';
 import { isLogprob } from './engine-dialect.js';
-
-interface ServerInfo {
-  vllm_config: {
-    model_config: {
-      model: string;
-      dtype: string;
-      quantization?: string | null;
-      enable_sleep_mode: boolean;
-      sleep_preserve_parameter_names?: string[] | null;
-    };
-    weight_transfer_config?: { backend: string } | null;
-    cache_config?: { cache_dtype: string };
-    device_config: object;
-    scheduler_config?: { policy: string };
-  };
-}
+import type { VllmInfo } from './server-info.js';
 
 interface Scores {
   prompt_logprobs?: (Record<number, { logprob: number }> | null)[];
@@ -38,8 +23,11 @@ export async function rouseVllm(client: EngineClient): Promise<void> {
 }
 
 /** These routes are there with VLLM_SERVER_DEV_MODE=1. */
-export async function vllmControl(client: EngineClient, folder: string): Promise<EngineControl> {
-  const { vllm_config: config } = await client.json<ServerInfo>('/server_info?config_format=json');
+export async function vllmControl(
+  client: EngineClient,
+  { vllm_config: config }: VllmInfo,
+  folder: string,
+): Promise<EngineControl> {
   const { model, dtype, quantization, enable_sleep_mode } = config.model_config;
   const { world_size } = await client.json<{ world_size: number }>('/get_world_size');
   const post = async (path: string, body = {}) => void (await client.text(path, body));

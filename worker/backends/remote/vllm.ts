@@ -14,7 +14,8 @@ import {
 } from './engine-dialect.js';
 import { compactInput, expectReading, hasImages, imageUrls } from './engine-images.js';
 import { modeOf, stagesByMode, stagesUsed } from './logprob-kinds.js';
-import { type MaskConfig, VllmMasks } from './vllm-masks.js';
+import type { VllmInfo } from './server-info.js';
+import { VllmMasks } from './vllm-masks.js';
 
 /** Older versions write the token as "token_id:41". */
 interface Logprob {
@@ -37,13 +38,6 @@ interface Answer {
   prompt_token_ids?: number[] | null;
   prompt_logprobs?: (Record<number, { logprob: number; rank: number }> | null)[];
   prompt_token_id_logprobs?: string | null;
-}
-
-interface ServerInfo {
-  vllm_config: {
-    model_config: { max_model_len?: number; enable_trace_replay?: boolean } & MaskConfig;
-    aux_output_config?: { enable_return_routed_experts?: boolean };
-  };
 }
 
 const PATH = '/inference/v1/generate';
@@ -69,8 +63,7 @@ async function scoresFromCache(client: EngineClient): Promise<boolean> {
 }
 
 /** The engine runs with --logprobs-mode processed_logprobs. */
-export async function vllmDialect(client: EngineClient): Promise<EngineDialect> {
-  const { vllm_config } = await client.json<ServerInfo>('/server_info?config_format=json');
+export async function vllmDialect(client: EngineClient, { vllm_config }: VllmInfo): Promise<EngineDialect> {
   const { max_model_len: context = Infinity, enable_trace_replay } = vllm_config.model_config;
   const masks = new VllmMasks(vllm_config.model_config);
   const givesRoutes = Boolean(vllm_config.aux_output_config?.enable_return_routed_experts);

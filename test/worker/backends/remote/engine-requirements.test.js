@@ -1,6 +1,7 @@
 import t from 'tap';
 import { EngineClient } from '#worker/backends/remote/engine-client.js';
 import { checkRequirements } from '#worker/backends/remote/engine-requirements.js';
+import { readServerInfo } from '#worker/backends/remote/server-info.js';
 import { loopbackServer } from '../../../support/loopback-server.js';
 
 /** Gives the settings that the check names, for an engine with these answers: a status, or a body. */
@@ -16,7 +17,7 @@ async function check(t, wanted, answers) {
   const warn = ({ missing }) => {
     outcome = { warned: names(missing) };
   };
-  return checkRequirements(client, wanted, { warn }).then(
+  return checkRequirements(client, await readServerInfo(client, wanted.engine), wanted, { warn }).then(
     () => outcome,
     ({ message }) => ({ refused: names(message.split('\n').slice(1)) }),
   );
