@@ -46,7 +46,7 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
 async function start(options: WorkerOptions, logger: Logger) {
   const { startEngine } = await import('./engine-process.js');
   const { arithmeticDigest } = await import('../worker/model/weights/arithmetic-digest.js');
-  const { weightsDigest } = await import('../worker/ground/checkpoint/weights-digest.js');
+  const { weightsDigest } = await import('../worker/model/weights/weights-digest.js');
   const { pluginName } = await import('../worker/model/constraints/plugins.js');
   const { resolveModel } = await import('../worker/ground/hub/resolve-model.js');
   const { readModelFacts } = await import('../worker/ground/hub/model-facts.js');

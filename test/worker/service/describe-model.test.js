@@ -1,9 +1,9 @@
 import { copyFileSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { weightsDigest } from '#worker/ground/checkpoint/weights-digest.js';
 import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { arithmeticDigest } from '#worker/model/weights/arithmetic-digest.js';
+import { weightsDigest } from '#worker/model/weights/weights-digest.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 
@@ -66,6 +66,12 @@ t.test('the digests follow every value and the arithmetic, and not the files', a
   t.same(same({ shards: 3, configStyle: 5 }), [true, true]);
   for (const options of [{ seed: 2 }, { dtype: 'BF16' }, { edit: lastValue }]) t.same(same(options), [false, true]);
   t.same(same({ config: { rope_theta: 100 } }), [true, false]);
+  for (const architecture of ['granitemoe', 'qwen3_moe']) {
+    t.same(digests({ architecture, fused: true }), digests({ architecture }));
+    const edit = (tensor) =>
+      /output_linear|6\.up_proj/.test(tensor.name) ? { ...tensor, values: tensor.values.with(-1, 9) } : tensor;
+    t.not(digests({ architecture, edit })[0], digests({ architecture })[0]);
+  }
 
   const unknown = (config) => arithmeticDigest(tinyCheckpoint({ config: { model_type: 'unknown', ...config } }));
   t.equal(unknown({ transformers_version: '9' }), unknown());
