@@ -1,5 +1,6 @@
 // The Python SDK's helpers, the Agents SDK and the Open Responses schema, with tools, reasoning and structured output.
 import t from 'tap';
+import { httpClient, idsThrough } from '../support/http-client.js';
 import { pythonModule, templateFile } from './python.js';
 import { SMOLLM2 as model, serve } from './server.js';
 
@@ -53,6 +54,19 @@ t.test("the Python SDK's stream() and parse()", async (t) => {
   const verdict = { fruit: /^(apple|pear)$/, ripe: Boolean };
   t.match(await sdk('response_parse', { url, ...answer }), verdict);
   t.match(await sdk('chat_parse', { url, ...greedy, messages, max_tokens: 64 }), verdict);
+});
+
+t.test("the Python SDK's socket and compaction, in a session", async (t) => {
+  const base = `${url}/sessions/socket`;
+  const ends = await pythonModule(t, 'openai_sdk')('socket_episode', { url: base, model, max_output_tokens: 8 });
+  const { trajectories } = await httpClient(base).ok('/trajectories');
+  t.strictSame(
+    trajectories.map(({ token_ids, turns }) => [token_ids, turns.length]),
+    [
+      [idsThrough(ends[0]), 3],
+      [idsThrough(ends[1]), 1],
+    ],
+  );
 });
 
 t.test('a two-turn tool loop in the Agents SDK', async (t) => {

@@ -84,3 +84,28 @@ def response_items(url, **request):
     for event in connect(url).responses.create(**request, stream=True):
         events.validate_python(event.to_dict())
     return [{"class": type(item).__name__, **item.to_dict()} for item in output]
+
+
+def socket_episode(url, **request):
+    """Two turns on a socket, a compaction, and a turn after it. Raises on what does not fit the SDK's own types."""
+    responses = connect(url).responses
+    events = pydantic.TypeAdapter(openai.types.responses.ResponsesServerEvent)
+    history = []
+    with responses.connect() as socket:
+
+        def turn(**fields):
+            socket.send({"type": "response.create", "store": False, **request, **IDS, **fields})
+            for event in socket:
+                events.validate_python(event.to_dict())
+                if event.type in ("response.completed", "response.incomplete", "error"):
+                    return event.response.to_dict()
+
+        previous = None
+        for content in ("Name a fruit.", "And another?"):
+            question = {"role": "user", "content": content}
+            response = turn(input=[question], previous_response_id=previous)
+            history += [question, *response["output"]]
+            previous = response["id"]
+        compacted = responses.compact(model=request["model"], input=history, extra_body=request | IDS).to_dict()
+        openai.types.responses.ResponseCompactionItem.model_validate(compacted["output"][-1])
+        return [compacted, turn(input=[*compacted["output"], {"role": "user", "content": "Go on."}])]
