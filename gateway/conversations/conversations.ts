@@ -35,6 +35,8 @@ export interface ExchangeRequest {
   /** The request's `model`, which may name an adapter. */
   model: string | undefined;
   conversation: Conversation;
+  /** A summary in the conversation stands for earlier answers. */
+  compacted?: boolean;
   fields: SamplingFields & { add_special_tokens?: boolean; input_ids?: number[] };
   output: OutputRequest;
   n: number;
@@ -84,7 +86,8 @@ export class Conversations {
   async answer(caller: Caller, model: Model, request: ExchangeRequest): Promise<Exchange> {
     if (!request.session) return this.start(caller, model, request);
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
-    const follows = request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
+    const follows =
+      request.compacted || request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
       const pinned = await withPins(request, await running.begin({ follows, keyed: request.session.keyed }), running);
       return await this.start(caller, model, pinned, running);

@@ -13,7 +13,7 @@ import type { DialectContext } from '../context.js';
 import { retained, summaryMessage, summaryRequest } from './compaction.js';
 import { resolveItems, toMessages } from './items.js';
 import { echoedFields, type ResponseRequest, toOutputRequest, wantedLogprobs } from './request.js';
-import { unfold } from './thread.js';
+import { roles, unfold } from './thread.js';
 import { toCallables } from './tools.js';
 import { type ResponseOptions, ResponseView } from './view.js';
 
@@ -81,7 +81,7 @@ export async function createResponse(
   const summarizes = compacts || (Array.isArray(body.input) && body.input.at(-1)?.type === 'compaction_trigger');
   if (summarizes && thread.length === 0) throw invalid('input', 'has no message');
   const instructions = body.instructions ? [{ role: 'system', content: body.instructions }] : [];
-  const { messages, tools, callables } = unfold(
+  const { messages, tools, callables } = await unfold(
     [...instructions, ...thread, ...(summarizes ? [summaryRequest] : [])],
     toCallables(body.tools, document, ['tools']),
   );
@@ -105,6 +105,7 @@ export async function createResponse(
     id: secretIdOf(request),
     requestId: requestIdOf(request, body),
     conversation,
+    compacted: thread.some(({ role }) => role === roles.note),
     session,
     fields: body,
     output,

@@ -3,6 +3,7 @@
 import { z } from 'zod';
 import { JsonDocument } from '../../../ground/json/document.js';
 import { type RawJson, stringifyJson } from '../../../ground/json/stringify.js';
+import { forEachInSlices } from '../../../ground/time-slices.js';
 import { validate } from '../../../ground/validation.js';
 import type { Message } from '../../../resources/text/conversation.js';
 import { type Callable, distinct, toCallables, toolsField } from './tools.js';
@@ -34,45 +35,47 @@ function merged(tools: Callable[], added: Callable[]): Callable[] {
   ];
 }
 
-function joinUsers(first: Message, second: Message): Message {
-  const partsOf = ({ parts, content }: Message) => parts ?? [content];
-  const parts = (first.parts || second.parts) && [...partsOf(first), ...partsOf(second)];
-  return { role: 'user', content: `${first.content}\n\n${second.content}`, parts };
+/** Each run of the user's messages that has a note in it becomes one message. */
+function joinNotes(messages: Message[]): Message[] {
+  const runs: Message[][] = [];
+  const isUsers = (message: Message | undefined) => message?.role === 'user' || message?.role === roles.note;
+  for (const message of messages) {
+    if (isUsers(message) && isUsers(runs.at(-1)?.[0])) runs.at(-1)?.push(message);
+    else runs.push([message]);
+  }
+  return runs.flatMap((run) => {
+    if (!run.some(({ role }) => role === roles.note)) return run;
+    const joined = { role: 'user', content: run.map(({ content }) => content).join('\n\n') };
+    if (!run.some(({ parts }) => parts)) return joined;
+    return { ...joined, parts: run.flatMap(({ parts, content }) => parts ?? content) };
+  });
 }
 
 /**
  * The messages and tools for the template, and all tools that can be called. Tools that are added after the assistant
  * has spoken are shown at that place, so that the prompt's start stays as it was.
  */
-export function unfold(thread: Message[], declared: Callable[]) {
+export async function unfold(thread: Message[], declared: Callable[]) {
   const messages: Message[] = [];
-  let listed = declared;
-  let later: Callable[] = [];
+  const early: Callable[] = [];
+  const late: Callable[] = [];
   let spoken = false;
-  let afterNote = false;
-  const note = (content: string) => {
-    let joined: Message = { role: 'user', content };
-    while (messages.at(-1)?.role === 'user') joined = joinUsers(messages.pop() as Message, joined);
-    messages.push(joined);
-    afterNote = true;
-  };
-  for (const message of thread) {
+  await forEachInSlices(thread, (message) => {
     spoken ||= message.role === 'assistant';
-    if (hasTools(message)) {
-      const tools = toolsIn(message);
-      // Only a template that lists some tool says how to write a call.
-      if (message.role === roles.addedTools && (!spoken || listed.length === 0))
-        listed = distinct(merged(listed, tools));
-      else {
-        later = distinct(merged(later, tools));
-        if (message.role === roles.foundTools || tools.length === 0) continue;
-        note(`You can now also call these tools:\n${stringifyJson(tools.map(({ shown }) => shown.definition))}`);
-      }
-    } else if (message.role === roles.note) note(message.content);
-    else {
-      afterNote &&= message.role === 'user';
-      messages.push(afterNote ? joinUsers(messages.pop() as Message, message) : message);
-    }
-  }
-  return { messages, tools: listed.map(({ shown }) => shown), callables: distinct(merged(listed, later)) };
+    if (!hasTools(message)) return void messages.push(message);
+    const tools = toolsIn(message);
+    const added = message.role === roles.addedTools && tools.length > 0;
+    // Only a template that lists some tool says how to write a call.
+    const listable = added && (!spoken || declared.length + early.length === 0);
+    for (const tool of tools) (listable ? early : late).push(tool);
+    if (!added || listable) return;
+    const definitions = stringifyJson(tools.map(({ shown }) => shown.definition));
+    messages.push({ role: roles.note, content: `You can now also call these tools:\n${definitions}` });
+  });
+  const listed = early.length > 0 ? merged(declared, early) : declared;
+  return {
+    messages: joinNotes(messages),
+    tools: listed.map(({ shown }) => shown),
+    callables: distinct(merged(listed, late)),
+  };
 }

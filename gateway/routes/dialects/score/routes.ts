@@ -60,7 +60,9 @@ export function addScoreRoutes(server: HttpServer, context: DialectContext): voi
       // Its start and its candidates count positions.
       if (ids.length !== sequences[index]?.length)
         throw invalid(`sequences[${index}]`, "must have all of its images' tokens");
-      const [from, given, param] = [starts[index] as number, body.candidates?.[index], `candidates[${index}]`];
+      const from = starts[index] as number;
+      const given = body.candidates?.[index];
+      const param = `candidates[${index}]`;
       const rows = given && new Candidates(given, ids.length - from, param);
       model.tokenizer.check(rows?.ids ?? [], param);
       candidates.push(rows);
@@ -112,7 +114,8 @@ function resultOf({ prompt, scores, scoredBy }: PromptRecord, candidates: Candid
     for (let row = 0; row < length; row++) rows.set(column.row(from + row).subarray(0, top), row * top);
     return packedArray([rows], [length, top], rows instanceof Int32Array ? 'int32' : 'float32');
   };
-  const [topIds, topLogprobs] = [columns.get('top_ids'), columns.get('top_logprobs')];
+  const topIds = columns.get('top_ids');
+  const topLogprobs = columns.get('top_logprobs');
   const given = columns.get('given_logprobs')?.values() ?? [];
   return {
     ...scoredBy,

@@ -35,6 +35,7 @@ for (const survives of [true, false]) {
     await turn();
     await turn();
     await first.ok('/sessions/late', { sampling: { temperature: 0.5 } }, PATCH);
+    const { output } = await first.ok('/sessions/compacted/v1/responses/compact', { input: 'Hi' });
     if (!survives) await first.close();
     await redis.restart();
     const { call, ok } = await first.another();
@@ -47,6 +48,7 @@ for (const survives of [true, false]) {
       t.match(reply, { status: 409, body: { error: { code: 'session_lost' } } }, id);
       t.equal((await ok(`/sessions/${id}`)).lost, true);
     }
+    t.equal((await call('/sessions/compacted/v1/responses', { input: output })).body.error.code, 'session_lost');
     await ok(`/sessions/new${CHAT}`, hello);
     t.hasStrict(await ok('/sessions/new', { reward: 1 }, PATCH), { turns: 1, lost: false });
   });
