@@ -1,6 +1,7 @@
 /** The benchmarks that run a real model. */
 import { fileURLToPath } from 'node:url';
 import { readModelConfig } from '#worker/architectures/config.js';
+import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { startProcess } from '../support/processes.js';
 import { drive, play } from './client.js';
@@ -89,6 +90,29 @@ export async function samplingCost(options, results) {
     results.add(`batch on ${server.name}`, variant, { [SPEED]: tokens / seconds });
   }
   results.compare(['filtered']);
+}
+
+/** Each case runs without and with its field. A mixture of experts has only the case of its routed experts. */
+export async function replayCost(options, results) {
+  const { routing } = await readModelFacts(await resolveModel(options.model));
+  const cases = routing
+    ? [['routed experts', 'return_routed_experts', {}]]
+    : [
+        ['masks with top_p 0.95 and top_k 50', 'return_sampling_mask', { top_p: 0.95, top_k: 50 }],
+        ['masks with top_p 0.9', 'return_sampling_mask', { top_p: 0.9 }],
+      ];
+  for (const server of await startAll(options)) {
+    const turns = cases.flatMap((each) => [false, true].map((asked) => [asked, ...each]));
+    for (const [asked, name, field, fields] of alternate(turns, options.rounds)) {
+      const { tokens, seconds } = await run(
+        server,
+        { ...WORKLOADS.rollout, ...fields, [field]: asked },
+        { stream: false },
+      );
+      results.add(`${name} on ${server.name}`, asked ? 'with' : 'without', { [SPEED]: tokens / seconds });
+    }
+  }
+  results.compare(['with']);
 }
 
 /** One contestant runs at a time, so that each has the machine's memory to itself. */

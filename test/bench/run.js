@@ -9,7 +9,7 @@ import { exportMemory } from './export-memory.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
 import { memoryUnderCap } from './memory.js';
-import { footprint, growth, samplingCost, throughput } from './model-modes.js';
+import { footprint, growth, replayCost, samplingCost, throughput } from './model-modes.js';
 import { outsideEngine } from './outside-engine.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
@@ -65,6 +65,9 @@ mode('throughput', 'output tokens/s and time to first token (the default)', thro
   .option('--no-stream', 'ask for whole replies, which have no time to first token')
   .option('--no-session', 'leave out the model session alone, without gRPC or HTTP');
 mode('sampling', 'what top_p, top_k and top-5 logprobs cost', samplingCost).addOption(tokenwire).addOption(peer);
+mode('replay', 'what sampling masks, and on a mixture routed experts, cost on rollout', replayCost).addOption(
+  tokenwire,
+);
 mode('footprint', 'start to ready, and peak memory', footprint).addOption(tokenwire).addOption(peer);
 mode('growth', 'time and memory at ten times the prompt, output, n and concurrency', growth).addOption(tokenwire);
 const baseline = new Option('--baseline <main.js>', "another build's dist/cli/main.js, to take turns with this one");

@@ -18,7 +18,7 @@ function fieldsOf(node, path = []) {
 
 async function flagsOf(folder, command) {
   const { stdout } = await promisify(execFile)(process.execPath, [join(folder, 'dist/cli/main.js'), command, '--help']);
-  return stdout.match(/(?<=^ +)--[\w-]+|TOKENWIRE_\w+/gm).map((word) => `${command} ${word}`);
+  return stdout.match(/(?<=^ {2})--[\w-]+|TOKENWIRE_\w+/gm).map((word) => `${command} ${word}`);
 }
 
 function exportsOf(folder) {

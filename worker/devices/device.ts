@@ -1,3 +1,4 @@
+import type { CustomOperator } from '../ground/onnx/custom-operators.js';
 import type { Provider } from '../ground/onnx/provider.js';
 import type { FloatType } from '../ground/onnx/tensor.js';
 import type { Operators } from './operators.js';
@@ -58,6 +59,8 @@ export interface Device {
   readonly samplesOnHost?: boolean;
   /** For weights that are stored in this type. */
   operators(stored: FloatType, options: OperatorOptions): OperatorChoice;
+  /** Operators that the sampler should use in place of onnxruntime's, if these come with any: `Best` for `TopK`. */
+  samplerOperators?(operators: Operators): CustomOperator[] | undefined;
   /** The bytes that the cache gets unless the user says otherwise. */
   cacheBudget(needs: CacheNeeds): number;
   /** Zeroed memory that lasts until it is freed. Only on a device that `replays` may an offset be added to the result. */

@@ -112,7 +112,8 @@ export class Model {
   private open(): { decoder: Decoder; sampler: Sampler } {
     const { runtime, device, spec, sizes } = this;
     this.decoder ??= new Decoder(runtime, device, this.program, sizes);
-    this.sampler ??= new Sampler(runtime, this.samplerDevice, spec.config.vocabSize, sizes.sequences);
+    const custom = device.samplerOperators?.(spec.operators);
+    this.sampler ??= new Sampler(runtime, this.samplerDevice, spec.config.vocabSize, sizes.sequences, custom);
     if (!this.runner) this.decoder.setAdapters(this.adapters.place());
     this.decoder.setWeights(this.weights.place());
     return { decoder: this.decoder, sampler: this.sampler };

@@ -2,7 +2,9 @@ import { freemem, totalmem } from 'node:os';
 import { allocateHost, copyBytes, freeHost, type HostMemory } from '../../ground/onnx/host-memory.js';
 import type { FloatType } from '../../ground/onnx/tensor.js';
 import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
+import type { Operators } from '../operators.js';
 import { chooseOperators } from './choose-operators.js';
+import { samplerOperatorsIn } from './sampler-operators.js';
 
 /** The most that one tensor of a default cache takes, so that the TypeScript operators can read it. */
 const mostTensorBytes = 2 ** 31;
@@ -14,6 +16,10 @@ export class Cpu implements Device {
 
   operators(_stored: FloatType, options: OperatorOptions): OperatorChoice {
     return chooseOperators(options);
+  }
+
+  samplerOperators({ library }: Operators) {
+    return library === undefined ? undefined : samplerOperatorsIn(library);
   }
 
   cacheBudget({ workers, samplerBytes, weightBytes, modestBytes, largestShare }: CacheNeeds): number {

@@ -1,6 +1,6 @@
 // The sampler's stages as float32 graphs over `logits` [rows, vocabulary], which never leave the device. They are
 // separate so that a step pays only for the stages that its rows use. Per-row settings are [rows, 1].
-import { Graph } from '../../ground/onnx/graph.js';
+import { customDomain, Graph } from '../../ground/onnx/graph.js';
 import { hostTensor, int64s } from '../../ground/onnx/tensor.js';
 import { gumbel } from './noise.js';
 
@@ -78,10 +78,14 @@ class StageGraph extends Graph {
     return this.op('Mul', [this.op('Sub', [x, peak]), coldness]);
   }
 
-  top(x: string): [values: string, ids: string] {
-    const outputs: [string, string] = [this.name(), this.name()];
-    this.node('TopK', [x, this.input('k', 'int64')], outputs);
-    return outputs;
+  /** Each row's `k` best values, and a function that gives their IDs as int64. With `ownBest` the device finds them. */
+  top(x: string, ownBest: boolean): [values: string, ids: () => string] {
+    const [values, ids] = [this.name(), this.name()];
+    const k = this.input('k', 'int64');
+    const width = () => this.constant(hostTensor(Int32Array.of(this.vocabSize)));
+    if (ownBest) this.node(`${customDomain}.Best`, [x, k, width()], [values, ids, this.name()]);
+    else this.node('TopK', [x, k], [values, ids]);
+    return [values, () => (ownBest ? this.cast(ids, 'int64') : ids)];
   }
 }
 
@@ -119,11 +123,11 @@ export function editGraph(vocabSize: number): Graph {
  * counts, and if all `k` are kept the true edge may lie further down. `padding` fills `k` up to whole runs. If `listing`,
  * it also gives the `k` best as `topGraph` does.
  */
-export function cutoffGraph(vocabSize: number, onlyBest: boolean, listing = false): Graph {
+export function cutoffGraph(vocabSize: number, { ownBest = false, onlyBest = false, listing = false }): Graph {
   const graph = new StageGraph(vocabSize);
   const logits = graph.chosenRows();
   const coldness = graph.float('coldness');
-  const [values, ids] = graph.top(logits);
+  const [values, ids] = graph.top(logits, ownBest);
   const best = graph.op('Pad', [values, graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
@@ -142,7 +146,7 @@ export function cutoffGraph(vocabSize: number, onlyBest: boolean, listing = fals
   const inside = graph.reduce('Sum', graph.indicator('Less', graph.cast(before, 'float32'), wanted));
   const kept = graph.op('Max', [inside, graph.scalar(1)]);
   if (listing) graph.output('values', 'float32', values);
-  if (listing) graph.output('ids', 'int64', ids);
+  if (listing) graph.output('ids', 'int64', ids());
   graph.output('floor', 'float32', floor);
   graph.output('kept', 'float32', kept);
   graph.output('edge', 'float32', graph.pick(best, graph.cast(graph.op('Sub', [kept, graph.scalar(1)]), 'int64')));
@@ -209,11 +213,11 @@ export function scoreGraph(vocabSize: number): Graph {
 }
 
 /** The `k` best logits of each row, best first, and their token IDs. */
-export function topGraph(vocabSize: number): Graph {
+export function topGraph(vocabSize: number, ownBest: boolean): Graph {
   const graph = new StageGraph(vocabSize);
-  const [values, ids] = graph.top(graph.chosenRows());
+  const [values, ids] = graph.top(graph.chosenRows(), ownBest);
   graph.output('values', 'float32', values);
-  graph.output('ids', 'int64', ids);
+  graph.output('ids', 'int64', ids());
   return graph;
 }
 

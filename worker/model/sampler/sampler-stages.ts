@@ -1,5 +1,6 @@
 // The sampler's graphs as sessions, and the plumbing for their per-row inputs and outputs.
 
+import type { CustomOperator } from '../../ground/onnx/custom-operators.js';
 import type { Graph } from '../../ground/onnx/graph.js';
 import type { Provider } from '../../ground/onnx/provider.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
@@ -9,18 +10,24 @@ import { cutoffGraph, drawGraph, editGraph, givenGraph, maskGraph, scoreGraph, t
 
 export type Stages = ReturnType<typeof createStages>;
 
-export function createStages(runtime: Runtime, provider: Provider | undefined, vocabSize: number) {
-  const session = (graph: Graph) => runtime.createSession(graph, provider);
+export function createStages(
+  runtime: Runtime,
+  provider: Provider | undefined,
+  vocabSize: number,
+  operators?: CustomOperator[],
+) {
+  const session = (graph: Graph) => runtime.createSession(graph, provider, { operators });
+  const ownBest = operators !== undefined;
   return {
     mask: session(maskGraph(vocabSize)),
     edit: session(editGraph(vocabSize)),
-    cutoff: session(cutoffGraph(vocabSize, true)),
-    listingCutoff: session(cutoffGraph(vocabSize, true, true)),
-    wideCutoff: session(cutoffGraph(vocabSize, false)),
+    cutoff: session(cutoffGraph(vocabSize, { ownBest, onlyBest: true })),
+    listingCutoff: session(cutoffGraph(vocabSize, { ownBest, onlyBest: true, listing: true })),
+    wideCutoff: session(cutoffGraph(vocabSize, { ownBest })),
     draw: session(drawGraph(vocabSize, false)),
     filteredDraw: session(drawGraph(vocabSize, true)),
     score: session(scoreGraph(vocabSize)),
-    top: session(topGraph(vocabSize)),
+    top: session(topGraph(vocabSize, ownBest)),
     given: session(givenGraph(vocabSize)),
   };
 }

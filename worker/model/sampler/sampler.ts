@@ -3,6 +3,7 @@
 import { type Cells, wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { Device } from '../../devices/device.js';
+import type { CustomOperator } from '../../ground/onnx/custom-operators.js';
 import type { Runtime } from '../../ground/onnx/runtime.js';
 import type { Session } from '../../ground/onnx/session.js';
 import { column, hostTensor, int64s, type Tensor } from '../../ground/onnx/tensor.js';
@@ -36,11 +37,12 @@ export class Sampler {
   private readonly masked: bigint;
   private readonly edited: bigint;
 
-  constructor(runtime: Runtime, device: Device, vocabSize: number, maxRows: number) {
+  /** `custom` is as `Device.samplerOperators` gives it. */
+  constructor(runtime: Runtime, device: Device, vocabSize: number, maxRows: number, custom?: CustomOperator[]) {
     this.vocabSize = vocabSize;
     this.masked = device.allocate(maxRows * vocabSize * 4);
     this.edited = device.allocate(maxRows * vocabSize * 4);
-    this.stages = createStages(runtime, device.provider, vocabSize);
+    this.stages = createStages(runtime, device.provider, vocabSize, custom);
   }
 
   /** Draws one token for each row of `raw`. */

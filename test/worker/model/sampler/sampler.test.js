@@ -10,13 +10,15 @@ import { isForced } from '#worker/model/constraints/forced-token.js';
 import { threefry } from '#worker/model/sampler/noise.js';
 import { Sampler } from '#worker/model/sampler/sampler.js';
 import { largestGap, sampling, tokens } from '../../../support/engine-client.js';
+import { cpuOperators } from '../../../support/real-engine.js';
 import { logSoftmax, referenceDistribution } from '../../../support/reference-sampler.js';
 
 const runtime = new Runtime({ threads: 1 });
 const { LOGPROBS_MODE_RAW: RAW, LOGPROBS_MODE_TEMPERED: TEMPERED } = v1.LogprobsMode;
 // Neither a multiple of 8 nor of the group width, so that masks and groups have a ragged end.
 const V = 45;
-const sampler = new Sampler(runtime, new Cpu(), V, 4000);
+const custom = new Cpu().samplerOperators(cpuOperators());
+const sampler = new Sampler(runtime, new Cpu(), V, 4000, custom);
 
 const randomLogits = (seed, length, spread = 6) =>
   tokens(seed, length, 2 ** 20).map((value) => (value / 2 ** 20 - 0.5) * spread);
@@ -98,6 +100,24 @@ t.test('a mask has no more than top_k tokens where the last ones tie, and no oth
         expected,
       ) < 1e-6,
     );
+  }
+});
+
+t.test("the CPU's own operator finds the same best tokens as onnxruntime's, to the bit", async (t) => {
+  const size = 5001;
+  const samplers = [custom, undefined].map((operators) => new Sampler(runtime, new Cpu(), size, 6, operators));
+  const rows = [
+    randomLogits(1, size),
+    randomLogits(2, size, 500),
+    randomLogits(3, size, 1e-3).map((logit) => logit - 40),
+    randomLogits(4, size).map(Math.round),
+  ];
+  for (const topK of [1, 7, 300, 4096]) {
+    const settings = { topK, topP: 0.95, logprobs: 9, ...MASK };
+    const cases = rows.map((logits) => ({ logits, settings }));
+    cases.push({ logits: rows[0], settings: { ...settings, allowedTokenIds: [3, 77, 5000] } });
+    t.strictSame(...samplers.map((each) => sample(cases, each)).map((results) => JSON.stringify(results)));
+    t.equal(sample([{ logits: rows[0].with(9, Number.NaN), settings }], samplers[0])[0].fault, 'model');
   }
 });
 

@@ -1,0 +1,19 @@
+import { loadLibrary } from '../../ground/onnx/c-api.js';
+import type { CustomOperator } from '../../ground/onnx/custom-operators.js';
+
+/** The runtime registers each list once, so a library always gets the same one. */
+const byLibrary = new Map<string, CustomOperator[]>();
+
+/** The operator of c/best.c, from a library that build.ts has made. */
+export function samplerOperatorsIn(library: string): CustomOperator[] {
+  const operators = byLibrary.get(library) ?? [
+    {
+      name: 'Best',
+      inputs: ['float32', 'int64', 'int32'],
+      outputs: ['float32', 'int32', 'float32'],
+      compute: loadLibrary(library).symbol('best'),
+    },
+  ];
+  byLibrary.set(library, operators);
+  return operators;
+}
