@@ -1,17 +1,11 @@
 // Python's json.loads and json.dumps: 1.0 is a float, integers keep every digit, and keys keep their order.
-import { type Node, parseTree } from 'jsonc-parser';
+import { readExactly } from '../json/exact.js';
 import { order } from './comparison.js';
 import { floatText } from './printing.js';
 import { Collection, Dict, misuse, textOf, type Value } from './values.js';
 
 export function loads(text: string): Value {
-  const read = ({ type, children = [], value, offset, length }: Node): Value => {
-    if (type === 'array') return children.map(read);
-    if (type === 'object') return new Dict(children.map((member) => member.children?.map(read) as [Value, Value]));
-    const written = type === 'number' ? text.slice(offset, offset + length) : '';
-    return /^-?\d+$/.test(written) ? BigInt(written) : value;
-  };
-  return read(parseTree(text) as Node);
+  return readExactly<Value>(text, { integer: BigInt, object: (members) => new Dict(members) });
 }
 
 export interface DumpOptions {

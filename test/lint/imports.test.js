@@ -41,16 +41,18 @@ const ALLOWED = {
 
 t.test('an import from a higher floor and an import circle fail, even for a type', async (t) => {
   const folder = realpathSync(temporaryFolder());
-  for (const name of ['biome.json', 'package.json']) cpSync(name, join(folder, name));
+  for (const name of ['biome.json', 'package.json', 'scripts/private-members.grit']) cpSync(name, join(folder, name));
   for (const [file, target] of Object.entries({ ...RESTRICTED, ...CIRCLES, ...ALLOWED })) {
     mkdirSync(dirname(join(folder, file)), { recursive: true });
     writeFileSync(join(folder, file), `import type { T } from '${target}';\nexport type U = T[];\n`);
   }
+  writeFileSync(join(folder, 'worker/g.ts'), 'export class G {\n  #g = 1;\n  g = () => this.#g;\n}\n');
   const lint = ['lint', '--vcs-enabled=false', '--reporter=github', '--max-diagnostics=none'];
   const { status, stdout } = spawnSync(resolve('node_modules/.bin/biome'), lint, { cwd: folder, encoding: 'utf8' });
   const refused = (rule) =>
     [...stdout.matchAll(new RegExp(`${rule},file=([^,]*)`, 'g'))].map(([, file]) => relative(folder, file)).sort();
   t.equal(status, 1);
   t.same(refused('noRestrictedImports'), Object.keys(RESTRICTED).sort());
+  t.same(refused('plugin'), ['worker/g.ts'], 'and so does a second spelling of private members');
   t.same(refused('noImportCycles'), Object.keys(CIRCLES).sort());
 });

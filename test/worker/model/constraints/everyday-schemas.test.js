@@ -1,7 +1,7 @@
 import fc from 'fast-check';
 import t from 'tap';
 import { z } from 'zod';
-import { matcherOf } from '#worker/model/constraints/grammar/pattern-automaton.js';
+import { matcherOf } from '#worker/model/constraints/grammar/regex-language.js';
 import { constraintsRig, grammar } from '../../../support/grammar-walks.js';
 import { checkSchema } from '../../../support/schema-checks.js';
 

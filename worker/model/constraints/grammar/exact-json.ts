@@ -1,18 +1,12 @@
 // JSON.parse rounds large integers and moves integer-like keys to the front. Either would change what a grammar allows.
-import { type Node, parseTree } from 'jsonc-parser';
+import { readExactly } from '../../../../json/exact.js';
 
 /** Integers beyond 2^53 become bigints, and objects keep their keys as written. */
 export function parseExact(text: string): unknown {
-  // The tree's parser forgives errors.
+  // Only this refuses what is not JSON.
   JSON.parse(text);
-  const read = ({ type, children = [], value, offset, length }: Node): unknown => {
-    if (type === 'array') return children.map(read);
-    if (type === 'object') return orderedObject(children.map((member) => member.children?.map(read) as Entry));
-    if (type !== 'number' || Number.isSafeInteger(value)) return value;
-    const written = text.slice(offset, offset + length);
-    return /^-?\d+$/.test(written) ? BigInt(written) : value;
-  };
-  return read(parseTree(text) as Node);
+  const integer = (written: string) => (Number.isSafeInteger(Number(written)) ? Number(written) : BigInt(written));
+  return readExactly<unknown>(text, { integer, object: orderedObject });
 }
 
 export function stringifyExact(value: unknown): string {

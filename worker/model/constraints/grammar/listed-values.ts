@@ -1,6 +1,6 @@
 // Schemas that allow few enough values to list them.
 import { stringifyExact } from './exact-json.js';
-import { matcherOf } from './pattern-automaton.js';
+import { matcherOf } from './regex-language.js';
 import { hasType, isObject, KEYWORDS_OF, merge, readSchema, refuseKeyword, type Schema } from './schema-keywords.js';
 
 const MOST_LISTED = 1000;

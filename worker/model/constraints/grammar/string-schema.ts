@@ -1,8 +1,7 @@
 import { FORMATS } from './formats.js';
 import { jsonRun, jsonSpellings, QUOTE } from './json-string.js';
-import { matchingStrings, TooManyStates } from './pattern-automaton.js';
+import { matchingStrings, TooManyStates, wholeMatch } from './patterns.js';
 import { anchoring, translateRegex } from './regex.js';
-import { wholeMatch } from './regex-automaton.js';
 import { Rules } from './rules.js';
 import { refuseKeyword, type Schema } from './schema-keywords.js';
 

@@ -4,7 +4,7 @@ import { Refusal } from '../../../ground/refusal.js';
 import { respellClasses } from './ebnf-text.js';
 import { parseExact, stringifyExact } from './exact-json.js';
 import { translateSchema } from './json-schema.js';
-import { wholeMatch } from './regex-automaton.js';
+import { wholeMatch } from './patterns.js';
 import { Rules } from './rules.js';
 import { isObject } from './schema-keywords.js';
 
