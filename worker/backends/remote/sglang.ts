@@ -152,11 +152,9 @@ export function sglangDialect(client: EngineClient, info: SglangInfo): EngineDia
         logprob_start_len: from - 1,
       });
       return inputIds.slice(from).map((id, index) => {
-        const [own, top, given] = [
-          lists.input_token_logprobs?.[index + 1],
-          lists.input_top_logprobs?.[index + 1],
-          lists.input_token_ids_logprobs?.[index + 1],
-        ];
+        const own = lists.input_token_logprobs?.[index + 1];
+        const top = lists.input_top_logprobs?.[index + 1];
+        const given = lists.input_token_ids_logprobs?.[index + 1];
         if (own?.[1] !== id) throw new Error(`The engine gave no score for position ${from + index}.`);
         // A version that does not know the field ignores it.
         refuse(
