@@ -10,6 +10,7 @@ import { audit } from '#cli/audit/audit.js';
 import { GatewayClient } from '#cli/audit/gateway-client.js';
 import { recordedSession } from '#cli/audit/trajectories.js';
 import { routingKeys } from '#gateway/resources/pool/routing.js';
+import { packSummary } from '#gateway/routes/dialects/responses/compaction.js';
 import { readModelFacts } from '#worker/ground/hub/model-facts.js';
 import { describeModel } from '#worker/service/describe-model.js';
 import { checkpoint, engineFleet } from '../support/engine-fleet.js';
@@ -246,6 +247,12 @@ t.test('through one gateway', async (t) => {
     await ok(`/sessions/from-chain${RESPONSES}`, { previous_response_id: second.id, input: 'On', ...SHORT });
     t.same(lastReading().urls, [red.url, wide.url]);
     t.has((await ok('/sessions/from-chain')).images, [{ id: red.id }, { id: wide.id }]);
+
+    // This message is joined to the summary for the template, and stored apart from it.
+    const summary = { type: 'compaction', encrypted_content: packSummary('Red') };
+    const joined = await ok(RESPONSES, { input: [summary, user(input(blue))], ...SHORT });
+    await ok(RESPONSES, { previous_response_id: joined.id, input: 'On', ...SHORT });
+    t.same(lastReading().urls, [blue.url]);
 
     const content = [text('Here'), { type: 'image', source: { type: 'url', url: `${listed.url}/red` } }];
     await ok('/v1/messages', { messages: [user([{ type: 'tool_result', tool_use_id: 'c', content }])], ...SHORT });

@@ -62,16 +62,17 @@ export function parsedArguments(call: ToolCall, mend = false): RawJson | string 
 export const imageSources = (messages: Message[]) =>
   messages.flatMap(({ parts = [] }) => parts.filter((part) => typeof part !== 'string'));
 
-/** For messages whose images have been read. */
-export function imagesOf(messages: Message[]): Image[] {
-  const images = imageSources(messages);
-  if (images.every(isRead)) return images;
+function asRead(source: ImageSource): Image {
+  if (isRead(source)) return source;
   throw new Error('An image has not been read');
 }
 
+/** For messages whose images have been read. */
+export const imagesOf = (messages: Message[]) => imageSources(messages).map(asRead);
+
 /** A message's parts, with each image's ID in its place. */
 export const namedParts = ({ parts }: Message) =>
-  parts?.map((part) => (typeof part === 'string' ? part : { image: (part as Image).id }));
+  parts?.map((part) => (typeof part === 'string' ? part : { image: asRead(part).id }));
 
 /** The messages with the assistant's answer added, or joined to the last one if that was being continued. */
 export function withAnswer(messages: Message[], answer: Message, ending: Conversation['ending']): Message[] {

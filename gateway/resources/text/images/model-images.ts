@@ -47,14 +47,11 @@ export class ModelImages {
     );
   }
 
-  /** Reads the messages' images, and leaves each in the place of its source. */
+  /** Reads the messages' images. Each source becomes its image, so every copy of a message has it, such as one to store. */
   async readIn(messages: Message[]): Promise<Image[]> {
-    const images = await this.read(imageSources(messages), 'messages');
-    const next = images.values();
-    for (const message of messages) {
-      message.parts &&= message.parts.map((part) => (typeof part === 'string' ? part : (next.next().value as Image)));
-    }
-    return images;
+    const sources = imageSources(messages);
+    const images = await this.read(sources, 'messages');
+    return sources.map((source, index) => Object.assign(source, images[index]));
   }
 
   /** Gives each image its tokens, unless it has them already. */
