@@ -18,6 +18,7 @@ import tokenwire
 
 ADAPTER = "student"
 PROMPTS_A_STEP = 8
+HELD_OUT = 32
 TOP_K = 16
 ASKS = [
     "Describe the {}.",
@@ -31,10 +32,10 @@ moose mouse panda parrot penguin pig rabbit seal shark sheep snake spider tiger 
 
 
 def prompts(tokenizer):
-    """In a fixed order. A run of 20 steps sees each once, so its KL is always that of new prompts."""
+    """In a fixed order that mixes them."""
     questions = [ask.format(animal) for ask in ASKS for animal in ANIMALS.split()]
     random.Random(0).shuffle(questions)
-    for question in itertools.cycle(questions):
+    for question in questions:
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
         yield tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
@@ -66,23 +67,28 @@ def divergence(model, teacher, samples):
 
 
 def distil(student, teacher, name, steps, learning_rate):
-    """Yields each step's KL, from before its update."""
+    """Yields the KL on prompts that are held out, then that of each step's prompts, and then the first again."""
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=learning_rate)
-    source = prompts(AutoTokenizer.from_pretrained(name))
+    known = list(prompts(AutoTokenizer.from_pretrained(name)))
+    held_out, source = known[:HELD_OUT], itertools.cycle(known[HELD_OUT:])
+
+    def kl(batch, seed):
+        return divergence(model, teacher, student.generate(batch, adapter=ADAPTER, max_tokens=16, seed=seed))
 
     student.push_adapter(ADAPTER, model)
-    for step in range(steps):
-        batch = list(itertools.islice(source, PROMPTS_A_STEP))
-        loss = divergence(model, teacher, student.generate(batch, adapter=ADAPTER, max_tokens=16, seed=step))
+    yield "held out", torch.no_grad()(kl)(held_out, 0).item()
+    for step in range(1, steps + 1):
+        loss = kl(list(itertools.islice(source, PROMPTS_A_STEP)), step)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         student.push_adapter(ADAPTER, model)
-        yield loss.item()
+        yield f"step {step}", loss.item()
+    yield "held out", torch.no_grad()(kl)(held_out, 0).item()
 
 
 def main():
@@ -91,8 +97,8 @@ def main():
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--teacher-url", default="http://127.0.0.1:8001")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="what the student server serves")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--learning-rate", type=float, default=3e-4)
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--learning-rate", type=float, default=5e-4)
     args = parser.parse_args()
 
     start = time.monotonic()
@@ -100,8 +106,11 @@ def main():
         tokenwire.Client(args.url, weights_root=args.weights_root) as student,
         tokenwire.Client(args.teacher_url) as teacher,
     ):
-        for kl in distil(student, teacher, args.model, args.steps, args.learning_rate):
-            print(json.dumps({"kl": round(kl, 4), "seconds": round(time.monotonic() - start)}), flush=True)
+        for prompts_of, kl in distil(student, teacher, args.model, args.steps, args.learning_rate):
+            print(
+                json.dumps({"prompts": prompts_of, "kl": round(kl, 4), "seconds": round(time.monotonic() - start)}),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

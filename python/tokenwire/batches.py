@@ -145,7 +145,7 @@ class Batch:
 def _experts(rows: list[dict[str, Any]], shape: torch.Size) -> torch.Tensor:
     experts = np.full((*shape, *rows[0]["routed_experts"]["shape"][1:]), -1, np.int16)
     for filled, row in zip(experts, rows, strict=True):
-        routes = unpack(row["routed_experts"])[: len(row["token_ids"]) - 1]
+        routes = unpack(row["routed_experts"])[: len(row["token_ids"]) - 1][: len(row["token_ids"]) - 1]
         filled[: len(routes)] = routes
     return torch.from_numpy(experts)
 

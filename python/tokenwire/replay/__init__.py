@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 __all__ = ["Masks", "logprobs", "token_logprobs", "use_experts"]
 
 
-def logprobs(model: torch.nn.Module, batch: "Batch", rows: Any = slice(None)) -> torch.Tensor:
+def logprobs(model: torch.nn.Module, batch: "Batch", rows: Any = slice(None), *, processor: Any = None) -> torch.Tensor:
     """The model's counterpart of `batch.logprobs[rows]`, with gradients. `rows` is a slice or a list.
 
-    It replays the batch's experts if it has them, and its masks if its `logprobs_mode` is `processed`.
+    It replays the batch's experts if it has them, and its masks if its `logprobs_mode` is `processed`. A batch with
+    images needs the model's `processor`.
     """
     masks = None
     if batch.logprobs_mode == "processed":
@@ -29,10 +30,17 @@ def logprobs(model: torch.nn.Module, batch: "Batch", rows: Any = slice(None)) ->
         if batch.adjusted_by:
             raise TokenwireError(f"A mask cannot replay {batch.adjusted_by}. Use tempered logprobs.")
         masks = batch.sampling_mask[rows]
-    input_ids, attention_mask = (part[rows].to(input_device(model)) for part in (batch.input_ids, batch.attention_mask))
+    inputs = {"input_ids": batch.input_ids[rows], "attention_mask": batch.attention_mask[rows]}
+    if any(batch.images):
+        if processor is None:
+            raise ValueError("This batch has images, so it needs the model's processor.")
+        inputs |= batch.image_inputs(processor, rows)
+    device = input_device(model)
+    inputs = {name: value.to(device) for name, value in inputs.items()}
     with use_experts(model, None if batch.routed_experts is None else batch.routed_experts[rows]):
-        logits = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
-    return token_logprobs(logits, input_ids, 1 if batch.logprobs_mode == "raw" else batch.temperatures[rows], masks)
+        logits = model(**inputs, use_cache=False).logits
+    temperatures = 1 if batch.logprobs_mode == "raw" else batch.temperatures[rows]
+    return token_logprobs(logits, inputs["input_ids"], temperatures, masks)
 
 
 def token_logprobs(

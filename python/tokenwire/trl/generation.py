@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from trl.generation.async_vllm_client import AsyncVLLMClient
@@ -19,6 +20,7 @@ from .replay import Row
 
 _MASKS = "return_sampling_mask"
 _EXPERTS = "return_routed_experts"
+_SAMPLES_A_REQUEST = 16
 
 
 class Forced(float):
@@ -84,15 +86,34 @@ class Sampler:
         filtered = sampling["top_p"] < 1 or (sampling["top_k"] or 0) > 0 or sampling["min_p"] > 0
         masked = self.corrected and filtered and sampling["temperature"] > 0 and not adjustment_in(sampling)
         asked = {field: True for field in self.replayed if masked or field != _MASKS}
+        if not asked:
+            return self.client.generate(prompts, images=images, adapter=self.adapter, **sampling)
         try:
-            return self.client.generate(prompts, images=images, adapter=self.adapter, **sampling | asked)
+            return self._in_parts(prompts, images, sampling | asked)
         except ServerError as error:
-            refused = (error.param or "").removeprefix("sampling_params.")
-            if refused not in asked:
+            # Other settings are refused too if no mask can go with them, such as a huge top_k.
+            refused = _EXPERTS if error.param == _EXPERTS else _MASKS
+            if error.status != 400 or refused not in asked:
                 raise
-            warnings.warn(f"Training goes on without {refused}. {error.message}", stacklevel=1)
             self.replayed.remove(refused)
-            return self._sample(prompts, images, sampling)
+            samples = self._sample(prompts, images, sampling)
+            warnings.warn(f"Training goes on without {refused}. {error.message}", stacklevel=1)
+            return samples
+
+    def _in_parts(self, prompts: list[list[int]], images: Images | None, sampling: dict[str, Any]) -> list[Sample]:
+        """The experts of a whole generation can be gigabytes, which is more than one request may have."""
+        size, seed = max(_SAMPLES_A_REQUEST // sampling["n"], 1), sampling.get("seed")
+
+        def part(start: int) -> list[Sample]:
+            seeded = {} if seed in (None, -1) else {"seed": seed + start}
+            shown = images and images[start : start + size]
+            return self.client.generate(
+                prompts[start : start + size], images=shown, adapter=self.adapter, **sampling | seeded
+            )
+
+        starts = range(0, len(prompts), size)
+        with ThreadPoolExecutor(len(starts)) as requests:
+            return [sample for samples in requests.map(part, starts) for sample in samples]
 
 
 def _marked_logprobs(sample: Sample) -> list[list[float]]:

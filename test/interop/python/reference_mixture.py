@@ -6,8 +6,8 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from reference_adapter import save_and_score  # noqa: F401
 
+from reference_adapter import save_and_score  # noqa: F401
 from tokenwire.checkpoints import full_checkpoint
 
 

@@ -35,11 +35,11 @@ def teacher_scores(server, model, rank):
 
 
 def distil_example(server, model, teacher_url, teacher):
-    """Each step's KL, and what transformers gives for the first step's samples."""
+    """The KLs that it reports, and what transformers gives for the samples of the first."""
     student, batches = tokenwire.Client(**server), []
     generate = student.generate
     student.generate = lambda *args, **options: batches.append(generate(*args, **options)) or batches[-1]
-    losses = list(distil.distil(student, tokenwire.Client(teacher_url), model, 4, 0.01))
+    losses = [kl for _, kl in distil.distil(student, tokenwire.Client(teacher_url), model, 4, 0.01)]
     student.unload_adapter(distil.ADAPTER)
     pair, divergences = [loaded(model), loaded(teacher)], []
     for sample in batches[0]:
