@@ -14,7 +14,8 @@ import { tinyTokenizer } from '../support/tiny-tokenizer.js';
 import { PARAMETERS, VALUES } from '../support/tool-samples.js';
 import { templateFile } from './python.js';
 
-const KINDS = `qwen3 qwen3_coder_v2 qwen3_5_think glm4moe glm5_3 deepseekv4_1_flash gptoss llama3_1 mistral_medium_3_5
+const KINDS =
+  `qwen3 qwen3_coder_v2 qwen3_5_think nemotron_3_nano glm4moe glm5_3 deepseekv4_1_flash gptoss llama3_1 mistral_medium_3_5
   gemma4_v5 lfm2_2_5 olmo3_instruct`.split(/\s+/);
 /** The tokens with which these families' models end their output. */
 const ENDS = `<|im_end|> <|eot_id|> <|eom_id|> <|call|> <|return|> <|observation|> <｜end▁of▁sentence｜> <|end_of_text|>
@@ -63,16 +64,14 @@ function written(source, ids) {
     });
     const full = texts.find((text) => text.startsWith?.(prompt)) ?? texts[1];
     if (typeof full !== 'string' || !full.includes('print(')) continue;
+    // Some prompts open or close reasoning in another way than a past turn does.
     let start = 0;
     while (start < prompt.length && full[start] === prompt[start]) start++;
-    // Some prompts open or close reasoning that a past turn does not have.
-    if (start < prompt.length)
-      start = Math.min(
-        start,
-        full.lastIndexOf('<', start) + (full[start - 1] === '<' || full[start - 2] === '<' ? 0 : Infinity),
-      );
-    const opened =
-      !full.startsWith(prompt) && prompt.trimEnd().endsWith('<think>') && !full.includes('</think>', start);
+    const differs = start < prompt.length;
+    if (differs) start -= /<[^<>]*$/.exec(full.slice(0, start))?.[0].length ?? 0;
+    if (differs && full.slice(start, full.indexOf('print(')).includes('</think>'))
+      start = full.indexOf('</think>', start) + '</think>'.length;
+    const opened = differs && prompt.trimEnd().endsWith('<think>');
     const from = full.indexOf('print(');
     const [end] = ENDS.filter((each) => full.includes(each, from)).sort(
       (a, b) => full.indexOf(a, from) - full.indexOf(b, from),
@@ -134,10 +133,11 @@ for (const file of files.filter((each) => !each.endsWith('_training.jinja'))) {
     if (turn) {
       outcome = await roundTrip(t, source, ids, turn).then(
         (allowed) => (allowed ? 'round trip' : 'round trip, but a required call is written otherwise'),
-        (error) => (/is not known/.test(error.message) ? 'unknown format' : `${error.message}\n${turn.said}`),
+        (error) => (/is not known/.test(error.message) ? 'unknown format' : `fails: ${error.message}`),
       );
     }
-    outcomes[outcome] = [...(outcomes[outcome] ?? []), name];
+    const [kind] = outcome.split(':');
+    outcomes[kind] = [...(outcomes[kind] ?? []), name];
     t.match(outcome, more ? /^(round trip|unknown format|shows no)/ : /^round trip/);
   });
 }

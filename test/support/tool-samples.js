@@ -3,12 +3,12 @@
 export const PARAMETERS = {
   type: 'object',
   properties: {
-    path: { type: 'string' },
     code: { type: 'string' },
-    line: { type: 'integer', minimum: 0 },
     force: { type: 'boolean' },
+    line: { type: 'integer', minimum: 0 },
+    path: { type: 'string' },
     tags: { type: 'array', items: { $ref: '#/$defs/tag' } },
-    note: { anyOf: [{ type: 'string' }, { type: 'null' }] },
+    title: { anyOf: [{ type: 'string' }, { type: 'null' }] },
   },
   required: ['code'],
   additionalProperties: false,
@@ -16,7 +16,7 @@ export const PARAMETERS = {
 };
 
 /** Only the schema tells that the path is a string. */
-export const VALUES = { path: '7', code: '  if a < b:\n    print("é")\n', line: 7, force: true, tags: ['a'] };
+export const VALUES = { code: '  if a < b:\n    print("é")\n', force: true, line: 7, path: '7', tags: ['a'] };
 
 const json = JSON.stringify(VALUES);
 const each = (write, separator = '') =>

@@ -1,4 +1,4 @@
-import { closing, name } from '../syntax/pieces.js';
+import { closing, lineEnd, name } from '../syntax/pieces.js';
 import { taggedArguments } from '../syntax/tagged-arguments.js';
 import type { ToolFormat } from '../syntax/tool-format.js';
 
@@ -12,8 +12,8 @@ function argumentTags(newline: string) {
   });
   return {
     triggers: ['<tool_call>'],
-    call: ['<tool_call>', name, newline, parameters, closing('</tool_call>', '<tool_call>')],
-    separator: newline,
+    call: ['<tool_call>', name, newline, parameters, closing('</tool_call>', '<tool_call>'), lineEnd],
+    separator: '',
   };
 }
 

@@ -4,7 +4,7 @@ import type { ToolFormat } from '../syntax/tool-format.js';
 
 export const llamaJson: ToolFormat = {
   names: ['llama3_json', 'llama4_json', 'llama3'],
-  recognises: (template) => /"parameters\\?": /.test(template),
+  recognises: (template) => /\{\\?"name\\?": (?:(?!description).){0,200}"parameters\\?": /s.test(template),
   triggers: ['<|python_tag|>', '{"name"', '{"type": "function"'],
   bare: ['{'],
   list: { open: [sometimes('<|python_tag|>')], close: [] },

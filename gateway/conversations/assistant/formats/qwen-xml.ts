@@ -1,4 +1,4 @@
-import { closing, name, usually } from '../syntax/pieces.js';
+import { closing, lineEnd, name, usually } from '../syntax/pieces.js';
 import { taggedArguments } from '../syntax/tagged-arguments.js';
 import type { ToolFormat } from '../syntax/tool-format.js';
 
@@ -10,12 +10,12 @@ function functionTags(open: string, close: string, newline: string) {
     close: `${newline}</parameter>\n`,
     end: '</function>',
   });
-  const ends = [closing('</function>\n', close, open, '<function='), usually(close)];
+  const ends = [closing('</function>\n', close, open, '<function='), usually(close), lineEnd];
   return {
     recognises: (template: string) => template.includes(open) && template.includes('<function='),
     triggers: [open, '<function='],
     call: [usually(`${open}\n`), '<function=', name, usually('>\n'), parameters, ...ends],
-    separator: '\n',
+    separator: '',
   };
 }
 

@@ -61,7 +61,12 @@ class ShapeWriter {
 
   object(forms: Branch[]): Shape {
     const one = (key: string, path: JsonPath) => sequence(`${key}:`, this.value(path));
-    return sequence('{', argumentsShape(forms, { one, separator: ',', any: anyMembers }), '}');
+    // The template sorts keys, so the model has learnt that order.
+    const sorted = forms.map((form) => {
+      const properties = [...form.properties].sort(([a], [b]) => (a.toLowerCase() < b.toLowerCase() ? -1 : 1));
+      return { ...form, properties: new Map(properties) };
+    });
+    return sequence('{', argumentsShape(sorted, { one, separator: ',', any: anyMembers }), '}');
   }
 
   private value(path: JsonPath | undefined): Shape {

@@ -1,6 +1,6 @@
 // A call is described as a row of pieces. Each piece knows how to read itself, and what a grammar allows in its place.
 import type { Tool } from '../../../resources/text/conversation.js';
-import { regex, type Shape } from './shapes.js';
+import { optional, regex, type Shape } from './shapes.js';
 import type { Reading, TextCursor } from './text-cursor.js';
 
 /** A call while it is being read. */
@@ -62,6 +62,9 @@ export function usually(text: string, ...others: string[]): Piece {
 
 /** Text that a model may add, and that a grammar does not have. */
 export const sometimes = (...texts: string[]) => usually('', ...texts);
+
+/** Templates of one format differ on whether a newline follows a call. A model must be free to end after it. */
+export const lineEnd: Piece = { ...sometimes(), shapes: () => [optional('\n')] };
 
 /** A call's last marker. It may be missing at the end of the output, or before one of `followers`. */
 export function closing(text: string, ...followers: string[]): Piece {

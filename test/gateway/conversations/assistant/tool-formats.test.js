@@ -54,7 +54,7 @@ for (const { name, text, format } of samples) {
           ...PARAMETERS.properties,
           path: { const: '7' },
           code: { type: 'string', maxLength: 3 },
-          note: { enum: ['x', null] },
+          title: { enum: ['x', null] },
         },
       }),
       tools[1],
@@ -74,7 +74,7 @@ for (const { name, text, format } of samples) {
 // vLLM's parsers recover each of these too.
 t.test('a call survives the slips that models make', async (t) => {
   const inTags = [
-    (text) => text.replace('</parameter>\n', ''),
+    (text) => text.replace(/(?<=true\n?)<\/parameter>\n/, ''),
     (text) => text.replace(/<\/parameter>(?=\n<\/)/, ''),
     (text) => text.replace('</parameter>', '</parameter>\n</parameter>'),
     (text) => text.replaceAll('</parameter>', '</ parameter >').replaceAll('<parameter=', '< parameter = '),
@@ -98,6 +98,11 @@ t.test('a call survives the slips that models make', async (t) => {
       t.strictSame(brief(parse([...output], { format })).slice(1), [['edit', VALUES]], JSON.stringify(output));
     }
   }
+});
+
+t.test('a model that writes a newline after each call can still end', async (t) => {
+  const { text, format } = samples.find(({ name }) => name === 'qwen3_coder');
+  t.ok(await rig.accepts(required(format), `${text}\n${text}\n`));
 });
 
 t.test('a value between tags gets its type from the schema', async (t) => {
