@@ -1,8 +1,19 @@
 // A real vLLM in bfloat16, whose rounding a probe must tell from a tensor that has not arrived.
 import t from 'tap';
-import { serveAndTrain } from './setup.js';
+import { unpacked } from '../support/packed-arrays.js';
+import { largestGap, serveAndTrain } from './setup.js';
 
 const { http, trainer } = await serveAndTrain(t, ['--dtype', 'bfloat16']);
+
+t.test('a candidate has the logprob that it has among the best, or as the next token', async (t) => {
+  const [ids, start] = [[1, 9690, 198, 2683, 359, 253, 5356], 2];
+  const score = async (fields) => unpacked((await http.ok('/score', { sequences: [ids], start, ...fields })).scores[0]);
+  const { top_ids } = await score({ top_k: 3 });
+  const found = await score({ top_k: 3, candidates: [top_ids.map((row, at) => [ids[start + at], ...row])] });
+  const wanted = found.top_logprobs.flatMap((row, at) => [found.logprobs[at], ...row]);
+  const gap = largestGap(found.candidate_logprobs.flat(), wanted);
+  t.ok(gap < 1e-3, `largest gap ${gap}`);
+});
 
 t.test('right updates pass', async (t) => {
   for (const [number, dtype] of ['float32', 'bfloat16', 'bfloat16'].entries()) {
