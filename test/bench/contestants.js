@@ -6,6 +6,7 @@ import { installVllm, vllmVariables } from '../engines/vllm.js';
 import { freePort, startProcess, startServe } from '../support/processes.js';
 
 export function contestants({ model, tokenwire = [{ name: 'tokenwire', value: '' }], peer = [], vllm = [] }) {
+  if (vllm.length > 0) installVllm();
   return [
     ...(tokenwire || []).map(({ name, value }) => ({ name, start: () => startTokenwire(name, model, value) })),
     ...peer.map(({ name, value }) => ({ name, start: () => (URL.canParse(value) ? attach : startPeer)(name, value) })),
@@ -29,7 +30,6 @@ async function startTokenwire(name, model, flags) {
 
 /** It compiles the model, unless the flags say otherwise. */
 async function startVllm(name, model, flags) {
-  installVllm();
   const variables = vllmVariables({ threads: availableParallelism(), compile: !flags.includes('--enforce-eager') });
   const command =
     'vllm serve "$MODEL" --host 127.0.0.1 --port $PORT --max-model-len 2048 --enable-prompt-tokens-details';
