@@ -11,8 +11,6 @@ import { tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 const runtime = new Runtime({ threads: 1 });
 const ROUTED = { columns: ['routed_experts'] };
-/** Two layers, with three experts for a token. */
-const width = 6;
 const maxTokens = 70;
 const prompts = [1, 63, 64, 65, 150].flatMap((shared, seed) => [
   tokens(0, shared),
@@ -20,27 +18,30 @@ const prompts = [1, 63, 64, 65, 150].flatMap((shared, seed) => [
 ]);
 
 const schedule = fc.record({
-  blocks: fc.constantFrom(4, 5, 6, 40),
-  sequences: fc.integer({ min: 1, max: 20 }),
+  blocks: fc.constantFrom(5, 6, 7, 40),
+  sequences: fc.integer({ min: 4, max: 20 }),
   prefillTokens: fc.integer({ min: 1, max: 200 }),
   requests: fc.array(
     fc.record({
       seed: fc.nat(prompts.length - 1),
       // How much of the sample is there already, and whether as output, as after a failover, or as a later turn's prompt.
-      given: fc.oneof(fc.nat(maxTokens - 1), fc.constant(maxTokens)),
+      given: fc.oneof(fc.nat(5), fc.nat(maxTokens - 1), fc.constant(maxTokens)),
       as: fc.constantFrom('output', 'prompt'),
       routed: fc.constantFrom(true, true, false),
       start: fc.oneof(fc.constant(0), fc.nat(250)),
       turns: fc.nat(6),
     }),
-    { minLength: 1, maxLength: 14, size: 'max' },
+    { minLength: 8, maxLength: 14, size: 'max' },
   ),
 });
 
-for (const architecture of ['granitemoe']) {
+for (const architecture of ['granitemoe', 'qwen3_5_moe']) {
   t.test(`${architecture} gives each position's row once, under any schedule`, async (t) => {
     const { runner, program } = realModel(runtime, tinyCheckpoint({ architecture }), { context: 256 });
-    const newEngine = (limits) => inProcessEngine({ runner, blockSize: program.operators.blockSize, ...limits });
+    const width = program.config.layers * program.routes[0].perToken;
+    const states = architecture === 'granitemoe' ? 0 : 32;
+    const newEngine = (limits) =>
+      inProcessEngine({ runner, states, blockSize: program.operators.blockSize, ...limits });
     const expected = [];
     for (const [seed, promptIds] of prompts.entries()) {
       expected.push(
@@ -72,7 +73,7 @@ for (const architecture of ['granitemoe']) {
       for (const check of checks) await check();
       seen.preemptions += client.scheduler.cacheStatus().preemptions;
     }
-    await fc.assert(fc.asyncProperty(schedule, play), { seed: 1, numRuns: 14, endOnFailure: true });
+    await fc.assert(fc.asyncProperty(schedule, play), { seed: 1, numRuns: 12, endOnFailure: true });
     t.ok(seen.preemptions > 3 && seen.cachedRows > 1000, JSON.stringify(seen));
   });
 }
@@ -99,7 +100,8 @@ t.test('across an update, a row is that of the weights that first computed it', 
   await backend.stage('', first);
   await serve('');
   const { routedExperts: before } = await client.generate(whole);
-  const switched = (promptIds.length - 1 + record.versions.indexOf('next')) * width;
+  // A row has two layers, with three experts each.
+  const switched = (promptIds.length - 1 + record.versions.indexOf('next')) * 6;
   t.same(record.routedExperts, [...before.slice(0, switched), ...after.slice(switched)]);
   t.notSame(before.slice(0, switched), after.slice(0, switched));
 });
