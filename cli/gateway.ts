@@ -104,7 +104,7 @@ export const gatewayFlags: Option[] = [
 export const workerAddressFlag = listFlag(
   '--worker',
   'address',
-  'HOST:PORT, or dns:NAME:PORT for all addresses of a name',
+  'HOST:PORT, or dns:NAME:PORT for all addresses of a name; after MODEL=, for another model than the first',
 );
 
 /** Starts listening. On a signal it drains, then runs `afterDrain` and ends the process. */
@@ -133,9 +133,11 @@ export async function listen(
 export async function runGateway(options: GatewayCommandOptions): Promise<void> {
   if (options.worker.length === 0) throw new Error('Name at least one worker with --worker, or use `tokenwire serve`.');
   const logger = createLogger('gateway', options);
-  const { port, pool, modelLoaded } = await listen(options, logger);
+  const { port, pool, models, modelLoaded } = await listen(options, logger);
   logger.info({ host: options.host, port, page: '/ui' }, 'gateway ready');
   await modelLoaded;
+  // With several models, a restart would hand one's name to the strangers, and cut the others' requests.
+  if (models.all.length > 1) return;
   await once(pool.roster, 'outdated');
   throw new Error('The workers now serve another model. Start the gateway again to follow them.');
 }

@@ -9,7 +9,7 @@ import { exitWithError, logLevelFlag } from './logging.js';
 import { serveArguments } from './pasted/serve-arguments.js';
 import { runServe, serveFlags } from './serve.js';
 import { runWorker } from './worker.js';
-import { workerFlags } from './worker-flags.js';
+import { poolNameFlag, workerFlags } from './worker-flags.js';
 
 const program = new Command('tokenwire')
   .description('An OpenAI-compatible rollout server with exact token IDs')
@@ -42,7 +42,7 @@ const serve = command(
 )
   .usage('[model] [options]')
   .addHelpText('after', "\nThe flags of vLLM's and SGLang's servers are understood too: see docs/running.md.");
-command('worker', 'Run one worker', [...listening(50_051), ...workerFlags], runWorker);
+command('worker', 'Run one worker', [...listening(50_051), poolNameFlag, ...workerFlags], runWorker);
 command(
   'gateway',
   'Run one gateway',

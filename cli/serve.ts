@@ -3,7 +3,8 @@ import { randomUUID } from 'node:crypto';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import type { Option } from 'commander';
+import { InvalidArgumentError, type Option } from 'commander';
+import { checkPoolName } from '../gateway/resources/pool/pool-names.js';
 import { redisAddress } from '../gateway/resources/store/redis-address.js';
 import { afterExit } from './after-exit.js';
 import { flag, integer } from './flags.js';
@@ -15,13 +16,29 @@ import type { WorkerOptions } from './worker-flags.js';
 
 export interface ServeOptions extends Omit<GatewayCommandOptions, 'worker' | 'host' | 'port'>, WorkerOptions {
   workers?: number;
+  extraModel: ExtraModel[];
+}
+
+interface ExtraModel {
+  pool: string;
+  model: string;
+}
+
+function extraModel(text: string, previous: ExtraModel[]): ExtraModel[] {
+  const [, pool, model] = /^(.+?)=(.+)$/s.exec(text) ?? [];
+  if (!pool || !model) throw new InvalidArgumentError('Expected NAME=MODEL.');
+  if (previous.some((each) => each.pool === pool)) throw new InvalidArgumentError(`"${pool}" names two models.`);
+  return [...previous, { pool: checkPoolName(pool), model }];
 }
 
 export const serveFlags: Option[] = [
   flag(
     '--workers <count>',
-    'how many worker processes (default: one per GPU, or one on the CPU or --engine)',
+    'how many worker processes the first model has (default: one per GPU that is left, or one on the CPU or --engine)',
   ).argParser(integer(1, 256)),
+  flag('--extra-model <name=model>', 'also serve this model ID or folder, on one worker; may be repeated')
+    .argParser(extraModel)
+    .default([], 'none'),
 ];
 
 /** Without Redis the fleet's state ends with this process, so its checkpoints may too. */
@@ -41,20 +58,28 @@ export async function runServe(options: ServeOptions): Promise<void> {
   const logger = createLogger('gateway', options);
   const supervisor = new Supervisor(logger);
   // Listening comes first, so that a taken port is reported before a model is downloaded.
-  const gateway = await listen({ ...options, worker: [] }, logger, () => supervisor.stop());
+  const pools = options.extraModel.map(({ pool }) => pool);
+  const gateway = await listen({ ...options, worker: [], pools }, logger, () => supervisor.stop());
 
   const { resolveModel } = await import('../worker/ground/hub/resolve-model.js');
   const anyGpu = !options.engine && (options.device === 'auto' || options.device === 'cuda');
-  const [folder, gpus] = await Promise.all([
+  const resolveExtra = async (extra: ExtraModel) => {
+    const own = { ...extra, revision: undefined };
+    return { ...own, folder: await resolveModel(extra.model, { ...options, ...own, logger }) };
+  };
+  const [folder, extras, gpus] = await Promise.all([
     resolveModel(options.model, { ...options, logger }),
+    Promise.all(options.extraModel.map(resolveExtra)),
     anyGpu ? countGpus(options.ortLibrary) : 0,
   ]);
-  const count = options.workers ?? Math.max(gpus, 1);
-  if (options.engineUrl && count > 1) throw new Error('An --engine-url takes one worker. Drop --workers.');
+  const first = options.workers ?? Math.max(gpus - extras.length, 1);
+  const count = first + extras.length;
+  if (options.engineUrl && count > 1)
+    throw new Error('An --engine-url takes one worker. Drop --workers and --extra-model.');
   const engineGpus = options.engine ? gpuShares(count) : [];
   const workers = Array.from({ length: count }, (_, index) => ({
     ...options,
-    folder,
+    ...(extras[index - first] ?? { folder }),
     host: '127.0.0.1',
     port: 0,
     metricsPort: options.metricsPort && options.metricsPort + index,
@@ -62,7 +87,7 @@ export async function runServe(options: ServeOptions): Promise<void> {
     engineGpus: engineGpus[index],
     workersOnHost: Math.ceil(count / Math.max(gpus, 1)),
   }));
-  await supervisor.start(workers, (addresses) => gateway.pool.setWorkers(addresses));
+  await supervisor.start(workers, (addresses) => gateway.models.setWorkers(addresses));
   await gateway.modelLoaded;
   const host = options.host.includes(':') ? `[${options.host}]` : options.host;
   const origin = `http://${host}:${gateway.port}`;

@@ -59,7 +59,7 @@ export class Supervisor {
 
   constructor(private readonly logger: Logger) {}
 
-  /** Resolves when all are ready. A worker that cannot start the first time is not tried again. */
+  /** Resolves when all are ready. A worker that cannot start the first time is not tried again. Addresses are as `--worker` takes them. */
   async start(workers: WorkerOptions[], announce: (addresses: string[]) => void): Promise<void> {
     this.announce = announce;
     const started = workers.map(async (options) => {
@@ -107,7 +107,7 @@ export class Supervisor {
     });
     const ready = child.message.then((message) => {
       if (!message || !this.children.has(child)) return false;
-      this.children.set(child, `${worker.host}:${message.port}`);
+      this.children.set(child, `${worker.pool ? `${worker.pool}=` : ''}${worker.host}:${message.port}`);
       publish();
       return true;
     });

@@ -1,5 +1,6 @@
 import { InvalidArgumentError, type Option } from 'commander';
 import type { ReplayOptions } from '../gateway/generation/model.js';
+import { checkPoolName } from '../gateway/resources/pool/pool-names.js';
 import type { TlsFiles } from '../worker/service/worker-server.js';
 import { flag, integer, listFlag, positiveSeconds, seconds, switchFlag } from './flags.js';
 import { checkpointDirFlag } from './fleet-flags.js';
@@ -13,6 +14,8 @@ export interface WorkerOptions extends LogOptions, TlsFiles, Partial<ReplayOptio
   host: string;
   port: number;
   model: string;
+  /** The name that gateways serve its model under, unless that is their first. */
+  pool?: string;
   revision?: string;
   device: string;
   threads?: number;
@@ -77,6 +80,12 @@ function httpUrl(text: string): string {
   if (/^https?:\/\//.test(text) && URL.canParse(text)) return text;
   throw new InvalidArgumentError('Expected a URL such as http://127.0.0.1:30000.');
 }
+
+/** Only for `tokenwire worker`. */
+export const poolNameFlag = flag(
+  '--pool <name>',
+  "the model's name in the gateways' --worker NAME=ADDRESS; leave it out for their first model",
+).argParser((name) => name && checkPoolName(name));
 
 export const workerFlags: Option[] = [
   flag('--model <id|folder>', 'a Hugging Face model ID or a folder').default('HuggingFaceTB/SmolLM2-135M-Instruct'),

@@ -1,6 +1,7 @@
 // `tokenwire worker`. Code from worker/ is imported only inside runWorker, so that a gateway process never loads it.
 import type { Logger } from 'pino';
 import { isLoopback } from '../gateway/routes/http/local-caller.js';
+import { checkpointDirOf } from '../proto/contract.js';
 import type { Backend } from '../worker/backends/backend.js';
 import { createLogger } from './logging.js';
 import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
@@ -16,7 +17,10 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
   process.on('disconnect', () => exit(0));
   if (process.send && !process.connected) exit(0);
 
-  const { backend, server, engine } = await start(options, logger);
+  const { backend, server, engine } = await start(
+    { ...options, checkpointDir: checkpointDirOf(options.checkpointDir, options.pool) },
+    logger,
+  );
   let exiting = false;
   exit = (code) => {
     exiting = true;
@@ -76,6 +80,7 @@ async function start(options: WorkerOptions, logger: Logger) {
     const weights = {
       arithmetic: arithmeticDigest(folder),
       startingWeights: options.engine ? '' : weightsDigest(folder),
+      pool: options.pool ?? '',
       hasCheckpointDir: Boolean(options.checkpointDir),
     };
     const server = await startWorkerServer({

@@ -11,6 +11,8 @@ import type { ServerOptions } from './routes/http/server.js';
 
 interface OwnOptions extends ServerOptions, ModelOptions, ParserChoice {
   host: string;
+  /** Further models, whose workers are yet to be named. */
+  pools?: string[];
   port: number;
   tokenIdFields: readonly Spelling[];
   routedExpertsFormat: RoutesFormat;

@@ -7,14 +7,13 @@ import type { Logger } from 'pino';
 import { collectDefaultMetrics, Registry } from 'prom-client';
 import { Conversations } from './conversations/conversations.js';
 import { Sessions } from './conversations/sessions/sessions.js';
-import { Fleet } from './fleet/fleet.js';
+import type { ServedModel } from './fleet/served-model.js';
+import { ServedModels } from './fleet/served-models.js';
 import { type GatewayOptions, gatewayDefaults } from './gateway-options.js';
-import { GenerationMetrics } from './generation/metrics.js';
-import { ModelSource } from './generation/model-source.js';
 import { Pipeline } from './generation/pipeline.js';
 import { ApiError } from './ground/errors.js';
 import { version } from './ground/version.js';
-import { Pool } from './resources/pool/pool.js';
+import type { Pool } from './resources/pool/pool.js';
 import { openStore } from './resources/store/open-store.js';
 import { TextThreads } from './resources/text/threads.js';
 import { addControlRoutes } from './routes/control/control-routes.js';
@@ -22,20 +21,22 @@ import type { DialectContext } from './routes/dialects/context.js';
 import * as dialects from './routes/dialects/dialects.js';
 import { guardRoutes } from './routes/http/access.js';
 import { Drain } from './routes/http/drain.js';
+import { withModelChoice } from './routes/http/model-choice.js';
 import { createServer } from './routes/http/server.js';
 import { acceptSockets } from './routes/http/sockets/sockets.js';
 import { addFleetRoutes } from './routes/information/fleet-routes.js';
 import { addModelRoutes } from './routes/information/model-routes.js';
 import { addStatusRoutes } from './routes/information/status-routes.js';
-import { vllmMetrics } from './routes/information/vllm-metrics.js';
 import { addPageRoutes } from './routes/page/routes.js';
 import { addSessionRoutes } from './routes/sessions/routes.js';
 import { addTrainerRoutes } from './routes/sessions/trainer-routes.js';
 
 export interface Gateway {
   port: number;
+  /** The first model's. */
   pool: Pool;
-  /** Resolves once a worker has described the model. Rejects if the gateway cannot serve that model. */
+  models: ServedModels;
+  /** Resolves once workers have described every model. Rejects if the gateway cannot serve one of them. */
   modelLoaded: Promise<unknown>;
   /** Drops readiness and lets running requests finish. Those that outlast `timeout` seconds get an error. */
   close(seconds?: { delay: number; timeout: number }): Promise<void>;
@@ -46,19 +47,19 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const registry = new Registry();
   collectDefaultMetrics({ register: registry, eventLoopMonitoringPrecision: 100 });
   const store = openStore(options, logger);
-  const pool = new Pool(options, { logger, registry });
-  const fleet = new Fleet(options, { pool, store, logger, registry });
   const threads = new TextThreads();
-  const described = pool.model.then((description) => fleet.adapters.preload().then(() => description));
-  const models = new ModelSource(described, options, threads, () => pool.roster.state.adapters.map(({ name }) => name));
-  const pipeline = new Pipeline(pool, new GenerationMetrics(registry), logger);
+  const models = new ServedModels(options, { store, threads, logger });
+  const model = (name: string | undefined, lenient?: boolean) => models.model(name, lenient);
+  const modelLoaded = models.loaded();
+  const pipeline = new Pipeline(({ pool }) => models.named(pool) as ServedModel, logger);
   const server = await createServer(options, logger, registry, threads);
   const drain = new Drain(server);
   const stallMs = options.readTimeout * 1000;
   const context: DialectContext = {
-    model: () => models.get(),
+    model,
+    soleModel: () => models.sole,
     pipeline,
-    conversations: new Conversations(pipeline, store, threads, options),
+    conversations: new Conversations(pipeline, store, threads, model),
     spellings: options.tokenIdFields,
     routesFormat: options.routedExpertsFormat,
     addSocketRoute: await acceptSockets(server, registry, { stallMs, drain }),
@@ -70,35 +71,26 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   await server.register(swagger, { openapi, transform: jsonSchemaTransform });
   guardRoutes(server, options);
   for (const addDialect of Object.values(dialects)) addDialect(server, context);
-  addModelRoutes(server, context);
-  const sessions = new Sessions(store, threads, (ids) => fleet.abort(ids));
+  addModelRoutes(server, models, stallMs);
+  const sessions = new Sessions(store, threads, (ids) => models.abort(ids));
   addSessionRoutes(server, sessions, context.stallMs);
-  addTrainerRoutes(server, sessions, context.model, context.stallMs);
-  addControlRoutes(server, { fleet, model: context.model });
-  const information = { fleet, pool, model: context.model };
-  addFleetRoutes(server, information);
-  addStatusRoutes(
-    server,
-    {
-      draining: () => drain.begun,
-      informed: () => pool.roster.informed,
-      serving: () => (pool.ready || pool.roster.awaitsBroadcast) && models.loaded,
-    },
-    async () => (await registry.metrics()) + (await vllmMetrics(information)),
-  );
+  addTrainerRoutes(server, sessions, (name?: string) => models.model(name), context.stallMs);
+  await withModelChoice(server, models, 'acts', (scope) => addControlRoutes(scope, models));
+  await withModelChoice(server, models, 'describes', (scope) => addFleetRoutes(scope, models));
+  addStatusRoutes(server, { models, draining: () => drain.begun, registry });
   addPageRoutes(server);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });
 
   return {
     port: (server.server.address() as AddressInfo).port,
-    pool,
-    modelLoaded: models.model,
+    pool: models.first.pool,
+    models,
+    modelLoaded,
     async close({ delay, timeout } = { delay: 0, timeout: 0 }) {
       await drain.run(delay * 1000, timeout * 1000, () => {
         pipeline.failAll(new ApiError('unavailable', 'The gateway shut down before the request finished'));
       });
-      fleet.close();
-      pool.close();
+      for (const served of models.all) served.close();
       await Promise.all([store.close(), threads.close()]);
     },
   };

@@ -55,6 +55,7 @@ export const workerService = {
   flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
   stageAdapter: method('StageAdapter', v1.StageAdapterRequest, v1.StageAdapterResponse),
+  stageSnapshot: method('StageSnapshot', v1.StageSnapshotRequest, v1.StageSnapshotResponse),
   leaseStage: method('LeaseStage', v1.LeaseStageRequest, v1.LeaseStageResponse),
   broadcast: method('Broadcast', v1.BroadcastRequest, v1.BroadcastResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),
@@ -80,6 +81,10 @@ export function settingBoundToOutput({ grammar, sampling }: v1.Submission.$Prope
 
 /** The folder of kept adapters, under `--checkpoint-dir`. */
 export const ADAPTER_FOLDER = 'adapters';
+
+/** A model's own part of `--checkpoint-dir`, so that no update prunes another's weights. The first has the top. */
+export const checkpointDirOf = (checkpointDir: string | undefined, pool: string | undefined) =>
+  checkpointDir && pool ? `${checkpointDir}/models/${encodeURIComponent(pool)}` : checkpointDir;
 
 /** The most alternatives, and the most given tokens, that may come with one token. */
 export const MOST_ALTERNATIVES = 1024;

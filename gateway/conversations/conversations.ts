@@ -14,13 +14,13 @@ import type { RawJson } from '../ground/json/stringify.js';
 import type { Store } from '../resources/store/store.js';
 import { type Conversation, imageSources, type Message } from '../resources/text/conversation.js';
 import type { TextThreads } from '../resources/text/threads.js';
-import { type OutputRequest, type ParserChoice, planOutput } from './assistant/output-plan.js';
+import { type OutputRequest, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
-import { markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
+import { expectSameSampler, markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
 import { isOutage, RunningRequest } from './sessions/running-request.js';
 import { sessionKey } from './sessions/session-format.js';
-import { pinnedSampling, type SessionSettings } from './sessions/session-state.js';
+import { pinnedSampling, readTurnSettings, type SessionSettings } from './sessions/session-state.js';
 import { TokenPaths } from './sessions/token-paths.js';
 import { checkRoom } from './sessions/turn-size.js';
 import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
@@ -77,20 +77,20 @@ export class Conversations {
     private readonly pipeline: Pipeline,
     private readonly store: Store,
     threads: TextThreads,
-    private readonly parsers: ParserChoice,
+    private readonly modelNamed: (name: string | undefined, lenient?: boolean) => Promise<Model>,
   ) {
     this.paths = new TokenPaths(store, threads);
     this.responses = new StoredResponses(store);
   }
 
-  async answer(caller: Caller, model: Model, request: ExchangeRequest): Promise<Exchange> {
-    if (!request.session) return this.start(caller, model, request);
+  async answer(caller: Caller, request: ExchangeRequest): Promise<Exchange> {
+    if (!request.session) return this.start(caller, await this.modelNamed(request.model), request);
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
     const follows =
       request.compacted || request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
       const pinned = await withPins(request, await running.begin({ follows, keyed: request.session.keyed }), running);
-      return await this.start(caller, model, pinned, running);
+      return await this.start(caller, await this.modelNamed(pinned.model), pinned, running);
     } catch (error) {
       await running.end(error);
       throw error;
@@ -110,8 +110,9 @@ export class Conversations {
     if (running) running.parent = turn?.placement.parent ?? null;
     const { ids: promptIds, images } =
       turn?.prompt ?? (await model.promptOf(conversation, fields, model.roomFor(fields)));
-    const { parser, grammar, markers } = planOutput(model, this.parsers, conversation, promptIds, request.output);
+    const { parser, grammar, markers } = planOutput(model, model.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
+    if (replay) expectSameSampler(replay, model);
     const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
       requestId: request.requestId,
       name,
@@ -144,10 +145,13 @@ export class Conversations {
 
   /** The prompt that an answer would be given. It stores nothing. */
   async promptIds(
-    model: Model,
+    name: string | undefined,
     conversation: Conversation,
     { session, addSpecialTokens }: { session: string | undefined; addSpecialTokens: boolean | undefined },
   ): Promise<number[]> {
+    const pins = session === undefined ? {} : await readTurnSettings(this.store, sessionKey(session));
+    // An agent may give any name in a session, whose model may be pinned later.
+    const model = await this.modelNamed(pins.model ?? name, session !== undefined && !pins.model);
     if (session === undefined)
       return (await model.promptOf(conversation, { add_special_tokens: addSpecialTokens })).ids;
     const turn = await openTurn(this.store, this.paths, model, {

@@ -5,9 +5,8 @@ import { compareFleetStates, initialFleetState, type Probe, v1 } from '../../pro
 import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
-import { KeptIdentity, storedProbe } from './kept-identity.js';
+import { KeptIdentity, registerOf, storedProbe } from './kept-identity.js';
 
-const REGISTER = 'fleet';
 const SYNC_MS = 500;
 
 const adapters = z
@@ -17,6 +16,8 @@ const adapters = z
       .transform((each) => new v1.Adapter(each)),
   )
   .optional();
+
+const snapshot = z.object({ name: z.string(), id: z.string(), checkpointDigest: z.string(), version: z.string() });
 
 const stored = z.object({
   format: z.literal(1),
@@ -30,10 +31,22 @@ const stored = z.object({
   adapters,
   unloadedAdapters: adapters,
   probe: storedProbe.optional(),
+  snapshots: z.array(snapshot.transform((each) => new v1.Snapshot(each))).optional(),
+  hadSnapshots: z.boolean().optional(),
 });
 
 export type StateChange = Partial<
-  Pick<v1.FleetState, 'checkpointDigest' | 'weightVersion' | 'pause' | 'asleep' | 'adapters' | 'unloadedAdapters'>
+  Pick<
+    v1.FleetState,
+    | 'checkpointDigest'
+    | 'weightVersion'
+    | 'pause'
+    | 'asleep'
+    | 'adapters'
+    | 'unloadedAdapters'
+    | 'snapshots'
+    | 'hadSnapshots'
+  >
 > & { probe?: Probe };
 
 const plain = (list: v1.Adapter[]) =>
@@ -62,6 +75,7 @@ const fields = ({
   adapters: plain(rest.adapters ?? []),
   unloadedAdapters: plain(rest.unloadedAdapters ?? []),
   ...(probe && { probe: storedProbe.parse(probe) }),
+  ...(rest.hadSnapshots && { hadSnapshots: true, snapshots: rest.snapshots.map((each) => snapshot.parse(each)) }),
 });
 const serialize = (state: v1.FleetState) => JSON.stringify({ format: 1, ...fields(state) });
 
@@ -97,12 +111,14 @@ export class DesiredState {
   private lastProblem: string | undefined;
   private storeRead: (() => void) | undefined;
   private readonly identity: KeptIdentity;
+  private readonly register: string;
 
   constructor(
     private readonly store: Store,
     private readonly roster: Roster,
     private readonly logger: Logger,
   ) {
+    this.register = registerOf(roster, 'fleet');
     this.storeRead = roster.awaitStore();
     this.identity = new KeptIdentity(store, roster);
     // Should this fail, the next round does it and says why.
@@ -116,7 +132,7 @@ export class DesiredState {
 
   /** Brings the roster up to the store, and returns what the register holds. */
   async pull(): Promise<string | undefined> {
-    const text = await this.store.getRegister(REGISTER);
+    const text = await this.store.getRegister(this.register);
     if (text !== undefined) this.roster.adopt(parse(text));
     if (this.storeRead) await this.identity.sync();
     this.storeRead?.();
@@ -134,7 +150,8 @@ export class DesiredState {
       const { state } = this.roster;
       const change = decide(state);
       const wanted = { ...fields(state), ...change };
-      const newWeights = wanted.checkpointDigest !== state.checkpointDigest || Boolean(change.adapters);
+      const newWeights =
+        wanted.checkpointDigest !== state.checkpointDigest || Boolean(change.adapters || change.snapshots);
       const same = !newWeights && wanted.weightVersion === state.weightVersion && wanted.pause === state.pause;
       // Sleep is committed even when asleep, since a worker may hold memory for a wake that never came.
       if (same && !change.asleep && Boolean(wanted.asleep) === state.asleep) return state;
@@ -142,7 +159,7 @@ export class DesiredState {
       const nonce = `${Number(newWeights)}-${randomUUID()}`;
       const highestLabel = highestOf(state.highestLabel, wanted.weightVersion);
       const next = new v1.FleetState({ ...wanted, epoch: state.epoch + 1, nonce, highestLabel });
-      if (await this.store.swapRegister(REGISTER, expected, serialize(next))) {
+      if (await this.store.swapRegister(this.register, expected, serialize(next))) {
         this.roster.adopt(next);
         return next;
       }
@@ -159,7 +176,7 @@ export class DesiredState {
       const text = await this.pull();
       const { state } = this.roster;
       if (compareFleetStates(state, text === undefined ? initialFleetState : parse(text)) > 0) {
-        await this.store.swapRegister(REGISTER, text, serialize(state));
+        await this.store.swapRegister(this.register, text, serialize(state));
       }
       await this.identity.sync();
       this.lastProblem = undefined;

@@ -3,7 +3,9 @@ import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
 
-const REGISTER = 'pool';
+/** A model's own register. The first model's have no suffix, as in a store that was written for one model. */
+export const registerOf = ({ name }: Pick<Roster, 'name'>, register: string) =>
+  name ? `${register}:${name}` : register;
 
 export const storedProbe = z.object({
   tokenIds: z.array(z.uint32()),
@@ -33,7 +35,7 @@ export class KeptIdentity {
 
   /** What another gateway has written outranks this one's own. The roster must have the store's state by now. */
   async sync(): Promise<void> {
-    const text = await this.store.getRegister(REGISTER);
+    const text = await this.store.getRegister(registerOf(this.roster, 'pool'));
     if (text !== undefined && text !== this.known) {
       const { data } = stored.safeParse(JSON.parse(text));
       if (!data)
@@ -47,7 +49,7 @@ export class KeptIdentity {
     const { identity } = this.roster;
     const own = identity && JSON.stringify(stored.parse({ format: 1, ...identity }));
     if (!own || own === text) return;
-    if (await this.store.swapRegister(REGISTER, text, own)) this.known = own;
+    if (await this.store.swapRegister(registerOf(this.roster, 'pool'), text, own)) this.known = own;
     else await this.sync();
   }
 }

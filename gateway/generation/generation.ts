@@ -46,7 +46,7 @@ export class Generation {
     this.over = new Promise((resolve) => {
       this.announceEnd = resolve;
     });
-    this.inputs = prompts.map((prompt) => new PromptRecord(prompt));
+    this.inputs = prompts.map((prompt) => new PromptRecord(prompt, model.sampler));
     const demand = {
       sequences: prompts.reduce((sum, { n }) => sum + n, 0),
       tokens: prompts.reduce((sum, { ids }) => sum + ids.length, 0),
@@ -110,6 +110,7 @@ export class Generation {
     const tokensPerUpdate = stream || mayBeCut ? 1 : unwatchedTokensPerUpdate;
     return {
       submission: Object.assign(toSubmission(prompt, [...stopTokens], this.model.reasoning), {
+        snapshot: this.model.snapshot?.id,
         traceparent,
         tracestate,
         tokensPerUpdate,
@@ -141,6 +142,7 @@ export class Generation {
     const record = new TokenRecord(this.records.length, input, stopTokens, this.model.tokenizer.vocabulary);
     this.records.push(record);
     const replays = record.columns.has('sampling_mask') || record.columns.has('routed_experts');
+    const { snapshot } = this.model;
     return {
       choiceIndex: input.prompt.firstChoice + offset,
       outputIds: record.ids,
@@ -150,8 +152,11 @@ export class Generation {
       get inputRowsFrom() {
         return record.columns.get('routed_experts')?.end;
       },
-      update: (update: v1.SequenceUpdate, weightVersion: string) => {
+      update: (update: v1.SequenceUpdate, servingVersion: string) => {
         if (this.ended || record.finish) return true;
+        // A worker's labels are those of the serving weights, which a snapshot's tokens owe nothing to.
+        const weightVersion = snapshot?.version ?? servingVersion;
+        if (snapshot) update.contextVersion = '';
         try {
           if (offset === 0) input.update(update, weightVersion);
           if (replays) this.countReplayBytes(update);

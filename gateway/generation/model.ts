@@ -16,12 +16,15 @@ export interface ReplayOptions {
 
 export interface ModelOptions extends ReplayOptions {
   servedModelName: string[];
+  /** Its name, unless it is the gateway's first. */
+  pool?: string;
   /** Jinja source that replaces the model's own. */
   chatTemplate?: string;
   /** Whether generation_config.json gives defaults to all requests or to none. Left out, to all but rollouts. */
   generationConfig?: 'auto' | 'none';
   maxLogprobs: number;
-  /** The name of its reasoning's format, `auto` or `none`. */
+  /** The names of the formats of its tool calls and its reasoning, or `auto` or `none`. */
+  toolCallParser: string;
   reasoningParser: string;
   /** The hosts that images may be fetched from. */
   allowedMediaDomains?: string[];
@@ -30,6 +33,11 @@ export interface ModelOptions extends ReplayOptions {
 /** The pool's model as a worker describes it, with the names and defaults that it is served under. */
 export class Model extends ModelText {
   readonly names: [string, ...string[]];
+  /** Empty for the gateway's first model. */
+  readonly pool: string;
+  /** Set if it stands for frozen weights. */
+  readonly snapshot: v1.Snapshot | undefined;
+  readonly parsers: Pick<ModelOptions, 'toolCallParser' | 'reasoningParser'>;
   readonly maxLogprobs: number;
   readonly replay: ReplayOptions;
   /** Its markers, which a thinking budget needs even where nothing is parsed. */
@@ -52,6 +60,8 @@ export class Model extends ModelText {
     super(files, vocabSize, options.chatTemplate, threads, { ...options, modelType });
     const [name = description.model, ...aliases] = options.servedModelName;
     this.maxLogprobs = options.maxLogprobs;
+    this.pool = options.pool ?? '';
+    this.parsers = options;
     this.replay = options;
     const chosen = options.reasoningParser === 'none' ? 'auto' : options.reasoningParser;
     this.reasoning = chooseFormat(reasoningFormats, this.template.source(false), chosen) ?? think;
@@ -60,6 +70,21 @@ export class Model extends ModelText {
       options.generationConfig === 'none' ? {} : jsonFile(files, 'generation_config.json'),
     );
     this.rolloutDefaults = options.generationConfig === 'auto' ? this.defaults : {};
+  }
+
+  /** The same text and limits, over a snapshot's weights and under its name. It takes no adapters. */
+  frozenAs(snapshot: v1.Snapshot): Model {
+    return Object.assign(Object.create(this), { snapshot, names: [snapshot.name], adapters: () => [] });
+  }
+
+  /** The name that its tokens are marked with. Those of the first model and its adapters have none. */
+  get sampler(): string | undefined {
+    return this.snapshot?.name ?? (this.pool || undefined);
+  }
+
+  /** A turn continues only turns with the same. It is empty for the first model. */
+  get lineage(): string {
+    return this.snapshot?.id ?? (this.pool && `${this.pool} ${this.description.fingerprint}`);
   }
 
   /** The special tokens that occur in a format's `markers`. */
@@ -87,20 +112,21 @@ export class Model extends ModelText {
     if (!requested || requested === 'default') return this.names[0];
     const names = [...this.names, ...this.adapters()];
     if (names.includes(requested)) return requested;
-    throw missing('model', requested, names);
+    throw modelNotFound('model', requested, names);
   }
 
   /** The adapter that a request chooses by either field, or undefined for the base model. */
   resolveAdapter(model: string | undefined, loraPath: string | undefined): string | undefined {
     const chosen = model && model !== 'default' && !this.names.includes(model) ? this.resolveName(model) : undefined;
     if (!loraPath) return chosen;
-    if (!this.adapters().includes(loraPath)) throw missing('lora_path', loraPath, this.adapters());
+    if (this.snapshot) throw invalid('lora_path', 'cannot go with a snapshot');
+    if (!this.adapters().includes(loraPath)) throw modelNotFound('lora_path', loraPath, this.adapters());
     if (chosen && chosen !== loraPath) throw invalid('lora_path', `names another adapter than model, "${chosen}"`);
     return loraPath;
   }
 }
 
-function missing(param: string, requested: string, names: string[]): ApiError {
+export function modelNotFound(param: string, requested: string, names: string[]): ApiError {
   const message = `The model "${requested}" does not exist. This server has: ${names.join(', ') || 'no adapter'}`;
   return new ApiError('notFound', message, param, 'model_not_found');
 }

@@ -106,25 +106,31 @@ export function checkSharedSettings(fields: SamplingFields, prompts: number): vo
   }
 }
 
+/** Where one model's generations run, and are measured. */
+export interface Lane {
+  pool: JobRunner;
+  metrics: GenerationMetrics;
+}
+
 export class Pipeline {
   private readonly running = new Set<Generation>();
 
   constructor(
-    private readonly pool: JobRunner,
-    private readonly metrics: GenerationMetrics,
+    private readonly laneOf: (model: Model) => Lane,
     private readonly logger: Logger,
   ) {}
 
   /** Starts a generation that lasts no longer than its caller waits. */
-  start(caller: Caller, model: Model, prompts: Prompt[], runner = this.pool): Generation {
+  start(caller: Caller, model: Model, prompts: Prompt[], runner?: JobRunner): Generation {
     checkSize(prompts);
+    const { pool, metrics } = this.laneOf(model);
     const generation = new Generation(model, prompts, caller);
     const log = this.logger.child({ requestId: prompts[0]?.requestId, traceId: caller.traceparent?.split('-')[1] });
-    this.metrics.observe(generation, caller.route, log);
+    metrics.observe(generation, caller.route, log);
     this.running.add(generation);
     generation.over.then(() => this.running.delete(generation));
     whenAborted(caller.signal, () => generation.cancel());
-    generation.start(runner);
+    generation.start(runner ?? pool);
     return generation;
   }
 

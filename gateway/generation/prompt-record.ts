@@ -89,10 +89,14 @@ export class PromptRecord {
   /** Whether the rest is final. */
   settled = false;
   /** The weights behind all of its scores. A worker whose weights change scores it again from the start. */
-  scoredBy: { weight_version: string; adapter?: string; base_version?: string } | undefined;
+  scoredBy: { weight_version: string; model?: string; adapter?: string; base_version?: string } | undefined;
   private readonly received: ScoreList | undefined;
 
-  constructor(readonly prompt: Prompt) {
+  /** `sampler` is as in `Model`. */
+  constructor(
+    readonly prompt: Prompt,
+    readonly sampler?: string,
+  ) {
     const { scoring, given } = prompt;
     const asked = { promptLogprobs: scoring?.top, givenTokenIds: given, candidateWidth: scoring?.candidates?.width };
     this.received = scoring && new ScoreList(scoring.from, scoreColumns(asked));
@@ -121,6 +125,7 @@ export class PromptRecord {
       this.scoredBy = adapter
         ? { weight_version: adapterVersion, adapter, base_version: weightVersion }
         : { weight_version: weightVersion };
+      if (this.sampler) this.scoredBy.model = this.sampler;
     }
     this.settled = tokenIds.length > 0 || Boolean(finishReason);
   }

@@ -16,6 +16,8 @@ export interface VersionSpan {
   version: string;
   start: number;
   end: number;
+  /** The name of a snapshot, or of a model other than the gateway's first. */
+  model?: string;
   /** With an adapter, `version` is its label, and this is that of the weights under it. */
   adapter?: string;
   base_version?: string;
@@ -148,6 +150,7 @@ export class TokenRecord {
       version,
       start: this.ids.length,
       end: this.ids.length,
+      ...(this.input.sampler && { model: this.input.sampler }),
       ...(adapter && { adapter, base_version: base }),
       ...(context && { context_version: context }),
       ...(baseContext && { base_context_version: baseContext }),

@@ -12,7 +12,7 @@ export function describeModel(
   facts: ModelFacts,
   backend: Pick<Backend, 'maxModelLen' | 'adapterLimits' | 'precision'>,
   logitsProcessors: string[],
-  weights: Pick<v1.DescribeResponse, 'arithmetic' | 'startingWeights' | 'hasCheckpointDir'>,
+  weights: Pick<v1.DescribeResponse, 'arithmetic' | 'startingWeights' | 'hasCheckpointDir' | 'pool'>,
 ): v1.DescribeResponse {
   const { maxModelLen, adapterLimits, precision } = backend;
   const meaning = [facts.vocabSize, facts.eosTokenIds, facts.files, logitsProcessors.toSorted()];

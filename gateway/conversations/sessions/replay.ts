@@ -1,8 +1,9 @@
 // A retry of a request whose turn is stored gets that turn again, not a second sample.
 import type { Column } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
+import type { Model } from '../../generation/model.js';
 import { finishReasons } from '../../generation/token-record.js';
-import { invalid } from '../../ground/errors.js';
+import { ApiError, invalid } from '../../ground/errors.js';
 import type { Choice, JobRunner } from '../../resources/pool/job.js';
 import type { Store } from '../../resources/store/store.js';
 import { outlastOutage } from './running-request.js';
@@ -27,6 +28,13 @@ export async function findReplay(store: Store, key: string, { body, idempotencyK
 
   const { exchange, promptIds, routes } = await readWithPrompt(store, key, id);
   return { replay: exchange, replayRoutes: routes, placement: exchange.placement, promptIds };
+}
+
+/** The stored IDs would be read with another tokenizer, or pass for those of other weights. */
+export function expectSameSampler({ turns }: StoredExchange, { sampler, snapshot }: Model): void {
+  const span = turns[0]?.versions[0];
+  if (!span || (span.model === sampler && (!snapshot || span.version === snapshot.version))) return;
+  throw new ApiError('conflict', "This request was answered before by another model than the session's present one");
 }
 
 const noteOn = (id: string) => ({ requires: `exchange:${id}`, note: true, admitted: true });

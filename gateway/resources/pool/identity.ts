@@ -31,9 +31,11 @@ export function otherWeights(
 ): string | undefined {
   if (!startedApart(own, pools)) return undefined;
   if (!state.checkpointDigest) return "it started with other weights than the pool's";
+  const snapshot = state.snapshots.find(({ checkpointDigest }) => !checkpointDigest);
+  if (snapshot) return `it started with other weights than those of the snapshot "${snapshot.name}"`;
   return own.hasCheckpointDir ? undefined : "it started with other weights, and has no --checkpoint-dir for the pool's";
 }
 
 export const HOW_TO_TAKE_OVER =
   'One label must mean one set of logprobs. Start it as the others were started. Or, to let it take over, stop the ' +
-  'others and give the pool a new label with /update_weight_version.';
+  'others, delete any snapshots, and give the pool a new label with /update_weight_version.';

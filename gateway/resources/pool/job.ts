@@ -48,7 +48,8 @@ export function canContinue(
   worker: { status: v1.WorkerStatus; maxModelLen: number },
   job: Pick<Job, 'submission' | 'choices'>,
 ): boolean {
-  const { promptIds, sampling, images } = job.submission;
+  const { promptIds, sampling, images, snapshot } = job.submission;
+  if (snapshot && worker.status.lackedSnapshots.includes(snapshot)) return false;
   if (images?.length && !worker.status.readsImages) return false;
   if (sampling?.givenTokenIds?.length && worker.status.outputAsPrompt) return false;
   if (promptIds.length + (sampling?.maxTokens ?? 0) > worker.maxModelLen) return false;

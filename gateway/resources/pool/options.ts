@@ -12,6 +12,8 @@ export const poolDefaults = {
 export interface PoolOptions extends Partial<typeof poolDefaults> {
   /** `HOST:PORT`, or `dns:NAME:PORT` for every address of a name. */
   worker: string[];
+  /** The model's name, unless it is the gateway's first. Its workers must have been started with it. */
+  pool?: string;
   workerKey?: string;
   workerTlsCa?: string;
   workerTlsCert?: string;

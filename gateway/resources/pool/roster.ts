@@ -13,6 +13,7 @@ import { Connection } from './connection.js';
 import { Discovery, type Endpoint, type Resolver } from './discovery.js';
 import { HOW_TO_TAKE_OVER, otherArithmetic, otherWeights, type PoolIdentity } from './identity.js';
 import type { PoolSettings } from './options.js';
+import { otherPool } from './pool-names.js';
 
 const RECONNECT_MS = { first: 50, longest: 1000 };
 
@@ -88,6 +89,11 @@ export class Roster extends EventEmitter<{
     const isConnected = ({ address }: Endpoint) => Boolean(this.members.get(address)?.connection?.status);
     this.discovery = new Discovery(intervalMs, resolver, logger, isConnected, (endpoints) => this.list(endpoints));
     this.follow(settings.worker);
+  }
+
+  /** Empty for the first model. */
+  get name(): string {
+    return this.settings.pool ?? '';
   }
 
   follow(workers: string[]): void {
@@ -215,6 +221,7 @@ export class Roster extends EventEmitter<{
     if (model.contractVersion !== CONTRACT_VERSION) {
       throw new Error(contractMismatch({ gateway: CONTRACT_VERSION, worker: model.contractVersion }));
     }
+    if (model.pool !== this.name) throw new Error(otherPool(model.pool, this.name));
     this.described ??= model;
     this.resolveModel(model);
     if (model.fingerprint === this.described.fingerprint) return;
@@ -256,7 +263,8 @@ export class Roster extends EventEmitter<{
       return true;
     }
     const fits = (other: Member) => other.connection?.status && !this.difference(other);
-    if (identity && (identity.label === state.weightVersion || [...this.members.values()].some(fits))) {
+    const labelInUse = identity?.label === state.weightVersion || state.snapshots.length > 0;
+    if (identity && (labelInUse || [...this.members.values()].some(fits))) {
       member.connection?.end('crash', `${difference}. ${HOW_TO_TAKE_OVER}`);
       return false;
     }

@@ -1,9 +1,7 @@
 // Loading and unloading LoRA adapters, in the spellings of vLLM, SGLang and SkyRL.
 import { z } from 'zod';
-import type { Fleet } from '../../fleet/fleet.js';
-import type { Model } from '../../generation/model.js';
+import type { ServedModels } from '../../fleet/served-models.js';
 import { nameField } from '../../generation/settings/fields.js';
-import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 import { probeField, probeResult, readProbe } from './probe-field.js';
@@ -12,7 +10,7 @@ const config = { access: 'admin' } as const;
 const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
 const done = z.object({ success: z.literal(true), message: z.string() });
 
-export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
+export function addAdapterRoutes(server: HttpServer, models: ServedModels): void {
   const load = {
     summary: 'Load a PEFT folder on the whole pool, in place of any adapter with that name',
     querystring: noQuery,
@@ -30,10 +28,10 @@ export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => 
   };
 
   for (const prefix of ['', '/v1', '/skyrl/v1']) {
-    server.post(`${prefix}/load_lora_adapter`, { config, errorHandler, schema: load }, async ({ body }) => {
+    server.post(`${prefix}/load_lora_adapter`, { config, errorHandler, schema: load }, async ({ body, served }) => {
+      const { fleet, pool, model } = served;
       const name = body.lora_name;
-      if (['default', ...(await model()).names].includes(name))
-        throw invalid('lora_name', `"${name}" is the base model`);
+      await models.expectFree(name, 'lora_name', pool.roster.state.adapters);
       const probe = await readProbe(body.probe, model);
       const version = await fleet.adapters.load({
         name,
@@ -48,8 +46,8 @@ export function addAdapterRoutes(server: HttpServer, fleet: Fleet, model: () => 
         probe: probe?.result,
       } as const;
     });
-    server.post(`${prefix}/unload_lora_adapter`, { config, errorHandler, schema: unload }, async ({ body }) => {
-      await fleet.adapters.unload(body.lora_name);
+    server.post(`${prefix}/unload_lora_adapter`, { config, errorHandler, schema: unload }, async ({ body, served }) => {
+      await served.fleet.adapters.unload(body.lora_name);
       return { success: true, message: 'The adapter is unloaded.' } as const;
     });
   }

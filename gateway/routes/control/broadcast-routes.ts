@@ -1,10 +1,11 @@
 // The routes by which a trainer broadcasts weights to vLLM or SGLang. A body reaches each engine as the trainer sent
 // it, but for the rank offset, and for the label and the cache, which are ours.
+import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
 import { FROM_DISK } from '../../fleet/broadcast-group.js';
 import type { Fleet } from '../../fleet/fleet.js';
-import type { Model } from '../../generation/model.js';
+import type { ServedModel } from '../../fleet/served-model.js';
 import { ApiError } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { errorHandler, label, noQuery, only, SGLANG } from './fields.js';
@@ -37,35 +38,35 @@ export const updateInfo = z.looseObject({ names });
 const reply = z.object({ success: z.literal(true), message: z.string(), weight_version: z.string().optional() });
 
 const ending = { weight_version: label.optional(), probe: probeField };
-type End = (body: z.infer<z.ZodObject<typeof ending>>) => Promise<string>;
+
+const end = async (body: z.infer<z.ZodObject<typeof ending>>, { fleet, model }: ServedModel) =>
+  fleet.broadcasts.end(body.weight_version?.toString(), await readProbe(body.probe, model));
 
 /** `handle` resolves to the new label if it commits an update. */
 type AddRoute = <Body extends z.ZodType>(
   path: string,
   summary: string,
   body: Body,
-  handle: (body: z.infer<Body>) => Promise<unknown>,
+  handle: (body: z.infer<Body>, served: ServedModel) => Promise<unknown>,
 ) => void;
 
-export function addBroadcastRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
-  const end: End = async (body) =>
-    fleet.broadcasts.end(body.weight_version?.toString(), await readProbe(body.probe, model));
+export function addBroadcastRoutes(server: HttpServer): void {
   const routesOf =
     (protocol: v1.BroadcastProtocol): AddRoute =>
     (path, summary, body, handle) => {
       const schema = { summary, querystring: noQuery, body: body as z.ZodType, response: { 200: reply } };
-      const preValidation = async () => fleet.broadcasts.expect(protocol);
+      const preValidation = async ({ served }: FastifyRequest) => served.fleet.broadcasts.expect(protocol);
       server.post(path, { config: { access: 'admin' }, errorHandler, preValidation, schema }, async (request) => {
-        const version = await handle(request.body as z.infer<typeof body>);
+        const version = await handle(request.body as z.infer<typeof body>, request.served);
         if (typeof version !== 'string') return { success: true, message: 'Every engine has done so.' } as const;
         const message = `Every serving worker has version ${version}.`;
         return { success: true, message, weight_version: version } as const;
       });
     };
-  addVllmRoutes(routesOf(vllm), fleet, end);
-  addSkyrlRoute(routesOf(skyrl), fleet);
-  addSglangRoutes(routesOf(sglang), fleet, end);
-  addArealRoutes(routesOf(areal), fleet);
+  addVllmRoutes(routesOf(vllm));
+  addSkyrlRoute(routesOf(skyrl));
+  addSglangRoutes(routesOf(sglang));
+  addArealRoutes(routesOf(areal));
 }
 
 const JOIN = "Have every engine join a trainer's group";
@@ -75,61 +76,65 @@ const RECEIVE = 'Have every engine receive tensors from the trainer';
 const END = 'Check and commit an update by broadcast';
 
 /** vLLM's /update_weights, whose path an update from disk has too. */
-export async function receiveUpdateInfo({ broadcasts }: Fleet, given: unknown): Promise<void> {
-  broadcasts.expect(vllm);
+export async function receiveUpdateInfo(fleet: Fleet, given: unknown): Promise<void> {
+  fleet.broadcasts.expect(vllm);
   const { data: update_info } = updateInfo.safeParse(given);
   if (!update_info) throw new ApiError('unsupported', `update_info: only NCCL's, with names, is taken. ${FROM_DISK}`);
-  await broadcasts.pass(vllm, { receives: true, body: { update_info }, tensors: update_info.names });
+  await fleet.broadcasts.pass(vllm, { receives: true, body: { update_info }, tensors: update_info.names });
 }
 
-function addVllmRoutes(add: AddRoute, { broadcasts }: Fleet, end: End): void {
-  add('/init_weight_transfer_engine', JOIN, only({ init_info: z.looseObject(ranks).partial() }), ({ init_info }) => {
-    const { rank_offset: rankOffset, world_size: worldSize } = init_info;
-    if (rankOffset === undefined || worldSize === undefined) {
-      throw new ApiError(
-        'unsupported',
-        `init_info: only NCCL's, with rank_offset and world_size, is taken. ${FROM_DISK}`,
-      );
-    }
-    const bodyAt = (rank_offset: number) => ({ init_info: { ...init_info, rank_offset } });
-    return broadcasts.join(vllm, { name: '', rankOffset, worldSize }, bodyAt);
-  });
-  add('/shutdown_weight_transfer_engine', LEAVE, only({}), () => broadcasts.leave(vllm, ''));
-  add('/start_weight_update', BEGIN, only({ is_checkpoint_format: z.boolean().optional() }), (body) =>
-    broadcasts.begin(vllm, body),
+function addVllmRoutes(add: AddRoute): void {
+  add(
+    '/init_weight_transfer_engine',
+    JOIN,
+    only({ init_info: z.looseObject(ranks).partial() }),
+    ({ init_info }, { fleet }) => {
+      const { rank_offset: rankOffset, world_size: worldSize } = init_info;
+      if (rankOffset === undefined || worldSize === undefined) {
+        throw new ApiError(
+          'unsupported',
+          `init_info: only NCCL's, with rank_offset and world_size, is taken. ${FROM_DISK}`,
+        );
+      }
+      const bodyAt = (rank_offset: number) => ({ init_info: { ...init_info, rank_offset } });
+      return fleet.broadcasts.join(vllm, { name: '', rankOffset, worldSize }, bodyAt);
+    },
+  );
+  add('/shutdown_weight_transfer_engine', LEAVE, only({}), (_body, { fleet }) => fleet.broadcasts.leave(vllm, ''));
+  add('/start_weight_update', BEGIN, only({ is_checkpoint_format: z.boolean().optional() }), (body, { fleet }) =>
+    fleet.broadcasts.begin(vllm, body),
   );
   add('/finish_weight_update', END, only(ending), end);
 }
 
 /** Before 0.5, SkyRL sent vLLM's steps to its own extension of the engine. */
-function addSkyrlRoute(add: AddRoute, { broadcasts }: Fleet): void {
+function addSkyrlRoute(add: AddRoute): void {
   const kwargs = z.looseObject({ update_info: updateInfo.optional() }).default({});
   const body = only({ method: z.string(), kwargs }, 'args', 'timeout');
-  add('/collective_rpc', "SkyRL's steps of an update by broadcast", body, async ({ method, kwargs }) => {
-    if (method === 'skyrl_start_weight_update') return broadcasts.begin(skyrl, { kwargs });
-    if (method === 'skyrl_finish_weight_update') return broadcasts.end();
+  add('/collective_rpc', "SkyRL's steps of an update by broadcast", body, async ({ method, kwargs }, { fleet }) => {
+    if (method === 'skyrl_start_weight_update') return fleet.broadcasts.begin(skyrl, { kwargs });
+    if (method === 'skyrl_finish_weight_update') return fleet.broadcasts.end();
     if (method === 'update_weights_nccl')
-      return broadcasts.pass(skyrl, { receives: true, body: { kwargs }, tensors: kwargs.update_info?.names });
+      return fleet.broadcasts.pass(skyrl, { receives: true, body: { kwargs }, tensors: kwargs.update_info?.names });
     const advice = method.endsWith('_for_weight_sync') ? "Turn SkyRL's offload_kv_for_weight_sync off." : FROM_DISK;
     throw new ApiError('unsupported', `The method "${method.slice(0, 64)}" is not passed on to the engines. ${advice}`);
   });
 }
 
-function addJoinRoute(add: AddRoute, { broadcasts }: Fleet, path: string, protocol: v1.BroadcastProtocol): void {
-  add(path, JOIN, only(rendezvous), (body) => {
+function addJoinRoute(add: AddRoute, path: string, protocol: v1.BroadcastProtocol): void {
+  add(path, JOIN, only(rendezvous), (body, { fleet }) => {
     const placement = { name: body.group_name, rankOffset: body.rank_offset, worldSize: body.world_size };
-    return broadcasts.join(protocol, placement, (rank_offset) => ({ ...body, rank_offset }));
+    return fleet.broadcasts.join(protocol, placement, (rank_offset) => ({ ...body, rank_offset }));
   });
 }
 
-function addSglangRoutes(add: AddRoute, fleet: Fleet, end: End): void {
-  const { broadcasts } = fleet;
-  addJoinRoute(add, fleet, '/init_weights_update_group', sglang);
-  add('/destroy_weights_update_group', LEAVE, only({ group_name }, ...SGLANG), (body) =>
-    broadcasts.leave(sglang, body.group_name),
+function addSglangRoutes(add: AddRoute): void {
+  addJoinRoute(add, '/init_weights_update_group', sglang);
+  add('/destroy_weights_update_group', LEAVE, only({ group_name }, ...SGLANG), (body, { fleet }) =>
+    fleet.broadcasts.leave(sglang, body.group_name),
   );
-  add('/begin_weight_update', BEGIN, only({ selector }, ...SGLANG), ({ selector }) =>
-    broadcasts.begin(sglang, { selector }),
+  add('/begin_weight_update', BEGIN, only({ selector }, ...SGLANG), ({ selector }, { fleet }) =>
+    fleet.broadcasts.begin(sglang, { selector }),
   );
 
   const settings = {
@@ -140,27 +145,33 @@ function addSglangRoutes(add: AddRoute, fleet: Fleet, end: End): void {
     abort_all_requests: z.boolean().optional(),
   };
   const bucket = only({ ...tensors, ...settings }, 'flush_cache', ...SGLANG);
-  add('/update_weights_from_distributed', RECEIVE, bucket, async ({ weight_version, abort_all_requests, ...given }) => {
-    if (abort_all_requests) await fleet.abort('all');
-    const { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache } = given;
-    const body = { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache, flush_cache: false };
-    const label = weight_version?.toString();
-    await broadcasts.pass(sglang, { receives: true, body, tensors: names, group: group_name, label });
-  });
+  add(
+    '/update_weights_from_distributed',
+    RECEIVE,
+    bucket,
+    async ({ weight_version, abort_all_requests, ...given }, { fleet }) => {
+      if (abort_all_requests) await fleet.abort('all');
+      const { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache } = given;
+      const body = { names, dtypes, shapes, group_name, selector, load_format, torch_empty_cache, flush_cache: false };
+      const label = weight_version?.toString();
+      await fleet.broadcasts.pass(sglang, { receives: true, body, tensors: names, group: group_name, label });
+    },
+  );
 
   const flag = z.boolean().optional();
   const work = only({ restore_weights_before_load: flag, post_process_quantization: flag, post_load_weights: flag });
-  add('/post_process_weights', "Run slime's and Miles's steps around an update", work, (body) =>
-    broadcasts.pass(sglang, { receives: false, body }),
+  add('/post_process_weights', "Run slime's and Miles's steps around an update", work, (body, { fleet }) =>
+    fleet.broadcasts.pass(sglang, { receives: false, body }),
   );
   add('/end_weight_update', END, only(ending, ...SGLANG), end);
 }
 
-function addArealRoutes(add: AddRoute, fleet: Fleet): void {
-  const { broadcasts } = fleet;
-  addJoinRoute(add, fleet, '/areal_init_weights_update_group', areal);
-  add('/areal_set_update_weight_meta', 'Tell every engine of the tensors to come', only(tensors), (body) =>
-    broadcasts.pass(areal, { receives: false, body, tensors: body.names, group: body.group_name }),
+function addArealRoutes(add: AddRoute): void {
+  addJoinRoute(add, '/areal_init_weights_update_group', areal);
+  add('/areal_set_update_weight_meta', 'Tell every engine of the tensors to come', only(tensors), (body, { fleet }) =>
+    fleet.broadcasts.pass(areal, { receives: false, body, tensors: body.names, group: body.group_name }),
   );
-  add('/areal_update_weights_xccl', RECEIVE, only({}), () => broadcasts.pass(areal, { receives: true, body: {} }));
+  add('/areal_update_weights_xccl', RECEIVE, only({}), (_body, { fleet }) =>
+    fleet.broadcasts.pass(areal, { receives: true, body: {} }),
+  );
 }

@@ -1,8 +1,9 @@
 // The control calls in SGLang's and vLLM's spellings. Those that start with /areal_ are AReaL's for its patched vLLM.
+import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { v1 } from '../../../proto/contract.js';
-import type { Fleet } from '../../fleet/fleet.js';
-import type { Model } from '../../generation/model.js';
+import type { ServedModel } from '../../fleet/served-model.js';
+import type { ServedModels } from '../../fleet/served-models.js';
 import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { addAdapterRoutes } from './adapter-routes.js';
@@ -41,20 +42,17 @@ const SGLANG_ABORT = [
 /** A reply shows its request's ID behind a prefix, and a client may quote either. */
 const spellingsOf = (id: string) => [id, id.replace(/^(chatcmpl-|cmpl-|resp_)/, '')];
 
-export function addControlRoutes(
-  server: HttpServer,
-  { fleet, model }: { fleet: Fleet; model(): Promise<Model> },
-): void {
-  addWeightRoutes(server, fleet, model);
-  addPauseRoutes(server, fleet);
-  addSleepRoutes(server, fleet);
-  addRequestRoutes(server, fleet);
-  addBroadcastRoutes(server, fleet, model);
+export function addControlRoutes(server: HttpServer, models: ServedModels): void {
+  addWeightRoutes(server);
+  addPauseRoutes(server);
+  addSleepRoutes(server);
+  addRequestRoutes(server, models);
+  addBroadcastRoutes(server);
   addTransportRoutes(server);
-  addAdapterRoutes(server, fleet, model);
+  addAdapterRoutes(server, models);
 }
 
-function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<Model>): void {
+function addWeightRoutes(server: HttpServer): void {
   const settings = { weight_version: label.optional(), abort_all_requests: z.boolean().optional(), probe: probeField };
   const updated = z.object({
     success: z.literal(true),
@@ -64,7 +62,7 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<
     num_paused_requests: z.int().optional(),
     probe: probeResult,
   });
-  const update = async (folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
+  const update = async ({ fleet, model }: ServedModel, folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
     const { weight_version, abort_all_requests: abort } = body;
     const probe = await readProbe(body.probe, model);
     const version = await fleet.updateWeights({ folder, label: weight_version?.toString(), abort, probe });
@@ -86,24 +84,24 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<
 
   for (const path of ['/update_weights_from_disk', '/areal_update_weights']) {
     const body = only({ model_path: folder, ...settings }, ...SGLANG_UPDATE);
-    server.post(path, { config, errorHandler, schema: { ...common, body } }, ({ body }) =>
-      update(body.model_path, body),
+    server.post(path, { config, errorHandler, schema: { ...common, body } }, ({ body, served }) =>
+      update(served, body.model_path, body),
     );
   }
 
   const body = only({ weight_dir: folder.optional(), update_info: z.unknown().optional(), ...settings });
-  server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body }) => {
+  server.post('/update_weights', { config, errorHandler, schema: { ...common, body } }, async ({ body, served }) => {
     if (body.update_info !== undefined) {
       if (body.probe)
         throw invalid(
           'probe',
           'cannot go with update_info, which may be only a part of the weights. Send it to /finish_weight_update',
         );
-      await receiveUpdateInfo(fleet, body.update_info);
+      await receiveUpdateInfo(served.fleet, body.update_info);
       return { success: true, status: 'ok', message: 'Every engine has received the tensors.' } as const;
     }
     if (!body.weight_dir) throw invalid('weight_dir', 'name the folder that holds the weights');
-    return update(body.weight_dir, body);
+    return update(served, body.weight_dir, body);
   });
 
   server.post(
@@ -119,15 +117,15 @@ function addWeightRoutes(server: HttpServer, fleet: Fleet, model: () => Promise<
         response: { 200: z.object({ success: z.literal(true), message, new_version: z.string() }) },
       },
     },
-    async ({ body }) => {
+    async ({ body, served }) => {
       const version = String(body.new_version);
-      await fleet.relabel(version, body.abort_all_requests);
+      await served.fleet.relabel(version, body.abort_all_requests);
       return { success: true, message: `The weights are now version ${version}.`, new_version: version } as const;
     },
   );
 }
 
-function addPauseRoutes(server: HttpServer, fleet: Fleet): void {
+function addPauseRoutes(server: HttpServer): void {
   const response = { 200: z.object({ status: z.string(), message }) };
 
   // Either route reads the mode from either place, because falling back to `abort` would cut every request short.
@@ -140,7 +138,7 @@ function addPauseRoutes(server: HttpServer, fleet: Fleet): void {
   };
   for (const path of ['/pause', '/pause_generation', '/areal_pause_generation']) {
     const vllm = path === '/pause';
-    server.post(path, { config, schema }, async ({ query, body }) => {
+    server.post(path, { config, schema }, async ({ query, body, served: { fleet } }) => {
       const chosen = query.mode ?? body.mode ?? 'abort';
       // Each engine's word for a freeze has that engine's default: vLLM's `keep` clears, and SGLang's `in_place` does not.
       const clears = query.clear_cache ?? body.clear_cache ?? (chosen === 'keep' || (vllm && chosen !== 'in_place'));
@@ -158,14 +156,18 @@ function addPauseRoutes(server: HttpServer, fleet: Fleet): void {
       body: only({}, 'torch_empty_cache', ...SGLANG),
       response,
     };
-    server.post(path, { config, schema }, async () => {
-      await fleet.setPause(v1.PauseMode.PAUSE_MODE_UNSPECIFIED);
+    server.post(path, { config, schema }, async ({ served }) => {
+      await served.fleet.setPause(v1.PauseMode.PAUSE_MODE_UNSPECIFIED);
       return { status: path === '/resume' ? 'resumed' : 'ok', message: 'Generation goes on.' };
     });
   }
 }
 
-function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
+function addRequestRoutes(server: HttpServer, models: ServedModels): void {
+  /** An ID is looked for in every model's pool, unless the call names one. */
+  const abort = ({ served, modelName }: FastifyRequest, ids: string[]) =>
+    (modelName ? served.fleet : models).abort(ids.flatMap(spellingsOf));
+
   server.post(
     '/abort_request',
     {
@@ -176,9 +178,10 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
         body: only({ rid: z.string().optional(), abort_all: z.boolean().optional() }, ...SGLANG_ABORT, ...SGLANG),
       },
     },
-    async ({ body }, reply) => {
-      if (body.abort_all) await fleet.abort('all');
-      else if (body.rid) await fleet.abort(spellingsOf(body.rid));
+    async (request, reply) => {
+      const { body, served } = request;
+      if (body.abort_all) await served.fleet.abort('all');
+      else if (body.rid) await abort(request, [body.rid]);
       return reply.send();
     },
   );
@@ -194,20 +197,18 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
         response: { 200: z.object({ status: z.literal('aborted'), aborted: z.int() }) },
       },
     },
-    async ({ body: { request_ids } }) => {
-      const aborted = await fleet.abort(request_ids.length > 0 ? request_ids.flatMap(spellingsOf) : 'all');
+    async (request) => {
+      const { request_ids } = request.body;
+      const aborted = await (request_ids.length > 0 ? abort(request, request_ids) : request.served.fleet.abort('all'));
       return { status: 'aborted', aborted } as const;
     },
   );
 
   const summary = 'Forget every cached prefix';
-  server.route({
-    method: ['GET', 'POST'],
-    url: '/flush_cache',
-    config,
-    schema: { summary, querystring: only({}, 'timeout') },
-    handler: () => fleet.flushCache().then(() => 'Cache flushed.\n'),
-  });
+  const querystring = only({}, 'timeout');
+  const flush = ({ served }: FastifyRequest) => served.fleet.flushCache().then(() => 'Cache flushed.\n');
+  server.get('/flush_cache', { config, schema: { summary, querystring } }, flush);
+  server.post('/flush_cache', { config, schema: { summary, querystring, body: z.looseObject({}) } }, flush);
 
   // vLLM reads the query, and SkyRL sends a body.
   const reset = only({ reset_running_requests: yesOrNo }, 'reset_external');
@@ -215,7 +216,7 @@ function addRequestRoutes(server: HttpServer, fleet: Fleet): void {
   server.post(
     '/reset_prefix_cache',
     { config, schema: { summary, querystring: reset, body: reset, response } },
-    async ({ query, body }) => {
+    async ({ query, body, served: { fleet } }) => {
       await fleet.flushCache(query.reset_running_requests ?? body.reset_running_requests);
       return { success: true };
     },

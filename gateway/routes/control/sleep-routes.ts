@@ -1,6 +1,5 @@
 // Sleep and wake in vLLM's and SGLang's spellings, for a trainer that shares the workers' devices.
 import { z } from 'zod';
-import type { Fleet } from '../../fleet/fleet.js';
 import type { HttpServer } from '../http/server.js';
 import { only, SGLANG } from './fields.js';
 
@@ -22,7 +21,7 @@ function concernsCache(given: z.infer<typeof tags>): boolean {
 const done = (message: string) => ({ status: 'ok', message }) as const;
 const unchanged = done('Nothing has changed: the pool sleeps and wakes as a whole, with the tag kv_cache.');
 
-export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
+export function addSleepRoutes(server: HttpServer): void {
   for (const path of ['/sleep', '/release_memory_occupation']) {
     const querystring = only(
       { mode: z.enum(['abort', 'wait', 'keep']).optional() },
@@ -31,19 +30,19 @@ export function addSleepRoutes(server: HttpServer, fleet: Fleet): void {
       'tags',
     );
     const schema = { summary: "Give the workers' device memory back", querystring, body, response };
-    server.post(path, { config, schema }, async ({ query, body }) => {
+    server.post(path, { config, schema }, async ({ query, body, served }) => {
       if (!concernsCache(body.tags)) return unchanged;
-      await fleet.sleep(query.mode === 'abort');
+      await served.fleet.sleep(query.mode === 'abort');
       return done('The pool is asleep.');
     });
   }
 
   for (const path of ['/wake_up', '/resume_memory_occupation']) {
     const schema = { summary: 'End a sleep', querystring: only({ tags }), body, response };
-    server.post(path, { config, schema }, async ({ query, body }) => {
+    server.post(path, { config, schema }, async ({ query, body, served }) => {
       if (!concernsCache(query.tags ?? body.tags)) return unchanged;
       // As vLLM's does, since SkyRL pauses before it sleeps and never resumes.
-      await fleet.wake(path === '/wake_up');
+      await served.fleet.wake(path === '/wake_up');
       return done('The pool is awake.');
     });
   }

@@ -7,8 +7,13 @@ import type { AddSocketRoute } from '../http/sockets/sockets.js';
 
 /** What the dialects' routes are given. Prompts go to the `pipeline`, and messages to `conversations`. */
 export interface DialectContext {
-  /** Waits, for a bounded time, until a worker has described it. */
-  model(): Promise<Model>;
+  /**
+   * The model that a request names, once a worker has described it. With `lenient`, an unknown name gets the first, and
+   * it is for the caller to refuse it: in a session, the trainer's pin may take its place.
+   */
+  model(name: string | undefined, lenient?: boolean): Promise<Model>;
+  /** Whether an unknown name cannot have meant another model. */
+  soleModel(): boolean;
   pipeline: Pipeline;
   conversations: Conversations;
   addSocketRoute: AddSocketRoute;

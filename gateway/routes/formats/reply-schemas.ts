@@ -7,6 +7,7 @@ const spans = z.array(
     version: z.string(),
     start: z.int(),
     end: z.int(),
+    model: z.string().optional(),
     adapter: z.string().optional(),
     base_version: z.string().optional(),
     context_version: z.string().optional(),

@@ -4,19 +4,13 @@ import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { isBroadcast, v1 } from '../../../proto/contract.js';
 import { poolRanks } from '../../fleet/broadcast-group.js';
-import type { Fleet, Survey } from '../../fleet/fleet.js';
+import type { Survey } from '../../fleet/fleet.js';
+import type { ServedModels } from '../../fleet/served-models.js';
 import type { Model } from '../../generation/model.js';
 import { invalid } from '../../ground/errors.js';
-import type { Pool } from '../../resources/pool/pool.js';
 import { AWAITS_BROADCAST, type Worker } from '../../resources/pool/roster.js';
 import type { HttpServer } from '../http/server.js';
 import { routingInfo, sglangPlacement, sglangSizes, vllmConfig } from './server-info.js';
-
-export interface InformationDeps {
-  fleet: Fleet;
-  pool: Pool;
-  model(): Promise<Model>;
-}
 
 const total = (workers: Worker[], field: 'running' | 'queued' | 'slots') =>
   workers.reduce((sum, { status }) => sum + status[field], 0);
@@ -33,11 +27,13 @@ function cacheLoad(statuses: (v1.WorkerStatus | undefined)[]) {
   };
 }
 
-const identity = ({ description, names }: Model, { weightVersion }: v1.FleetState) => ({
-  model_path: description.model,
-  tokenizer_path: description.model,
-  served_model_name: names[0],
-  weight_version: weightVersion,
+const labelOf = ({ snapshot }: Model, { weightVersion }: v1.FleetState) => snapshot?.version ?? weightVersion;
+
+const identity = (model: Model, state: v1.FleetState) => ({
+  model_path: model.description.model,
+  tokenizer_path: model.description.model,
+  served_model_name: model.names[0],
+  weight_version: labelOf(model, state),
 });
 
 const pauseName = ({ pause }: v1.FleetState) =>
@@ -64,7 +60,7 @@ function isOwnUrl(text: string, request: FastifyRequest): boolean {
   return isLocal && Number(url.port || 80) === request.socket.localPort;
 }
 
-export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: InformationDeps): void {
+export function addFleetRoutes(server: HttpServer, models: ServedModels): void {
   /** Waits for the first worker, since until then the gateway may not know the fleet's state. */
   const report = (
     paths: string[],
@@ -72,8 +68,8 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
     answer: (survey: Survey, model: Model, request: FastifyRequest) => object,
   ) => {
     const handler = async (request: FastifyRequest) => {
-      const loaded = await model();
-      return answer(await fleet.survey(), loaded, request);
+      const loaded = await models.model(request.modelName);
+      return answer(await request.served.fleet.survey(), loaded, request);
     };
     for (const path of paths) server.get(path, { schema: { summary } }, handler);
   };
@@ -82,8 +78,8 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
 
   report(['/is_sleeping'], 'Whether the pool is asleep', ({ state }) => ({ is_sleeping: state.asleep }));
 
-  report(['/get_weight_version', '/weight_info'], 'The label of the serving weights', ({ state }) => ({
-    weight_version: state.weightVersion,
+  report(['/get_weight_version', '/weight_info'], 'The label of the serving weights', ({ state }, model) => ({
+    weight_version: labelOf(model, state),
   }));
 
   report(
@@ -119,7 +115,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
     }),
   );
 
-  report(['/v1/loads'], "The whole pool's sequences and KV cache", ({ workers }) => ({
+  report(['/v1/loads'], "The whole pool's sequences and KV cache", ({ workers }, _model, { served: { pool } }) => ({
     loads: [
       {
         dp_rank: 0,
@@ -132,6 +128,7 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
   }));
 
   server.get('/workers', { schema: { summary: "Each worker's condition, load and version" } }, async (request) => {
+    const { fleet, pool, model } = request.served;
     const { state, workers } = await fleet.survey();
     const modelName = workers.length > 0 ? (await model()).names[0] : null;
     const listed = [...pool.roster.members.values()].map((member) => {
@@ -148,6 +145,9 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
         is_healthy: condition === 'serving',
         condition,
         problem: member.problem ?? (broadcastProblem(status) || null),
+        lacked_snapshots: state.snapshots
+          .filter(({ id }) => status?.lackedSnapshots.includes(id))
+          .map(({ name }) => name),
         device: status?.device ?? null,
         weight_version: status?.state?.weightVersion ?? null,
         slots,
@@ -167,6 +167,8 @@ export function addFleetRoutes(server: HttpServer, { fleet, pool, model }: Infor
       asleep: state.asleep,
       held: pool.heldSequences,
       adapters: state.adapters.map(({ name, version }) => ({ name, version })),
+      snapshots: state.snapshots.map(({ name, version }) => ({ name, version })),
+      models: models.all.map(({ name }) => name || 'default'),
     };
   });
 

@@ -1,8 +1,8 @@
 // The routes that describe the model, and turn text into IDs and back. Replies have both vLLM's and SGLang's fields.
 
 import { z } from 'zod';
+import type { ServedModels } from '../../fleet/served-models.js';
 import { textPerToken } from '../../generation/detokenizer.js';
-import type { Model } from '../../generation/model.js';
 import { isTokenIds, tokenIdsField } from '../../generation/settings/fields.js';
 import { ApiError, invalid } from '../../ground/errors.js';
 import { LazyList } from '../../ground/json/stringify.js';
@@ -25,26 +25,32 @@ const detokenizeRequest = z.object({
   ...common,
 });
 
-export function addModelRoutes(server: HttpServer, context: { model(): Promise<Model>; stallMs: number }): void {
+export function addModelRoutes(server: HttpServer, models: ServedModels, stallMs: number): void {
   const created = Math.floor(Date.now() / 1000);
   const card = async (requested: string) => {
-    const model = await context.model();
+    const model = await models.model(requested);
     const { model: root, maxModelLen } = model.description;
     const id = model.resolveName(requested);
+    const { names } = await models.model(model.pool);
     return {
       id,
       object: 'model',
       created,
       owned_by: 'tokenwire',
       root,
-      parent: model.names.includes(id) ? null : model.names[0],
+      parent: names.includes(id) ? null : names[0],
+      sampled_as: model.sampler ?? null,
+      weight_version: model.snapshot?.version,
       max_model_len: maxModelLen,
     };
   };
   for (const url of withSessionUrl('/v1/models')) {
-    server.get(url, { schema: { summary: 'List the names of the model, and the adapters' } }, async () => {
-      const { names, adapters } = await context.model();
-      return { object: 'list', data: await Promise.all([...names, ...adapters()].map(card)) };
+    server.get(url, { schema: { summary: 'List the models, their adapters and their snapshots' } }, async () => {
+      const names = await models.names();
+      const undescribed = models.all.flatMap(({ name, source, variants }) =>
+        source.loaded ? [] : [name, ...variants],
+      );
+      return { object: 'list', data: await Promise.all(names.filter((name) => !undescribed.includes(name)).map(card)) };
     });
   }
   server.get<{ Params: { '*': string } }>('/v1/models/*', { schema: { summary: 'Describe the model' } }, ({ params }) =>
@@ -53,9 +59,14 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
 
   server.get(
     '/tokenizer_info',
-    { schema: { summary: "The tokenizer's configuration and chat template" } },
-    async () => {
-      const { tokenizerConfig, template } = await context.model();
+    {
+      schema: {
+        summary: "The tokenizer's configuration and chat template",
+        querystring: z.object({ model: common.model }),
+      },
+    },
+    async ({ query }) => {
+      const { tokenizerConfig, template } = await models.model(query.model, models.sole);
       return {
         tokenizer_class: 'PreTrainedTokenizerFast',
         ...tokenizerConfig,
@@ -67,8 +78,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
   for (const prefix of ['', '/v1']) {
     const tokenize = { summary: 'Tokenize a prompt or messages', body: tokenizeRequest };
     server.post(`${prefix}/tokenize`, { schema: tokenize }, async ({ body, document }, reply) => {
-      const model = await context.model();
-      model.resolveName(body.model);
+      const model = await models.model(body.model);
       const { prompt, messages, add_special_tokens: addSpecial } = body;
       if ((prompt === undefined) === (messages === undefined))
         throw new ApiError('invalid', 'Send exactly one of prompt and messages');
@@ -85,13 +95,12 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
           ? shaped((ids) => new LazyList(ids, (id) => model.tokenizer.piece(id)))
           : null,
       };
-      return sendJson(reply, answer, context.stallMs);
+      return sendJson(reply, answer, stallMs);
     });
 
     const detokenize = { summary: 'Turn token IDs into text', body: detokenizeRequest };
     server.post(`${prefix}/detokenize`, { schema: detokenize }, async ({ body }, reply) => {
-      const model = await context.model();
-      model.resolveName(body.model);
+      const model = await models.model(body.model);
       const { tokenizer } = model;
       const lists = isTokenIds(body.tokens) ? [body.tokens] : body.tokens;
       const total = lists.reduce((sum, ids) => sum + ids.length, 0);
@@ -113,7 +122,7 @@ export function addModelRoutes(server: HttpServer, context: { model(): Promise<M
           ? shaped(lists, (ids) => textPerToken(ids, tokenizer.vocabulary))
           : undefined,
       };
-      return sendJson(reply, answer, context.stallMs);
+      return sendJson(reply, answer, stallMs);
     });
   }
 }

@@ -1,12 +1,12 @@
 // The pool's load under vLLM's names, from which prime-rl and TRL decide how many rollouts to run at once.
 import { Counter, Gauge, Registry } from 'prom-client';
-import type { InformationDeps } from './fleet-routes.js';
+import type { ServedModel } from '../../fleet/served-model.js';
 
 /**
  * Each worker is an engine, since one full cache matters even if the others are empty. Its label and its values come
  * from the worker itself, so scrapes that a load balancer spreads over gateways agree, and no counter jumps.
  */
-export async function vllmMetrics({ fleet, pool, model }: InformationDeps): Promise<string> {
+export async function vllmMetrics({ fleet, pool, model }: ServedModel): Promise<string> {
   const { workers } = await fleet.survey();
   if (!pool.roster.described) return '';
   const [model_name] = (await model()).names;

@@ -56,7 +56,7 @@ type CompletionRequest = z.infer<typeof completionRequest>;
 export function addCompletionRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: 'Continue prompts', body: completionRequest, response: { 200: completionReply } };
   server.post('/v1/completions', { schema, ...headerFields }, async ({ body, document }, reply) => {
-    const model = await context.model();
+    const model = await context.model(body.model);
     const name = model.resolveName(body.model);
     const given = typeof body.prompt === 'string' || isTokenIds(body.prompt) ? [body.prompt] : body.prompt;
     checkSharedSettings(body, given.length);

@@ -28,9 +28,8 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
   for (const url of withSessionUrl('/v1/messages')) {
     server.post(url, { ...anthropic, ...headerFields, schema }, async (request, reply) => {
       const { body, document } = request;
-      const model = await context.model();
       const fields = toSamplingFields(body);
-      const exchange = await context.conversations.answer(callerOf(reply, body), model, {
+      const exchange = await context.conversations.answer(callerOf(reply, body), {
         dialect: 'messages',
         id: secretIdOf(request),
         requestId: requestIdOf(request, body),
@@ -47,11 +46,8 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
 
     server.post(`${url}/count_tokens`, { ...anthropic, schema: countSchema }, async (request) => {
       const { body, document } = request;
-      const model = await context.model();
       const session = sessionOf(request, {})?.id;
-      // A session may have pinned another.
-      if (!session) model.resolveName(body.model);
-      const ids = await context.conversations.promptIds(model, toConversation(body, document), {
+      const ids = await context.conversations.promptIds(body.model, toConversation(body, document), {
         session,
         addSpecialTokens: body.add_special_tokens,
       });

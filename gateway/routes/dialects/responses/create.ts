@@ -75,7 +75,7 @@ export async function createResponse(
   { caller, history, compacts }: { caller: Caller; history: History; compacts?: boolean },
 ): Promise<Creation> {
   const { document } = request;
-  const model = await context.model();
+  const model = await context.model(body.model, true);
   const session = sessionOf(request, body);
   const { place, messages: thread } = await withInput(context, request, body, history);
   const summarizes = compacts || (Array.isArray(body.input) && body.input.at(-1)?.type === 'compaction_trigger');
@@ -99,7 +99,7 @@ export async function createResponse(
     kept ? [...kept, summaryMessage(answer.content)] : withAnswer(thread, answer, conversation.ending);
   const options = { echoed: echoedFields(body, document), callables, summarizes };
   let stored = false;
-  const exchange = await context.conversations.answer(caller, model, {
+  const exchange = await context.conversations.answer(caller, {
     dialect: summarizes ? 'compaction' : 'responses',
     model: body.model,
     id: secretIdOf(request),

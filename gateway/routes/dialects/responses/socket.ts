@@ -110,7 +110,7 @@ export class ResponseSocket implements SocketDialect {
 
   /** The events of a response that samples nothing, and only holds its input for the next. */
   private async prepare(request: FastifyRequest, body: Omit<CreateEvent, 'generate'>, history: History) {
-    const model = (await this.context.model()).resolveName(body.model);
+    const model = (await this.context.model(body.model)).resolveName(body.model);
     const id = `resp_${request.id}`;
     this.memory.set(body.stream_id, id, await withInput(this.context, request, body, history));
     const facts = { id, model, echoed: echoedFields(body, request.document) };

@@ -45,7 +45,7 @@ type ScoreRequest = z.infer<typeof scoreRequest>;
 export function addScoreRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: 'Score token sequences, with the likeliest or given tokens', body: scoreRequest };
   server.post('/score', { schema, ...headerFields }, async ({ body }, reply) => {
-    const model = await context.model();
+    const model = await context.model(body.model);
     const name = model.resolveName(body.model);
     const starts = checkedStarts(body, model);
     const { lora_path, priority, cache_salt } = body;

@@ -93,7 +93,8 @@ const defaultBudget = 128;
 export function addSglangRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "SGLang's token-level generation", body: generateRequest };
   server.post('/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
-    const model = await context.model();
+    // SGLang has no such field here, so a name that can mean nothing else is ignored.
+    const model = await context.model(body.model, context.soleModel());
     const param = body.input_ids ? 'input_ids' : 'text';
     const input = body[param];
     if (input === undefined || (body.input_ids && body.text !== undefined)) {
@@ -141,7 +142,6 @@ export function addSglangRoutes(server: HttpServer, context: DialectContext): vo
       const unbounded = document.at([...path, 'max_new_tokens']) === null;
       return resolvePrompts(model, [ids], fields, {
         requestId: requestIdOf(reply.request, { ...body, rid: pick('rid', body.rid, index) }),
-        // SGLang has no such field here, so any other name is ignored.
         name: model.adapters().find((name) => name === body.model),
         given:
           logprobs === undefined ? undefined : isTokenIds(scored) ? scored : pick('token_ids_logprob', scored, index),

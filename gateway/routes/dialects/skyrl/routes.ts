@@ -42,7 +42,7 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
   const render = { summary: 'Turn a chat request into one for /inference/v1/generate', body: renderRequest };
   server.post('/v1/chat/completions/render', { schema: render }, async (request) => {
     const { body, document } = request;
-    const model = await context.model();
+    const model = await context.model(body.model);
     const name = model.resolveName(body.model);
     const { grammar, toolChoice } = toOutputRequest(body, document);
     // A chat's grammar may begin only after the reasoning, which the token-level route has no way to say.

@@ -62,7 +62,7 @@ export const generateRequest = z.object({
 export function addVllmRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
   server.post('/inference/v1/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
-    const model = await context.model();
+    const model = await context.model(body.model);
     return generateTokens(context, body, document, reply, (delta) => ({
       sampling_mask: maskRows(delta),
       routed_experts: vllmRoutes(delta, model, context.routesFormat),
@@ -86,7 +86,7 @@ export async function generateTokens(
   reply: FastifyReply,
   spellReplay: (delta: Delta) => object,
 ) {
-  const model = await context.model();
+  const model = await context.model(body.model);
   const { priority, cache_salt } = body;
   const sent = { priority, cache_salt, ...replayFieldsOf(body), ...body.sampling_params };
   const params = withRoutesByFlag(model, withMaskByFlag(model, sent));
