@@ -7,7 +7,7 @@ import { startProcess } from '../support/processes.js';
 import { drive, play } from './client.js';
 import { alternate, contestants } from './contestants.js';
 import { jobOperations, peakOperations } from './peak.js';
-import { lifetimePeakMegabytes, withPeakMemory } from './process-usage.js';
+import { cpuSeconds, lifetimePeakMegabytes, withPeakMemory } from './process-usage.js';
 import { median } from './results.js';
 import { completionBodies, WARM_UP, WORKLOADS } from './workloads.js';
 
@@ -104,12 +104,16 @@ export async function replayCost(options, results) {
   for (const server of await startAll(options)) {
     const turns = cases.flatMap((each) => [false, true].map((asked) => [asked, ...each]));
     for (const [asked, name, field, fields] of alternate(turns, options.rounds)) {
+      const before = cpuSeconds(server.pid);
       const { tokens, seconds } = await run(
         server,
         { ...WORKLOADS.rollout, ...fields, [field]: asked },
         { stream: false },
       );
-      results.add(`${name} on ${server.name}`, asked ? 'with' : 'without', { [SPEED]: tokens / seconds });
+      results.add(`${name} on ${server.name}`, asked ? 'with' : 'without', {
+        [SPEED]: tokens / seconds,
+        'CPU per output token, ms': (1000 * (cpuSeconds(server.pid) - before)) / tokens,
+      });
     }
   }
   results.compare(['with']);
