@@ -2,8 +2,11 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import t from 'tap';
 import { loadColumn, storeColumn } from '#gateway/conversations/sessions/turn-columns.js';
+import { npyJson } from '#gateway/ground/json/packed-arrays.js';
+import { stringifyJson } from '#gateway/ground/json/stringify.js';
 import { COLUMNS, Column } from '#proto/columns.js';
 import { v1 } from '#proto/contract.js';
+import { npyOf } from '../support/packed-arrays.js';
 import { inProcessEngine } from '../support/simulated-engine.js';
 
 const ELEMENTS = {
@@ -46,6 +49,14 @@ t.test('rows that leave a gap, or are not whole, are refused', async (t) => {
   t.throws(() => new Column('logprobs').receive({ values: new Uint8Array(6) }), /no whole rows/);
   t.throws(() => new Column('top_ids').receive({ values: new Uint8Array(8), lengths: [1, 2] }), /no whole rows/);
   t.throws(() => new Column('routed_experts', 0, [2, 2]).pushRows([1, 2, 3]), /no whole rows/);
+});
+
+t.test('an array of any length is written in pieces as the file that numpy would save', async (t) => {
+  for (const rows of [0, 1, 12_256, 12_257, 40_000]) {
+    const values = Uint16Array.from({ length: 2 * rows }, (_, at) => (at * 7) % 512);
+    const file = JSON.parse(stringifyJson(npyJson(values, [rows, 1, 2], 'uint16')));
+    t.ok(file === npyOf(values, '<u2', [rows, 1, 2]), `${rows} rows`);
+  }
 });
 
 t.test("a step's several tokens are taken up to the sequence's end", async (t) => {

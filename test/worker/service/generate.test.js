@@ -217,6 +217,19 @@ t.test('an abort that lands late, twice or after the end spares a new request wi
   t.equal(stream.attempt(1).updates.length, 1);
 });
 
+t.test(
+  "a step's routed experts may be more than the backlog, and each prompt's come in a message of their own",
+  async (t) => {
+    const { backend, stream, queue } = await start(t, { maxBacklogBytes: 1 << 20 });
+    const attempts = await queue({ sequences: [1, 2, 3].map((attempt) => ({ attempt })) });
+    const columns = [{ name: 'routed_experts', start: 0, values: new Uint8Array(1 << 20) }];
+    backend.report({ updates: attempts.map((attempt) => ({ attempt, tokenIds: [5], columns })) });
+    backend.report({ updates: attempts.map((attempt) => ({ attempt, start: 1, finishReason: 2 })) });
+    t.equal((await stream.finished(3)).routedExperts.length, 1 << 19);
+    t.same(stream.messages.map(({ updates }) => updates.length).filter(Boolean), [1, 1, 1, 3]);
+  },
+);
+
 t.test('a message of 6 MiB arrives, and a gateway that stops reading is cut off without harm to another', async (t) => {
   const { backend, client, stream, queue } = await start(t, { maxBacklogBytes: 8 << 20 });
   const stalled = client.generate();
