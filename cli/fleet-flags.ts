@@ -1,12 +1,13 @@
 import { InvalidArgumentError, type Option } from 'commander';
 import { parse } from 'jsonc-parser';
 import { KEEP_CHECKPOINTS } from '../gateway/fleet/checkpoints.js';
-import { flag, integer, listFlag, switchFlag } from './flags.js';
+import { uploadDefaults } from '../gateway/fleet/uploads.js';
+import { flag, integer, listFlag, positiveSeconds, switchFlag } from './flags.js';
 
 /** Workers take it too. */
 export const checkpointDirFlag = flag(
   '--checkpoint-dir <folder>',
-  'where updated weights are kept, shared by all gateways and workers',
+  'where updated weights are kept; gateways and workers may share it (default: a temporary folder)',
 );
 
 /** NAME=PATH, or vLLM's JSON form. */
@@ -29,4 +30,10 @@ export const fleetFlags: Option[] = [
   ),
   checkpointDirFlag,
   flag('--keep-checkpoints <count>', 'how many checkpoints stay there').argParser(integer(1)).default(KEEP_CHECKPOINTS),
+  flag('--max-upload-gib <size>', 'the most that one upload of weights may hold; 0 turns uploads off')
+    .argParser(integer(0))
+    .default(uploadDefaults.maxUploadGib),
+  flag('--upload-expiry <seconds>', 'remove an upload that has had no file or commit for this long')
+    .argParser(positiveSeconds)
+    .default(uploadDefaults.uploadExpiry),
 ];

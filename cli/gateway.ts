@@ -8,6 +8,8 @@ import type { Logger } from 'pino';
 import { toolFormats } from '../gateway/conversations/assistant/tool-formats.js';
 import type { Gateway } from '../gateway/gateway.js';
 import { type GatewayOptions, gatewayDefaults } from '../gateway/gateway-options.js';
+import type { StoreOptions } from '../gateway/resources/store/open-store.js';
+import { redisAddress } from '../gateway/resources/store/redis-address.js';
 import { ChatTemplate } from '../gateway/resources/text/chat-template.js';
 import { formatChoices, reasoningFormats } from '../gateway/resources/text/reasoning-formats.js';
 import { routesFormats } from '../gateway/routes/formats/replay-data.js';
@@ -21,6 +23,7 @@ import { createLogger, type LogOptions } from './logging.js';
 import { poolFlags } from './pool-flags.js';
 import { replayFlags } from './replay-flags.js';
 import { storeFlags } from './store-flags.js';
+import { temporaryCheckpointDir } from './temporary-folder.js';
 import { readText } from './text-file.js';
 
 export interface GatewayCommandOptions extends GatewayOptions, LogOptions {
@@ -107,6 +110,10 @@ export const workerAddressFlag = listFlag(
   'HOST:PORT, or dns:NAME:PORT for all addresses of a name; after MODEL=, for another model than the first',
 );
 
+/** Redis outlives this process, and must not name weights that have gone with it. */
+export const defaultCheckpointDir = (options: StoreOptions) =>
+  redisAddress(options) ? undefined : temporaryCheckpointDir();
+
 /** Starts listening. On a signal it drains, then runs `afterDrain` and ends the process. */
 export async function listen(
   options: GatewayCommandOptions,
@@ -132,6 +139,7 @@ export async function listen(
 
 export async function runGateway(options: GatewayCommandOptions): Promise<void> {
   if (options.worker.length === 0) throw new Error('Name at least one worker with --worker, or use `tokenwire serve`.');
+  options.checkpointDir ||= defaultCheckpointDir(options);
   const logger = createLogger('gateway', options);
   const { port, pool, models, modelLoaded } = await listen(options, logger);
   logger.info({ host: options.host, port, page: '/ui' }, 'gateway ready');

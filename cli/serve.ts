@@ -1,14 +1,9 @@
 // `tokenwire serve`: a gateway in this process, and workers in processes of their own.
 import { randomUUID } from 'node:crypto';
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
 import { InvalidArgumentError, type Option } from 'commander';
 import { checkPoolName } from '../gateway/resources/pool/pool-names.js';
-import { redisAddress } from '../gateway/resources/store/redis-address.js';
-import { afterExit } from './after-exit.js';
 import { flag, integer } from './flags.js';
-import { type GatewayCommandOptions, listen } from './gateway.js';
+import { defaultCheckpointDir, type GatewayCommandOptions, listen } from './gateway.js';
 import { gpuShares } from './gpu-shares.js';
 import { createLogger } from './logging.js';
 import { countGpus, Supervisor } from './supervisor.js';
@@ -41,17 +36,8 @@ export const serveFlags: Option[] = [
     .default([], 'none'),
 ];
 
-/** Without Redis the fleet's state ends with this process, so its checkpoints may too. */
-function temporaryCheckpointDir(options: ServeOptions): string | undefined {
-  if (!(options.weightsRoot?.length || options.loraModules?.length) || redisAddress(options)) return undefined;
-  const folder = mkdtempSync(join(tmpdir(), 'tokenwire-checkpoints-'));
-  process.on('exit', () => rmSync(folder, { recursive: true, force: true }));
-  afterExit('rm -rf -- "$0"', folder);
-  return folder;
-}
-
 export async function runServe(options: ServeOptions): Promise<void> {
-  options.checkpointDir ||= temporaryCheckpointDir(options);
+  options.checkpointDir ||= defaultCheckpointDir(options);
   options.enableLora ||= Boolean(options.loraModules?.length);
   // Agents on this machine can reach the workers' ports.
   options.workerKey ||= randomUUID();

@@ -1,9 +1,11 @@
 // `tokenwire worker`. Code from worker/ is imported only inside runWorker, so that a gateway process never loads it.
+import { hostname } from 'node:os';
 import type { Logger } from 'pino';
 import { isLoopback } from '../gateway/routes/http/local-caller.js';
 import { checkpointDirOf } from '../proto/contract.js';
 import type { Backend } from '../worker/backends/backend.js';
 import { createLogger } from './logging.js';
+import { temporaryCheckpointDir } from './temporary-folder.js';
 import { adapterLimitsOf, type WorkerOptions } from './worker-flags.js';
 
 /** Resolves once the worker is ready. From then on a signal, a failure or the parent's exit ends the process. */
@@ -18,7 +20,7 @@ export async function runWorker(options: WorkerOptions): Promise<void> {
   if (process.send && !process.connected) exit(0);
 
   const { backend, server, engine } = await start(
-    { ...options, checkpointDir: checkpointDirOf(options.checkpointDir, options.pool) },
+    { ...options, checkpointDir: checkpointDirOf(options.checkpointDir || temporaryCheckpointDir(), options.pool) },
     logger,
   );
   let exiting = false;
@@ -89,6 +91,7 @@ async function start(options: WorkerOptions, logger: Logger) {
       folder,
       description: describeModel(options.model, facts, backend, plugins, weights),
       credentials,
+      copiesName: options.port ? `${hostname()}-${options.host}-${options.port}` : undefined,
       heartbeatMs: Math.round(options.heartbeatInterval * 1000),
       stepTimeoutMs: options.stepTimeout * 1000,
       logger,

@@ -53,7 +53,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const modelLoaded = models.loaded();
   const pipeline = new Pipeline(({ pool }) => models.named(pool) as ServedModel, logger);
   const server = await createServer(options, logger, registry, threads);
-  const drain = new Drain(server);
+  const drain = new Drain(server, () => models.all.some(({ fleet }) => fleet.uploads.pending.length > 0));
   const stallMs = options.readTimeout * 1000;
   const context: DialectContext = {
     model,
@@ -90,7 +90,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
       await drain.run(delay * 1000, timeout * 1000, () => {
         pipeline.failAll(new ApiError('unavailable', 'The gateway shut down before the request finished'));
       });
-      for (const served of models.all) served.close();
+      await Promise.all(models.all.map((served) => served.close()));
       await Promise.all([store.close(), threads.close()]);
     },
   };

@@ -35,12 +35,12 @@ function method<Request, PlainRequest, Response, PlainResponse>(
   name: string,
   request: Codec<Request, PlainRequest>,
   response: Codec<Response, PlainResponse>,
-  streams = false,
+  streams?: 'both' | 'responses',
 ) {
   return {
     path: `/tokenwire.v1.WorkerService/${name}`,
-    requestStream: streams,
-    responseStream: streams,
+    requestStream: streams === 'both',
+    responseStream: streams !== undefined,
     requestSerialize: serializer(request),
     requestDeserialize: (bytes: Buffer) => request.decode(bytes),
     responseSerialize: serializer(response),
@@ -50,12 +50,14 @@ function method<Request, PlainRequest, Response, PlainResponse>(
 
 export const workerService = {
   describe: method('Describe', v1.DescribeRequest, v1.DescribeResponse),
-  generate: method('Generate', v1.GenerateRequest, v1.GenerateResponse, true),
+  generate: method('Generate', v1.GenerateRequest, v1.GenerateResponse, 'both'),
   abort: method('Abort', v1.AbortRequest, v1.AbortResponse),
   flushCache: method('FlushCache', v1.FlushCacheRequest, v1.FlushCacheResponse),
   stageWeights: method('StageWeights', v1.StageWeightsRequest, v1.StageWeightsResponse),
   stageAdapter: method('StageAdapter', v1.StageAdapterRequest, v1.StageAdapterResponse),
   stageSnapshot: method('StageSnapshot', v1.StageSnapshotRequest, v1.StageSnapshotResponse),
+  receiveKept: method('ReceiveKept', v1.ReceiveKeptRequest, v1.ReceiveKeptResponse, 'both'),
+  readKept: method('ReadKept', v1.ReadKeptRequest, v1.ReadKeptResponse, 'responses'),
   leaseStage: method('LeaseStage', v1.LeaseStageRequest, v1.LeaseStageResponse),
   broadcast: method('Broadcast', v1.BroadcastRequest, v1.BroadcastResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),

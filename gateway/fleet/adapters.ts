@@ -1,9 +1,11 @@
 import { once } from 'node:events';
 import { join } from 'node:path';
 import { ADAPTER_FOLDER, v1, workerService } from '../../proto/contract.js';
+import { adapterSet } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, highestOf, nextLabel, type StateChange } from './desired-state.js';
+import type { Origin } from './intake.js';
 import { stageEverywhere } from './staging.js';
 import type { ProbeCheck } from './trainer-probe.js';
 import { findAdapterFiles } from './weight-files.js';
@@ -12,13 +14,12 @@ import type { UpdaterDeps, WeightOptions } from './weight-updater.js';
 /** How many unloaded names keep their count of labels. */
 const REMEMBERED = 256;
 
-export interface AdapterLoad {
+export type AdapterLoad = Origin & {
   name: string;
-  folder: string;
   /** One more than the name's highest integer label so far, if absent. */
   label?: string;
   probe?: ProbeCheck;
-}
+};
 
 const named = (adapters: v1.Adapter[], name: string) => adapters.find((each) => each.name === name);
 const without = (adapters: v1.Adapter[], name: string) => adapters.filter((each) => each.name !== name);
@@ -33,16 +34,14 @@ export class Adapters {
   ) {
     const { checkpointDir, loraModules } = options;
     if (loraModules?.length && !checkpointDir) {
-      throw new Error('--lora-modules needs --checkpoint-dir, a folder that all gateways and workers share.');
+      throw new Error('With Redis, --lora-modules needs --checkpoint-dir, a folder to keep the adapters in.');
     }
     this.kept = checkpointDir ? new Checkpoints(join(checkpointDir, ADAPTER_FOLDER)) : undefined;
   }
 
   /** Returns the adapter's label. */
-  async load(load: AdapterLoad): Promise<string> {
-    const { weightsRoot = [] } = this.options;
-    if (weightsRoot.length > 0) return this.commit(load, weightsRoot);
-    throw new ApiError('forbidden', 'Loading adapters is off. Start the gateway with --weights-root.');
+  load(load: AdapterLoad): Promise<string> {
+    return this.commit(load, this.options.weightsRoot ?? []);
   }
 
   /** Loads those of `--lora-modules` that the fleet has never had, so that a restart undoes nothing of a trainer's. */
@@ -75,14 +74,19 @@ export class Adapters {
     await this.prune(state);
   }
 
-  private async commit({ name, label, folder, probe }: AdapterLoad, roots: string[], first = false): Promise<string> {
-    const { roster, logger, refresh, change } = this.deps;
+  private async commit(
+    { name, label, probe, ...origin }: AdapterLoad,
+    roots: string[],
+    first = false,
+  ): Promise<string> {
+    const { roster, logger, refresh, change, intake, supply } = this.deps;
+    const source = intake.sourceOf(origin, roots);
     const kept = this.kept as Checkpoints;
     const started = performance.now();
     await refresh();
     const most = this.mostAdapters();
     const base = first ? undefined : named(roster.state.adapters, name);
-    const checkpoint = await this.deps.intake.take(kept, folder, () => findAdapterFiles(folder, roots));
+    const checkpoint = await source.keep(kept, findAdapterFiles);
     const { digest } = checkpoint;
     const decide = ({ adapters, unloadedAdapters }: v1.FleetState): StateChange => {
       const old = named(adapters, name);
@@ -102,14 +106,16 @@ export class Adapters {
 
     try {
       decide(roster.state);
-      await stageEverywhere(roster, async ({ address, connection }) => {
-        const reply = await connection.channel.call(workerService.stageAdapter, { digest, scoreIds: probe?.tokenIds });
-        probe?.take(address, reply);
+      await stageEverywhere(roster, async (worker) => {
+        const request = { digest, scoreIds: probe?.tokenIds };
+        const stage = () => worker.connection.channel.call(workerService.stageAdapter, request);
+        const reply = await supply.calling(worker, [adapterSet(digest)], stage);
+        probe?.take(worker.address, reply);
       });
       probe?.expectScored();
     } catch (error) {
       if (checkpoint.created) await kept.remove(checkpoint);
-      throw kept.blame(error, checkpoint, folder);
+      throw kept.blame(error, checkpoint, source.name);
     }
     await kept.claim(checkpoint);
     const state = await change(decide);

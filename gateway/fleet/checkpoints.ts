@@ -1,19 +1,17 @@
-// The folder of kept checkpoints, which every gateway writes and every worker reads. <digest>/ appears and disappears by
+// The folder of kept checkpoints, which other gateways and workers may share. <digest>/ appears and disappears by
 // a rename, so it is whole or absent. An update claims the folder that it means to commit by rewriting its manifest,
 // and a folder is removed only if its manifest has not changed since the decision to remove it.
 import { createHash, randomUUID, subtle } from 'node:crypto';
 import { mkdirSync, rmdirSync } from 'node:fs';
-import { mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
+import { copyFile, link, mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
+import { CHUNK_BYTES, MANIFEST, type Piece, setDigest, writeSet } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import { unreadable } from './weight-files.js';
 
 export const KEEP_CHECKPOINTS = 2;
 
 const FORMAT = 1;
-const MANIFEST = 'tokenwire.json';
-/** Part of the format, since the digest is taken over the digests of chunks. */
-const CHUNK_BYTES = 8 << 20;
 const SCRATCH_PREFIX = '.tokenwire-';
 /** After this long, a scratch folder belongs to a gateway that died. */
 const SCRATCH_MS = 3_600_000;
@@ -24,6 +22,9 @@ export interface Checkpoint {
   /** The manifest as it was written or read. */
   manifest: string;
 }
+
+/** `created` is false if it was kept already. */
+export type Taken = Checkpoint & { created: boolean };
 
 /** Where a checkpoint was copied from, and the state of each file there. */
 export interface Source {
@@ -42,38 +43,35 @@ export class Checkpoints {
 
   /**
    * Copies the files of the user's `source`, given as paths by name. `verify` gets their digests, and may refuse the copy
-   * before anyone sees it. `created` is false if they were already kept.
+   * before anyone sees it.
    */
-  async keep(
+  keep(
     files: Map<string, string>,
     source: string,
     verify?: (digests: Map<string, string>) => Promise<Source>,
-  ): Promise<Checkpoint & { created: boolean }> {
-    const scratch = this.scratchPath();
-    try {
-      await mkdir(scratch, { recursive: true });
-      const listing: [string, string][] = [];
+  ): Promise<Taken> {
+    return this.create(source, async (scratch) => {
+      const digests = new Map<string, string>();
       for (const [name, path] of files) {
-        listing.push([name, await copyAndDigest(path, join(scratch, name), join(source, name))]);
+        digests.set(name, await copyAndDigest(path, join(scratch, name), join(source, name)));
       }
-      const digest = createHash('sha256').update(JSON.stringify(listing)).digest('hex');
-      const manifest = newManifest(await verify?.(new Map(listing)));
-      await writeFile(join(scratch, MANIFEST), manifest);
-      try {
-        await rename(scratch, join(this.folder, digest));
-        return { digest, manifest, created: true };
-      } catch (error) {
-        if (!hasCode(error, 'ENOTEMPTY', 'EEXIST')) throw error;
-        await this.claim({ digest, manifest });
-        return { digest, manifest, created: false };
-      }
-    } catch (error) {
-      if (error instanceof ApiError) throw error;
-      throw new ApiError('internal', `${source} could not be copied. ${this.unwritable(error)}`);
-    } finally {
-      // Its failure must not hide the cause. A later sweep tries again.
-      await rm(scratch, { recursive: true, force: true }).catch(() => {});
-    }
+      return { digest: setDigest(digests), source: await verify?.(digests) };
+    });
+  }
+
+  /** Keeps files of this gateway's own, which nothing will write to, without reading them again. */
+  adopt(files: Map<string, { path: string; digest: string }>, source: string): Promise<Taken> {
+    return this.create(source, async (scratch) => {
+      // Some volumes have no hard links.
+      for (const [name, { path }] of files)
+        await link(path, join(scratch, name)).catch(() => copyFile(path, join(scratch, name)));
+      return { digest: setDigest(new Map([...files].map(([name, { digest }]) => [name, digest]))) };
+    });
+  }
+
+  /** Keeps another process's copy of a checkpoint. */
+  receive(digest: string, pieces: AsyncIterable<Piece>): Promise<Taken> {
+    return this.create(`Checkpoint ${digest}`, (scratch) => writeSet(scratch, pieces, digest).then(() => ({ digest })));
   }
 
   /** Why no copy could be made, if that can be told before one is tried. */
@@ -140,6 +138,33 @@ export class Checkpoints {
   /** Those of the kept checkpoints that have one on record. */
   async sources(): Promise<Source[]> {
     return (await this.list()).flatMap(({ manifest }) => JSON.parse(manifest).source ?? []);
+  }
+
+  private async create(
+    name: string,
+    fill: (scratch: string) => Promise<{ digest: string; source?: Source }>,
+  ): Promise<Taken> {
+    const scratch = this.scratchPath();
+    try {
+      await mkdir(scratch, { recursive: true });
+      const { digest, source } = await fill(scratch);
+      const manifest = newManifest(source);
+      await writeFile(join(scratch, MANIFEST), manifest);
+      try {
+        await rename(scratch, join(this.folder, digest));
+        return { digest, manifest, created: true };
+      } catch (error) {
+        if (!hasCode(error, 'ENOTEMPTY', 'EEXIST')) throw error;
+        await this.claim({ digest, manifest });
+        return { digest, manifest, created: false };
+      }
+    } catch (error) {
+      if (error instanceof ApiError) throw error;
+      throw new ApiError('internal', `${name} could not be copied. ${this.unwritable(error)}`);
+    } finally {
+      // Its failure must not hide the cause. A later sweep tries again.
+      await rm(scratch, { recursive: true, force: true }).catch(() => {});
+    }
   }
 
   /** The newest first. */

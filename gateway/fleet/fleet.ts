@@ -13,7 +13,9 @@ import { DesiredState, type StateChange } from './desired-state.js';
 import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
 import { Propagation } from './propagation.js';
+import { Supply } from './supply.js';
 import { TextCheck } from './text-check.js';
+import { Uploads } from './uploads.js';
 import { type UpdaterDeps, type WeightOptions, type WeightUpdate, WeightUpdater } from './weight-updater.js';
 
 /** How long a report waits for a worker before it goes by the last heartbeat. */
@@ -33,6 +35,8 @@ export interface Survey {
 export class Fleet {
   readonly adapters: Adapters;
   readonly broadcasts: Broadcasts;
+  readonly supply: Supply;
+  readonly uploads: Uploads;
   private readonly pool: Pool;
   private readonly desired: DesiredState;
   private readonly propagation: Propagation;
@@ -41,24 +45,28 @@ export class Fleet {
   constructor(options: WeightOptions, deps: { pool: Pool; store: Store; logger: Logger; registry: Registry }) {
     const { pool, store, logger, registry } = deps;
     this.pool = pool;
+    const intake = new Intake(new TextCheck(options, pool.roster));
+    this.supply = new Supply(options.checkpointDir, pool.roster, logger);
     const updating: UpdaterDeps = {
       roster: pool.roster,
       logger,
       registry,
-      intake: new Intake(new TextCheck(options, pool.roster)),
+      intake,
+      supply: this.supply,
       refresh: () => Promise.all([this.survey(), this.desired.pull()]),
       abortAll: () => this.abort('all'),
       change: (decide) => this.change(decide),
     };
     this.updater = new WeightUpdater(options, updating);
     this.adapters = new Adapters(options, updating);
+    this.uploads = new Uploads(options, { store, intake, logger });
     this.broadcasts = new Broadcasts({
       ...updating,
       patienceMs: pool.controlTimeoutMs,
       count: (outcome) => this.updater.updates.inc({ outcome }),
     });
     this.desired = new DesiredState(store, pool.roster, logger);
-    this.propagation = new Propagation(pool.roster, logger);
+    this.propagation = new Propagation(pool.roster, this.supply, logger);
     new Gauge({
       name: 'tokenwire_gateway_paused',
       help: '1 while the fleet is paused',
@@ -160,8 +168,9 @@ export class Fleet {
     await this.callAll((channel) => channel.call(workerService.flushCache, { recompute }));
   }
 
-  close(): void {
+  close(): Promise<void> {
     this.desired.close();
+    return this.uploads.close();
   }
 
   /** Whoever has updated an engine directly would take the new label for that of the new weights, which are undone. */

@@ -1,10 +1,12 @@
-// Takes a trainer's folder in as one step whole, or not at all. A trainer may be writing the next step into it.
+// Takes a trainer's files in as one step whole, or not at all. A trainer may be writing the next step into its folder.
 import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as delay } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
-import type { Checkpoint, Checkpoints, Source } from './checkpoints.js';
+import { ApiError } from '../ground/errors.js';
+import type { Checkpoints, Source, Taken } from './checkpoints.js';
 import type { TextCheck } from './text-check.js';
+import type { Upload, UploadedFile } from './upload.js';
 import { badCheckpoint, type Found, unreadable } from './weight-files.js';
 
 /** How long a set of shards must have lain still, so that a copy does not fit between two renames. */
@@ -12,15 +14,50 @@ const STILL_MS = 200;
 
 const isShard = (name: string) => name.endsWith('.safetensors');
 
+/** Chooses the files of a base, or of an adapter, in a folder whose links may not lead out of `roots`. */
+export type Finder = (folder: string, roots: string[]) => Promise<Found>;
+
+/** Where a base or an adapter comes from. Once it is kept, all are staged, committed and labelled alike. */
+export interface WeightSource {
+  /** For messages. */
+  name: string;
+  keep(kept: Checkpoints, find: Finder): Promise<Taken>;
+}
+
+/** A folder is a user's, and must be under a `--weights-root`. */
+export type Origin = { folder: string } | { source: WeightSource };
+
 export class Intake {
   constructor(private readonly text: TextCheck) {}
 
+  sourceOf(origin: Origin, roots: string[]): WeightSource {
+    if ('source' in origin) return origin.source;
+    const { folder } = origin;
+    if (roots.length === 0) {
+      throw new ApiError('forbidden', 'Folders are not read without --weights-root. Set it, or upload the files.');
+    }
+    return { name: folder, keep: (kept, find) => this.take(kept, folder, () => find(folder, roots)) };
+  }
+
+  ofUpload({ id, folder, files }: Upload): WeightSource {
+    const name = `upload-${id}`;
+    const keep = async (kept: Checkpoints, find: Finder) => {
+      const found = await find(folder, [folder]);
+      await this.text.expectSame(name, found);
+      const digested = [...found.files].map(
+        ([file, path]) => [file, { ...(files.get(file) as UploadedFile), path }] as const,
+      );
+      return kept.adopt(new Map(digested), name);
+    };
+    const renamed = (error: unknown) => {
+      if (!(error instanceof ApiError)) throw error;
+      throw new ApiError(error.kind, error.message.replaceAll(folder, name), error.param, error.code);
+    };
+    return { name, keep: (kept, find) => keep(kept, find).catch(renamed) };
+  }
+
   /** Keeps a copy of the files that `find` lists in the user's `folder`. */
-  async take(
-    kept: Checkpoints,
-    folder: string,
-    find: () => Promise<Found>,
-  ): Promise<Checkpoint & { created: boolean }> {
+  async take(kept: Checkpoints, folder: string, find: () => Promise<Found>): Promise<Taken> {
     const started = Date.now();
     const found = await find();
     const before = await stamps(found, folder);

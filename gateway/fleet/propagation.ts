@@ -1,9 +1,11 @@
 import type { Logger } from 'pino';
 import { compareFleetStates, initialFleetState, type v1, workerService } from '../../proto/contract.js';
+import { setsOf } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import type { Connection } from '../resources/pool/connection.js';
 import type { Roster, Worker } from '../resources/pool/roster.js';
 import { gather, isFailure, isTimeout, type Outcome, outcomeOf } from './outcomes.js';
+import type { Supply } from './supply.js';
 
 const RETRY_MS = 2000;
 
@@ -16,6 +18,7 @@ export class Propagation {
 
   constructor(
     private readonly roster: Roster,
+    private readonly supply: Supply,
     private readonly logger: Logger,
   ) {
     // Each heartbeat is a change, which is what retries a failure.
@@ -63,7 +66,8 @@ export class Propagation {
 
   private async apply(worker: Worker, state: v1.FleetState): Promise<Outcome> {
     const { address, connection } = worker;
-    const outcome = await outcomeOf(worker, connection.channel.call(workerService.applyState, { state }));
+    const call = () => connection.channel.call(workerService.applyState, { state });
+    const outcome = await outcomeOf(worker, this.supply.calling(worker, setsOf(state), call));
     if (outcome === 'done') return outcome;
     const { status } = connection;
     // It has the state, and is waiting for running sequences to finish, which may take any time.

@@ -70,8 +70,8 @@ export class ServedModel implements Lane {
     return this.pool.roster.state.snapshots.find((each) => each.name === name);
   }
 
-  close(): void {
-    this.fleet.close();
+  close(): Promise<void> {
     this.pool.close();
+    return this.fleet.close();
   }
 }

@@ -1,7 +1,9 @@
 import { type Probe, probeMismatch, STAGE_LEASE_MS, workerService } from '../../proto/contract.js';
+import { baseSet } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import type { Roster, Worker } from '../resources/pool/roster.js';
 import { expectStaged, isServing, stageOn, stagingWorkers } from './staging.js';
+import type { Supply } from './supply.js';
 import type { ProbeCheck } from './trainer-probe.js';
 
 const servingAndIdleFirst = (a: Worker, b: Worker) =>
@@ -20,6 +22,7 @@ export class WeightStage {
 
   constructor(
     private readonly roster: Roster,
+    private readonly supply: Supply,
     private readonly checkpointDigest: string,
     private readonly trainers?: ProbeCheck,
   ) {}
@@ -30,7 +33,11 @@ export class WeightStage {
     const workers = stagingWorkers(this.roster);
     const beside = workers.filter(({ status }) => !status.loadsInPlace);
     const inPlace = workers.filter(({ status }) => status.loadsInPlace).sort(servingAndIdleFirst);
-    const outcomes = await stageOn(beside, (worker) => this.stage(worker, false));
+    // No engine should stand idle, with the new weights loaded, while the others' files are on their way.
+    const [outcomes] = await Promise.all([
+      stageOn(beside, (worker) => this.stage(worker, false)),
+      stageOn(inPlace, (worker) => this.supply.provide(worker, baseSet(this.checkpointDigest))),
+    ]);
     const worthAsking = () => inPlace.some(isServing) || (inPlace.length > 0 && !outcomes.includes('done'));
     while (worthAsking()) {
       const first = this.leased.length === 0;
@@ -57,7 +64,8 @@ export class WeightStage {
   private async stage(worker: Worker, first: boolean): Promise<void> {
     const { checkpointDigest } = this;
     const request = { checkpointDigest, first, scoreIds: this.trainers?.tokenIds };
-    const reply = await worker.connection.channel.call(workerService.stageWeights, request);
+    const stage = () => worker.connection.channel.call(workerService.stageWeights, request);
+    const reply = await this.supply.calling(worker, [baseSet(checkpointDigest)], stage);
     if (worker.status.loadsInPlace) this.leased.push(worker);
     if (this.undone) await this.lease(0);
     this.trainers?.take(worker.address, reply);

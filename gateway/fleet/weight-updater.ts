@@ -6,33 +6,35 @@ import { ApiError } from '../ground/errors.js';
 import type { Roster } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
-import type { Intake } from './intake.js';
+import type { Intake, Origin } from './intake.js';
+import type { Supply } from './supply.js';
 import type { TextCheckOptions } from './text-check.js';
 import type { ProbeCheck } from './trainer-probe.js';
+import type { UploadOptions } from './uploads.js';
 import { findWeightFiles } from './weight-files.js';
 import { WeightStage } from './weight-stage.js';
 
-export interface WeightOptions extends TextCheckOptions {
+export interface WeightOptions extends TextCheckOptions, UploadOptions {
   weightsRoot?: string[];
   checkpointDir?: string;
   keepCheckpoints?: number;
   loraModules?: { name: string; folder: string }[];
 }
 
-export interface WeightUpdate {
-  folder: string;
+export type WeightUpdate = Origin & {
   /** One more than the highest integer label so far, if absent. */
   label?: string;
   /** Ends all requests just before the switch. */
   abort?: boolean;
   probe?: ProbeCheck;
-}
+};
 
 export interface UpdaterDeps {
   roster: Roster;
   logger: Logger;
   registry: Registry;
   intake: Intake;
+  supply: Supply;
   /** Brings the roster up to the newest state that the store or any worker has. */
   refresh(): Promise<unknown>;
   abortAll(): Promise<unknown>;
@@ -51,7 +53,7 @@ export class WeightUpdater {
     private readonly deps: UpdaterDeps,
   ) {
     if (weightsRoot.length > 0 && !checkpointDir) {
-      throw new Error('--weights-root needs --checkpoint-dir, a folder that all gateways and workers share.');
+      throw new Error('With Redis, --weights-root needs --checkpoint-dir, a folder to keep the weights in.');
     }
     this.roots = weightsRoot;
     this.checkpoints = checkpointDir ? new Checkpoints(checkpointDir, keepCheckpoints) : undefined;
@@ -77,23 +79,23 @@ export class WeightUpdater {
       return label;
     } catch (error) {
       this.updates.inc({ outcome: 'failed' });
-      this.deps.logger.warn({ folder: update.folder, problem: (error as Error).message }, 'weight update failed');
+      const folder = 'folder' in update ? update.folder : update.source.name;
+      this.deps.logger.warn({ folder, problem: (error as Error).message }, 'weight update failed');
       throw error;
     }
   }
 
-  private async switchWeights({ folder, label, abort, probe }: WeightUpdate): Promise<string> {
-    const { checkpoints, deps } = this;
+  private async switchWeights({ label, abort, probe, ...origin }: WeightUpdate): Promise<string> {
+    const { deps } = this;
     const { roster, logger } = deps;
-    if (!checkpoints || this.roots.length === 0) {
-      throw new ApiError('forbidden', 'Weight updates are off. Start the gateway with --weights-root.');
-    }
+    const source = deps.intake.sourceOf(origin, this.roots);
+    const checkpoints = this.checkpoints as Checkpoints;
     const started = performance.now();
     await deps.refresh();
     const base = roster.state;
-    const checkpoint = await deps.intake.take(checkpoints, folder, () => findWeightFiles(folder, this.roots));
+    const checkpoint = await source.keep(checkpoints, findWeightFiles);
     const { digest } = checkpoint;
-    const stage = new WeightStage(roster, digest, probe);
+    const stage = new WeightStage(roster, deps.supply, digest, probe);
     // True of a repeated call, and of one that ran beside its own repetition.
     const isDone = (state: v1.FleetState) =>
       state.checkpointDigest === digest && (label ?? state.weightVersion) === state.weightVersion;
@@ -114,7 +116,7 @@ export class WeightUpdater {
     } catch (error) {
       await stage.undo();
       if (checkpoint.created) await checkpoints.remove(checkpoint);
-      throw checkpoints.blame(error, checkpoint, folder);
+      throw checkpoints.blame(error, checkpoint, source.name);
     }
     const commit = async () => {
       await checkpoints.claim(checkpoint);

@@ -40,4 +40,7 @@ export const limits = {
   listedSessions: 1000,
   /** A worker takes no step while it scores them. */
   probeTokens: 1024,
+  /** Uploads of weights that are open on one gateway, and the files of each. */
+  openUploads: 64,
+  uploadFiles: 8192,
 } as const;

@@ -11,7 +11,10 @@ import { serveBackend } from './worker-server.js';
 
 const logger = pino({ level: 'silent' });
 
-/** One worker for each of the engine options in `engines`. `gateway(flags)` starts a gateway, and gives its httpClient. */
+/**
+ * One worker for each of the engine options in `engines`. `gateway(flags, test)` starts a gateway that ends with that
+ * test, and gives its httpClient, with `close()`.
+ */
 export async function localFleet(t, folder, engines = [{}]) {
   const facts = await readModelFacts(folder);
   const checkpointDir = temporaryFolder();
@@ -30,13 +33,13 @@ export async function localFleet(t, folder, engines = [{}]) {
     return { backend, server, address: `127.0.0.1:${server.port}` };
   };
   const workers = await Promise.all(engines.map(startWorker));
-  async function gateway(flags) {
+  async function gateway(flags, test = t) {
     const worker = workers.map(({ address }) => address);
     const started = await startGateway({ port: 0, worker, checkpointDir, ...flags }, logger);
-    t.teardown(() => started.close());
+    test.teardown(() => started.close());
     await started.modelLoaded;
     await until(() => started.pool.roster.workers().length === (flags?.worker ?? worker).length, { interval: 2 });
-    return httpClient(`http://127.0.0.1:${started.port}`);
+    return { ...httpClient(`http://127.0.0.1:${started.port}`), close: started.close };
   }
   return { workers, gateway };
 }

@@ -1,16 +1,19 @@
-import { existsSync } from 'node:fs';
-import { resolve } from 'node:path';
-import { ADAPTER_FOLDER, compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
+import { randomUUID } from 'node:crypto';
+import { compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
+import { adapterSet, baseSet, type KeptSet, setsOf } from '../../proto/kept-sets.js';
 import type { Backend, Staged } from '../backends/backend.js';
 import { inTurns } from '../ground/in-turns.js';
 import { Refusal } from '../ground/refusal.js';
 import { storedDtype } from '../model/weights/stored-dtype.js';
 import type { Control } from './control.js';
+import { KeptCopies } from './kept-copies.js';
 
 export interface WeightFolders {
   /** The weights that the worker started with. */
   folder: string;
   checkpointDir?: string;
+  /** Tells this worker's copies from those of others with the same `checkpointDir`. */
+  copiesName?: string;
 }
 
 /** This worker could not stage any checkpoint, however good. */
@@ -25,13 +28,22 @@ export class FleetMember {
   private readonly applying = inTurns();
   /** Apart from `applying`, so that a pause does not wait for a checkpoint to load. */
   private readonly staging = inTurns();
+  private readonly kept: KeptCopies | undefined;
 
   constructor(
     private readonly backend: Backend,
     private readonly control: Control,
     private readonly folders: WeightFolders,
     private readonly onChange: () => void,
-  ) {}
+  ) {
+    const { checkpointDir, copiesName = randomUUID() } = folders;
+    this.kept = checkpointDir ? new KeptCopies(checkpointDir, copiesName, () => this.needed()) : undefined;
+  }
+
+  get copies(): KeptCopies {
+    if (this.kept) return this.kept;
+    throw new CannotStage('This worker was started without --checkpoint-dir.');
+  }
 
   /** Whether the fleet has moved to weights that this worker is still loading, or has failed to load. */
   get lacksWeights(): boolean {
@@ -66,15 +78,28 @@ export class FleetMember {
       const order = compareFleetStates(state, this.state);
       if (order < 0 || (order === 0 && !this.backend.inPlace?.status().lacksWeights)) return;
       const enter = async () => {
+        // Asked first, since an engine that loads in place serves nobody from its load until the switch.
+        for (const { digest } of this.newAdapters(state)) this.adapterFolder(digest);
         await this.load(state.checkpointDigest);
         for (const { digest } of this.newAdapters(state)) await this.loadAdapter(digest);
         await this.control.enter(state, this.state);
         this.state = state;
+        this.kept?.committed(setsOf(state));
       };
       // No other checkpoint may be staged between the staging of this one and the switch to it.
       await (this.lacks(state) ? this.staging(enter) : enter());
       this.onChange();
     });
+  }
+
+  close(): void {
+    this.kept?.close();
+  }
+
+  private needed(): KeptSet[] | undefined {
+    // Copies from before a restart may be of the very weights that a gateway is about to name.
+    if (this.wanted.epoch === 0) return undefined;
+    return [...setsOf(this.state), ...setsOf(this.wanted), ...(this.backend.heldAdapters?.() ?? []).map(adapterSet)];
   }
 
   private newAdapters({ adapters }: v1.FleetState): v1.Adapter[] {
@@ -85,16 +110,24 @@ export class FleetMember {
     return state.checkpointDigest !== this.state.checkpointDigest || this.newAdapters(state).length > 0;
   }
 
-  private async loadAdapter(digest: string): Promise<void> {
+  private adapterFolder(digest: string): string {
     if (!this.backend.adapterLimits) throw new CannotStage('This worker was started without --enable-lora.');
-    await this.backend.stageAdapter(digest, this.keptFolder(digest, ADAPTER_FOLDER));
+    return this.copies.folderOf(adapterSet(digest));
+  }
+
+  private async loadAdapter(digest: string): Promise<void> {
+    const folder = this.adapterFolder(digest);
+    await this.backend.stageAdapter(digest, folder);
   }
 
   private async score(staged: Staged, tokenIds: number[]) {
     if (tokenIds.length === 0) return {};
     const base = staged.kind === 'weights' ? staged.digest : this.state.checkpointDigest;
-    const folder = base ? this.keptFolder(base) : this.folders.folder;
-    return { logprobs: await this.backend.score?.(staged, tokenIds), storedDtype: storedDtype(folder) };
+    const folder = base ? !isBroadcast(base) && this.copies.find(baseSet(base)) : this.folders.folder;
+    return {
+      logprobs: await this.backend.score?.(staged, tokenIds),
+      storedDtype: folder ? storedDtype(folder) : undefined,
+    };
   }
 
   private async load(digest: string, first = false): Promise<void> {
@@ -104,15 +137,6 @@ export class FleetMember {
       if (this.backend.broadcasts) return;
       throw new CannotStage("The fleet's weights came by a broadcast, which this worker cannot receive.");
     }
-    await this.backend.stage(digest, digest ? this.keptFolder(digest) : this.folders.folder, first);
-  }
-
-  private keptFolder(digest: string, under = ''): string {
-    const { checkpointDir } = this.folders;
-    if (!/^[0-9a-f]{1,128}$/.test(digest)) throw new Refusal('A checkpoint digest must be lower-case hexadecimal.');
-    if (!checkpointDir) throw new CannotStage('This worker was started without --checkpoint-dir.');
-    const folder = resolve(checkpointDir, under, digest);
-    if (existsSync(folder)) return folder;
-    throw new Refusal(`${folder} does not exist. Gateways and workers must share one --checkpoint-dir.`);
+    await this.backend.stage(digest, digest ? this.copies.folderOf(baseSet(digest)) : this.folders.folder, first);
   }
 }

@@ -18,6 +18,8 @@ import { Refusal } from '../ground/refusal.js';
 import { CannotStage } from './fleet-member.js';
 import { keyChecks } from './gateway-key.js';
 import type { GenerateCall } from './gateway-stream.js';
+import { type ReadCall, type ReceiveCall, readKept, receiveKept, widenWindow } from './kept-calls.js';
+import { Lacking } from './kept-copies.js';
 import { serveMetrics } from './metrics.js';
 import { type ServiceOptions, WorkerService } from './worker-service.js';
 
@@ -83,6 +85,7 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
     'grpc.keepalive_time_ms': keepaliveMs,
     'grpc.keepalive_timeout_ms': 2 * keepaliveMs,
   });
+  widenWindow(server);
   health.addToServer(server);
   addCalls(server, service, options);
 
@@ -101,6 +104,7 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
   let heartbeats: NodeJS.Timeout;
   const stop = () => {
     clearInterval(heartbeats);
+    service.fleet.close();
     server.forceShutdown();
     metrics?.close().closeAllConnections();
   };
@@ -155,6 +159,8 @@ function addCalls(server: Server, service: WorkerService, { backend, description
         backend.inPlace?.lease(checkpointDigest, ms),
       ),
       stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request)),
+      receiveKept: streamed(logger, (call: ReceiveCall) => receiveKept(call, service.fleet.copies)),
+      readKept: streamed(logger, (call: ReadCall) => readKept(call, service.fleet.copies)),
       broadcast: unary(logger, async (request: v1.BroadcastRequest) => {
         if (!backend.broadcasts) throw new CannotStage('This worker takes no broadcasts.');
         return backend.broadcasts.step(request);
@@ -187,15 +193,31 @@ function unary<Request>(
     if (refusal) return reply(refusal);
     void answer(call.request).then(
       (response) => reply(null, response ?? {}),
-      (error: Error) => {
-        logger.warn({ call: call.getPath(), reason: error.message }, 'call failed');
-        reply({ code: statusOf(error), details: error.message });
-      },
+      (error: Error) => reply(failure(logger, call.getPath(), error)),
     );
   };
 }
 
+function streamed<Call extends ReceiveCall | ReadCall>(logger: Logger, answer: (call: Call) => Promise<void>) {
+  return async (call: Call) => {
+    const refusal = otherContract(call.metadata);
+    try {
+      if (refusal) return void call.emit('error', refusal);
+      await answer(call);
+      call.end();
+    } catch (error) {
+      call.emit('error', failure(logger, call.getPath(), error as Error));
+    }
+  };
+}
+
+function failure(logger: Logger, call: string, error: Error) {
+  logger[error instanceof Lacking ? 'debug' : 'warn']({ call, reason: error.message }, 'call failed');
+  return { code: statusOf(error), details: error.message };
+}
+
 function statusOf(error: Error): status {
+  if (error instanceof Lacking) return status.NOT_FOUND;
   if (error instanceof CannotStage) return status.UNIMPLEMENTED;
   if (!(error instanceof Refusal) || error.code === v1.ErrorCode.ERROR_CODE_INTERNAL) return status.INTERNAL;
   return error.code === v1.ErrorCode.ERROR_CODE_INVALID ? status.INVALID_ARGUMENT : status.UNAVAILABLE;

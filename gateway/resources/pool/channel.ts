@@ -1,8 +1,17 @@
 import { readFileSync } from 'node:fs';
-import { type ChannelCredentials, Client, type ClientUnaryCall, credentials, Metadata } from '@grpc/grpc-js';
+import {
+  type ChannelCredentials,
+  type ChannelOptions,
+  Client,
+  type ClientUnaryCall,
+  credentials,
+  Metadata,
+} from '@grpc/grpc-js';
 import { CONTRACT_KEY, CONTRACT_VERSION, channelOptions, workerService } from '../../../proto/contract.js';
+import { TRANSFER_WINDOW_BYTES } from '../../../proto/kept-sets.js';
 import type { Endpoint } from './discovery.js';
 import type { PoolOptions, PoolSettings } from './options.js';
+import { Transfers } from './transfers.js';
 
 interface UnaryMethod<Request, Response> {
   path: string;
@@ -21,6 +30,7 @@ export function readChannelCredentials({ workerTlsCa, workerTlsCert, workerTlsKe
 /** One TCP connection to one worker process: its Generate stream and its other calls, which all end together. */
 export class Channel {
   readonly stream;
+  readonly transfers: Transfers;
   private readonly client: Client;
   private readonly calls = new Set<ClientUnaryCall>();
   private readonly timeoutMs: number;
@@ -31,16 +41,21 @@ export class Channel {
     this.metadata.set(CONTRACT_KEY, String(CONTRACT_VERSION));
     if (options.workerKey) this.metadata.set('authorization', `Bearer ${options.workerKey}`);
     const name = options.workerTlsName || endpoint.name;
-    this.client = new Client(`dns:${endpoint.address}`, readChannelCredentials(options), {
-      ...channelOptions,
-      ...(name && { 'grpc.ssl_target_name_override': name }),
-      // A shared subchannel would hand a hung socket, or its back-off, to the next channel.
-      'grpc.use_local_subchannel_pool': 1,
-      'grpc.enable_retries': 0,
-      'grpc.enable_channelz': 0,
-      'grpc.enable_http_proxy': 0,
-      'grpc.service_config_disable_resolution': 1,
-    });
+    const connect = (more?: ChannelOptions) =>
+      new Client(`dns:${endpoint.address}`, readChannelCredentials(options), {
+        ...channelOptions,
+        ...more,
+        ...(name && { 'grpc.ssl_target_name_override': name }),
+        // A shared subchannel would hand a hung socket, or its back-off, to the next channel.
+        'grpc.use_local_subchannel_pool': 1,
+        'grpc.enable_retries': 0,
+        'grpc.enable_channelz': 0,
+        'grpc.enable_http_proxy': 0,
+        'grpc.service_config_disable_resolution': 1,
+      });
+    this.client = connect();
+    const wide = { 'grpc-node.flow_control_window': TRANSFER_WINDOW_BYTES };
+    this.transfers = new Transfers(() => connect(wide), this.metadata, this.timeoutMs);
     const { path, requestSerialize, responseDeserialize } = workerService.generate;
     this.stream = this.client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize, this.metadata);
   }
@@ -68,5 +83,6 @@ export class Channel {
   close(): void {
     for (const call of [this.stream, ...this.calls]) call.cancel();
     this.client.close();
+    this.transfers.close();
   }
 }

@@ -7,7 +7,7 @@ import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js'
 import { probeField, probeResult, readProbe } from './probe-field.js';
 
 const config = { access: 'admin' } as const;
-const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
+export const lora_name = nameField.min(1).refine((name) => name.isWellFormed(), 'holds half a character');
 const done = z.object({ success: z.literal(true), message: z.string() });
 
 export function addAdapterRoutes(server: HttpServer, models: ServedModels): void {

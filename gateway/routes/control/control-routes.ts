@@ -12,6 +12,7 @@ import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js'
 import { probeField, probeResult, readProbe } from './probe-field.js';
 import { addSleepRoutes } from './sleep-routes.js';
 import { addTransportRoutes } from './transport-routes.js';
+import { addUploadRoutes } from './upload-routes.js';
 
 const config = { access: 'admin' } as const;
 
@@ -50,6 +51,7 @@ export function addControlRoutes(server: HttpServer, models: ServedModels): void
   addBroadcastRoutes(server);
   addTransportRoutes(server);
   addAdapterRoutes(server, models);
+  addUploadRoutes(server, models);
 }
 
 function addWeightRoutes(server: HttpServer): void {

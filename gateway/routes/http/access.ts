@@ -50,7 +50,7 @@ export function guardRoutes(server: HttpServer, options: AccessOptions & { host:
   });
   server.addHook('onRequest', async (request, reply) => {
     const access = request.routeOptions.config.access ?? 'api';
-    if (access === 'open') return;
+    if (access === 'open' || request.routeOptions.config.admits?.(request)) return;
     const closed = access === 'admin' && !keys.hasAdmin && closure(request);
     if (closed) throw closed;
 

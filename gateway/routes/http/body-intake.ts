@@ -18,6 +18,11 @@ const afterHangUp = { ms: 30_000, pollMs: 50 };
 const tooLarge = () => new ApiError('tooLarge', `The request body exceeds ${limits.bodyBytes} bytes`);
 export const stalled = () => new ApiError('stalled', 'The request body stopped coming (--upload-timeout)');
 
+const unreadable = (error: unknown) =>
+  error instanceof ApiError
+    ? error
+    : new ApiError('invalid', `The request body could not be read: ${(error as Error).message}`);
+
 export function noRoom(): ApiError {
   const message = 'The gateway holds too many request bodies of this size (--body-budget-mib). Try again.';
   return new ApiError('overloaded', message, null, 'body_budget_full');
@@ -57,13 +62,23 @@ export class BodyIntake {
     } catch (error) {
       claim.shrink(0);
       reply.header('connection', 'close');
-      if (error instanceof ApiError) throw error;
-      throw new ApiError('invalid', `The request body could not be read: ${(error as Error).message}`);
+      throw unreadable(error);
     }
     if (!body) throw noRoom();
     claim.shrink(body.length);
     whenEnded(reply, () => claim.shrink(0));
     return body;
+  }
+
+  /** A body of any size, for a reader that holds little of it at a time. */
+  async *stream(reply: FastifyReply, payload: Readable): AsyncGenerator<Buffer> {
+    try {
+      yield* steadily(payload, this.timeoutMs);
+    } catch (error) {
+      throw unreadable(error);
+    } finally {
+      if (!payload.readableEnded && !reply.sent) reply.header('connection', 'close');
+    }
   }
 
   /** Undefined if there is no room. The body is then still read, or a client that is sending would miss the answer. */

@@ -18,7 +18,11 @@ export class Drain {
   private unanswered = 0;
   private readonly upgraded = new Set<Upgraded>();
 
-  constructor(private readonly server: HttpServer) {
+  /** While `expectsCalls`, as with an upload that is open, new connections are still taken. */
+  constructor(
+    private readonly server: HttpServer,
+    private readonly expectsCalls = () => false,
+  ) {
     server.server.prependListener('request', (_request, response) => {
       // The client's next request then opens a new connection, which the load balancer gives to another gateway.
       if (this.begun) response.setHeader('connection', 'close');
@@ -37,9 +41,11 @@ export class Drain {
   async run(delayMs: number, timeoutMs: number, expire: () => void): Promise<void> {
     this.begun = true;
     await sleep(delayMs);
+    const deadline = performance.now() + timeoutMs;
+    while (this.expectsCalls() && performance.now() < deadline) await sleep(pollMs);
     const closed = this.server.close();
     for (const connection of this.upgraded) connection.retire();
-    await this.answered(timeoutMs);
+    await this.answered(deadline - performance.now());
     expire();
     await this.answered(lastWordsMs);
     this.server.server.closeAllConnections();

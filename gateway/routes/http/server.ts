@@ -39,6 +39,10 @@ declare module 'fastify' {
   interface FastifyContextConfig {
     /** Which key a route needs: none, an API key (the default), or the admin key. */
     access?: 'open' | 'api' | 'admin';
+    /** Whether a request has a pass of the route's own, and so needs no key. */
+    admits?(request: FastifyRequest): boolean;
+    /** The body is no JSON, and the handler gets it as a stream. */
+    streamsBody?: boolean;
     /** Replaces OpenAI's error shape. */
     errorBody?(error: ApiError, requestId: string): object;
   }
@@ -108,6 +112,7 @@ export async function createServer(
     if (request.raw.complete) request.arrivedAt = at;
   });
   server.addHook('preValidation', async (request, reply) => {
+    if (request.routeOptions.config.streamsBody) return;
     request.body &&= await intake.read(reply, request.body as Readable);
     if (!request.routeOptions.schema?.body) return;
     const queued = request.arrivedAt > 0;

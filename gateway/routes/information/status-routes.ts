@@ -13,8 +13,9 @@ export interface StatusDeps {
   registry: Registry;
 }
 
-/** Whether a request would be served, or would be after a broadcast, which no trainer sends to an unhealthy engine. */
-const isServing = ({ pool, source }: ServedModel) => (pool.ready || pool.roster.awaitsBroadcast) && source.loaded;
+/** Whether a request would be served, or would be after a broadcast or an update, which no trainer sends to an unhealthy engine. */
+const isServing = ({ pool, fleet, source }: ServedModel) =>
+  (pool.ready || pool.roster.awaitsBroadcast || fleet.supply.awaitsUpdate) && source.loaded;
 
 export function addStatusRoutes(server: HttpServer, { models, draining, registry }: StatusDeps): void {
   /** These routes need no key and never wait, so they take only the names that the metrics show. */

@@ -76,7 +76,7 @@ t.test('a bad checkpoint leaves the state as it was', async (t) => {
   for (const checkpointDigest of ['../aa', 'aa/', '.', 'AA']) {
     await t.rejects(client.stageWeights({ checkpointDigest }), { code, details: 'hexadecimal' });
   }
-  await t.rejects(client.stageWeights({ checkpointDigest: 'cc' }), { code, details: 'does not exist' });
+  await t.rejects(client.stageWeights({ checkpointDigest: 'cc' }), { code: status.NOT_FOUND });
   await t.rejects(apply({ epoch: 1, checkpointDigest: 'aa' }), { code, details: 'lm_head.weight' });
   await t.rejects(apply(undefined), { code });
   t.equal((await client.getStatus()).status.state.epoch, 0);

@@ -2,7 +2,7 @@
 import { copyFileSync, existsSync, readdirSync, rmSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { startGateway, startServe, until } from '../../../support/processes.js';
+import { freePort, startGateway, startServe, until } from '../../../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 
 t.setTimeout(170_000);
@@ -208,7 +208,10 @@ t.test("a mistyped field is refused, and the engines' own fields are not", async
 
 t.test('updates need their flags', async (t) => {
   const worker = ['--worker', (await get('/workers')).workers[0].address];
-  await t.rejects(startGateway([...worker, '--weights-root', root]), /needs --checkpoint-dir/);
+  await t.rejects(
+    startGateway([...worker, '--weights-root', root, '--redis', `redis://127.0.0.1:${await freePort()}`]),
+    /needs --checkpoint-dir/,
+  );
   const gateway = await startGateway(worker);
   t.teardown(() => gateway.stop());
   t.match(await post('/update_weights', { weight_dir: model }, gateway.url), { status: 403 });
