@@ -30,7 +30,7 @@ services:
       TOKENWIRE_REDIS_PASSWORD: *key
     ports: ["127.0.0.1:8000:8000"]
     volumes:
-      # The trainer's folder on the host, at the same path, or else a named volume.
+      # For updates from a folder: the trainer's on the host, at the same path. Uploads need none.
       - ${WEIGHTS_ROOT:-weights}:${WEIGHTS_ROOT:-/weights}:ro
       - checkpoints:/checkpoints
     healthcheck:

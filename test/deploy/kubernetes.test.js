@@ -114,8 +114,7 @@ t.test('the chart passes helm lint, and its schema refuses mistakes', needs('hel
   t.match(spawnSync('helm', ['template', CHART], { encoding: 'utf8' }), { status: 1, stderr: /image.repository/ });
   t.throws(() => render({ worker: { replica: 3 } }), { stderr: /replica/ });
   t.throws(() => render({ worker: { device: 'gpu' } }), { stderr: /device/ });
-  t.throws(() => render({ weights: { trainerClaim: 'trainer' } }), { stderr: /need both/ });
-  t.throws(() => render({ lora: { enabled: true } }), { stderr: /lora.enabled needs/ });
+  t.throws(() => render({ lora: { enabled: true, modules: { a: '/weights/a' } } }), { stderr: /trainerClaim/ });
 });
 
 t.test('what the API server does not check', needs('helm'), async (t) => {

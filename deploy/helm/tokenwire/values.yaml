@@ -98,15 +98,14 @@ engine:
   workerResources:
     requests: { cpu: "1", memory: 2Gi }
 
-# Live weight updates need both claims, each mountable from every node.
+# Trainers upload their weights, which needs neither claim. Each must be mountable from every node.
 weights:
-  # The volume that the trainer saves to, and the path at which the trainer sees it.
+  # For updates from a folder: the volume that the trainer saves to, and the path at which the trainer sees it.
   trainerClaim: ""
   trainerPath: /weights
-  # Where gateways keep a copy of each update for the workers.
+  # One copy of each update for all pods, which outlives them. Without it each pod keeps its own on its node's disk.
   checkpointClaim: ""
 
-# LoRA adapters need the two claims above.
 lora:
   enabled: false
   # The most that are loaded at once, and the highest rank.

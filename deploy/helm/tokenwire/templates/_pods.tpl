@@ -54,6 +54,8 @@ volumes:
   - { name: tmp, emptyDir: {} }
   {{- with $root.Values.weights.checkpointClaim }}
   - { name: checkpoints, persistentVolumeClaim: { claimName: {{ quote . }} } }
+  {{- else }}
+  - { name: checkpoints, emptyDir: {} }
   {{- end }}
   {{- with $root.Values.grpcTlsSecret }}
   - { name: grpc-tls, secret: { secretName: {{ quote . }} } }
@@ -105,9 +107,8 @@ volumeMounts:
 {{/* The mounts of every container in a pod. */}}
 {{- define "tokenwire.sharedMounts" -}}
 - { name: tmp, mountPath: /tmp }
-{{- if (first .).Values.weights.checkpointClaim }}
-- { name: checkpoints, mountPath: /checkpoints, readOnly: {{ eq (last .) "worker" }} }
-{{- end }}
+{{- $shared := not (empty (first .).Values.weights.checkpointClaim) }}
+- { name: checkpoints, mountPath: /checkpoints, readOnly: {{ and $shared (eq (last .) "worker") }} }
 {{- range (get (first .).Values (last .)).volumeMounts }}
 - {{ toJson . }}
 {{- end }}

@@ -1,11 +1,8 @@
 {{- $self := list . "gateway" }}
 {{- $values := .Values.gateway }}
 {{- $weights := .Values.weights }}
-{{- if ne (empty $weights.trainerClaim) (empty $weights.checkpointClaim) }}
-{{- fail "Weight updates need both weights.trainerClaim and weights.checkpointClaim." }}
-{{- end }}
-{{- if and .Values.lora.enabled (empty $weights.trainerClaim) }}
-{{- fail "lora.enabled needs weights.trainerClaim and weights.checkpointClaim." }}
+{{- if and .Values.lora.modules (empty $weights.trainerClaim) }}
+{{- fail "lora.modules needs weights.trainerClaim." }}
 {{- end }}
 {{- if and .Values.lora.modules (not .Values.lora.enabled) }}
 {{- fail "lora.modules needs lora.enabled." }}
@@ -45,8 +42,8 @@ spec:
             - --drain-timeout={{ int $values.drainSeconds }}
             {{- if $weights.trainerClaim }}
             - {{ printf "--weights-root=%s" $weights.trainerPath | quote }}
-            - --checkpoint-dir=/checkpoints
             {{- end }}
+            - --checkpoint-dir=/checkpoints
             {{- range $name, $path := .Values.lora.modules }}
             - {{ printf "--lora-modules=%s=%s" $name $path | quote }}
             {{- end }}

@@ -1,7 +1,9 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $gateways := list (dict "podSelector" (dict "matchLabels" (include "tokenwire.selector" (list . "gateway") | fromYaml))) }}
 {{- /* For each component, the peers that may reach each of its ports. */}}
-{{- $peers := dict "gateway" (dict "http" .Values.networkPolicy.clients) }}
+{{- $clients := .Values.networkPolicy.clients }}
+{{- /* Gateways pass an upload's calls on to each other. */}}
+{{- $peers := dict "gateway" (dict "http" (empty $clients | ternary $clients (concat $clients $gateways))) }}
 {{- $_ := set $peers "worker" (dict "grpc" $gateways "metrics" .Values.networkPolicy.scrapers) }}
 {{- if not .Values.redis.url }}
 {{- $_ := set $peers "redis" (dict "redis" $gateways) }}

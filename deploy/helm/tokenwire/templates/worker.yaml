@@ -54,9 +54,7 @@ spec:
             - --device={{ $values.device }}
             {{- end }}
             - --drain-timeout={{ int $values.drainSeconds }}
-            {{- if .Values.weights.checkpointClaim }}
             - --checkpoint-dir=/checkpoints
-            {{- end }}
             {{- if .Values.lora.enabled }}
             - --enable-lora
             - --max-loras={{ int .Values.lora.maxLoras }}
