@@ -93,7 +93,7 @@ def distil(student, teacher, name, steps, learning_rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights-root", required=True, help="the student server's --weights-root")
+    parser.add_argument("--weights-root", help="push through the student server's --weights-root, and not by upload")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--teacher-url", default="http://127.0.0.1:8001")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="what the student server serves")

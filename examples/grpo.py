@@ -6,6 +6,7 @@ The task is to add two digits within 12 tokens, which the untrained model spends
 import argparse
 import itertools
 import re
+import tempfile
 
 from datasets import Dataset
 from peft import LoraConfig
@@ -30,7 +31,7 @@ def right_sum(completions, answer, **_):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights-root", required=True, help="the server's --weights-root")
+    parser.add_argument("--weights-root", help="push through the server's --weights-root, and not by upload")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=14)
@@ -41,7 +42,7 @@ def main(argv=None):
     use_tokenwire(args.weights_root)
 
     config = GRPOConfig(
-        output_dir=f"{args.weights_root}/trl",
+        output_dir=f"{args.weights_root or tempfile.gettempdir()}/trl",
         use_vllm=True,
         vllm_mode="server",
         vllm_server_base_url=args.url,

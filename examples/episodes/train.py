@@ -106,7 +106,7 @@ def policy(name):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights-root", required=True, help="the server's --weights-root")
+    parser.add_argument("--weights-root", help="push through the server's --weights-root, and not by upload")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)

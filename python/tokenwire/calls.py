@@ -19,6 +19,7 @@ from .errors import ServerError, TokenwireError
 from .images import Images, image_data
 from .packed import pack_ids
 from .records import LogprobsMode, Probe, Sample, Scores
+from .uploads import send_files, upload, upload_path
 
 if TYPE_CHECKING:
     from .batches import Batch
@@ -127,9 +128,7 @@ class Calls(ABC):
         from .checkpoints import full_checkpoint
 
         checkpoint = full_checkpoint(weights, config, without_adapter, probe)
-        return await self._push(
-            checkpoint, collective, tolerance, "/update_weights", "weight_dir", weight_version=version
-        )
+        return await self._push(checkpoint, None, version, collective, tolerance)
 
     async def push_adapter(
         self,
@@ -149,34 +148,64 @@ class Calls(ABC):
         from .checkpoints import adapter_checkpoint
 
         checkpoint = adapter_checkpoint(weights, config, probe)
-        route = "/v1/load_lora_adapter"
-        return await self._push(
-            checkpoint, collective, tolerance, route, "lora_path", lora_name=name, weight_version=version
-        )
+        return await self._push(checkpoint, name, version, collective, tolerance)
 
     async def _push(
-        self, checkpoint: "Checkpoint", collective: bool, tolerance: float | None, path: str, field: str, **body: Any
+        self,
+        checkpoint: "Checkpoint",
+        adapter: str | None,
+        version: str | int | None,
+        collective: bool,
+        tolerance: float | None,
     ) -> str:
         from .ranks import on_first_rank
 
-        root = self.weights_root
-        if root is None:
-            raise ValueError("Give the client a weights_root: a folder under the server's --weights-root.")
-
         async def push() -> str:
             probe = checkpoint.probe and await self._probe_field(checkpoint.probe, tolerance)
-            with checkpoint.saved_under(root) as folder:
-                body[field] = str(folder)
-                try:
-                    reply = await self._post(path, **body, probe=probe)
-                except ServerError as error:
-                    if error.code != "probe_not_scored":
-                        raise
-                    warnings.warn(f"The push goes without its probe. {error.message}", stacklevel=1)
-                    reply = await self._post(path, **body)
-            return str(reply["weight_version"])
+            if self.weights_root is None:
+                async with upload(self, checkpoint.files(), adapter) as path:
+                    return await self._update(path, probe, weight_version=version)
+            with checkpoint.saved_under(self.weights_root) as folder:
+                if adapter is None:
+                    return await self._update("/update_weights", probe, weight_dir=str(folder), weight_version=version)
+                body = {"lora_name": adapter, "lora_path": str(folder), "weight_version": version}
+                return await self._update("/v1/load_lora_adapter", probe, **body)
 
         return await (on_first_rank(push, checkpoint.tensors) if collective else push())
+
+    async def _update(self, path: str, probe: dict[str, Any] | None, **body: Any) -> str:
+        try:
+            reply = await self._post(path, **body, probe=probe)
+        except ServerError as error:
+            if error.code != "probe_not_scored":
+                raise
+            warnings.warn(f"The push goes without its probe. {error.message}", stacklevel=1)
+            reply = await self._post(path, **body)
+        return str(reply["weight_version"])
+
+    async def open_upload(self) -> str:
+        """Begins a push to which several ranks send their own tensors at once. Returns the ID that all of them use."""
+        return str((await self._post("/weights/uploads"))["id"])
+
+    async def upload_tensors(
+        self, upload: str, part: str, tensors: "Weights", *, config: Mapping[str, Any] | None = None
+    ) -> None:
+        """Adds whole tensors of the model, and its config.json if given. No two calls may have the same `part`."""
+        from .checkpoints import full_checkpoint
+
+        await send_files(self, upload, full_checkpoint(tensors, config, False, False).files(part))
+
+    async def commit_upload(
+        self,
+        upload: str,
+        *,
+        version: str | int | None = None,
+        probe: Probe | None = None,
+        tolerance: float | None = None,
+    ) -> str:
+        """Switches the pool to what the ranks have sent. Returns the label."""
+        field = probe and await self._probe_field(probe, tolerance)
+        return await self._update(upload_path(upload, "commit"), field, weight_version=version)
 
     async def _probe_field(self, probe: Probe, tolerance: float | None) -> dict[str, Any]:
         if not all(map(math.isfinite, probe.logprobs)):
@@ -187,9 +216,16 @@ class Calls(ABC):
         return {"token_ids": token_ids, "logprobs": logprobs, "dtype": probe.dtype, "tolerance": tolerance}
 
     async def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> str:
-        """Serves an adapter that PEFT has saved under the server's --weights-root. Returns the label."""
-        reply = await self._post("/v1/load_lora_adapter", lora_name=name, lora_path=str(Path(folder).absolute()))
-        return str(reply["weight_version"])
+        """Serves an adapter that PEFT has saved. Returns the label.
+
+        It is uploaded, unless the client has a `weights_root` or only the server has the folder.
+        """
+        saved = Path(folder).absolute()
+        if self.weights_root or not saved.is_dir():
+            return await self._update("/v1/load_lora_adapter", None, lora_name=name, lora_path=str(saved))
+        files = ((file.name, file.read_bytes()) for file in sorted(saved.glob("adapter_*")) if file.is_file())
+        async with upload(self, files, name) as path:
+            return await self._update(path, None)
 
     async def unload_adapter(self, name: str) -> None:
         """Stops serving an adapter. Its running sequences end with `abort`."""

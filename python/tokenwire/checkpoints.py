@@ -1,4 +1,4 @@
-"""Turns a live model into a folder that the server loads."""
+"""Turns a live model into files that the server loads."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch.distributed.tensor import DTensor
 
 from . import models, probes
@@ -19,7 +19,8 @@ from .records import Probe
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 # Bounds the host memory that a full push takes.
-SHARD_BYTES = 2 << 30
+SHARD_BYTES = 512 << 20
+_METADATA = {"format": "pt"}
 # transformers fuses these families' experts in memory. SGLang reads only their published form, a tensor for each.
 _PUBLISHED_SPLIT = ("qwen2_moe", "qwen3_moe", "qwen3_next")
 _FUSED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -45,17 +46,30 @@ class Checkpoint:
         finally:
             shutil.rmtree(folder)
 
+    def files(self, prefix: str = "model") -> Iterator[tuple[str, bytes]]:
+        """Each file's name and content, made as it is asked for."""
+        for name, shard in self._named_shards(prefix):
+            yield name, save(shard, metadata=_METADATA)
+        yield from self._config_files()
+
     def _save(self, folder: Path) -> None:
-        for index, shard in enumerate(self._shards()):
-            file = folder / ("adapter_model.safetensors" if self.is_adapter else f"model-{index:05}.safetensors")
-            save_file(shard, file, metadata={"format": "pt"})
+        for name, shard in self._named_shards("model"):
+            save_file(shard, folder / name, metadata=_METADATA)
             # safetensors ignores the umask.
-            file.chmod(folder.stat().st_mode & 0o666)
+            (folder / name).chmod(folder.stat().st_mode & 0o666)
+        for name, content in self._config_files():
+            (folder / name).write_bytes(content)
+
+    def _named_shards(self, prefix: str) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        for index, shard in enumerate(self._shards()):
+            yield "adapter_model.safetensors" if self.is_adapter else f"{prefix}-{index:05}.safetensors", shard
             shard.clear()
+
+    def _config_files(self) -> Iterator[tuple[str, bytes]]:
         if self.config is not None:
             # PEFT keeps its target modules in a set.
             text = json.dumps(dict(self.config), default=sorted)
-            (folder / ("adapter_config.json" if self.is_adapter else "config.json")).write_text(text)
+            yield "adapter_config.json" if self.is_adapter else "config.json", text.encode()
 
     def _shards(self) -> Iterator[dict[str, torch.Tensor]]:
         shard: dict[str, torch.Tensor] = {}

@@ -19,7 +19,7 @@ _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
 
 
 class AsyncClient(Calls):
-    """`key` defaults to $TOKENWIRE_ADMIN_KEY. Pushes need `weights_root`, a folder that the gateway may read."""
+    """`key` defaults to $TOKENWIRE_ADMIN_KEY. Pushes are uploaded, or go through the folder `weights_root`."""
 
     def __init__(
         self, url: str = _DEFAULT_URL, *, key: str | None = None, weights_root: str | os.PathLike[str] | None = None
@@ -79,6 +79,9 @@ class Client:
     server_info = _blocking(Calls.server_info)
     push_weights = _blocking(Calls.push_weights)
     push_adapter = _blocking(Calls.push_adapter)
+    open_upload = _blocking(Calls.open_upload)
+    upload_tensors = _blocking(Calls.upload_tensors)
+    commit_upload = _blocking(Calls.commit_upload)
     load_adapter = _blocking(Calls.load_adapter)
     unload_adapter = _blocking(Calls.unload_adapter)
     pause = _blocking(Calls.pause)

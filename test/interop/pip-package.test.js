@@ -217,9 +217,18 @@ t.test('pushes', async (t) => {
     adapter_dropped: /Use push_adapter/,
     merged: /unmerge_adapter/,
     no_adapter: /Use push_weights/,
-    no_root: /weights_root/,
   });
   t.strictSame(leftovers(), [], 'no folder stays, after success or failure');
+});
+
+t.test('pushes without a weights_root are uploaded', async (t) => {
+  const uploading = { server: { url, key: adminKey }, model };
+  agrees(t, await python('push_shards', uploading), 'named tensors, in shards');
+  agrees(t, await python('push_second_adapter', uploading), 'an adapter');
+  agrees(t, await python('load_saved_adapter', { ...uploading, folder: temporaryFolder() }), 'a folder of PEFT');
+  await call('unload_adapter', ['pushed']);
+  agrees(t, await python('upload_in_parts', uploading), 'parts that come at once');
+  t.match(await python('bad_pushes', uploading), { other_rope: /HTTP 400/ });
 });
 
 t.test('a push is refused unless the server computes what the model does', async (t) => {

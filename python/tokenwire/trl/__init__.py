@@ -14,7 +14,7 @@ __all__ = ["use_tokenwire"]
 
 
 def use_tokenwire(
-    weights_root: str | os.PathLike[str],
+    weights_root: str | os.PathLike[str] | None = None,
     *,
     adapter: str | None = "trl",
     key: str | None = None,
@@ -24,6 +24,7 @@ def use_tokenwire(
 ) -> None:
     """Applies to the configs and trainers that are built afterwards. The server's address is the one in their config.
 
+    Pushes are uploaded, or go through `weights_root`, a folder under the server's --weights-root.
     A PEFT model is served as the adapter `adapter`. With None, it is merged into the weights at every step.
     `probe` and `tolerance` are those of each push. With `replay`, the trainer uses the sampler's experts and masks.
     """

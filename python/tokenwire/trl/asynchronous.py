@@ -17,7 +17,7 @@ from ..errors import ServerError
 class Control(AsyncVLLMClient):
     """TRL's own client sends no key. Only rank 0 has one of these."""
 
-    def __init__(self, *args: Any, weights_root: str | os.PathLike[str], key: str | None) -> None:
+    def __init__(self, *args: Any, weights_root: str | os.PathLike[str] | None, key: str | None) -> None:
         super().__init__(*args)
         self.client = Client(self.server_url, key=key, weights_root=weights_root)
 

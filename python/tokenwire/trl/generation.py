@@ -133,7 +133,7 @@ class Generation(VLLMGeneration):
     def __init__(
         self,
         *,
-        weights_root: str | os.PathLike[str],
+        weights_root: str | os.PathLike[str] | None,
         adapter: str | None,
         key: str | None,
         probe: bool,

@@ -10,7 +10,7 @@ from ..client import Client
 from .settings import Labels
 
 
-class DiskCheckpointEngine(CheckpointEngine):
+class PushCheckpointEngine(CheckpointEngine):
     wire_format = "tokenwire"
 
     def __init__(self, bucket_size: int, is_master: bool = False, **client_options: Any) -> None:
@@ -34,7 +34,7 @@ class DiskCheckpointEngine(CheckpointEngine):
         return {}, {}
 
     def init_process_group(self, **kwargs: Any) -> None:
-        """A folder needs no group."""
+        """A push needs no group."""
 
     def finalize(self) -> None:
         """There is no group to leave."""

@@ -8,7 +8,7 @@ from verl.workers.rollout.base import BaseRollout
 
 from ..client import Client
 from ..models import without_peft_wrappers
-from .checkpoint_engine import DiskCheckpointEngine
+from .checkpoint_engine import PushCheckpointEngine
 from .settings import ADAPTER, Labels, client_options
 
 
@@ -36,7 +36,7 @@ class Rollout(BaseRollout):
             self.client.sleep()
 
     async def update_weights(self, weights: Any, wire_format: str = "named_tensors", **kwargs: Any) -> None:
-        if wire_format == DiskCheckpointEngine.wire_format:
+        if wire_format == PushCheckpointEngine.wire_format:
             return
         if not isinstance(weights, Iterable):
             raise ValueError("Set rollout.checkpoint_engine.backend to naive or tokenwire.")

@@ -155,7 +155,9 @@ t.test('bases and adapters reach workers that share no disk, through any gateway
   const retokenized = tinyCheckpoint({ generationConfig: { eos_token_id: [7] } });
   t.match(await uploadFolder(b, retokenized), { status: 400, body: { message: /^upload-\w{32} does not match/ } });
 
-  const reference = await (await localFleet(t, tinyCheckpoint({ seed: 7 }), [lora])).gateway({ weightsRoot: [adapter] });
+  const reference = await (await localFleet(t, tinyCheckpoint({ seed: 7 }), [lora])).gateway({
+    weightsRoot: [adapter],
+  });
   await reference.ok('/load_lora_adapter', { lora_name: 'sql', lora_path: adapter });
   const both = (client) => Promise.all([logprobs(client), logprobs(client, 'sql')]);
   const wanted = await both(reference);

@@ -1,5 +1,6 @@
 """Pushes from live models. Each reports the server's logprobs, and those of the model before it was wrapped."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
@@ -102,6 +103,26 @@ def push_second_adapter(server, model):
     return {"found": client.score([IDS], adapter="pushed")[0], "wanted": logprobs(source, IDS)}
 
 
+def load_saved_adapter(server, model, folder):
+    source = changed(model, 85, lora=True)
+    source.save_pretrained(folder)
+    client = tokenwire.Client(**server)
+    client.push_weights(source, without_adapter=True)
+    client.load_adapter("pushed", folder)
+    return {"found": client.score([IDS], adapter="pushed")[0], "wanted": logprobs(source, IDS)}
+
+
+def upload_in_parts(server, model):
+    source = changed(model, 90)
+    tensors = list(source.named_parameters())
+    client = tokenwire.Client(**server)
+    upload = client.open_upload()
+    with ThreadPoolExecutor(3) as ranks:
+        list(ranks.map(lambda rank: client.upload_tensors(upload, f"rank{rank}", tensors[rank::3]), range(3)))
+    client.commit_upload(upload)
+    return {"found": client.score([IDS])[0], "wanted": logprobs(source, IDS)}
+
+
 def bad_pushes(server, model):
     client = tokenwire.Client(**server)
     plain, other_rope, merged = changed(model, 1), changed(model, 1), changed(model, 1, lora=True)
@@ -112,7 +133,6 @@ def bad_pushes(server, model):
         "adapter_dropped": lambda: client.push_weights(changed(model, 1, lora=True)),
         "merged": lambda: client.push_weights(merged, without_adapter=True),
         "no_adapter": lambda: client.push_adapter("pushed", plain),
-        "no_root": lambda: tokenwire.Client(server["url"]).push_weights(plain),
     }
     failures = {}
     for name, attempt in attempts.items():
