@@ -57,7 +57,7 @@ export class Downloads {
     return this.download(this.session(id, form, absent), form);
   }
 
-  all(pages: AsyncIterable<string[]>): Download {
+  all(pages: AsyncIterable<string[]> | string[][]): Download {
     return this.download(this.sessions(pages), 'trajectories');
   }
 
@@ -66,7 +66,8 @@ export class Downloads {
     async function* chunks() {
       for await (const { id, state, exchanges, images } of sessions) {
         const files = images.length > 0 ? new LazyList(images, (json) => new RawJson(json)) : undefined;
-        const pieces = forms[form]({ ...summaryOf(id, state), images: files }, exchanges)[Symbol.iterator]();
+        const summary = { ...summaryOf(id, state), images: files };
+        const pieces = forms[form](summary, exchanges)[Symbol.iterator]();
         let chunk = takeChunk(pieces, CHUNK_LENGTH);
         for (; chunk.length >= CHUNK_LENGTH; chunk = takeChunk(pieces, CHUNK_LENGTH)) {
           yield chunk;
@@ -89,7 +90,7 @@ export class Downloads {
     };
   }
 
-  private async *sessions(pages: AsyncIterable<string[]>): AsyncGenerator<Loaded> {
+  private async *sessions(pages: AsyncIterable<string[]> | string[][]): AsyncGenerator<Loaded> {
     const loadIfSmall = async (id: string) => {
       const state = await readState(this.store, sessionKey(id));
       return (state && state.bytes <= SMALL.bytes && (await this.load(id, state, 'trajectories'))) || id;

@@ -3,6 +3,7 @@
 import { packedArray } from '../../ground/json/packed-arrays.js';
 import { jsonPieces, LazyList, RawJson } from '../../ground/json/stringify.js';
 import { joinRows } from './stored-routes.js';
+import type { Summary } from './summary.js';
 import { COLUMNS, type Column, type ExchangeText, type TurnText } from './turn-texts.js';
 
 interface Turn extends TurnText {
@@ -42,16 +43,18 @@ export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<
 }
 
 /** One trajectory for each leaf. A turn is trained on in the first one that passes through it. */
-export function listTrajectories(summary: object, exchanges: ExchangeText[]): Iterable<string> {
+export function listTrajectories(summary: Summary, exchanges: ExchangeText[]): Iterable<string> {
   const turns = turnsOf(exchanges);
   const byId = new Map<string | null, Turn>(turns.map((turn) => [turn.id, turn]));
   const parents = new Set(exchanges.map(({ placement }) => placement.parent));
-  const claimed = new Set<Turn>();
+  const untrained = new Set(summary.untrained_turns);
+  const claimed = new Set(turns.filter(({ id }) => untrained.has(id)));
+  const marksOf = (id: string) => ({ reward: summary.turn_rewards?.[id], untrained: untrained.has(id) || undefined });
   const leaves = turns.filter((turn) => !parents.has(turn.id));
   const trajectories = new LazyList(leaves, (leaf) => {
     const path: Turn[] = [];
     for (let turn: Turn | undefined = leaf; turn; turn = byId.get(turn.exchange.placement.parent)) path.push(turn);
-    const trajectory = flatten(path.reverse(), claimed);
+    const trajectory = flatten(path.reverse(), claimed, marksOf);
     for (const turn of path) claimed.add(turn);
     return trajectory;
   });
@@ -70,7 +73,8 @@ function routedExperts(path: Turn[], sampledEnd: number, length: number) {
   return packedArray([...rows.parts, unread], [length - 1, layers, perToken], rows.wide ? 'uint16' : 'uint8');
 }
 
-function flatten(path: Turn[], claimed: Set<Turn>) {
+/** `claimed` are the turns that carry no loss here. */
+function flatten(path: Turn[], claimed: Set<Turn>, marksOf: (id: string) => object) {
   let length = 0;
   const placed = path.map((turn) => {
     const start = length + turn.exchange.promptLength;
@@ -117,6 +121,7 @@ function flatten(path: Turn[], claimed: Set<Turn>) {
         match,
         ambiguous,
         loose,
+        ...marksOf(id),
         sampling: new RawJson(exchange.sampling),
       };
     }),

@@ -18,6 +18,7 @@ import {
   type StoredExchange,
   type StoredTurn,
   sessionFormat,
+  weightsOf,
 } from './session-format.js';
 import type { Ending } from './session-state.js';
 import { storeImages, unstoredImages } from './stored-images.js';
@@ -118,6 +119,7 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       if (stored.length > 2 ** 20) await nextSlice();
       items.set(`exchange:${exchange.id}`, stored);
       if (retry) items.set('ended', JSON.stringify({ id: exchange.id, turns: records.length } satisfies Ending));
+      if (retry) items.set('versions', JSON.stringify(weightsOf(records)));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
       const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.head.id).exchange}`;

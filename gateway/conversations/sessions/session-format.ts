@@ -2,6 +2,7 @@
 //
 //   exchanges        every exchange's ID, in order
 //   exchange:ID      a StoredExchange: one request's new prompt tokens, and a turn for each of its choices
+//   versions         for each exchange, the Weights that sampled it, in order. Not in 0.1.0's.
 //   history:HASH     lists of TurnHeads: the turns after which a conversation has that hash
 //   outline:HASH     lists of OutlinedHeads: the turns that answer a conversation with that outline. Not in 0.1.0's.
 //   images           the ID of each image that the record has
@@ -12,6 +13,7 @@
 //   claimed:HASH:N   not empty once a retry has taken item N of that list
 //   setting:NAME     a SessionSettings with the last value of that one field
 //   settings         in sessions from before release 0.2.0, every SessionSettings that was sent. Those above override it.
+//   rewards          every `rewards` and `turnRewards` that was sent. A later number replaces one of the same name.
 //   opened           not empty once the trainer has sent a PATCH
 //   missed           not empty once a request with the session's key has found it gone, which makes it lost
 //   begun:ID         not empty once that request has begun
@@ -41,6 +43,16 @@ export interface Placement {
   ambiguous: boolean;
   /** A reply came back changed, and its sampled IDs went on all the same. Turns of release 0.1.0 do not say. */
   loose?: boolean;
+}
+
+/** The weights behind some tokens. */
+export type Weights = Pick<VersionSpan, 'version' | 'adapter' | 'base_version'>;
+
+/** The distinct weights that sampled these turns, in the order of their first use. */
+export function weightsOf(turns: { versions: VersionSpan[] }[]): Weights[] {
+  const spans = turns.flatMap(({ versions }) => versions).filter(({ start, end }) => end > start);
+  const texts = spans.map(({ version, adapter, base_version }) => JSON.stringify({ version, adapter, base_version }));
+  return [...new Set(texts)].map((json) => JSON.parse(json));
 }
 
 export interface StoredTurn {
@@ -103,6 +115,7 @@ export interface OutlinedHead extends TurnHead {
 }
 
 export const sessionKey = (id: string) => LISTED + id;
+export const sessionId = (key: string) => key.slice(LISTED.length);
 
 /** A request writes only where this list is, so never into a later session that has been given the same ID. */
 export const begunList = (request: string) => `begun:${request}`;

@@ -1,6 +1,7 @@
 // The one sampling schema. Every dialect spreads these fields into its own.
 import { z } from 'zod';
 import { limits } from '../../ground/limits.js';
+import { guardFields } from './guard.js';
 import { refusedFields } from './refused-fields.js';
 import { type Kept, replayFields } from './replay-fields.js';
 
@@ -90,6 +91,7 @@ export const samplingFields = z
       thinking_budget: thinkingBudgetField.nullish(),
       return_top_p_token_ids: z.boolean().nullish().describe("Return sampling masks in slime's spelling"),
     }),
+    ...guardFields,
     ...replayFields,
     ...refusedFields,
   })

@@ -2,6 +2,7 @@
 import { createHash } from 'node:crypto';
 import { invalid } from '../../ground/errors.js';
 import { requestedBudget, requestedThinkingBudget, type SamplingFields } from './fields.js';
+import { guardFields } from './guard.js';
 import { asksForMask, type Kept } from './replay-fields.js';
 import { drawsSeed, neutral } from './settings.js';
 
@@ -19,7 +20,8 @@ const neutralPolicy: SamplingFields = {
 
 /** An agent's fields under a pin. Its stops, lengths and format stay, unless the pin has them under any name. */
 export function pinFields<Fields extends SamplingFields>(fields: Fields, pin: SamplingFields & Kept): Fields {
-  if (Object.keys(pin).length === 0) return fields;
+  // A guard says nothing about sampling.
+  if (Object.keys(pin).every((name) => name in guardFields)) return { ...fields, ...pin };
   const { return_sampling_mask, return_routed_experts, top_logprobs, ...policy } = pin;
   // A mask brings a top-k with it.
   if (asksForMask(fields) && !return_sampling_mask && !((pin.top_k ?? 0) > 0) && pin.temperature !== 0) {

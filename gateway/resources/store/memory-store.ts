@@ -1,3 +1,4 @@
+import { partitionPoint } from '../../ground/partition-point.js';
 import {
   itemBytes,
   keyBytes,
@@ -8,7 +9,7 @@ import {
   type StoreLimits,
   storeFull,
 } from './limits.js';
-import { type AppendOptions, LISTED, type Store } from './store.js';
+import { type AppendOptions, KEPT_CHANGES, LISTED, type RecordView, type Store } from './store.js';
 
 interface StoredRecord {
   lists: Map<string, string[]>;
@@ -18,6 +19,9 @@ interface StoredRecord {
   deadline: number;
   stamp: number;
   lost: boolean;
+  /** These, like `deadline`, are on `performance`'s clock. */
+  created: number;
+  lease?: { holder: string; until: number };
   /** The keys of the records that go with it. */
   owned?: string[];
 }
@@ -55,6 +59,9 @@ export class MemoryStore implements Store {
   /** The listed keys that have a record or are lost, sorted. */
   private readonly names: string[] = [];
   private readonly registers = new Map<string, string>();
+  /** The last changes, and how many came before them. */
+  private readonly changed: string[] = [];
+  private forgotten = 0;
   private heapBytes = 0;
   private writes = 0;
 
@@ -64,7 +71,8 @@ export class MemoryStore implements Store {
     const { requires, unless, replace, owner } = options;
     const { limits } = this;
     if (itemBytes(items) > limits.recordBytes) throw recordTooLarge(limits);
-    const deadline = this.expire() + limits.ttlMs;
+    const now = this.expire();
+    const deadline = now + limits.ttlMs;
     const found = this.records.get(key);
     const lost = this.isLost(key);
     if (lost && options.intact) throw recordLost();
@@ -75,7 +83,7 @@ export class MemoryStore implements Store {
     const added = growth(key, found, items, replace);
     const begun = found !== undefined || lost || owner !== undefined;
     const admitted = begun && options.admitted;
-    const record = found ?? { lists: new Map(), bytes: 0, heapBytes: 0, deadline, stamp: 0, lost };
+    const record = found ?? { lists: new Map(), bytes: 0, heapBytes: 0, deadline, stamp: 0, lost, created: now };
     if (!admitted && !replace && record.bytes + added.bytes > limits.recordBytes) throw recordTooLarge(limits);
     const ceiling = limits.totalBytes * (begun ? 1 : OPENING_SHARE) - added.heapBytes;
     if (!this.evictDownTo(ceiling, [key, owner], deadline) && !admitted) throw storeFull(limits);
@@ -110,14 +118,39 @@ export class MemoryStore implements Store {
   }
 
   async inspect(key: string, lists: string[]) {
+    return this.view(key, lists, this.expire(), (items) => items.slice());
+  }
+
+  async skim(keys: string[], lists: string[]) {
+    const now = this.expire();
+    const ends = (items: string[]) => items.slice(0, 1).concat(items.length > 1 ? items.slice(-1) : []);
+    return keys.map((key) => this.view(key, lists, now, ends));
+  }
+
+  async changes(cursor: string | undefined) {
     this.expire();
-    const record = this.records.get(key);
-    return {
-      lists: lists.map((name) => record?.lists.get(name)?.slice() ?? []),
-      lost: this.isLost(key),
-      bytes: record?.bytes ?? 0,
-      stamp: record?.stamp.toString(),
-    };
+    const start = Number(cursor ?? -1) - this.forgotten;
+    const keys = start < 0 ? undefined : this.changed.slice(start);
+    return { cursor: String(this.forgotten + this.changed.length), keys };
+  }
+
+  async lease(holder: string, stamps: Map<string, string>, ms: number) {
+    const now = this.expire();
+    const free = (key: string, record: StoredRecord) =>
+      !record.lost && String(record.stamp) === stamps.get(key) && (record.lease?.until ?? 0) <= now;
+    return this.setLeases([...stamps.keys()], { holder, until: now + ms }, free);
+  }
+
+  async renew(holder: string, keys: string[], ms: number) {
+    return this.setLeases(keys, { holder, until: this.expire() + ms }, (_, { lease }) => lease?.holder === holder);
+  }
+
+  async deleteLeased(holder: string, keys: string[]) {
+    this.expire();
+    const found = [...new Set(keys)].filter((key) => this.records.has(key));
+    if (found.some((key) => this.records.get(key)?.lease?.holder !== holder)) return undefined;
+    for (const key of found) this.remove(key);
+    return found.length;
   }
 
   async setExported(key: string, stamp: string, exported: boolean) {
@@ -152,6 +185,30 @@ export class MemoryStore implements Store {
 
   async close() {
     this.records.clear();
+  }
+
+  private view(key: string, lists: string[], now: number, copy: (items: string[]) => string[]): RecordView {
+    const record = this.records.get(key);
+    return {
+      lists: lists.map((name) => copy(record?.lists.get(name) ?? [])),
+      lost: this.isLost(key),
+      bytes: record?.bytes ?? 0,
+      stamp: record?.stamp.toString(),
+      created: record && performance.timeOrigin + record.created,
+      updated: record && performance.timeOrigin + record.deadline - this.limits.ttlMs,
+      leasedMs: Math.max(0, (record?.lease?.until ?? 0) - now),
+    };
+  }
+
+  private setLeases(keys: string[], lease: StoredRecord['lease'], may: (key: string, record: StoredRecord) => boolean) {
+    const records = keys.map((key) => this.records.get(key));
+    if (!records.every((record, at) => record && may(keys[at] as string, record))) return false;
+    for (const record of records as StoredRecord[]) record.lease = lease;
+    for (const key of keys) {
+      this.exported.delete(key);
+      this.index(key);
+    }
+    return true;
   }
 
   private isLost(key: string): boolean {
@@ -197,8 +254,10 @@ export class MemoryStore implements Store {
     for (const owned of record?.owned ?? []) this.remove(owned);
   }
 
+  /** Follows every change to a record. */
   private index(key: string): void {
     if (!key.startsWith(LISTED)) return;
+    if (this.changed.push(key) > KEPT_CHANGES) this.forgotten += this.changed.splice(0, KEPT_CHANGES / 10).length;
     const place = this.placeOf(key);
     const has = this.names[place] === key;
     const wanted = this.records.has(key) || this.lostUntil.has(key);
@@ -208,13 +267,6 @@ export class MemoryStore implements Store {
 
   /** The place of the first name that does not come before the key. */
   private placeOf(key: string): number {
-    let low = 0;
-    let high = this.names.length;
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if ((this.names[middle] as string) < key) low = middle + 1;
-      else high = middle;
-    }
-    return low;
+    return partitionPoint(this.names, (name) => name < key);
   }
 }

@@ -70,6 +70,7 @@ return redis.call('HGETALL', history)
 const TESTIFY = `${HISTORY}
 for i = 2, #ARGV, 2 do
   local key = ARGV[i + 1]
+  noteChange(key)
   if redis.call('EXISTS', key) == 1 then redis.call('HSET', key, 'lost', 1)
   elseif ARGV[i] == 'write' then
     redis.call('ZADD', lost, now + given.ttlMs, key)

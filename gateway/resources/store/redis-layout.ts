@@ -5,6 +5,7 @@
  *   record:"KEY"      a hash that expires. Field `"LIST"` is a list's length, and `"LIST"0`, `"LIST"1`... its items.
  *                     `owned` is such a list of record keys, `born` the count of writes when the record began, and
  *                     `lost` is set if the record began again after it was lost, or misses a write.
+ *                     `created` and `updated` are times. `holder` has or had a lease on it, until the time `leased`.
  *   register:"NAME"   a string
  *   deadlines         a sorted set of the record keys, by when they expire
  *   sizes             a hash of each record key's bytes, and their sum in the field `total`
@@ -12,15 +13,16 @@
  *   unlisted          those that are evicted next
  *   lost              a sorted set of the listed record keys whose records are gone, by when that is forgotten
  *   names             a sorted set of the listed record keys, by their bytes
+ *   changes           a list of the listed record keys that changed last. `changed` in `history` counts them all.
  *   history           a hash: see redis-history.ts
  *
  * Quoted names are JSON strings. A record is one Redis key, so not even Redis's own eviction can leave part of one.
  */
-import { LISTED } from './store.js';
+import { KEPT_CHANGES, LISTED } from './store.js';
 
 export const LAYOUT = 2;
 
-const SHARED_KEYS = ['layout', 'deadlines', 'sizes', 'exported', 'unlisted', 'lost', 'names', 'history'];
+const SHARED_KEYS = ['layout', 'deadlines', 'sizes', 'exported', 'unlisted', 'lost', 'names', 'changes', 'history'];
 
 /** JSON ends a name unambiguously, and keeps apart the lone surrogates that UTF-8 would merge. */
 export const quote = (name: string) => JSON.stringify(name);
@@ -64,6 +66,12 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + time[2] / 1000
 
 local function isListed(key) return string.sub(key, 1, #listed) == listed end
+
+local function noteChange(key)
+  if not isListed(key) then return end
+  redis.call('HINCRBY', history, 'changed', 1)
+  if redis.call('RPUSH', changes, key) > ${KEPT_CHANGES} then redis.call('LTRIM', changes, ${KEPT_CHANGES / 10}, -1) end
+end
 
 -- Redis lets a script go on writing when it is full, if its first write is one that frees memory.
 local function passMaxmemory() redis.call('DEL', start) end

@@ -9,7 +9,7 @@ export const REJOIN = 'rejoin';
 const SUSPICION_MS = 600_000;
 
 /** `given` has the limits, the gateway's `epoch`, the `count` of writes that it knows of, and the `channel`. */
-const RECORDS = `${PRELUDE}
+export const RECORDS = `${PRELUDE}
 local epoch, count, verdict, lostThrough, lostAt =
   unpack(redis.call('HMGET', history, 'epoch', 'count', 'verdict', 'lostThrough', 'lostAt'))
 if epoch ~= given.epoch or tonumber(count) < given.count or verdict == 'open' then return '${REJOIN}' end
@@ -35,6 +35,7 @@ local function remove(key)
   redis.call('HINCRBY', sizes, 'total', 0 - size(key))
   redis.call('HDEL', sizes, key)
   for _, set in ipairs({deadlines, exported, unlisted, lost, names}) do redis.call('ZREM', set, key) end
+  noteChange(key)
   return found
 end
 
@@ -46,13 +47,22 @@ local function lose(key, at)
 end
 
 -- Tells the witnesses. A user without the right to publish has none.
-local function announce(kind)
+local function announce(kind, key)
   count = redis.call('HINCRBY', history, 'count', 1)
-  redis.pcall('PUBLISH', given.channel, table.concat({epoch, string.format('%d', count), kind, record}, ' '))
+  redis.pcall('PUBLISH', given.channel, table.concat({epoch, string.format('%d', count), kind, key}, ' '))
   return count
 end
 
 local function expired(limit) return redis.call('ZRANGEBYSCORE', deadlines, 0, now, 'LIMIT', 0, limit) end
+
+-- Whether it is lost, its size, its stamp, its first and last write, and how much longer it is leased.
+local function facts(key)
+  if not exists(key) then return {isLost(key) and 1 or 0, 0, false, false, false, 0} end
+  local stamp = redis.call('ZSCORE', deadlines, key)
+  local created, updated, leased = unpack(redis.call('HMGET', key, 'created', 'updated', 'leased'))
+  updated = updated or string.format('%d', math.min(now, (stamp or now) - given.ttlMs))
+  return {isLost(key) and 1 or 0, size(key), stamp, created, updated, math.ceil(math.max(0, (leased or 0) - now))}
+end
 
 local function nextToEvict()
   for _, set in ipairs({exported, unlisted}) do
@@ -99,6 +109,7 @@ for _, key in ipairs(redis.call('ZRANGE', lost, 0, 15)) do
   if score(lost, key) > now and redis.call('ZCARD', lost) <= ${LOST_KEYS} then break end
   redis.call('ZREM', lost, key)
   if not exists(key) then redis.call('ZREM', names, key) end
+  noteChange(key)
 end
 
 while size('total') + added > given.totalBytes * (begun and 1 or ${OPENING_SHARE}) do
@@ -112,7 +123,9 @@ end
 local deadline = now + given.ttlMs
 redis.call('HINCRBY', sizes, 'total', added)
 redis.call('HSET', sizes, record, before + added)
-if not found then redis.call('HSET', record, 'born', count) end
+if not found then redis.call('HSET', record, 'born', count, 'created', now) end
+redis.call('HSET', record, 'updated', now)
+noteChange(record)
 if wasLost then redis.call('HSET', record, 'lost', 1) end
 local function push(key, list, item) redis.call('HSET', key, list .. (redis.call('HINCRBY', key, list, 1) - 1), item) end
 for i = 2, #ARGV, 3 do
@@ -128,7 +141,7 @@ else
   redis.call('ZADD', names, 0, record)
   redis.call('ZREM', exported, record)
   redis.call('ZREM', lost, record)
-  if not given.note then return announce('write') end
+  if not given.note then return announce('write', record) end
 end
 return 0
 `;
@@ -141,7 +154,7 @@ local over = size('total') > given.totalBytes * (found and 1 or ${OPENING_SHARE}
 return over and not expired(1)[1] and not nextToEvict() and 'full' or 'room'
 `;
 
-/** The lists' names follow in ARGV. Returns the lists, whether the record is lost, its size and its stamp. */
+/** The lists' names follow in ARGV. Returns the lists, and the record's facts. */
 export const INSPECT = `${RECORDS}
 local lists = {}
 for i = 2, #ARGV do
@@ -151,8 +164,7 @@ for i = 2, #ARGV do
   end
   lists[i - 1] = items
 end
-local found = exists(record)
-return {lists, isLost(record) and 1 or 0, found and size(record) or 0, found and redis.call('ZSCORE', deadlines, record)}
+return {lists, facts(record)}
 `;
 
 /** `given` also has `stamp` and `exported`. A record's stamp is its deadline, which is exact to the microsecond. */
@@ -178,7 +190,7 @@ return keys
 export const DELETE = `${RECORDS}
 local wasLost = isLost(record)
 if remove(record) == 0 and not wasLost then return nil end
-return isListed(record) and announce('delete') or 0
+return isListed(record) and announce('delete', record) or 0
 `;
 
 /** KEYS: the register. ARGV: the new value, then the expected one unless the register is expected to be unset. */

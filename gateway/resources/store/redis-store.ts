@@ -1,11 +1,12 @@
 import type { RedisOptions } from 'ioredis';
 import type { Logger } from 'pino';
 import { itemBytes, keyBytes, recordLost, recordTooLarge, type StoreLimits, storeFull } from './limits.js';
+import { CHANGES, DELETE_LEASED, LEASE, SKIM } from './redis-batch-scripts.js';
 import { RedisConnection } from './redis-connection.js';
 import { RedisHistory } from './redis-history.js';
 import { quote, RedisKeys } from './redis-layout.js';
 import { APPEND, CHECK_ROOM, DELETE, INSPECT, KEYS, REJOIN, SET_EXPORTED, SWAP } from './redis-scripts.js';
-import type { AppendOptions, Store } from './store.js';
+import type { AppendOptions, RecordView, Store } from './store.js';
 import type { Write } from './witness.js';
 
 export interface RedisStoreSettings {
@@ -15,6 +16,15 @@ export interface RedisStoreSettings {
   /** How long Redis may stay silent before it counts as down. */
   timeoutMs: number;
   limits: StoreLimits;
+}
+
+type Text = string | null | false;
+type Facts = [lost: number, bytes: number, stamp: Text, created: Text, updated: Text, leasedMs: number];
+
+function viewOf(lists: string[][], [lost, bytes, stamp, created, updated, leasedMs]: Facts): RecordView {
+  const time = (text: Text) => (text ? Number(text) : undefined);
+  const times = { created: time(created), updated: time(updated) };
+  return { lists, lost: lost === 1, bytes, stamp: stamp || undefined, ...times, leasedMs };
 }
 
 /** The store that gateways share. */
@@ -56,8 +66,37 @@ export class RedisStore implements Store {
 
   async inspect(key: string, names: string[]) {
     const reply = await this.run(INSPECT, key, {}, names.map(quote));
-    const [lists, lost, bytes, stamp] = reply as [string[][], number, number, string | null];
-    return { lists, lost: lost === 1, bytes, stamp: stamp ?? undefined };
+    return viewOf(...(reply as [string[][], Facts]));
+  }
+
+  async skim(keys: string[], names: string[]) {
+    if (keys.length === 0) return [];
+    const views: [Text[], Facts][] = JSON.parse((await this.runOnAll(SKIM, keys, { lists: names.map(quote) })) as string);
+    const itemsOf = (ends: Text) => (typeof ends === 'string' ? ends.split('\n') : []);
+    return views.map(([lists, facts]) => viewOf(lists.map(itemsOf), facts));
+  }
+
+  async changes(since: string | undefined) {
+    const [cursor, records] = (await this.runOnAll(CHANGES, [], { cursor: since })) as [string, string[]?];
+    return { cursor, keys: records?.map((record) => this.names.keyOf(record)) };
+  }
+
+  async lease(holder: string, stamps: Map<string, string>, ms: number) {
+    return (await this.runOnAll(LEASE, [...stamps.keys()], { holder, ms, stamps: [...stamps.values()] })) === 1;
+  }
+
+  async renew(holder: string, keys: string[], ms: number) {
+    return (await this.runOnAll(LEASE, keys, { holder, ms })) === 1;
+  }
+
+  async deleteLeased(holder: string, keys: string[]) {
+    const { witness } = this.history;
+    const writes = (await this.runOnAll(DELETE_LEASED, keys, { holder })) as number[] | null;
+    for (const [at, count] of writes?.entries() ?? []) {
+      const record = this.names.record(keys[at] as string);
+      if (count > 0) witness.remember({ epoch: witness.epoch, count, kind: 'delete', record });
+    }
+    return writes?.filter(Boolean).length;
   }
 
   async setExported(key: string, stamp: string, exported: boolean) {
@@ -89,6 +128,10 @@ export class RedisStore implements Store {
   async close() {
     await this.history.close();
     this.connection.close();
+  }
+
+  private runOnAll(script: string, keys: string[], given: object) {
+    return this.run(script, '', given, keys.map((key) => this.names.record(key)));
   }
 
   /** Runs a script on a record. One that is of a `kind` of write answers with the write's number. */

@@ -19,14 +19,32 @@ export interface AppendOptions {
   owner?: string;
 }
 
-export interface RecordView {
-  /** The items of each list that was asked for. */
-  lists: string[][];
+/** How many changes a store remembers. A reader that falls further behind starts again. */
+export const KEPT_CHANGES = 50_000;
+
+export interface RecordFacts {
   /** Something that was acknowledged may be missing. Only a deletion ends this. */
   lost: boolean;
   bytes: number;
   /** Changes with every write. Undefined if there is no record. */
   stamp: string | undefined;
+  /** Its first and last write, in Unix milliseconds. A record of release 0.1.0 has no `created`. */
+  created: number | undefined;
+  updated: number | undefined;
+  /** How much longer it is leased, or 0. */
+  leasedMs: number;
+}
+
+export interface RecordView extends RecordFacts {
+  /** The items of each list that was asked for. */
+  lists: string[][];
+}
+
+export interface Changes {
+  /** Where the next call goes on. */
+  cursor: string;
+  /** Undefined if any record may have changed. */
+  keys: string[] | undefined;
 }
 
 /**
@@ -48,6 +66,16 @@ export interface Store {
   read(key: string, lists: string[]): Promise<string[][]>;
   /** As `read`, with what the store knows of the record at that moment. */
   inspect(key: string, lists: string[]): Promise<RecordView>;
+  /** As `inspect` for many records, but of a longer list only the first and the last item. */
+  skim(keys: string[], lists: string[]): Promise<RecordView[]>;
+  /** The listed keys that have been written, leased, lost or deleted since an earlier call gave this cursor. */
+  changes(cursor: string | undefined): Promise<Changes>;
+  /** Leases records, all or none. Each must be intact, have its stamp still, and be under no running lease. */
+  lease(holder: string, stamps: Map<string, string>, ms: number): Promise<boolean>;
+  /** Makes leases end in `ms`, all or none. One that has run out is still its holder's until another takes it. */
+  renew(holder: string, keys: string[], ms: number): Promise<boolean>;
+  /** Deletes records at once, and returns how many there were. Undefined, with none deleted, if one is not the holder's. */
+  deleteLeased(holder: string, keys: string[]): Promise<number | undefined>;
   /** Says whether a listed record may be evicted until its next write. It does nothing if the stamp is out of date. */
   setExported(key: string, stamp: string, exported: boolean): Promise<void>;
   /** The listed keys that start with `prefix` and have a record or are lost, in some fixed order, from past `after`. */

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import type { Sessions } from '../../conversations/sessions/sessions.js';
 import type { Model } from '../../generation/model.js';
 import { nameField, samplingFields, topLogprobsField } from '../../generation/settings/fields.js';
+import { guardFields } from '../../generation/settings/guard.js';
 import { resolveSettings } from '../../generation/settings/settings.js';
 import { invalid } from '../../ground/errors.js';
 import { RawJson, stringifyJson } from '../../ground/json/stringify.js';
@@ -27,9 +28,16 @@ const pinned = z.strictObject({ ...samplingFields, top_logprobs: topLogprobsFiel
   routed_experts_start_len: true,
 });
 
+const rewardField = z.union([z.number(), z.boolean()], 'expected a finite number').transform(Number);
+const rewardsField = z.record(nameField, rewardField);
+
 const patch = z
   .strictObject({
-    reward: z.union([z.number(), z.boolean()], 'expected a finite number'),
+    reward: rewardField,
+    rewards: rewardsField.describe('Parts of the reward, by name. They add to those that the session has.'),
+    turn_rewards: rewardsField.describe('The same, by turn ID'),
+    untrained_turns: z.array(nameField).describe('The IDs of all turns that are to carry no loss'),
+    ...guardFields,
     group: z.union([nameField, z.int()], 'expected a string or an integer'),
     metadata: object,
     sampling: object.describe("Sampling parameters that override the agent's"),
@@ -50,7 +58,7 @@ export function addTrainerRoutes(
     {
       config,
       schema: {
-        summary: 'Create a session, or set its reward, group, metadata, sampling, model or end',
+        summary: 'Create a session, or set its rewards, group, metadata, sampling, model or end',
         params,
         querystring: z.strictObject({}),
         body: patch,
@@ -70,23 +78,9 @@ export function addTrainerRoutes(
       const sampling =
         fields &&
         stringifyJson({ ...fields, seed: fields.seed === undefined ? undefined : new RawJson(`${fields.seed}`) });
-      const reward = body.reward === undefined ? undefined : Number(body.reward);
-      const summary = await sessions.update(params.session, { ...body, reward, metadata, sampling });
+      const { turn_rewards: turnRewards, untrained_turns: untrainedTurns, ...rest } = body;
+      const summary = await sessions.update(params.session, { ...rest, turnRewards, untrainedTurns, metadata, sampling });
       return { ...summary, key: request.sessionKey(params.session) };
-    },
-  );
-
-  const querystring = z.strictObject({
-    prefix: prefix.default(''),
-    after: nameField.optional(),
-    limit: z.coerce.number().int().min(1).max(limits.listedSessions).default(100),
-  });
-  server.get(
-    '/sessions',
-    { config, schema: { summary: 'List sessions by their IDs', querystring } },
-    async ({ query }) => {
-      if (query.after && !query.after.startsWith(query.prefix)) throw invalid('after', 'is no cursor of this prefix');
-      return sessions.list(query.prefix, query.after || undefined, query.limit);
     },
   );
 
@@ -97,7 +91,7 @@ export function addTrainerRoutes(
       exposeHeadRoute: false,
       schema: {
         summary: "Stream sessions' exports as JSON Lines",
-        querystring: querystring.pick({ prefix: true }).extend({ peek: peekField }),
+        querystring: z.strictObject({ prefix: prefix.default(''), peek: peekField }),
       },
     },
     ({ query: { prefix, peek } }, reply) =>
