@@ -6,7 +6,10 @@ import { jsonSchemaTransform } from 'fastify-type-provider-zod';
 import type { Logger } from 'pino';
 import { collectDefaultMetrics, Registry } from 'prom-client';
 import { Conversations } from './conversations/conversations.js';
+import { Listings } from './conversations/groups/listings.js';
+import { Takes } from './conversations/groups/takes.js';
 import { Sessions } from './conversations/sessions/sessions.js';
+import { TokenTurns } from './conversations/token-turns.js';
 import type { ServedModel } from './fleet/served-model.js';
 import { ServedModels } from './fleet/served-models.js';
 import { type GatewayOptions, gatewayDefaults } from './gateway-options.js';
@@ -28,6 +31,7 @@ import { addFleetRoutes } from './routes/information/fleet-routes.js';
 import { addModelRoutes } from './routes/information/model-routes.js';
 import { addStatusRoutes } from './routes/information/status-routes.js';
 import { addPageRoutes } from './routes/page/routes.js';
+import { addListingRoutes, addTakeRoutes } from './routes/sessions/group-routes.js';
 import { addSessionRoutes } from './routes/sessions/routes.js';
 import { addTrainerRoutes } from './routes/sessions/trainer-routes.js';
 
@@ -60,6 +64,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
     soleModel: () => models.sole,
     pipeline,
     conversations: new Conversations(pipeline, store, threads, model),
+    tokenTurns: new TokenTurns(pipeline, store, threads),
     spellings: options.tokenIdFields,
     routesFormat: options.routedExpertsFormat,
     addSocketRoute: await acceptSockets(server, registry, { stallMs, drain }),
@@ -75,6 +80,9 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const sessions = new Sessions(store, threads, (ids) => models.abort(ids));
   addSessionRoutes(server, sessions, context.stallMs);
   addTrainerRoutes(server, sessions, (name?: string) => models.model(name), context.stallMs);
+  const ages = () => models.ages();
+  addListingRoutes(server, sessions, new Listings(store, sessions, ages));
+  addTakeRoutes(server, new Takes(store, sessions, ages), { stallMs, draining: () => drain.begun });
   await withModelChoice(server, models, 'acts', (scope) => addControlRoutes(scope, models));
   await withModelChoice(server, models, 'describes', (scope) => addFleetRoutes(scope, models));
   addStatusRoutes(server, { models, draining: () => drain.begun, registry });

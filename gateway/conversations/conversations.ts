@@ -7,7 +7,6 @@ import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
 import type { Prompt } from '../generation/prompt-record.js';
 import { asksForTokenIds } from '../generation/settings/defaults.js';
 import { requestedBudget, type SamplingFields } from '../generation/settings/fields.js';
-import { pinFields, pinForRequest } from '../generation/settings/pin.js';
 import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
@@ -17,10 +16,16 @@ import type { TextThreads } from '../resources/text/threads.js';
 import { type OutputRequest, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
-import { expectSameSampler, markUndelivered, type RetryMarks, replayRunner } from './sessions/replay.js';
-import { isOutage, RunningRequest } from './sessions/running-request.js';
+import {
+  expectSameSampler,
+  fieldsOfReplay,
+  markUndelivered,
+  type RetryMarks,
+  replayRunner,
+} from './sessions/replay.js';
+import { hungUp, isOutage, RunningRequest } from './sessions/running-request.js';
 import { sessionKey } from './sessions/session-format.js';
-import { pinnedSampling, readTurnSettings, type SessionSettings } from './sessions/session-state.js';
+import { readTurnSettings } from './sessions/session-state.js';
 import { TokenPaths } from './sessions/token-paths.js';
 import { checkRoom } from './sessions/turn-size.js';
 import { newChainKey, type Place, StoredResponses } from './stored-responses.js';
@@ -56,19 +61,6 @@ export interface ResponseRequest {
   format(exchange: Exchange, stored: boolean): RawJson;
 }
 
-const hungUp = new ApiError('invalid', 'The client hung up before the turn was over', null, 'cancelled');
-
-/** The request with what its session's trainer has pinned. */
-async function withPins(
-  request: ExchangeRequest,
-  settings: SessionSettings,
-  running: RunningRequest,
-): Promise<ExchangeRequest> {
-  const fields = pinFields(request.fields, await pinForRequest(pinnedSampling(settings), () => running.countEarlier()));
-  if (settings.model === undefined) return { ...request, fields };
-  return { ...request, model: settings.model, fields: { ...fields, lora_path: undefined } };
-}
-
 export class Conversations {
   readonly responses: StoredResponses;
   private readonly paths: TokenPaths;
@@ -89,7 +81,8 @@ export class Conversations {
     const follows =
       request.compacted || request.conversation.messages.slice(0, -1).some(({ role }) => role === 'assistant');
     try {
-      const pinned = await withPins(request, await running.begin({ follows, keyed: request.session.keyed }), running);
+      const pins = await running.begin({ follows, keyed: request.session.keyed });
+      const pinned = { ...request, model: pins.model ?? request.model, fields: pins.over(request.fields) };
       return await this.start(caller, await this.modelNamed(pinned.model), pinned, running);
     } catch (error) {
       await running.end(error);
@@ -113,7 +106,7 @@ export class Conversations {
     const { parser, grammar, markers } = planOutput(model, model.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
     if (replay) expectSameSampler(replay, model);
-    const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, seed: BigInt(replay.seed) } : fields, {
+    const prompts = resolvePrompts(model, [promptIds], replay ? { ...fields, ...fieldsOfReplay(replay) } : fields, {
       requestId: request.requestId,
       name,
       images: [images],

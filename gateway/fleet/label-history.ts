@@ -1,7 +1,8 @@
 import type { v1 } from '../../proto/contract.js';
-import type { VersionSpan } from '../generation/token-record.js';
+import type { Weights } from '../generation/token-record.js';
 import type { Roster } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
+import { registerOf } from './kept-identity.js';
 
 const KEPT_LABELS = 1000;
 
@@ -31,7 +32,9 @@ function ageIn(history: Sighting[], label: string): number {
   if (at >= 0) return history.length - 1 - at;
   // It is older than the history, which began with an upgrade or an empty store. Labels that count say by how much.
   const later = history.findIndex(([, each]) => Number(each) > Number(label));
-  return later < 0 ? history.length : history.length - 1 - later + Math.ceil(Number(history[later]?.[1]) - Number(label));
+  return later < 0
+    ? history.length
+    : history.length - 1 - later + Math.ceil(Number(history[later]?.[1]) - Number(label));
 }
 
 /**
@@ -42,8 +45,6 @@ export class LabelHistory {
   constructor(
     private readonly store: Store,
     private readonly roster: Roster,
-    /** Sets this pool's registers apart from those of other models. */
-    private readonly scope = '',
   ) {
     roster.on('state', (previous) => {
       const { state } = roster;
@@ -57,7 +58,7 @@ export class LabelHistory {
   }
 
   /** Says how many updates ago some weights served, as of now. Under an adapter, updates of the base count too. */
-  ages(): (weights: Pick<VersionSpan, 'version' | 'adapter' | 'base_version'>) => Promise<number> {
+  ages(): (weights: Weights) => Promise<number> {
     const { state } = this.roster;
     const histories = new Map<string, Promise<Sighting[]>>();
     const ageOf = async (adapter: string, label: string) => {
@@ -72,7 +73,7 @@ export class LabelHistory {
   }
 
   private register(adapter: string): string {
-    return `labels:${JSON.stringify([this.scope, adapter])}`;
+    return registerOf(this.roster, `labels:${JSON.stringify(adapter)}`);
   }
 
   private async record(adapter: string, seen: Sighting[]): Promise<void> {

@@ -9,6 +9,7 @@ import { Pool, type PoolOptions } from '../resources/pool/pool.js';
 import type { Store } from '../resources/store/store.js';
 import type { TextThreads } from '../resources/text/threads.js';
 import { Fleet } from './fleet.js';
+import { LabelHistory } from './label-history.js';
 import type { WeightOptions } from './weight-updater.js';
 
 export type ServedOptions = PoolOptions & WeightOptions & ModelOptions & { workerWait: number };
@@ -40,6 +41,7 @@ export class ServedModel implements Lane {
   readonly metrics = new GenerationMetrics(this.registry);
   readonly pool: Pool;
   readonly fleet: Fleet;
+  readonly labels: LabelHistory;
   readonly source: ModelSource;
   /** Waits, for a bounded time, until a worker has described it. */
   readonly model = () => this.source.get();
@@ -54,6 +56,7 @@ export class ServedModel implements Lane {
     const { registry } = this;
     const logger = name ? deps.logger.child({ model: name }) : deps.logger;
     this.pool = new Pool(options, { logger, registry });
+    this.labels = new LabelHistory(deps.store, this.pool.roster);
     this.fleet = new Fleet(options, { ...deps, pool: this.pool, logger, registry });
     const described = this.pool.model.then((description) => this.fleet.adapters.preload().then(() => description));
     const adapters = () => this.pool.roster.state.adapters.map((adapter) => adapter.name);

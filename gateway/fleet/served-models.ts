@@ -1,5 +1,6 @@
 import { AggregatorRegistry } from 'prom-client';
 import { type Model, modelNotFound } from '../generation/model.js';
+import type { Weights } from '../generation/token-record.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import { workersByPool } from '../resources/pool/pool-names.js';
 import { type ServedDeps, ServedModel, type ServedOptions } from './served-model.js';
@@ -95,6 +96,12 @@ export class ServedModels {
   async abort(requestIds: string[]): Promise<number> {
     const counts = await Promise.all(this.all.map(({ fleet }) => fleet.abort(requestIds)));
     return counts.reduce((sum, count) => sum + count, 0);
+  }
+
+  /** Says how many updates ago some weights served, as of now. A snapshot has no updates. */
+  ages(): (weights: Weights) => Promise<number> {
+    const byModel = new Map(this.all.map(({ name, labels }) => [name, labels.ages()]));
+    return async (weights) => byModel.get(weights.model ?? '')?.(weights) ?? 0;
   }
 
   /** In Prometheus's format, with each metric once. */

@@ -5,6 +5,7 @@ import type { Choice, Job, JobRunner } from '../resources/pool/job.js';
 import type { Caller } from './caller.js';
 import type { Model } from './model.js';
 import { type Prompt, PromptRecord } from './prompt-record.js';
+import { checkGuard } from './settings/guard.js';
 import { toSubmission } from './submission.js';
 import { TokenRecord } from './token-record.js';
 
@@ -16,7 +17,7 @@ const unwatchedTokensPerUpdate = 32;
  * are read. Watchers hear of a worker's message once it has been applied.
  */
 export class Generation {
-  /** Resolves when every choice is queued on a worker, or it has ended. */
+  /** Resolves when every choice is queued on a worker and any guard has held, or it has ended. */
   readonly accepted: Promise<void>;
   /** Resolves when it has ended in any way, and its watchers know. */
   readonly over: Promise<void>;
@@ -27,6 +28,9 @@ export class Generation {
   private readonly jobs: Job[];
   private cancels: (() => void)[] = [];
   private unaccepted: number;
+  /** The prompts whose guard has yet to see a token. */
+  private readonly unproven: Set<Prompt>;
+  private proven = false;
   private finishedChoices = 0;
   private replayBytes = 0;
   private changed = false;
@@ -52,7 +56,8 @@ export class Generation {
       tokens: prompts.reduce((sum, { ids }) => sum + ids.length, 0),
     };
     this.jobs = this.inputs.map((input) => this.createJob(input, demand));
-    this.unaccepted = prompts.length;
+    this.unproven = new Set(prompts.filter(({ guard }) => guard));
+    this.unaccepted = prompts.length + Number(this.unproven.size > 0);
   }
 
   get ended(): boolean {
@@ -121,13 +126,28 @@ export class Generation {
       affinity,
       arrivedAt,
       timeoutMs,
-      accepted: () => {
-        if (--this.unaccepted > 0 || this.ended) return;
-        this.state = 'accepted';
-        this.announceAccepted();
-      },
+      accepted: () => this.accept(),
       fail: (error) => this.fail(error),
     };
+  }
+
+  private accept(): void {
+    if (--this.unaccepted > 0 || this.ended) return;
+    this.state = 'accepted';
+    this.announceAccepted();
+  }
+
+  /**
+   * A guard is held to the label that comes with the first token, since a gateway's own knowledge may lag, and a request
+   * may wait out an update. A request that has begun goes on through later updates, as any does.
+   */
+  private prove(prompt: Prompt, update: v1.SequenceUpdate, weightVersion: string): void {
+    if (!prompt.guard || !this.unproven.has(prompt) || (update.tokenIds.length === 0 && !update.promptScores)) return;
+    checkGuard(prompt.guard, prompt.settings.lora_path ? update.adapterVersion : weightVersion);
+    // Scores begin again if the weights change, so each part of them is checked. A batch's reply need not wait for all.
+    if (update.tokenIds.length > 0) this.unproven.delete(prompt);
+    if (!this.proven) this.accept();
+    this.proven = true;
   }
 
   /** How long masks will be is not known beforehand, so this limit is met on the way. */
@@ -158,6 +178,7 @@ export class Generation {
         const weightVersion = snapshot?.version ?? servingVersion;
         if (snapshot) update.contextVersion = '';
         try {
+          if (this.unproven.size > 0) this.prove(input.prompt, update, weightVersion);
           if (offset === 0) input.update(update, weightVersion);
           if (replays) this.countReplayBytes(update);
           record.append(update, weightVersion);

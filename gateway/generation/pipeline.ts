@@ -13,6 +13,7 @@ import type { Prompt } from './prompt-record.js';
 import { askedColumns } from './settings/asked-columns.js';
 import type { ModelDefaults } from './settings/defaults.js';
 import type { SamplingFields } from './settings/fields.js';
+import { guardOf } from './settings/guard.js';
 import { columnModes } from './settings/logprobs-modes.js';
 import { resolveReplay, type Storing } from './settings/replay.js';
 import { drawsSeed, fitContext, resolveSettings, type Settings } from './settings/settings.js';
@@ -64,6 +65,7 @@ export function resolvePrompts(
       ids: promptIds,
       images,
       settings: fitted,
+      guard: guardOf(fields),
       seedDrawn: drawsSeed(fields),
       // Counted across the batch, so that two equal prompts in it are two samples.
       firstChoice: firstChoice + index * n,

@@ -2,6 +2,7 @@ import { type Alternatives, type ColumnName, Columns, scoreColumns } from '../..
 import type { v1 } from '../../proto/contract.js';
 import type { PromptImages } from '../resources/text/images/image-tokens.js';
 import { receiveColumns, settleColumn } from './receive-columns.js';
+import type { Guard } from './settings/guard.js';
 import type { ColumnModes } from './settings/logprobs-modes.js';
 import type { Replay } from './settings/replay.js';
 import type { Settings } from './settings/settings.js';
@@ -13,6 +14,7 @@ export interface Prompt {
   ids: number[];
   images: PromptImages | undefined;
   settings: Settings;
+  guard: Guard | undefined;
   /** The client gave no seed. */
   seedDrawn: boolean;
   /** The choice index of its first choice, which goes into the random draw. */

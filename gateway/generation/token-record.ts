@@ -26,6 +26,9 @@ export interface VersionSpan {
   base_context_version?: string;
 }
 
+/** The weights behind some tokens. */
+export type Weights = Pick<VersionSpan, 'version' | 'model' | 'adapter' | 'base_version'>;
+
 export const finishReasons = {
   stop: v1.FinishReason.FINISH_REASON_STOP,
   length: v1.FinishReason.FINISH_REASON_LENGTH,

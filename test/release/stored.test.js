@@ -119,6 +119,21 @@ for (const release of readdirSync(FIXTURES)) {
       });
     }
 
+    await t.test('its sessions are ordered, grouped and taken', async (t) => {
+      const { sessions } = await client.ok('/sessions?order=created');
+      t.strictSame(
+        sessions.map(({ id }) => id).sort(),
+        (await client.ok('/sessions')).sessions.map(({ id }) => id),
+      );
+      t.equal(sessions.find(({ id }) => id === 'old').created, replies['/sessions/old'].turns[0].created_at);
+      if (pinned) t.match(await client.ok('/groups?prefix=pinned'), { groups: [{ group: 3, mean_reward: 0.25 }] });
+      await client.ok('/sessions/old', { reward: 1, closed: true }, { method: 'PATCH' });
+      const taken = await client.ok('/trajectories/take', { prefix: 'old', group_size: 1, groups: 1 });
+      t.strictSame(taken.sessions, [await client.ok('/sessions/old/trajectories')]);
+      const [{ version }] = taken.sessions[0].trajectories[0].weight_versions;
+      t.match(await client.ok('/rewards?prefix=old'), { versions: [{ weight_version: version, count: 1 }] });
+    });
+
     await t.test('the next update counts on from its label, and prunes its checkpoint', async (t) => {
       t.equal((await client.ok('/update_weights', { weight_dir: next })).weight_version, '43');
       t.notOk(existsSync(join(checkpoints, kept)));

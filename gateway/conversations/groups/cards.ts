@@ -1,6 +1,7 @@
 // The little that listings and takes need to know of a session, read for many sessions at once.
+import type { Weights } from '../../generation/token-record.js';
 import type { RecordView, Store } from '../../resources/store/store.js';
-import { sessionId, type Weights, weightsOf } from '../sessions/session-format.js';
+import { sessionId, weightsOf } from '../sessions/session-format.js';
 import { parseExchange } from '../sessions/session-record.js';
 import { foldSettings, readState, settingLists } from '../sessions/session-state.js';
 

@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache';
+import type { Weights } from '../../generation/token-record.js';
 import type { Store } from '../../resources/store/store.js';
-import type { Weights } from '../sessions/session-format.js';
 import type { Sessions } from '../sessions/sessions.js';
 import { secondsOf } from '../sessions/summary.js';
 import { type AgeOf, type Card, groupKey, isFinished, isTaken } from './cards.js';
@@ -122,12 +122,14 @@ export class Listings {
 
   async rewards(prefix: string) {
     const cards = (await this.cards(prefix)).filter(({ reward, weights }) => reward !== undefined && weights);
-    const tallies = Tally.by(cards, ({ weights }) => JSON.stringify([weights?.adapter, weights?.version]));
+    const tallies = Tally.by(cards, ({ weights }) =>
+      JSON.stringify([weights?.model, weights?.adapter, weights?.version]),
+    );
     const versions = tallies
       .sort((a, b) => (a.created ?? 0) - (b.created ?? 0))
       .map(({ first, figures }) => {
-        const { version, adapter = null } = first.weights as Weights;
-        return { weight_version: version, adapter, ...figures };
+        const { version, model = null, adapter = null } = first.weights as Weights;
+        return { weight_version: version, model, adapter, ...figures };
       });
     return { versions };
   }

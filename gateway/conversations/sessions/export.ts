@@ -22,7 +22,7 @@ const listOf = (runs: string[]) => new LazyList(runs.filter(Boolean), (run) => n
 
 export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<string> {
   const turns = new LazyList(turnsOf(exchanges), (turn) => {
-    const { placement, createdAt, route, prompt, images, sampling } = turn.exchange;
+    const { placement, createdAt, route, model = null, prompt, images, sampling } = turn.exchange;
     const known = COLUMNS.filter((name) => runOf(turn, name) !== undefined);
     return {
       id: turn.id,
@@ -30,6 +30,7 @@ export function listTurns(summary: object, exchanges: ExchangeText[]): Iterable<
       loose: placement.loose ?? false,
       created_at: createdAt,
       route,
+      model,
       prompt_token_ids: listOf([prompt]),
       images,
       ...Object.fromEntries(known.map((name) => [name, listOf([runOf(turn, name) as string])])),
@@ -117,6 +118,7 @@ function flatten(path: Turn[], claimed: Set<Turn>, marksOf: (id: string) => obje
         id,
         start,
         end,
+        model: exchange.model ?? null,
         finish_reason: finishReason,
         match,
         ambiguous,

@@ -24,6 +24,7 @@ import type { Ending } from './session-state.js';
 import { storeImages, unstoredImages } from './stored-images.js';
 import { NewRoutes } from './stored-routes.js';
 import type { TokenPaths } from './token-paths.js';
+import type { TokenTree } from './token-tree.js';
 import { type StoredColumns, storeColumns } from './turn-columns.js';
 import { type Added, checkEntries, checkReplayValues } from './turn-size.js';
 
@@ -66,14 +67,11 @@ export interface OpenTurn {
 export async function openTurn(store: Store, paths: TokenPaths, model: Model, request: TurnRequest): Promise<OpenTurn> {
   const { key, conversation, retry } = request;
   await model.images.readIn(conversation.messages);
-  const replay = retry && (await findReplay(store, key, retry));
-  if (replay) {
-    const prompt = { ids: replay.promptIds, images: undefined };
-    return { ...replay, prompt, routesEnd: 0, added: { tokens: 0, imageBytes: 0 }, commit: async () => {} };
-  }
+  const replay = await replayedTurn(store, key, retry);
+  if (replay) return replay;
 
   const position = await Position.find(conversation, {
-    template: model.template.source(conversation.tools.length > 0),
+    template: model.template.source(conversation.tools.length > 0) + model.lineage,
     stops: request.stops ?? [],
     named: request.namedParent,
     read: async (lists) => (request.empty ? [] : store.read(key, lists)),
@@ -88,13 +86,51 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
   // Earlier images have their tokens already, so only the suffix grows.
   const ids = model.tokenizer.check(before.concat(suffix), 'messages');
   const prompt = await model.images.place(ids, imagesOf(position.conversation.messages), 'messages');
-  const added = prompt.ids.slice(before.length);
-  const addedImages = prompt.images?.placed.filter(({ start }) => start >= before.length) ?? [];
-  const unstored = await unstoredImages(store, key, addedImages, request.empty);
+  const found = { prompt, placement, parentEnd: before.length, routesEnd };
+  return placeTurn(store, model, request, found, (...exchange) => position.heads(...exchange));
+}
+
+/** A turn whose prompt comes as IDs. No message leads to it, so only other such prompts can go on from it. */
+export async function openTokenTurn(
+  store: Store,
+  tree: TokenTree,
+  model: Model,
+  request: { key: string; retry: RetryMarks; prompt: PlacedPrompt },
+): Promise<OpenTurn> {
+  const { key, retry, prompt } = request;
+  const replay = await replayedTurn(store, key, retry);
+  if (replay) return replay;
+  const found = { prompt, ...(await tree.find(key, prompt, model.sampler)) };
+  return placeTurn(store, model, request, found, async () => new Map());
+}
+
+async function replayedTurn(store: Store, key: string, retry: RetryMarks | undefined): Promise<OpenTurn | undefined> {
+  const replay = retry && (await findReplay(store, key, retry));
+  if (!replay) return undefined;
+  const prompt = { ids: replay.promptIds, images: undefined };
+  return { ...replay, prompt, routesEnd: 0, added: { tokens: 0, imageBytes: 0 }, commit: async () => {} };
+}
+
+/** `heads` gives the items by which later requests find the exchange's turns. */
+async function placeTurn(
+  store: Store,
+  model: Model,
+  { key, retry, empty }: Pick<TurnRequest, 'key' | 'retry' | 'empty'>,
+  {
+    prompt,
+    placement,
+    parentEnd,
+    routesEnd,
+  }: Pick<OpenTurn, 'prompt' | 'placement' | 'routesEnd'> & { parentEnd: number },
+  heads: Position['heads'],
+): Promise<OpenTurn> {
+  const added = prompt.ids.slice(parentEnd);
+  const addedImages = prompt.images?.placed.filter(({ start }) => start >= parentEnd) ?? [];
+  const unstored = await unstoredImages(store, key, addedImages, empty);
   const images = addedImages.map(({ id, start, end }) => ({
     id,
-    start: start - before.length,
-    end: end - before.length,
+    start: start - parentEnd,
+    end: end - parentEnd,
   }));
 
   return {
@@ -108,10 +144,10 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       checkEntries((records[0] as TokenRecord).prompt, sampled);
       checkReplayValues(records);
       const strays = records.map(({ ids }) => model.images.strayIn(ids));
-      const items = await position.heads(exchange.id, added, records, exchange.messages, strays);
+      const items = await heads(exchange.id, added, records, exchange.messages, strays);
       const stored = await toStored(
         exchange,
-        { placement, promptIds: added, images: images.length > 0 ? images : undefined },
+        { model: model.names[0], placement, promptIds: added, images: images.length > 0 ? images : undefined },
         strays,
         new NewRoutes(records, routesEnd),
       );
@@ -122,7 +158,11 @@ export async function openTurn(store: Store, paths: TokenPaths, model: Model, re
       if (retry) items.set('versions', JSON.stringify(weightsOf(records)));
       const unless = retry?.idempotencyKey && `key:${retry.idempotencyKey}`;
       for (const list of ['exchanges', retry && `body:${retry.body}`, unless]) if (list) items.set(list, exchange.id);
-      const requires = retry ? begunList(exchange.id) : parent && `exchange:${locateTurn(parent.head.id).exchange}`;
+      const requires = retry
+        ? begunList(exchange.id)
+        : placement.parent
+          ? `exchange:${locateTurn(placement.parent).exchange}`
+          : undefined;
       const options = { requires, intact: true, admitted: retry !== undefined };
       await storeImages(store, key, unstored, options);
       if (await store.append(key, items, { ...options, unless })) return;
@@ -185,7 +225,7 @@ function unsampledTail({ tokenizer: { vocabulary } }: Model, { resemblance }: Li
 /** A StoredExchange, as JSON. */
 async function toStored(
   { id, route, records, messages }: FinishedExchange,
-  added: Pick<StoredExchange, 'placement' | 'promptIds' | 'images'>,
+  added: Pick<StoredExchange, 'model' | 'placement' | 'promptIds' | 'images'>,
   strays: (number | undefined)[],
   routes: NewRoutes,
 ): Promise<string> {

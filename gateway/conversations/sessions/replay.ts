@@ -37,6 +37,13 @@ export function expectSameSampler({ turns }: StoredExchange, { sampler, snapshot
   throw new ApiError('conflict', "This request was answered before by another model than the session's present one");
 }
 
+/** The fields under which a stored exchange is played again. Its tokens have met their guard already. */
+export const fieldsOfReplay = ({ seed }: StoredExchange) => ({
+  seed: BigInt(seed),
+  weight_version: undefined,
+  min_weight_version: undefined,
+});
+
 const noteOn = (id: string) => ({ requires: `exchange:${id}`, note: true, admitted: true });
 
 /** A group sends one body many times, so each lost reply goes to one retry, and any other is a new sample. */

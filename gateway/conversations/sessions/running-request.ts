@@ -1,11 +1,22 @@
 import { setTimeout as delay } from 'node:timers/promises';
+import type { SamplingFields } from '../../generation/settings/fields.js';
+import { guardOf } from '../../generation/settings/guard.js';
+import { pinFields, pinForRequest } from '../../generation/settings/pin.js';
 import { ApiError } from '../../ground/errors.js';
 import { recordLost } from '../../resources/store/limits.js';
 import type { Store } from '../../resources/store/store.js';
 import { begunList } from './session-format.js';
-import { describeError, type Ending, PULSE_MS, readTurnSettings, type SessionSettings } from './session-state.js';
+import { describeError, type Ending, PULSE_MS, pinnedSampling, readTurnSettings } from './session-state.js';
 
 const RETRY_MS = 100;
+
+export const hungUp = new ApiError('invalid', 'The client hung up before the turn was over', null, 'cancelled');
+
+/** What the trainer has pinned for one request. */
+export interface Pins {
+  model: string | undefined;
+  over<Fields extends SamplingFields>(fields: Fields): Fields;
+}
 
 const recorded = new WeakSet<object>();
 
@@ -50,7 +61,7 @@ export class RunningRequest {
    * The note comes first and closing reads it last, so a request either sees the close or is seen by it. `follows` says
    * that the request has earlier answers in it. A lost session is refused, since its pins may be among what is missing.
    */
-  async begin({ follows, keyed }: { follows: boolean; keyed: boolean }): Promise<SessionSettings> {
+  async begin({ follows, keyed }: { follows: boolean; keyed: boolean }): Promise<Pins> {
     // A key shows that the trainer has opened the session, even to a store that has forgotten everything.
     const requires = keyed ? 'opened' : undefined;
     const items = this.beat().set(begunList(this.id), '');
@@ -62,11 +73,16 @@ export class RunningRequest {
     this.pulse = setInterval(() => this.note(this.beat()).catch(() => {}), PULSE_MS).unref();
     const settings = await readTurnSettings(this.store, this.key);
     if (settings.closed) throw new ApiError('conflict', 'The trainer has closed this session', null, 'session_closed');
-    return settings;
+    const { model } = settings;
+    const pin = { ...(await pinForRequest(pinnedSampling(settings), () => this.countEarlier())), ...guardOf(settings) };
+    return {
+      model,
+      over: (fields) => ({ ...pinFields(fields, pin), ...(model !== undefined && { lora_path: undefined }) }),
+    };
   }
 
   /** How many of the session's requests began before this one. */
-  async countEarlier(): Promise<number> {
+  private async countEarlier(): Promise<number> {
     const [beats = []] = await this.store.read(this.key, ['running']);
     return [...new Set(beats.map((json) => JSON.parse(json)[0]))].indexOf(this.id);
   }

@@ -21,7 +21,7 @@
 //   ended            an Ending for each request
 //   refusal          the Ending of the last request that was refused when `ended` had no room
 
-import type { Finish, VersionSpan } from '../../generation/token-record.js';
+import type { Finish, VersionSpan, Weights } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { LISTED } from '../../resources/store/store.js';
 import type { Message } from '../../resources/text/conversation.js';
@@ -45,13 +45,10 @@ export interface Placement {
   loose?: boolean;
 }
 
-/** The weights behind some tokens. */
-export type Weights = Pick<VersionSpan, 'version' | 'adapter' | 'base_version'>;
-
 /** The distinct weights that sampled these turns, in the order of their first use. */
 export function weightsOf(turns: { versions: VersionSpan[] }[]): Weights[] {
   const spans = turns.flatMap(({ versions }) => versions).filter(({ start, end }) => end > start);
-  const texts = spans.map(({ version, adapter, base_version }) => JSON.stringify({ version, adapter, base_version }));
+  const texts = spans.map((span) => JSON.stringify(span, ['version', 'model', 'adapter', 'base_version']));
   return [...new Set(texts)].map((json) => JSON.parse(json));
 }
 
@@ -70,6 +67,8 @@ export interface StoredExchange {
   id: string;
   createdAt: number;
   route: string;
+  /** The name of the model that answered. Release 0.1.0 did not store it. */
+  model?: string;
   placement: Placement;
   /** What the prompt has after the parent's last token. */
   promptIds: number[];

@@ -6,7 +6,14 @@ import { type Download, Downloads, type Form } from './downloads.js';
 import { recordRefusal } from './running-request.js';
 import { locateTurn, sessionId, sessionKey, turnId } from './session-format.js';
 import { parseExchange, readExchanges } from './session-record.js';
-import { type NamedRewards, readState, type SessionSettings, type SessionState, writeRewards, writeSettings } from './session-state.js';
+import {
+  type NamedRewards,
+  readState,
+  type SessionSettings,
+  type SessionState,
+  writeRewards,
+  writeSettings,
+} from './session-state.js';
 import { summaryOf } from './summary.js';
 
 const notFound = (id: string) => new ApiError('notFound', `There is no session "${id}"; it may have expired`);
@@ -65,7 +72,8 @@ export class Sessions {
       await this.expectTurns(key, before, 'turn_rewards', Object.keys(turnRewards ?? {}));
       await this.expectTurns(key, before, 'untrained_turns', settings.untrainedTurns ?? []);
       // These come first, since the settings may finish the episode, which a taker may then have at once.
-      if (rewards || turnRewards) await writeRewards(this.store, key, { rewards, turnRewards }, before?.rewardUpdates ?? 0);
+      if (rewards || turnRewards)
+        await writeRewards(this.store, key, { rewards, turnRewards }, before?.rewardUpdates ?? 0);
     }
     await writeSettings(this.store, key, settings);
     const deadline = performance.now() + CLOSE_MS.patience;

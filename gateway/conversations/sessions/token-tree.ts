@@ -36,7 +36,8 @@ interface Reached {
 export class TokenTree {
   private readonly known = new LRUCache<string, Branch>({
     maxSize: CACHE_BYTES,
-    sizeCalculation: ({ prompt, turns }) => turns.reduce((sum, { ids }) => sum + ids.byteLength + 400, prompt.byteLength + 400),
+    sizeCalculation: ({ prompt, turns }) =>
+      turns.reduce((sum, { ids }) => sum + ids.byteLength + 400, prompt.byteLength + 400),
   });
   private readonly onThread;
 
@@ -52,7 +53,9 @@ export class TokenTree {
     const has = (run: Uint32Array, start: number) => run.every((id, at) => ids[start + at] === id);
     // Images of one size have the same tokens.
     const shows = (branch: Branch, offset: number) =>
-      branch.images.every(({ id, start }) => images?.placed.some((each) => each.id === id && each.start === offset + start));
+      branch.images.every(({ id, start }) =>
+        images?.placed.some((each) => each.id === id && each.start === offset + start),
+      );
     let deepest: Reached = { id: null, end: 0, routesEnd: 0 };
     const reached = new Map([[deepest.id, deepest]]);
     /** The prompt goes on past these turns with an answer that is none of those that were sampled there. */
@@ -61,7 +64,8 @@ export class TokenTree {
     for (const exchange of exchanges) {
       const branch = await this.branch(key, exchange);
       const parent = reached.get(branch.parent);
-      if (!parent || branch.sampler !== sampler || !has(branch.prompt, parent.end) || !shows(branch, parent.end)) continue;
+      if (!parent || branch.sampler !== sampler || !has(branch.prompt, parent.end) || !shows(branch, parent.end))
+        continue;
       const start = parent.end + branch.prompt.length;
       if (ids.length > start) edited.add(parent);
       for (const [choice, turn] of branch.turns.entries()) {

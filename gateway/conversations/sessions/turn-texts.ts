@@ -29,7 +29,7 @@ export interface TurnText {
 }
 
 export interface ExchangeText
-  extends Pick<StoredExchange, 'placement' | 'createdAt' | 'route' | 'sampling' | 'images'> {
+  extends Pick<StoredExchange, 'placement' | 'createdAt' | 'route' | 'model' | 'sampling' | 'images'> {
   promptLength: number;
   /** The IDs that the prompt adds, joined by commas. */
   prompt: string;
@@ -52,7 +52,7 @@ export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; me
   const names: readonly Column[] = messages ? COLUMNS : [...COLUMNS, ...FOR_TRAINING];
   const rowsOf = messages ? () => undefined : loadRows;
   return exchanges.map((json) => {
-    const { id, placement, createdAt, route, sampling, promptIds, images, routes, turns } = parseExchange(json);
+    const { id, placement, createdAt, route, model, sampling, promptIds, images, routes, turns } = parseExchange(json);
     const texts = turns.map((turn, choice): TurnText => {
       const { routed_experts, ...outputs } = turn.columns;
       const columns = loadColumns(outputs);
@@ -76,6 +76,7 @@ export function exchangeTexts({ exchanges, messages }: { exchanges: string[]; me
       placement,
       createdAt,
       route,
+      model,
       sampling,
       images,
       promptLength: promptIds.length,

@@ -12,7 +12,10 @@ export const guardFields = {
     .optional()
     .describe('A 409 unless this version samples the first token'),
   min_weight_version: z
-    .union([label.regex(INTEGER, 'expected an integer of at least 0'), z.int().min(0)], 'expected an integer of at least 0')
+    .union(
+      [label.regex(INTEGER, 'expected an integer of at least 0'), z.int().min(0)],
+      'expected an integer of at least 0',
+    )
     .optional()
     .describe('A 409 unless this integer label, or a higher one, samples the first token'),
 };

@@ -71,7 +71,9 @@ export class RedisStore implements Store {
 
   async skim(keys: string[], names: string[]) {
     if (keys.length === 0) return [];
-    const views: [Text[], Facts][] = JSON.parse((await this.runOnAll(SKIM, keys, { lists: names.map(quote) })) as string);
+    const views: [Text[], Facts][] = JSON.parse(
+      (await this.runOnAll(SKIM, keys, { lists: names.map(quote) })) as string,
+    );
     const itemsOf = (ends: Text) => (typeof ends === 'string' ? ends.split('\n') : []);
     return views.map(([lists, facts]) => viewOf(lists.map(itemsOf), facts));
   }
@@ -131,7 +133,12 @@ export class RedisStore implements Store {
   }
 
   private runOnAll(script: string, keys: string[], given: object) {
-    return this.run(script, '', given, keys.map((key) => this.names.record(key)));
+    return this.run(
+      script,
+      '',
+      given,
+      keys.map((key) => this.names.record(key)),
+    );
   }
 
   /** Runs a script on a record. One that is of a `kind` of write answers with the write's number. */

@@ -1,11 +1,12 @@
 import type { Conversations } from '../../conversations/conversations.js';
+import type { TokenTurns } from '../../conversations/token-turns.js';
 import type { Model } from '../../generation/model.js';
 import type { Pipeline } from '../../generation/pipeline.js';
 import type { RoutesFormat } from '../formats/replay-data.js';
 import type { Spelling } from '../formats/token-fields.js';
 import type { AddSocketRoute } from '../http/sockets/sockets.js';
 
-/** What the dialects' routes are given. Prompts go to the `pipeline`, and messages to `conversations`. */
+/** What the dialects' routes are given. Messages go to `conversations`, and prompts to `tokenTurns`, or to the `pipeline` where there are no sessions. */
 export interface DialectContext {
   /**
    * The model that a request names, once a worker has described it. With `lenient`, an unknown name gets the first, and
@@ -16,6 +17,7 @@ export interface DialectContext {
   soleModel(): boolean;
   pipeline: Pipeline;
   conversations: Conversations;
+  tokenTurns: TokenTurns;
   addSocketRoute: AddSocketRoute;
   spellings: readonly Spelling[];
   /** How /inference/v1/generate spells routed experts. */

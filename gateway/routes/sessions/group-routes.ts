@@ -23,11 +23,15 @@ const listing = z.strictObject({
 export function addListingRoutes(server: HttpServer, sessions: Sessions, listings: Listings): void {
   const states = Object.keys(STATES) as (keyof typeof STATES)[];
   const filtered = listing.extend({ group: nameField.optional(), state: z.enum(states).optional() });
-  server.get('/sessions', { config, schema: { summary: 'List sessions', querystring: filtered } }, async ({ query }) => {
-    if (query.order !== 'id' || query.group !== undefined || query.state) return listings.sessions(query);
-    if (query.after && !query.after.startsWith(query.prefix)) throw invalid('after', 'is no cursor of this prefix');
-    return sessions.list(query.prefix, query.after || undefined, query.limit);
-  });
+  server.get(
+    '/sessions',
+    { config, schema: { summary: 'List sessions', querystring: filtered } },
+    async ({ query }) => {
+      if (query.order !== 'id' || query.group !== undefined || query.state) return listings.sessions(query);
+      if (query.after && !query.after.startsWith(query.prefix)) throw invalid('after', 'is no cursor of this prefix');
+      return sessions.list(query.prefix, query.after || undefined, query.limit);
+    },
+  );
 
   const grouped = listing.extend({ by: z.enum(['name', 'folder']).default('name') });
   server.get(
@@ -43,23 +47,30 @@ export function addListingRoutes(server: HttpServer, sessions: Sessions, listing
   );
 }
 
+/** Of one take. */
+const TAKEN_SESSIONS = 16_384;
 const LONGEST_WAIT = 600;
 const leaseSeconds = z.number().min(0).max(86_400).default(600);
 
-const takeRequest = z.strictObject({
-  prefix,
-  group_size: z.int().min(1).max(limits.takenSessions),
-  groups: z.int().min(1),
-  max_staleness: countField.optional().describe('Leaves out groups that were sampled more updates ago'),
-  drop_stale: z.boolean().default(false).describe('Deletes those groups'),
-  wait: z
-    .union([z.number().min(0).max(LONGEST_WAIT), z.boolean()], `expected 0 to ${LONGEST_WAIT} seconds`)
-    .default(0)
-    .describe('Seconds to wait for that many groups'),
-  lease_seconds: leaseSeconds.refine(Boolean, 'expected more than 0'),
-});
+const takeRequest = z
+  .strictObject({
+    prefix,
+    group_size: z.int().min(1).max(TAKEN_SESSIONS),
+    groups: z.int().min(1),
+    max_staleness: countField.optional().describe('Leaves out groups that were sampled more updates ago'),
+    drop_stale: z.boolean().default(false).describe('Deletes those groups'),
+    wait: z
+      .union([z.number().min(0).max(LONGEST_WAIT), z.boolean()], `expected 0 to ${LONGEST_WAIT} seconds`)
+      .default(0)
+      .describe('Seconds to wait for that many groups'),
+    lease_seconds: leaseSeconds.refine(Boolean, 'expected more than 0'),
+  })
+  .refine(({ groups, group_size }) => groups * group_size <= TAKEN_SESSIONS, {
+    path: ['groups'],
+    error: `a take may have at most ${TAKEN_SESSIONS} sessions`,
+  });
 
-const leased = z.strictObject({ lease: nameField, sessions: z.array(nameField).min(1).max(limits.takenSessions) });
+const leased = z.strictObject({ lease: nameField, sessions: z.array(nameField).min(1).max(TAKEN_SESSIONS) });
 
 export function addTakeRoutes(
   server: HttpServer,
@@ -67,7 +78,10 @@ export function addTakeRoutes(
   { stallMs, draining }: { stallMs: number; draining(): boolean },
 ): void {
   const querystring = z.strictObject({});
-  const options = <Body extends z.ZodType>(summary: string, body: Body) => ({ config, schema: { summary, querystring, body } });
+  const options = <Body extends z.ZodType>(summary: string, body: Body) => ({
+    config,
+    schema: { summary, querystring, body },
+  });
 
   server.post(
     '/trajectories/take',
@@ -77,7 +91,7 @@ export function addTakeRoutes(
       const take = await takes.take({
         prefix: body.prefix,
         groupSize: body.group_size,
-        groups: Math.min(body.groups, Math.floor(limits.takenSessions / body.group_size)),
+        groups: body.groups,
         maxStaleness: body.max_staleness,
         dropStale: body.drop_stale,
         leaseMs: body.lease_seconds * 1000,

@@ -2,8 +2,10 @@ import { createHash } from 'node:crypto';
 import type { FastifyRequest } from 'fastify';
 import { digest } from '../../conversations/sessions/history.js';
 import type { RetryMarks } from '../../conversations/sessions/replay.js';
+import type { TurnOfSession } from '../../conversations/token-turns.js';
 import { invalid } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
+import { secretIdOf } from '../http/caller.js';
 
 /** A route's two addresses: the plain one, and the one under a session's base URL. */
 export const withSessionUrl = (url: string) => [url, `/sessions/:session${url}`];
@@ -19,6 +21,12 @@ export function sessionOf(request: FastifyRequest, fields: { input_ids?: unknown
     if (fields[name] !== undefined) throw invalid(name, 'cannot be used in a session');
   }
   return { id: session, retry: retryMarks(request), keyed: request.role() === 'session' };
+}
+
+/** The same for a route that takes prompts. */
+export function turnOf(request: FastifyRequest, dialect: string): TurnOfSession | undefined {
+  const session = sessionOf(request, {});
+  return session && { dialect, id: secretIdOf(request), session };
 }
 
 function retryMarks({ headers, document, routeOptions }: FastifyRequest): RetryMarks {

@@ -49,7 +49,7 @@ const patch = z
 export function addTrainerRoutes(
   server: HttpServer,
   sessions: Sessions,
-  model: () => Promise<Model>,
+  model: (name?: string) => Promise<Model>,
   stallMs: number,
 ): void {
   const params = z.object({ session: nameField.min(1) });
@@ -71,15 +71,21 @@ export function addTrainerRoutes(
         throw invalid('metadata', `exceeds the limit of ${limits.metadataCharacters} characters`);
       }
       const fields = body.sampling && validate(pinned, body.sampling);
-      if (fields || body.model) resolveSettings(await model(), fields ?? {}, {}, body.model);
-      const most = fields?.top_logprobs ? (await model()).maxLogprobs : 0;
+      if (fields || body.model) resolveSettings(await model(body.model), fields ?? {}, {}, body.model);
+      const most = fields?.top_logprobs ? (await model(body.model)).maxLogprobs : 0;
       if ((fields?.top_logprobs ?? 0) > most)
         throw invalid('top_logprobs', `exceeds the limit of ${most} (--max-logprobs)`);
       const sampling =
         fields &&
         stringifyJson({ ...fields, seed: fields.seed === undefined ? undefined : new RawJson(`${fields.seed}`) });
       const { turn_rewards: turnRewards, untrained_turns: untrainedTurns, ...rest } = body;
-      const summary = await sessions.update(params.session, { ...rest, turnRewards, untrainedTurns, metadata, sampling });
+      const summary = await sessions.update(params.session, {
+        ...rest,
+        turnRewards,
+        untrainedTurns,
+        metadata,
+        sampling,
+      });
       return { ...summary, key: request.sessionKey(params.session) };
     },
   );

@@ -58,7 +58,10 @@ async function cases(t, a, b) {
       while (seen.length < 40) seen.push(...(await taken(gateway, { prefix: 'race/', groups, wait: 0.05 })));
     };
     await Promise.all([play, taker(a, 1), taker(b, 3), taker(a, 7), taker(b, 2)]);
-    t.strictSame(seen.toSorted((x, y) => x - y), range(40));
+    t.strictSame(
+      seen.toSorted((x, y) => x - y),
+      range(40),
+    );
   });
 
   await t.test('a group comes back after its lease, and its first taker then has no say', async (t) => {
@@ -143,7 +146,10 @@ async function cases(t, a, b) {
     ]);
     await a.ok(at('l/1/d'), undefined, { method: 'DELETE', headers: { 'content-type': 'text/plain' } });
     const split = (await b.ok('/groups?prefix=l/&by=folder')).groups.map(({ prefix, count }) => [prefix, count]);
-    t.strictSame(split, [['l/1/', 2], ['l/2/', 1]]);
+    t.strictSame(split, [
+      ['l/1/', 2],
+      ['l/2/', 1],
+    ]);
     t.match(await b.call('/groups?after=nonsense'), { status: 400, text: /after/ });
   });
 
@@ -157,8 +163,14 @@ async function cases(t, a, b) {
     const { trajectories, ...session } = await exported();
     t.hasStrict(session, { reward: null, rewards: { format: 1, tests: 0.5 }, turn_rewards: { [one]: -1, [two]: 2 } });
     const [{ turns, loss_mask }] = trajectories;
-    t.hasStrict(turns, [{ reward: -1, untrained: true }, { reward: 2, untrained: undefined }]);
-    t.strictSame(loss_mask, range(turns[1].end).map((position) => Number(position >= turns[1].start)));
+    t.hasStrict(turns, [
+      { reward: -1, untrained: true },
+      { reward: 2, untrained: undefined },
+    ]);
+    t.strictSame(
+      loss_mask,
+      range(turns[1].end).map((position) => Number(position >= turns[1].start)),
+    );
     await patch('r', { untrained_turns: [] });
     t.equal((await exported()).trajectories[0].loss_mask[turns[0].start], 1);
     for (const body of [{ untrained_turns: [`${one}0`] }, { turn_rewards: { 0: 1 }, closed: true }])
@@ -167,9 +179,90 @@ async function cases(t, a, b) {
   });
 }
 
+const PROMPT_ROUTES = {
+  '/v1/completions': (prompt, fields) => ({ prompt, ...fields }),
+  '/generate': (input_ids, { stream, ...fields }) => ({ input_ids, stream, sampling_params: fields }),
+  '/inference/v1/generate': (token_ids, { stream, ...fields }) => ({ token_ids, stream, sampling_params: fields }),
+};
+
+async function promptCases(t, gateway) {
+  const patch = (id, body) => gateway.ok(at(id), body, { method: 'PATCH' });
+
+  await t.test('prompts of IDs are turns, each under the deepest one that starts it', async (t) => {
+    for (const [route, bodyOf] of Object.entries(PROMPT_ROUTES)) {
+      const send = async (ids, fields, options) =>
+        [await gateway.ok(at(route) + route, bodyOf(ids, { max_tokens: 2, ...fields }), options)].flat()[0].session;
+      await patch(route, { sampling: { temperature: 0.5 } });
+      gateway.say((choice) => [20 + choice, 30]);
+      const first = await send([10, 11], { n: 2, temperature: 0 });
+      const retry = [[10, 11, 21, 30, 12], { stream: true }, { headers: { 'idempotency-key': 'k' } }];
+      const second = await send(...retry);
+      t.hasStrict([first, second], [{ match: 'new' }, { match: 'continued', parent: first.turns[1] }], route);
+      t.strictSame(await send(...retry), second, 'a marked retry');
+      t.hasStrict(await send([10, 11, 21, 30, 12, 20, 31], {}), { match: 'partial', parent: first.turns[1] });
+      t.hasStrict(await send([10, 11, 22, 30], {}), { match: 'unknown', parent: null });
+      const { trajectories, running, errors } = await gateway.ok(`${at(route)}/trajectories`);
+      t.strictSame([trajectories.length, running, errors], [4, 0, []]);
+      t.hasStrict(trajectories[1], {
+        token_ids: [10, 11, 21, 30, 12, 20, 30],
+        loss_mask: [0, 0, 1, 1, 0, 1, 1],
+        logprobs: [0, 0, -1 / 8, -2 / 8, 0, -1 / 8, -2 / 8],
+        turns: [{ sampling: { temperature: 0.5 } }, { start: 5, end: 7 }],
+      });
+      const cut = bodyOf([10, 11], { truncate_prompt_tokens: 1 });
+      t.match(await gateway.call(at(route) + route, cut), { status: 400, text: /in a session/ });
+      t.match(await gateway.ok(at(route)), { running: 0, errors: { length: 1 } });
+    }
+    t.match(await gateway.call(`${at('two')}/generate`, { input_ids: [[10], [11]] }), {
+      status: 400,
+      text: /one prompt/,
+    });
+  });
+
+  await t.test('a guard refuses other weights before the first byte, and lets a begun request go on', async (t) => {
+    gateway.say([20, 21], { versionAt: (position) => `${9 + position}` });
+    const routes = { ...PROMPT_ROUTES, [CHAT]: (_, fields) => ({ ...hi, ...fields }) };
+    const guards = [
+      { weight_version: 9 },
+      { min_weight_version: '9' },
+      { weight_version: '10' },
+      { min_weight_version: 10 },
+    ];
+    for (const [route, bodyOf] of Object.entries(routes)) {
+      const replies = await Promise.all(
+        guards.map((guard) => gateway.call(route, bodyOf([10], { ...guard, stream: true }))),
+      );
+      t.strictSame(
+        replies.map(({ status }) => status),
+        [200, 200, 409, 409],
+        route,
+      );
+    }
+    for (const route of ['/generate', '/inference/v1/generate'])
+      t.equal(
+        (await gateway.call(route, { ...routes[route]([10], {}), weight_version: 'x' })).status,
+        409,
+        'at the top',
+      );
+    t.equal((await gateway.call('/score', { sequences: [[10, 11]], weight_version: 'x' })).status, 409);
+    for (const pin of [{ min_weight_version: 10 }, { sampling: { weight_version: '8' } }]) {
+      const id = JSON.stringify(pin);
+      await patch(id, pin);
+      t.match(await gateway.call(at(id) + CHAT, hi), { status: 409, text: /weight_version_mismatch/ });
+      t.match(await gateway.ok(at(id)), { turns: { length: 0 }, errors: [{ code: 'weight_version_mismatch' }] });
+    }
+    await patch('guarded', { sampling: { min_weight_version: 9 } });
+    await gateway.ok(at('guarded') + CHAT, { ...hi, temperature: 0.25 });
+    t.equal(gateway.lastSubmission().sampling.temperature, 0.25, 'a guard alone pins no sampling');
+    gateway.say([20], { versionAt: () => 'default' });
+    t.equal((await gateway.call(CHAT, { ...hi, min_weight_version: 0 })).status, 409, 'the starting weights');
+  });
+}
+
 t.test('in memory', async (t) => {
   const gateway = await scriptedGateway(t);
   await cases(t, gateway, gateway);
+  await promptCases(t, gateway);
 });
 
 t.test('on Redis', needsRedis, async (t) => {
@@ -200,7 +293,11 @@ t.test('on Redis', needsRedis, async (t) => {
 });
 
 t.test('after any changes, the queue has the groups that a plain search finds', (t) => {
-  const change = fc.record({ id: fc.nat(11), group: fc.nat(2), state: fc.constantFrom('open', 'done', 'done', 'done', 'gone', 'lost') });
+  const change = fc.record({
+    id: fc.nat(11),
+    group: fc.nat(2),
+    state: fc.constantFrom('open', 'done', 'done', 'done', 'gone', 'lost'),
+  });
   const property = fc.property(fc.array(change, { minLength: 20, maxLength: 60 }), (changes) => {
     const queue = new GroupQueue(2);
     const cards = new Map();
@@ -217,7 +314,12 @@ t.test('after any changes, the queue has the groups that a plain search finds', 
       .filter((pair) => pair.length === 2 && pair.every(({ closed }) => closed))
       .map((pair) => pair.map(({ id }) => id).join());
     queue.settle();
-    return queue.pull(9, 0).map(({ cards }) => cards.map(({ id }) => id).join()).join(' ') === wanted.sort().join(' ');
+    return (
+      queue
+        .pull(9, 0)
+        .map(({ cards }) => cards.map(({ id }) => id).join())
+        .join(' ') === wanted.sort().join(' ')
+    );
   });
   t.doesNotThrow(() => fc.assert(property, { seed: 1, numRuns: 200 }));
   t.end();

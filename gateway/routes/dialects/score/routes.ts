@@ -6,6 +6,7 @@ import type { Model } from '../../../generation/model.js';
 import { resolvePrompts } from '../../../generation/pipeline.js';
 import type { Prompt, PromptRecord } from '../../../generation/prompt-record.js';
 import { samplingFields, tokenIdsField, topLogprobsField } from '../../../generation/settings/fields.js';
+import { guardFields, guardOf } from '../../../generation/settings/guard.js';
 import { ApiError, invalid } from '../../../ground/errors.js';
 import { packedArray } from '../../../ground/json/packed-arrays.js';
 import { LazyList } from '../../../ground/json/stringify.js';
@@ -36,6 +37,7 @@ const scoreRequest = z.object({
   lora_path: samplingFields.lora_path,
   priority: samplingFields.priority,
   cache_salt: samplingFields.cache_salt,
+  ...guardFields,
   temperature: unsupported(1),
   stream: z.literal(false, 'is not supported').optional(),
 });
@@ -49,7 +51,7 @@ export function addScoreRoutes(server: HttpServer, context: DialectContext): voi
     const name = model.resolveName(body.model);
     const starts = checkedStarts(body, model);
     const { lora_path, priority, cache_salt } = body;
-    const fields = { max_tokens: 0, lora_path, priority, cache_salt };
+    const fields = { max_tokens: 0, lora_path, priority, cache_salt, ...guardOf(body) };
     const options = { name, requestId: requestIdOf(reply.request, body), defaults: {} };
     const prompts: Prompt[] = [];
     const candidates: (Candidates | undefined)[] = [];

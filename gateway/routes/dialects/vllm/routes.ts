@@ -3,9 +3,9 @@
 import type { FastifyReply } from 'fastify';
 import { z } from 'zod';
 import { afterReasoning } from '../../../conversations/assistant/output-plan.js';
+import type { PromptPath } from '../../../conversations/token-turns.js';
 import type { Delta } from '../../../generation/cursor.js';
 import type { Model } from '../../../generation/model.js';
-import { resolvePrompts } from '../../../generation/pipeline.js';
 import type { PromptRecord } from '../../../generation/prompt-record.js';
 import {
   choicesField,
@@ -14,6 +14,7 @@ import {
   tokenIdsField,
   topLogprobsField,
 } from '../../../generation/settings/fields.js';
+import { guardFields, guardOf } from '../../../generation/settings/guard.js';
 import { refusedFields } from '../../../generation/settings/refused-fields.js';
 import { withRoutesByFlag } from '../../../generation/settings/replay.js';
 import { replayFields, replayFieldsOf } from '../../../generation/settings/replay-fields.js';
@@ -31,6 +32,7 @@ import { callerOf, requestFields, requestIdOf } from '../../http/caller.js';
 import { deliver, wholeChoices } from '../../http/delivery.js';
 import { frame } from '../../http/event-stream.js';
 import type { HttpServer } from '../../http/server.js';
+import { turnOf, withSessionUrl } from '../../sessions/session-url.js';
 import type { DialectContext } from '../context.js';
 
 export const generateRequest = z.object({
@@ -54,6 +56,7 @@ export const generateRequest = z.object({
   features: unsupported(),
   output_mode: unsupported('tokens'),
   return_prompt_features: unsupported(),
+  ...guardFields,
   ...replayFields,
   ...refusedFields,
   ...requestFields,
@@ -61,13 +64,14 @@ export const generateRequest = z.object({
 
 export function addVllmRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
-  server.post('/inference/v1/generate', { schema, ...headerFields }, async ({ body, document }, reply) => {
-    const model = await context.model(body.model);
-    return generateTokens(context, body, document, reply, (delta) => ({
-      sampling_mask: maskRows(delta),
-      routed_experts: vllmRoutes(delta, model, context.routesFormat),
-    }));
-  });
+  for (const url of withSessionUrl('/inference/v1/generate')) {
+    server.post(url, { schema, ...headerFields }, ({ body, document }, reply) =>
+      generateTokens(context, body, document, reply, (delta, model) => ({
+        sampling_mask: maskRows(delta),
+        routed_experts: vllmRoutes(delta, model, context.routesFormat),
+      })),
+    );
+  }
 }
 
 /** vLLM's flag gives masks to every request. One that filters nothing needs none, and keeps its distribution. */
@@ -78,22 +82,35 @@ function withMaskByFlag<Fields extends SamplingFields>(model: Model, fields: Fie
   return { ...fields, return_sampling_mask: fields.return_sampling_mask ?? filtered };
 }
 
-/** `spellReplay` gives a choice's sampling masks and routed experts. */
-export async function generateTokens(
+/** Gives a choice's sampling masks and routed experts. */
+type SpellReplay = (delta: Delta, model: Model) => object;
+
+export function generateTokens(
   context: DialectContext,
   body: z.infer<typeof generateRequest>,
   document: JsonDocument,
   reply: FastifyReply,
-  spellReplay: (delta: Delta) => object,
+  spellReplay: SpellReplay,
 ) {
-  const model = await context.model(body.model);
+  const turn = turnOf(reply.request, 'inference');
+  return context.tokenTurns.serve(turn, (path) => generate(context, path, { body, document, reply }, spellReplay));
+}
+
+async function generate(
+  context: DialectContext,
+  path: PromptPath,
+  { body, document, reply }: { body: z.infer<typeof generateRequest>; document: JsonDocument; reply: FastifyReply },
+  spellReplay: SpellReplay,
+) {
+  const name = path.pinnedModel ?? body.model;
+  const model = await context.model(name);
   const { priority, cache_salt } = body;
-  const sent = { priority, cache_salt, ...replayFieldsOf(body), ...body.sampling_params };
+  const sent = { priority, cache_salt, ...replayFieldsOf(body), ...guardOf(body), ...body.sampling_params };
   const params = withRoutesByFlag(model, withMaskByFlag(model, sent));
   params.logprobs_mode ??= vllmMode(params);
   const head = {
     request_id: requestIdOf(reply.request, body),
-    model: model.resolveName(body.model),
+    model: model.resolveName(name),
     created: Math.floor(Date.now() / 1000),
   };
   const postpone = await afterReasoning(model, body.reasoning_ended === false);
@@ -102,17 +119,19 @@ export async function generateTokens(
     await model.images.read(body.content_parts ?? [], 'content_parts'),
     'token_ids',
   );
-  const prompts = resolvePrompts(model, [ids], params, {
+  await path.open(model, [{ ids, images }], 'token_ids');
+  const prompts = path.resolve(model, [ids], params, {
     images: [images],
     requestId: head.request_id,
-    name: body.model,
+    name,
     defaults: model.defaultsFor({ rollout: true }),
     n: params.n,
     logprobs: params.logprobs,
     grammar: postpone(requestedGrammar(params, document, ['sampling_params'])),
   });
 
-  const generation = context.pipeline.start(callerOf(reply, body), model, prompts);
+  const started = await path.start(callerOf(reply, body), model, prompts);
+  const { generation, session } = started;
   const input = generation.inputs[0] as PromptRecord;
   const choice = (delta: Delta) => ({
     index: delta.record.index,
@@ -122,9 +141,10 @@ export async function generateTokens(
     finish_reason: delta.finish?.reason ?? null,
     stop_reason: stopFields(delta, generation)?.stop_reason,
     weight_versions: delta.finish && delta.record.versions,
-    ...spellReplay(delta),
+    ...spellReplay(delta, model),
   });
   const aboutPrompt = () => ({
+    session,
     prompt_token_ids: body.return_token_ids || params.return_token_ids ? input.prompt.ids : undefined,
     prompt_logprobs: new LogprobsFormat(model.tokenizer.vocabulary).prompt(input, params.prompt_logprobs),
   });
@@ -143,7 +163,7 @@ export async function generateTokens(
     close: () =>
       body.stream_options?.include_usage ? frame({ ...head, choices: [], usage: usageOf(generation) }) : '',
   };
-  return deliver(reply, { generation }, view, context.stallMs);
+  return deliver(reply, started, view, context.stallMs);
 }
 
 /** Clients of older vLLM read `token`, and those of newer vLLM `token_id`. */
