@@ -21,6 +21,7 @@ GROUPS = 2
 GROUP_SIZE = 8
 THINGS = ["key", "coin", "ring", "map", "pen", "cup", "hat", "book"]
 TOLERANCE = 1e-3
+CLIP = 0.3
 
 
 class Boxes:
@@ -66,8 +67,9 @@ def backward(model, batch, rows):
 
     rewards = batch.rewards[rows]
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    # There is one update for each batch, so the ratio is 1 and needs no clipping.
-    loss = -(log_ratio.exp() * advantages[:, None]).sum() / batch.loss_mask.sum()
+    # Here the ratio is 1. The clipping is for train_async.py, whose episodes come from slightly older weights.
+    gains = [ratio * advantages[:, None] for ratio in (log_ratio.exp(), log_ratio.exp().clamp(1 - CLIP, 1 + CLIP))]
+    loss = -torch.minimum(*gains).sum() / batch.loss_mask.sum()
     loss.backward()
     return log_ratio.abs().max().item()
 

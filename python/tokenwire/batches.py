@@ -14,6 +14,7 @@ from .records import LogprobsMode, adjustment_in
 from .replay import Masks
 
 _COLUMNS = {"tempered": "tempered_logprobs", "processed": "logprobs", "raw": "raw_logprobs"}
+_WEIGHTS = ("version", "adapter", "base_version", "model")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,24 @@ class Batch:
     """In each turn's own `logprobs_mode`, and -inf where there is none."""
     images: list[list[PlacedImage]]
     """Each row's, in order."""
+    named_rewards: dict[str, torch.Tensor]
+    """One for each row, and NaN where a session has none of that name."""
+    turns: list[list[dict[str, Any]]]
+    """Each row's, as exported: with `id`, `start`, `end`, `finish_reason` and the settings in `sampling`."""
+    turn_index: torch.Tensor
+    """For each sampled token, its turn's place in the row. -1 for the others."""
+    turn_rewards: torch.Tensor
+    """[rows, turns], and 0 where a turn has none."""
+    versions: list[dict[str, str]]
+    """The weights that sampled the batch: each has a `version`, and any `adapter`, `base_version` and `model`."""
+    version_index: torch.Tensor
+    """For each sampled token, the place of its weights in `versions`. -1 for the others."""
+    group_names: list[str | int | None]
+    """By their numbers in `groups`."""
+    staleness: list[int] | None = None
+    """From `take_batches`: for each group, how many updates ago its oldest token was sampled."""
+    stale_groups: int = 0
+    """From `take_batches`: how many groups it has left out so far."""
 
     def image_inputs(
         self, processor: Any, rows: slice | list[int] | torch.Tensor = slice(None)
@@ -106,9 +125,15 @@ class Batch:
         lengths = torch.tensor([len(row["token_ids"]) for row in rows])
         columns = {name: padded(name) for name in fields & {column, "tempered_logprobs", "raw_logprobs"}}
         temperatures = torch.ones(input_ids.shape)
+        turn_index = torch.full(input_ids.shape, -1)
+        turn_rewards = torch.zeros(len(rows), max(len(row["turns"]) for row in rows))
         for index, row in enumerate(rows):
-            for turn in row["turns"]:
+            for place, turn in enumerate(row["turns"]):
                 temperatures[index, turn["start"] : turn["end"]] = turn["sampling"]["temperature"] or 1
+                turn_index[index, turn["start"] : turn["end"]] = place
+                turn_rewards[index, place] = turn.get("reward", 0)
+        versions, version_index = _versions(rows, input_ids.shape)
+        named = [session.get("rewards", {}) for session in owners]
         rewards = [default_reward if session.get("reward") is None else session["reward"] for session in owners]
         adjustments = (adjustment_in(turn["sampling"]) for row in rows for turn in row["turns"])
         tops = [row["top_logprobs"] for row in rows] if "top_logprobs" in fields else None
@@ -139,7 +164,28 @@ class Batch:
             if tops
             else None,
             images=images,
+            named_rewards={
+                name: torch.tensor([each.get(name, math.nan) for each in named], dtype=torch.float32)
+                for name in sorted(set().union(*named))
+            },
+            turns=[row["turns"] for row in rows],
+            turn_index=turn_index,
+            turn_rewards=turn_rewards,
+            versions=versions,
+            version_index=version_index,
+            group_names=list({_group_of(session): session.get("group") for session in owners}.values()),
         )
+
+
+def _versions(rows: list[dict[str, Any]], shape: torch.Size) -> tuple[list[dict[str, str]], torch.Tensor]:
+    places: dict[tuple[tuple[str, str], ...], int] = {}
+    version_index = torch.full(shape, -1)
+    for index, row in enumerate(rows):
+        for span in row["weight_versions"]:
+            if span["end"] > span["start"]:
+                weights = tuple((name, span[name]) for name in _WEIGHTS if name in span)
+                version_index[index, span["start"] : span["end"]] = places.setdefault(weights, len(places))
+    return [dict(weights) for weights in places], version_index
 
 
 def _experts(rows: list[dict[str, Any]], shape: torch.Size) -> torch.Tensor:

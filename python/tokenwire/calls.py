@@ -8,6 +8,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
@@ -16,6 +17,7 @@ import httpx2
 import numpy as np
 
 from .errors import ServerError, TokenwireError
+from .guard import Guard
 from .images import Images, image_data
 from .packed import pack_ids
 from .records import LogprobsMode, Probe, Sample, Scores
@@ -27,15 +29,23 @@ if TYPE_CHECKING:
 
 
 class Calls(ABC):
-    """The methods await nothing but `_send`, so they never suspend over a blocking transport."""
+    """The methods await nothing but `_send` and `_sleep`, so they never suspend over a blocking transport."""
 
-    def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None) -> None:
+    def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None, guard: bool) -> None:
         self.url = url.rstrip("/")
         self.weights_root = Path(weights_root).absolute() if weights_root else None
         self._headers = key_headers(key)
+        self._guard = Guard(guard)
 
     @abstractmethod
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response: ...
+
+    @abstractmethod
+    async def _sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    def _blocking_twin(self) -> AbstractContextManager["Calls"]:
+        """The same calls, for another thread."""
 
     async def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:
         reply = await self._send(method, self.url + path, headers=self._headers, **options)
@@ -48,6 +58,20 @@ class Calls(ABC):
     async def _post(self, path: str, **body: Any) -> Any:
         return (await self._request("POST", path, json=body)).json()
 
+    async def _post_guarded(self, path: str, name: str | None, **body: Any) -> Any:
+        """Only this client's own push, overtaking the request, is a reason to send it again."""
+        while True:
+            fields = self._guard.fields(name)
+            try:
+                return await self._post(path, **fields, **body)
+            except ServerError as error:
+                if error.code != "weight_version_mismatch":
+                    raise
+                while self._guard.is_pushing(name):
+                    await self._sleep(0.02)
+                if self._guard.fields(name) == fields:
+                    raise
+
     async def generate(
         self,
         /,
@@ -58,8 +82,9 @@ class Calls(ABC):
         **sampling: Any,
     ) -> list[Sample]:
         """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
-        results = await self._post(
+        results = await self._post_guarded(
             "/generate",
+            adapter or sampling.get("lora_path"),
             input_ids=_plain(prompts),
             image_data=image_data(images),
             # Null lifts the route's default budget of 128 tokens, and leaves the caller's `max_tokens` in force.
@@ -88,8 +113,9 @@ class Calls(ABC):
         [starts] = _plain([start if np.ndim(start) else [start] * len(sequences)])  # type: ignore[list-item]
         if any(first < 1 for first in starts):
             raise ValueError("start must be 1 or more: a sequence's first token has no logprob.")
-        reply = await self._post(
+        reply = await self._post_guarded(
             "/score",
+            adapter,
             sequences=_plain(sequences),
             start=starts,
             image_data=image_data(images),
@@ -171,7 +197,7 @@ class Calls(ABC):
                 body = {"lora_name": adapter, "lora_path": str(folder), "weight_version": version}
                 return await self._update("/v1/load_lora_adapter", probe, **body)
 
-        return await (on_first_rank(push, checkpoint.tensors) if collective else push())
+        return await self._guard.keep(adapter, on_first_rank(push, checkpoint.tensors) if collective else push())
 
     async def _update(self, path: str, probe: dict[str, Any] | None, **body: Any) -> str:
         try:
@@ -205,7 +231,7 @@ class Calls(ABC):
     ) -> str:
         """Switches the pool to what the ranks have sent. Returns the label."""
         field = probe and await self._probe_field(probe, tolerance)
-        return await self._update(upload_path(upload, "commit"), field, weight_version=version)
+        return await self._guard.keep(None, self._update(upload_path(upload, "commit"), field, weight_version=version))
 
     async def _probe_field(self, probe: Probe, tolerance: float | None) -> dict[str, Any]:
         if not all(map(math.isfinite, probe.logprobs)):
@@ -222,14 +248,16 @@ class Calls(ABC):
         """
         saved = Path(folder).absolute()
         if self.weights_root or not saved.is_dir():
-            return await self._update("/v1/load_lora_adapter", None, lora_name=name, lora_path=str(saved))
+            update = self._update("/v1/load_lora_adapter", None, lora_name=name, lora_path=str(saved))
+            return await self._guard.keep(name, update)
         files = ((file.name, file.read_bytes()) for file in sorted(saved.glob("adapter_*")) if file.is_file())
         async with upload(self, files, name) as path:
-            return await self._update(path, None)
+            return await self._guard.keep(name, self._update(path, None))
 
     async def unload_adapter(self, name: str) -> None:
         """Stops serving an adapter. Its running sequences end with `abort`."""
         await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
+        self._guard.labels.pop(name, None)
 
     async def pause(self, mode: Literal["recompute", "wait", "abort", "keep", "in_place"] = "recompute") -> None:
         """Holds new requests. By default running ones lose no token, and go on after `resume`."""
@@ -260,7 +288,10 @@ class Calls(ABC):
         session: str,
         *,
         reward: float | None = None,
-        group: str | None = None,
+        rewards: Mapping[str, float] | None = None,
+        turn_rewards: Mapping[str, float] | None = None,
+        untrained_turns: Sequence[str] | None = None,
+        group: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
         sampling: Mapping[str, Any] | None = None,
         model: str | None = None,
@@ -272,6 +303,10 @@ class Calls(ABC):
         """
         given = {
             "reward": None if reward is None else float(reward),
+            "rewards": _floats(rewards),
+            "turn_rewards": _floats(turn_rewards),
+            "untrained_turns": None if untrained_turns is None else list(untrained_turns),
+            "min_weight_version": None if closed else self._guard.for_sessions(),
             "group": group,
             "metadata": metadata,
             "sampling": sampling,
@@ -342,6 +377,10 @@ def key_headers(key: str | None) -> dict[str, str]:
 def _plain(rows: Sequence[Sequence[int]]) -> list[list[int]]:
     """JSON takes no NumPy or torch integer."""
     return [[operator.index(token) for token in row] for row in rows]
+
+
+def _floats(numbers: Mapping[str, float] | None) -> dict[str, float] | None:
+    return None if numbers is None else {name: float(number) for name, number in numbers.items()}
 
 
 def _session_path(session: str) -> str:

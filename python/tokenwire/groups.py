@@ -62,6 +62,7 @@ class _Taker:
         self.held: list[dict[str, Any]] = []
         self.handed_out = False
         self.stale = 0
+        self.renewing = threading.Lock()
 
     async def next_batch(self) -> "Batch | None":
         """None once `timeout` has passed without a whole batch."""
@@ -90,7 +91,9 @@ class _Taker:
             finally:
                 self.held, self.handed_out = [], False
             return
-        self.held, self.handed_out = [], False
+        # A renewal that came after this would hold the groups for one more lease.
+        with self.renewing:
+            self.held, self.handed_out = [], False
         for lease in leases:
             await _renew(self.calls, lease, 0)
 
@@ -171,8 +174,9 @@ def _keep_leases(taker: _Taker, stopped: threading.Event) -> None:
     """Runs on a thread of its own, since a training step blocks any event loop."""
     with taker.calls._blocking_twin() as calls:
         while not stopped.wait(taker.lease_seconds / 4):
-            for lease in taker.leases():
-                run_blocking(_renew(calls, lease, taker.lease_seconds))
+            with taker.renewing:
+                for lease in taker.leases():
+                    run_blocking(_renew(calls, lease, taker.lease_seconds))
 
 
 class _Series:

@@ -6,6 +6,7 @@ import { httpClient, user } from '../support/http-client.js';
 import { until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { distillationCases, replayCases } from './pip-package-replay.js';
+import { takeCases } from './pip-package-takes.js';
 import { environmentFolder, pythonModule } from './python.js';
 import { sameLogprobs, serve } from './server.js';
 
@@ -353,6 +354,8 @@ t.test('the example that trains on episodes', async (t) => {
   }
   t.strictSame((await http.ok('/sessions')).sessions, []);
 });
+
+takeCases(t, python, both);
 
 t.test('sessions', async (t) => {
   const patch = (id, body) => http.ok(`/sessions/${encodeURIComponent(id)}`, body, { method: 'PATCH' });

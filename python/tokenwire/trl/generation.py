@@ -150,7 +150,8 @@ class Generation(VLLMGeneration):
         if self.accelerator.is_main_process:
             AsyncVLLMClient(url, self.server_timeout).wait_for_server_ready()
         self.accelerator.wait_for_everyone()
-        client = Client(url, key=key, weights_root=weights_root)
+        # Every sample is held to the very label that was pushed, which is stricter than the guard.
+        client = Client(url, key=key, weights_root=weights_root, guard=False)
         replayed = {_MASKS, _EXPERTS} if mixture_of(self.model) else {_MASKS}
         adapter = adapter if hasattr(self.model, "peft_config") else None
         self.sampler = Sampler(client, adapter, replayed if replay else set())

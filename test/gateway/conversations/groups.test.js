@@ -245,13 +245,17 @@ async function promptCases(t, gateway) {
         'at the top',
       );
     t.equal((await gateway.call('/score', { sequences: [[10, 11]], weight_version: 'x' })).status, 409);
-    for (const pin of [{ min_weight_version: 10 }, { sampling: { weight_version: '8' } }]) {
+    for (const pin of [
+      { min_weight_version: 10 },
+      { min_weight_version: { default: 10 } },
+      { sampling: { weight_version: '8' } },
+    ]) {
       const id = JSON.stringify(pin);
       await patch(id, pin);
       t.match(await gateway.call(at(id) + CHAT, hi), { status: 409, text: /weight_version_mismatch/ });
       t.match(await gateway.ok(at(id)), { turns: { length: 0 }, errors: [{ code: 'weight_version_mismatch' }] });
     }
-    await patch('guarded', { sampling: { min_weight_version: 9 } });
+    await patch('guarded', { sampling: { min_weight_version: { default: 9, other: 10 } } });
     await gateway.ok(at('guarded') + CHAT, { ...hi, temperature: 0.25 });
     t.equal(gateway.lastSubmission().sampling.temperature, 0.25, 'a guard alone pins no sampling');
     gateway.say([20], { versionAt: () => 'default' });

@@ -6,6 +6,7 @@ from .probes import *  # noqa: F403
 from .pushes import *  # noqa: F403
 from .replay_models import *  # noqa: F403
 from .replay_training import *  # noqa: F403
+from .takes import *  # noqa: F403
 from .teachers import *  # noqa: F403
 from .trl_async import *  # noqa: F403
 from .trl_trainers import *  # noqa: F403
