@@ -14,6 +14,7 @@ const mix = (a, b) => Math.imul(Math.imul(a, 31) + b + 1, 0x9e3779b1) >>> 9;
 /** The hash that reading `tokenIds` from scratch ends with. The next token is this modulo `VOCABULARY`. */
 export const cellAfter = (tokenIds, weights) => tokenIds.reduce((cell, id) => mix(mix(cell, id), weights), 0);
 export const VOCABULARY = 3;
+const drawn = (cell) => ({ tokenId: cell % VOCABULARY, logprob: cell });
 
 export class SimulatedRunner {
   weights = 0;
@@ -30,17 +31,24 @@ export class SimulatedRunner {
     for (const { from, to } of copies) this.#blocks[to] = [...(this.#blocks[from] ?? [])];
     if (tasks.length > 0) this.runs.push(tasks.map((task) => ({ ...task, blocks: [...task.blocks] })));
     // As in a real step, every span is written before any is read.
-    for (const task of tasks) for (const [at, id] of task.tokens.entries()) this.#write(task, task.start + at, id);
+    for (const task of tasks) {
+      for (const [at, id] of task.tokens.concat(task.draft ?? []).entries()) this.#write(task, task.start + at, id);
+    }
     this.#recur(tasks.filter(({ state }) => state));
     return tasks.map((task) => {
-      const { scoring, row, start, tokens } = task;
+      const { scoring, row, start, tokens, draft } = task;
       const score = (tokenId, at) => mix(this.#attend(task, scoring.start - 1 + at), tokenId);
       const cell = row && this.#attend(task, start + tokens.length - 1);
       return {
         scores: scoring?.targets.map((tokenId, at) => ({ tokenId, logprob: score(tokenId, at), rank: 1 })),
-        tokens: row && [{ tokenId: cell % VOCABULARY, logprob: cell }],
+        tokens: row && [drawn(cell)],
+        held: draft?.length ? draft.map((_, at) => this.#attend(task, start + tokens.length + at)) : undefined,
       };
     });
+  }
+
+  draw(picks) {
+    return picks.map(({ logits }) => drawn(logits));
   }
 
   /** What a step scores the last of `tokenIds` with. */
@@ -89,6 +97,8 @@ export function inProcessEngine({
   runner = new SimulatedRunner(blockSize),
   cache = new BlockCache(blocks, blockSize, states),
   prepare = () => undefined,
+  drafter,
+  slotOf,
   report,
   ...limits
 } = {}) {
@@ -102,6 +112,8 @@ export function inProcessEngine({
   const engine = new Engine({
     scheduler,
     runner,
+    drafter,
+    slotOf,
     constraints: { prepare },
     report: report ?? ((news, counters) => Object.assign(client, { counters }).receive(news)),
     warn: (message) => client.warnings.push(message),

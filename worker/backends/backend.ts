@@ -25,6 +25,9 @@ export interface BackendCounters {
   promptTokens: number;
   cachedTokens: number;
   outputTokens: number;
+  /** Tokens that our own engine has drafted, and those of them that spared a sequence a step. */
+  proposedTokens?: number;
+  acceptedTokens?: number;
   /** Only our own engine knows its cache. */
   cache?: CacheStatus;
 }

@@ -39,6 +39,15 @@ export interface CacheNeeds {
   largestShare: number;
 }
 
+/** Makes int8 copies of packed matrices, which the same operators read sooner. */
+export interface Quantizer {
+  /** The size of this matrix's copy. */
+  bytes(matrix: bigint): number;
+  write(matrix: bigint, copy: bigint): void;
+  /** How much memory is free. */
+  room(): number;
+}
+
 /** A device's memory, which belongs to no session, and all else in which devices differ. */
 export interface Device {
   /** `cpu`, `webgpu` or `cuda:0`. */
@@ -61,6 +70,7 @@ export interface Device {
   operators(stored: FloatType, options: OperatorOptions): OperatorChoice;
   /** Operators that the sampler should use in place of onnxruntime's, if these come with any: `Best` for `TopK`. */
   samplerOperators?(operators: Operators): CustomOperator[] | undefined;
+  quantizer?(operators: Operators): Quantizer | undefined;
   /** The bytes that the cache gets unless the user says otherwise. */
   cacheBudget(needs: CacheNeeds): number;
   /** Zeroed memory that lasts until it is freed. Only on a device that `replays` may an offset be added to the result. */

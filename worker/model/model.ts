@@ -14,6 +14,7 @@ import { maxScoredRows, type Outcome, Runner, type Task } from './runner.js';
 import { Sampler } from './sampler/sampler.js';
 import { trialRun } from './trial-run.js';
 import { AdapterSlots } from './weights/adapter-slots.js';
+import { CoarseWeights } from './weights/coarse-weights.js';
 import { layoutOf, type WeightLayout, type WeightSet } from './weights/packing.js';
 import { PlacedWeights } from './weights/placed-weights.js';
 
@@ -24,6 +25,7 @@ export class Model {
   readonly program: Program;
   private readonly weights: PlacedWeights;
   private readonly samplerDevice: Device;
+  private coarse?: CoarseWeights;
   private decoder?: Decoder;
   private sampler?: Sampler;
   private runner?: Runner;
@@ -44,6 +46,7 @@ export class Model {
   /** Takes over these weights. The cache stays as it is. After an error the model must not run again. */
   setWeights(packed: WeightSet): void {
     this.weights.replace(packed);
+    this.coarse?.outdate();
     if (!this.decoder) return;
     this.decoder.setWeights(this.weights.place());
     this.weights.fill();
@@ -98,6 +101,32 @@ export class Model {
     return this.runner.run(copies, tasks);
   }
 
+  /** As the runner's. */
+  draw(...picks: Parameters<Runner['draw']>): ReturnType<Runner['draw']> {
+    return this.runner?.draw(...picks);
+  }
+
+  /** Plans an int8 copy of the weights, if the device can run one, and returns its size. It takes no memory yet. */
+  planCoarse(): number | undefined {
+    const quantizer = this.device.quantizer?.(this.spec.operators);
+    this.coarse = quantizer && new CoarseWeights(quantizer, this.layout, this.weights.place());
+    return this.coarse?.bytes;
+  }
+
+  /** Returns whether that copy is one of the serving weights, after working on it for about this long if it is not. */
+  prepareCoarse(ms: number): boolean {
+    const { coarse, decoder } = this;
+    if (!coarse || !decoder) return false;
+    const tensors = coarse.current ? undefined : coarse.catchUp(this.weights.place(), ms);
+    if (tensors) decoder.setCoarseWeights(tensors);
+    return coarse.current;
+  }
+
+  /** Runs on the copy, which must be prepared. */
+  runCoarse(tasks: Task[]): Outcome[] {
+    return (this.runner as Runner).run([], tasks, true);
+  }
+
   /** The experts that these positions of a sequence went to. */
   routes(blocks: readonly number[], from: number, to: number): Routes {
     return (this.decoder as Decoder).routes.read(blocks, from, to);
@@ -145,6 +174,7 @@ export class Model {
     this.decoder?.close();
     this.sampler?.close();
     this.decoder = this.sampler = this.runner = undefined;
+    this.coarse?.free();
     this.adapters.evict();
     this.samplerDevice.release();
     this.device.release();

@@ -12,12 +12,22 @@ export interface Task extends Span {
   scoring?: { start: number; targets: number[]; alternatives: number; given?(position: number): number[] };
   /** Draws the token that follows the span. */
   row?: SampleRow;
+  /** Guesses at that token and those after it. The blocks have room for them, and no fixed state goes with the span. */
+  draft?: number[];
+}
+
+/** A row of logits that the decoder has until it next runs. */
+export interface HeldLogits {
+  run: number;
+  row: number;
 }
 
 export interface Outcome {
   scores?: Scored[];
   /** The tokens that follow the span, in order. */
   tokens?: Scored[];
+  /** The logits that follow each token of the draft, if it has any. */
+  held?: HeldLogits[];
 }
 
 /** How many positions one step may score: their logits take 32 MiB at most, or else they are 32. */
@@ -27,20 +37,21 @@ export function maxScoredRows(vocabSize: number): number {
 
 export class Runner {
   constructor(
-    private readonly decoder: Pick<Decoder, 'copyBlocks' | 'run'>,
+    private readonly decoder: Pick<Decoder, 'copyBlocks' | 'run' | 'runs' | 'gather'>,
     private readonly sampler: Pick<Sampler, 'sample' | 'score'>,
   ) {}
 
-  /** Makes the copies, and then gives one outcome for each task. */
-  run(copies: BlockCopy[], tasks: Task[]): Outcome[] {
+  /** Makes the copies, and then gives one outcome for each task. `coarse` is as for the decoder. */
+  run(copies: BlockCopy[], tasks: Task[], coarse = false): Outcome[] {
     this.decoder.copyBlocks(copies);
     if (tasks.length === 0) return [];
     const rows = tasks.map(({ row }) => row).filter((row) => row !== undefined);
     const sampledAt: number[] = [];
     const scoredAt: number[] = [];
+    const draftedAt: number[] = [];
     const targets: Parameters<Sampler['score']>[1] = [];
     let offset = 0;
-    for (const { start, tokens, scoring, row } of tasks) {
+    for (const { start, tokens, scoring, row, draft = [] } of tasks) {
       if (row) sampledAt.push(offset + tokens.length - 1);
       scoring?.targets.forEach((tokenId, at) => {
         targets.push({
@@ -52,17 +63,32 @@ export class Runner {
         scoredAt.push(offset + scoring.start - 1 - start + at);
       });
       offset += tokens.length;
+      for (const _ of draft) draftedAt.push(offset++);
     }
 
     // The rows to sample come first, so that they are a tensor of their own.
-    const logits = this.decoder.run(tasks, sampledAt.concat(scoredAt));
+    const spans = tasks.map((task) => (task.draft ? { ...task, tokens: task.tokens.concat(task.draft) } : task));
+    const logits = this.decoder.run(spans, sampledAt.concat(scoredAt, draftedAt), coarse);
     const scores = this.sampler.score(logits, targets);
     const tokens =
       rows.length > 0 ? this.sampler.sample({ ...logits, shape: logits.shape.with(0, rows.length) }, rows) : [];
     let sampled = 0;
-    return tasks.map(({ scoring, row }) => ({
+    let drafted = sampledAt.length + scoredAt.length;
+    return tasks.map(({ scoring, row, draft }) => ({
       scores: scoring && scores.splice(0, scoring.targets.length),
       tokens: row && [tokens[sampled++] as Scored],
+      held: draft?.length ? draft.map(() => ({ run: this.decoder.runs, row: drafted++ })) : undefined,
     }));
+  }
+
+  /** Draws a token from each of these logits, which are of different tasks. Undefined if they are gone. */
+  draw(picks: { logits: HeldLogits; row: SampleRow }[]): Scored[] | undefined {
+    if (picks.length === 0) return [];
+    if (picks.some(({ logits }) => logits.run !== this.decoder.runs)) return undefined;
+    const gathered = this.decoder.gather(picks.map(({ logits }) => logits.row));
+    return this.sampler.sample(
+      gathered,
+      picks.map(({ row }) => row),
+    );
   }
 }

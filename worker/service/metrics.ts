@@ -50,6 +50,12 @@ export function createMetrics(sources: MetricSources): SequenceMetrics & { regis
   total('prompt_tokens_total', 'Prompt tokens, cached or not.', ({ promptTokens }) => promptTokens);
   total('cached_tokens_total', 'Prompt tokens that came from the prefix cache.', ({ cachedTokens }) => cachedTokens);
   total('output_tokens_total', 'Sampled tokens.', ({ outputTokens }) => outputTokens);
+  total('draft_proposed_tokens_total', 'Tokens that were drafted.', ({ proposedTokens = 0 }) => proposedTokens);
+  total(
+    'draft_accepted_tokens_total',
+    'Of those, the ones that spared a step.',
+    ({ acceptedTokens = 0 }) => acceptedTokens,
+  );
   total('preemptions_total', 'Times that a sequence gave up its blocks.', ({ cache }) => cache?.preemptions ?? 0);
   return {
     registry,

@@ -16,8 +16,10 @@ import type { WeightSet } from '../../model/weights/packing.js';
 import { AdapterShelf } from '../adapter-shelf.js';
 import type { Staged } from '../backend.js';
 import { BlockCache } from './block-cache.js';
+import { Drafter } from './drafts/drafter.js';
+import { planDrafts } from './drafts/plan-drafts.js';
 import { Engine } from './engine.js';
-import { type Call, type Commands, type Notice, pulseMs, type ThreadData } from './messages.js';
+import { type Call, type Commands, type EngineFacts, type Notice, pulseMs, type ThreadData } from './messages.js';
 import { packReport } from './packed-report.js';
 import { Scheduler } from './scheduler.js';
 import { StagedWeights } from './staged-weights.js';
@@ -47,9 +49,11 @@ const baseLoader = new WeightLoader({ kind: 'base', config, layout: model.layout
 const staged = new StagedWeights(load, (weights) => baseLoader.free(weights));
 const adapterLoader = limits && new WeightLoader({ kind: 'adapter', config, layout: model.layout });
 const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
+const drafts = planDrafts(model, device, sizes, options);
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize, sizes.states), sizes),
   runner: model,
+  drafter: drafts && new Drafter(drafts),
   slotOf: (adapter) => model.adapters.slotOf(shelf.get(adapter)),
   constraints,
   report: (report, counters) => tell({ kind: 'report', report: packReport(report), counters }),
@@ -161,7 +165,7 @@ port.on('message', obey);
 const beat = () => Atomics.store(pulse, 0, process.hrtime.bigint());
 beat();
 setInterval(beat, pulseMs);
-const facts = {
+const facts: EngineFacts = {
   device: device.name,
   reason,
   onnxruntime: runtime.api.version,
@@ -173,5 +177,6 @@ const facts = {
   kvMemory: sizes.kvMemory,
   kvTokens: sizes.blocks * operators.blockSize,
   states: sizes.states || undefined,
+  drafts: drafts?.coarse ? 'look-up and int8 copy' : drafts ? 'look-up' : 'off',
 };
 tell({ kind: 'ready', facts, warning });

@@ -8,13 +8,15 @@ import type { Model } from '../../model/model.js';
 import type { Outcome } from '../../model/runner.js';
 import type { Adapter, BackendCounters, Ending, Orders, StepReport } from '../backend.js';
 import { adapterNamed, initialOrders } from '../backend.js';
+import { type Drafter, draftedRows } from './drafts/drafter.js';
 import { Outbox } from './outbox.js';
 import type { Scheduler, Step, Work } from './scheduler.js';
 import { Sequence } from './sequence.js';
 
 export interface EngineParts {
   scheduler: Scheduler;
-  runner: Pick<Model, 'run' | 'routes'>;
+  runner: Pick<Model, 'run' | 'draw' | 'routes'>;
+  drafter?: Drafter;
   slotOf(adapter: Adapter): number;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
@@ -97,6 +99,7 @@ export class Engine {
 
   /** `newWeights` says that the runner's weights have just been replaced. */
   apply(orders: Orders, newWeights: boolean): void {
+    this.parts.drafter?.forget();
     // A report has one label, so every token of the old weights must leave now.
     this.outbox.release(this.sequences.values());
     this.report();
@@ -166,7 +169,7 @@ export class Engine {
   }
 
   private turn(): void {
-    if (this.orders.running !== 'go on' || this.awaitsConstraint()) return;
+    if (this.orders.running !== 'go on' || this.awaitsConstraint() || this.drawDrafted()) return;
     const step = this.scheduler.next(this.orders.admitting, this.orders.finishing);
     if (!step) {
       if (this.sequences.size === 0) this.auditSoon();
@@ -198,23 +201,41 @@ export class Engine {
   }
 
   private run(step: Step): void {
-    const { runner, warn } = this.parts;
+    const { runner, drafter, warn } = this.parts;
     // The tables already count on these copies, so they are never given up.
     if (step.copies.length > 0) runner.run(step.copies, []);
     let outcomes: Outcome[];
     try {
-      outcomes = runner.run([], step.work);
+      const run = () => runner.run([], step.work);
+      outcomes = drafter ? drafter.run(step.work, run) : run();
     } catch (error) {
       if (!(error instanceof OutOfMemory)) throw error;
+      // The same step is planned again, and may well fit without them.
+      if (drafter?.giveWay()) return;
       warn(`A step of ${step.work.length} sequences ran out of memory, so the next are smaller. ${error.message}`);
       if (!this.scheduler.shrink(step)) for (const { sequence } of step.work) this.fail(sequence, faults.memory);
       return;
     }
     this.scheduler.commit(step);
+    this.outbox.counters.proposedTokens += draftedRows(step.work);
     step.work.forEach((work, index) => void this.record(work, outcomes[index] as Outcome));
   }
 
-  private record({ sequence, scoring }: Work, { scores, tokens = [] }: Outcome): void {
+  /** A turn without a step, for the sequences whose last token was drafted. Returns whether there were any. */
+  private drawDrafted(): boolean {
+    const { runner, drafter } = this.parts;
+    const draws = drafter?.draw((picks) => runner.draw(picks)) ?? [];
+    for (const { sequence, token } of draws) {
+      this.scheduler.commitDrafted(sequence);
+      this.record({ sequence }, { tokens: [token] });
+    }
+    for (const { sequence } of draws) this.prepareNextToken(sequence);
+    this.outbox.counters.acceptedTokens += draws.length;
+    if (draws.length > 0) this.wake();
+    return draws.length > 0;
+  }
+
+  private record({ sequence, scoring }: Pick<Work, 'sequence' | 'scoring'>, { scores, tokens = [] }: Outcome): void {
     const fault = scores?.find((score) => score.fault)?.fault ?? tokens.find((token) => token.fault)?.fault;
     if (fault) {
       if (fault === 'model') this.scheduler.purge(sequence);
@@ -279,6 +300,7 @@ export class Engine {
     this.preparing.delete(sequence);
     this.outbox.release([sequence]);
     this.scheduler.remove(sequence);
+    this.parts.drafter?.remember(sequence);
     sequence.constraint?.dispose();
     this.wake();
   }

@@ -13,6 +13,7 @@ export interface EngineOptions extends SizeOptions, OperatorOptions {
   threads?: number;
   ortLibrary?: string;
   adapterLimits?: AdapterLimits;
+  disableDrafts?: boolean;
   /** Module specifiers. */
   logitsProcessors: string[];
 }
@@ -62,6 +63,8 @@ export interface EngineFacts {
   kvTokens: number;
   /** How many recurrent states a hybrid has room for. */
   states?: number;
+  /** What proposes drafts. */
+  drafts: 'off' | 'look-up' | 'look-up and int8 copy';
 }
 
 export type Notice =

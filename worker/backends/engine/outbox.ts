@@ -10,7 +10,14 @@ type News = Pick<StepReport, 'accepted' | 'started' | 'updates'>;
 
 /** Collects what happens to sequences until the next report, with one update for each. */
 export class Outbox {
-  readonly counters: BackendCounters = { steps: 0, promptTokens: 0, cachedTokens: 0, outputTokens: 0 };
+  readonly counters: Required<Omit<BackendCounters, 'cache'>> = {
+    steps: 0,
+    promptTokens: 0,
+    cachedTokens: 0,
+    outputTokens: 0,
+    proposedTokens: 0,
+    acceptedTokens: 0,
+  };
   private readonly accepted: number[] = [];
   private readonly started: number[] = [];
   private readonly updates = new Map<Sequence, Update>();

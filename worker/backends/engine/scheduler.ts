@@ -180,6 +180,11 @@ export class Scheduler {
     }
   }
 
+  /** Notes that a sequence's last token was drafted, and so is computed. This too comes before the next is appended. */
+  commitDrafted({ table, length }: Sequence): void {
+    this.cache.advance(table as Table, length);
+  }
+
   /** Makes room for the tokens that were sampled last. When blocks run out, the last sequences give up theirs. */
   private grow(): void {
     for (const sequence of this.active) {

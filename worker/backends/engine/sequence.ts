@@ -85,6 +85,11 @@ export class Sequence {
     return !(this.constraint && !this.restriction) && !this.finishReason();
   }
 
+  get penalized(): boolean {
+    const { repetitionPenalty, presencePenalty, frequencyPenalty } = this.submission.sampling;
+    return repetitionPenalty !== 1 || Boolean(presencePenalty || frequencyPenalty);
+  }
+
   get lastToken(): number {
     return (this.outputIds[this.outputIds.length - 1] ?? this.submission.promptIds.at(-1)) as number;
   }
@@ -115,9 +120,7 @@ export class Sequence {
   sampleRow(): SampleRow {
     const { sampling } = this.submission;
     const { choiceIndex, restriction } = this;
-    if (sampling.repetitionPenalty !== 1 || sampling.presencePenalty || sampling.frequencyPenalty) {
-      this.counts ??= this.count();
-    }
+    if (this.penalized) this.counts ??= this.count();
     const position = this.length;
     const outputLength = this.outputIds.length;
     return { sampling, seed: sampling.seed, choiceIndex, position, outputLength, restriction, counts: this.counts };

@@ -8,7 +8,15 @@ import { fileURLToPath } from 'node:url';
 import { loadLibrary } from '../../ground/onnx/c-api.js';
 
 export const sourceFolder = fileURLToPath(new URL('c', import.meta.url));
-export const kernelSources = ['attention.c', 'best.c', 'experts.c', 'gated-delta.c', 'linear.c', 'matrix.c'];
+export const kernelSources = [
+  'attention.c',
+  'best.c',
+  'experts.c',
+  'gated-delta.c',
+  'linear.c',
+  'matrix.c',
+  'quantize.c',
+];
 
 /** The compiler may not fuse or reorder sums, or a result would depend on which loop computed it. */
 export const commonFlags = ['-std=gnu11', '-O3', '-ffp-contract=off', '-fno-math-errno', '-Wall', '-Wextra'];

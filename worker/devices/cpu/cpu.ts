@@ -1,7 +1,8 @@
 import { freemem, totalmem } from 'node:os';
+import { loadLibrary } from '../../ground/onnx/c-api.js';
 import { allocateHost, copyBytes, freeHost, type HostMemory } from '../../ground/onnx/host-memory.js';
 import type { FloatType } from '../../ground/onnx/tensor.js';
-import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions } from '../device.js';
+import type { BlockCopy, CacheNeeds, Device, OperatorChoice, OperatorOptions, Quantizer } from '../device.js';
 import type { Operators } from '../operators.js';
 import { chooseOperators } from './choose-operators.js';
 import { samplerOperatorsIn } from './sampler-operators.js';
@@ -20,6 +21,14 @@ export class Cpu implements Device {
 
   samplerOperators({ library }: Operators) {
     return library === undefined ? undefined : samplerOperatorsIn(library);
+  }
+
+  quantizer({ library: file }: Operators): Quantizer | undefined {
+    if (file === undefined) return undefined;
+    const library = loadLibrary(file);
+    const bytes = library.func('size_t quantized_bytes(void *)');
+    const write = library.func('void quantize_matrix(void *, void *)');
+    return { bytes: (matrix) => Number(bytes(matrix)), write, room: () => this.freeBytes() };
   }
 
   cacheBudget({ workers, samplerBytes, weightBytes, modestBytes, largestShare }: CacheNeeds): number {

@@ -15,6 +15,8 @@ interface Feeds {
 /** Stands in for an empty array, which has no address. */
 const nothing = new Uint8Array(128);
 
+const noFeeds: Feeds = { inputNames: [], inputs: [], outputNames: [], outputs: [] };
+
 /** The ID of a run that is not to be captured. One without any ID would be, and the next would replay it. */
 const uncaptured = -1;
 
@@ -26,7 +28,8 @@ export class Session {
   /** By graph ID. */
   private readonly runOptions = new Map<number, Handle>();
   private allocator?: Handle;
-  private held: Feeds = { inputNames: [], inputs: [], outputNames: [], outputs: [] };
+  /** By name. */
+  private readonly held = new Map<string, Feeds>();
 
   constructor(
     api: CApi,
@@ -41,20 +44,23 @@ export class Session {
     this.deviceMemory = api.create('CreateMemoryInfo', kind, 0, index, 0);
   }
 
-  /** Adds these to every run, in place of those held so far. Wrapping hundreds of tensors for each run would be slow. */
-  hold(inputs: Record<string, Tensor<bigint>>, outputs: Record<string, Tensor<bigint>>): void {
+  /**
+   * Adds these to every run that names this set, in place of what it held so far. Wrapping hundreds of tensors for each
+   * run would be slow.
+   */
+  hold(inputs: Record<string, Tensor<bigint>>, outputs: Record<string, Tensor<bigint>>, set = ''): void {
     const held = this.wrap(inputs, outputs);
-    this.release(this.held);
-    this.held = held;
+    this.release(this.held.get(set) ?? noFeeds);
+    this.held.set(set, held);
   }
 
   /**
    * Blocks until the results are in `outputs`. A tensor that is both an input and an output is updated in place.
    * With a `graphId`, which must be new, the model runs several times and is captured for `replay`.
    */
-  run(inputs: Tensors, outputs: Tensors, graphId = uncaptured): void {
+  run(inputs: Tensors, outputs: Tensors, graphId = uncaptured, set = ''): void {
     const own = this.wrap(inputs, outputs);
-    const held = this.held;
+    const held = this.held.get(set) ?? noFeeds;
     try {
       const given = own.inputs.concat(held.inputs);
       const wanted = own.outputs.concat(held.outputs);
@@ -91,7 +97,7 @@ export class Session {
   }
 
   close(): void {
-    this.release(this.held);
+    for (const held of this.held.values()) this.release(held);
     for (const options of this.runOptions.values()) this.api.release('RunOptions', options);
     if (this.allocator) this.api.release('Allocator', this.allocator);
     this.api.release('Session', this.handle);

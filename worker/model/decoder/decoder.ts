@@ -27,12 +27,15 @@ export type DeviceTensors = Record<string, Tensor<bigint>>;
 /** Its memory is the device's to release. */
 export class Decoder {
   readonly routes: KeptRoutes;
+  /** How often it has begun to run. Each run overwrites the logits of the last. */
+  runs = 0;
   private readonly session: Session;
   private cache?: StateTensors;
   private readonly rotation: DeviceTensors = {};
   private readonly logits: bigint | Float32Array;
   private weights: DeviceTensors = {};
   private adapters: DeviceTensors = {};
+  private coarse?: DeviceTensors;
   private graphs?: DecodeGraphs;
 
   /** It can run once it has been given a cache and weights. */
@@ -92,6 +95,12 @@ export class Decoder {
     this.hold();
   }
 
+  /** What stands in for some of the weights in a `coarse` run. */
+  setCoarseWeights(weights: DeviceTensors): void {
+    this.coarse = weights;
+    this.hold();
+  }
+
   /** The inputs that hold the adapters' slots. This comes before the weights. */
   setAdapters(inputs: DeviceTensors): void {
     this.adapters = inputs;
@@ -103,7 +112,8 @@ export class Decoder {
   }
 
   /** Writes the spans into their blocks. `wanted` counts through all their tokens, and gives the logits' rows. */
-  run(spans: Span[], wanted: number[]): Tensor {
+  run(spans: Span[], wanted: number[], coarse = false): Tensor {
+    this.runs++;
     if (this.graphs && wanted.length === spans.length && spans.every(({ tokens }) => tokens.length === 1)) {
       this.graphs.run(spans, wanted, this.rows(wanted.length), (rows) => this.routes.replayedOutputs(rows));
       this.routes.afterReplay(spans);
@@ -116,10 +126,20 @@ export class Decoder {
       if (states > 0) Object.assign(feeds, stateFeeds(spans, spareBlocks(states).blank));
       if (graph.adapterLimits) feeds.slots = slotFeed(spans);
       this.routes.during(spans, (outputs) =>
-        this.session.run(feeds, { logits: this.rows(computed.length), ...outputs }),
+        this.session.run(feeds, { logits: this.rows(computed.length), ...outputs }, undefined, coarse ? 'coarse' : ''),
       );
     }
     return this.rows(wanted.length);
+  }
+
+  /** Copies these rows of the last run's logits over its first ones, which none of them may be. */
+  gather(rows: number[]): Tensor {
+    const { logits } = this;
+    const width = this.program.config.vocabSize;
+    const copies = rows.map((from, to) => ({ from, to }));
+    if (typeof logits === 'bigint') this.device.copyWithin([logits], copies, 4 * width);
+    else for (const { from, to } of copies) logits.copyWithin(to * width, from * width, (from + 1) * width);
+    return this.rows(rows.length);
   }
 
   close(): void {
@@ -149,6 +169,8 @@ export class Decoder {
       const output = this.program.graph.updates.get(name);
       if (output) outputs[output] = tensor;
     }
-    this.session.hold({ ...this.weights, ...this.adapters, ...states, ...this.rotation }, outputs);
+    const inputs = { ...this.weights, ...this.adapters, ...states, ...this.rotation };
+    this.session.hold(inputs, outputs);
+    if (this.coarse) this.session.hold({ ...inputs, ...this.coarse }, outputs, 'coarse');
   }
 }
