@@ -24,6 +24,7 @@ export interface WorkerOptions extends LogOptions, TlsFiles, Partial<ReplayOptio
   kvMemory?: number;
   gpuMemoryUtilization?: number;
   enforceEager?: boolean;
+  disableDrafts?: boolean;
   ortLibrary?: string;
   quantize?: 'int8';
   operators: string;
@@ -102,6 +103,7 @@ export const workerFlags: Option[] = [
     "how much of a CUDA device's memory to take in all (default: 0.9)",
   ).argParser(share),
   switchFlag('--enforce-eager', 'do not replay decode steps as CUDA graphs'),
+  switchFlag('--disable-drafts', 'do not draft tokens ahead in small batches'),
   flag('--ort-library <file>', 'another build of the onnxruntime library'),
   flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
   flag('--operators <build>', "the CPU's operators: a build of the C ones, or the slow ones in TypeScript")

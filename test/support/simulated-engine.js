@@ -5,6 +5,7 @@
  */
 import assert from 'node:assert/strict';
 import { BlockCache } from '#worker/backends/engine/block-cache.js';
+import { Drafter } from '#worker/backends/engine/drafts/drafter.js';
 import { Engine } from '#worker/backends/engine/engine.js';
 import { Scheduler } from '#worker/backends/engine/scheduler.js';
 import { EngineClient } from './engine-client.js';
@@ -87,6 +88,12 @@ export class SimulatedRunner {
     }
     return hash;
   }
+}
+
+/** A drafter to which every step seems to take as long, so that it drafts much, and the same in every run. */
+export function freeDrafts(blockSize, coarse) {
+  let now = 0;
+  return new Drafter({ blockSize, coarse, clock: () => now++ });
 }
 
 /** A client whose `target` is an engine on this thread. `counters` are those of its last report. */

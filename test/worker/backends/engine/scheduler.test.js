@@ -6,7 +6,7 @@ import { v1 } from '#proto/contract.js';
 import { Queue } from '#worker/backends/queue.js';
 import { OutOfMemory } from '#worker/ground/out-of-memory.js';
 import { ABORTED, orders, tokens } from '../../../support/engine-client.js';
-import { cellAfter, inProcessEngine, SimulatedRunner } from '../../../support/simulated-engine.js';
+import { cellAfter, freeDrafts, inProcessEngine, SimulatedRunner } from '../../../support/simulated-engine.js';
 
 const { PAUSE_MODE_KEEP, PAUSE_MODE_WAIT } = v1.PauseMode;
 const computed = ({ runner }) => runner.runs.flat().reduce((sum, { tokens }) => sum + tokens.length, 0);
@@ -60,11 +60,13 @@ t.test('under any traffic and control, each token and score is that of its own t
     pureDecode: fc.boolean(),
     states: fc.constantFrom(0, 0, 0, 1, 2, 5, 16, 100),
     snapshotSpacing: fc.constantFrom(1, 3, 8),
+    drafts: fc.boolean(),
   });
-  const seen = { tokens: 0, preemptions: 0, resumed: 0, failedSteps: 0 };
+  const seen = { tokens: 0, preemptions: 0, resumed: 0, failedSteps: 0, drafted: 0 };
 
-  async function play({ room, ...limits }, actions) {
-    const client = inProcessEngine({ ...limits, blocks: Math.ceil(room / limits.blockSize) });
+  async function play({ room, drafts, ...limits }, actions) {
+    const drafter = drafts && limits.states === 0 ? freeDrafts(limits.blockSize) : undefined;
+    const client = inProcessEngine({ ...limits, drafter, blocks: Math.ceil(room / limits.blockSize) });
     const { target: engine, runner } = client;
     const records = [];
     let failNext = false;
@@ -109,6 +111,7 @@ t.test('under any traffic and control, each token and score is that of its own t
     await client.until(() => client.load.running + client.load.queued === 0);
     records.forEach(check);
     client.scheduler.audit();
+    seen.drafted += client.counters.acceptedTokens;
     seen.preemptions += client.scheduler.cacheStatus().preemptions;
   }
 
@@ -130,7 +133,13 @@ t.test('under any traffic and control, each token and score is that of its own t
 
   const actions = fc.array(action, { maxLength: 40, size: 'max' });
   await fc.assert(fc.asyncProperty(sizes, actions, play), { seed: 1, numRuns: 400 });
-  for (const [what, least] of Object.entries({ tokens: 10_000, preemptions: 200, resumed: 1000, failedSteps: 100 })) {
+  for (const [what, least] of Object.entries({
+    tokens: 10_000,
+    preemptions: 200,
+    resumed: 1000,
+    failedSteps: 100,
+    drafted: 500,
+  })) {
     t.ok(seen[what] > least, `${what}: ${seen[what]}`);
   }
 });

@@ -56,7 +56,7 @@ export class Drafter {
     this.forget();
     this.step++;
     if (work.length === 0 || 2 * work.length > mostRows || !work.every(decodes)) return run();
-    const coarseMs = this.step < this.restUntil ? undefined : this.propose(work);
+    const coarseMs = this.step < this.restUntil || this.costs.wantsPlainStep ? undefined : this.propose(work);
 
     const start = this.clock();
     const outcomes = run();
@@ -125,7 +125,8 @@ export class Drafter {
     const odds = coarse ? drafts.map(({ work, room }) => ({ room, rate: coarse.rate(work.sequence) })) : [];
     const choice = chooseCoarse(odds, costs.curve(work.length, mostRows - work.length), costs.coarseToken());
     // While the copy is being made, a step takes twice as long at most.
-    const copyWins = choice.rows > 0 && choice.yield > guessed.yield && coarse?.model.prepareCoarse(costs.last?.ms ?? 0);
+    const copyWins =
+      choice.rows > 0 && choice.yield > guessed.yield && coarse?.model.prepareCoarse(costs.last?.ms ?? 0);
     this.proposer = copyWins ? coarse : undefined;
     const start = this.clock();
     this.proposer?.propose(drafts, choice.rows, (open) => guess(open, 1).drafts);

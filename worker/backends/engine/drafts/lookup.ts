@@ -11,6 +11,11 @@ export interface Guess {
   chance: number;
 }
 
+interface Odds {
+  rate: number;
+  trials: number;
+}
+
 /** The lengths of the contexts that are listed, and how often each is taken to be right until that is measured. */
 const priors = new Map([
   [1, 0.15],
@@ -26,7 +31,8 @@ const mostVotes = 3;
 /** How much of a prompt's end is listed. */
 const promptTokens = 8192;
 const leastChance = 0.05;
-const learningRate = 0.02;
+/** A rate is the mean of about this many trials: at first, when they are its prior's, and later. */
+const trials = { first: 4, most: 100 };
 
 function mix(hash: number, value: number): number {
   const product = Math.imul(hash ^ value, 0x9e3779b1);
@@ -39,8 +45,10 @@ export class Lookup {
   private readonly keys = new Int32Array(entries);
   private readonly tokens = new Int32Array(entries);
   private readonly votes = new Uint8Array(entries);
-  /** How often a guess has been right, by its kind: the length of its context, and its votes. */
-  private readonly rates = [...priors.values()].flatMap((prior) => Array<number>(mostVotes).fill(prior));
+  /** How often a guess has been right, by the length of its context and its votes. */
+  private readonly odds = [...priors.values()].flatMap((rate) =>
+    Array.from({ length: mostVotes }, (): Odds => ({ rate, trials: trials.first })),
+  );
   private readonly scopes = new WeakMap<v1.Submission, number>();
   private readonly listedPrompts = new WeakSet<v1.Submission>();
   /** Where the listed part of each output ends. */
@@ -67,7 +75,7 @@ export class Lookup {
     for (let chance = 1; guesses.length < most; ) {
       const found = this.find(keysBefore(scope, text, text.length));
       if (!found || submission.sampling.stopTokenIds.includes(found.token)) break;
-      chance *= this.rates[found.kind] as number;
+      chance *= found.odds.rate;
       if (chance < leastChance) break;
       guesses.push({ token: found.token, chance });
       text.push(found.token);
@@ -90,19 +98,21 @@ export class Lookup {
       const keys = keysBefore(scope, text, at);
       const found = learn && this.find(keys);
       if (found) {
-        const rate = this.rates[found.kind] as number;
-        this.rates[found.kind] = rate + learningRate * (Number(found.token === text[at]) - rate);
+        const { odds, token } = found;
+        odds.trials = Math.min(odds.trials + 1, trials.most);
+        odds.rate += (Number(token === text[at]) - odds.rate) / odds.trials;
       }
       for (const key of keys) this.vote(key, text[at] as number);
     }
   }
 
   /** What follows the longest of these contexts that is listed. */
-  private find(keys: number[]): { token: number; kind: number } | undefined {
+  private find(keys: number[]): { token: number; odds: Odds } | undefined {
     const longest = keys.findLastIndex((key) => this.votesOf(key) > 0);
     const key = keys[longest];
     if (key === undefined) return undefined;
-    return { token: this.tokens[placeOf(key)] as number, kind: longest * mostVotes + this.votesOf(key) - 1 };
+    const odds = this.odds[longest * mostVotes + this.votesOf(key) - 1] as Odds;
+    return { token: this.tokens[placeOf(key)] as number, odds };
   }
 
   private votesOf(key: number): number {

@@ -43,6 +43,12 @@ export class StepCosts {
   private newPairs = 0;
   private coarse: { step: number; cost: number }[] = [];
 
+  /** Whether the next step should have no drafts, so that there is something to compare those with. */
+  get wantsPlainStep(): boolean {
+    if (!this.last?.drafted) return false;
+    return this.pairs.filter(([a, b]) => a.drafted === 0 || b.drafted === 0).length < pairsPerFit;
+  }
+
   /** Steps of so many sequences with 0, 1, … `most` drafted rows. */
   curve(sequences: number, most: number): number[] {
     return Array.from({ length: most + 1 }, (_, drafted) => this.relative({ sequences, drafted }));
