@@ -176,7 +176,7 @@ t.test('a hybrid has no drafts, and a small model no copy', async (t) => {
 });
 
 /** Groups on a simulated engine, where a third of all guesses are right, and a step of so many rows takes `ms`. */
-async function simulated(ms, { choices = 1, maxTokens = 600, ...fields } = {}) {
+async function simulated(ms, { choices = 1, maxTokens = 1000, ...fields } = {}) {
   const time = { now: 0 };
   const runner = new SimulatedRunner(64);
   runner.run = (copies, tasks) => {
@@ -191,10 +191,10 @@ async function simulated(ms, { choices = 1, maxTokens = 600, ...fields } = {}) {
 
 t.test('drafts are made only where they pay', async (t) => {
   // Two guesses, each right a third of the time, would give 1 + 1/3 + 1/9 tokens a step.
-  t.ok((await simulated(() => 1)).ms < 600 / 1.3, 'where rows are free');
-  t.ok((await simulated((sequences, drafted) => sequences + drafted)).ms < 600 * 1.02, 'where none is');
+  t.ok((await simulated(() => 1)).ms < 1000 / 1.3, 'where rows are free');
+  t.ok((await simulated((sequences, drafted) => sequences + drafted)).ms < 1000 * 1.02, 'where none is');
   const { ms } = await simulated((_, drafted) => (drafted > 0 ? 2 : 1));
-  t.ok(ms < 600 * 1.02, `where only plain steps are replayed: ${ms}`);
+  t.ok(ms < 1000 * 1.02, `where only plain steps are replayed: ${ms}`);
   t.equal((await simulated(() => 1, { choices: 17, maxTokens: 50 })).proposedTokens, 0, 'never in a full batch');
 });
 
