@@ -144,7 +144,7 @@ export class DesiredState {
   async commit(decide: (state: v1.FleetState) => StateChange): Promise<v1.FleetState> {
     for (;;) {
       const expected = await this.pull();
-      if (expected === undefined && !this.roster.described) {
+      if (expected === undefined && !this.roster.answered) {
         throw new ApiError('unavailable', "No worker has answered yet, so the fleet's state is unknown. Try again.");
       }
       const { state } = this.roster;

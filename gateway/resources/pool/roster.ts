@@ -65,6 +65,8 @@ export class Roster extends EventEmitter<{
   /** From the first worker to answer, with the shortest context of those connected. All must have its fingerprint. */
   readonly model: Promise<v1.DescribeResponse>;
   described: v1.DescribeResponse | undefined;
+  /** Whether any worker of this pool has told of itself. */
+  answered = false;
   state = initialFleetState;
   identity: PoolIdentity | undefined;
   /** While it is set, the store may hold a state that nobody else remembers. */
@@ -222,6 +224,8 @@ export class Roster extends EventEmitter<{
       throw new Error(contractMismatch({ gateway: CONTRACT_VERSION, worker: model.contractVersion }));
     }
     if (model.pool !== this.name) throw new Error(otherPool(model.pool, this.name));
+    this.answered = true;
+    if (this.name && !this.described) this.expectKnownModel(model);
     this.described ??= model;
     this.resolveModel(model);
     if (model.fingerprint === this.described.fingerprint) return;
@@ -229,6 +233,15 @@ export class Roster extends EventEmitter<{
     const waited = performance.now() - this.refusingSince > this.settings.workerWait * 1000;
     if (waited && this.workers().length === 0) this.emit('outdated');
     throw new Error(`its fingerprint (${model.model}) differs from the pool's (${this.described.model})`);
+  }
+
+  /** A gateway with several models never starts again for one of them, so a stranger must not give it its tokenizer. */
+  private expectKnownModel(model: v1.DescribeResponse): void {
+    const { identity, state } = this;
+    if (this.storeUnread) throw new Error('the store has yet to say which model has this name');
+    if (identity?.label !== state.weightVersion) return;
+    const difference = otherArithmetic(model, identity) ?? otherWeights(model, identity, state);
+    if (difference) throw new Error(`${difference}. ${HOW_TO_TAKE_OVER}`);
   }
 
   private difference({ description, connection }: Member): string | undefined {
