@@ -42,6 +42,10 @@ const VARIANTS = {
     revision: 'v2',
     networkPolicy: { trainers },
   },
+  [`teacher-${'x'.repeat(45)}`]: {
+    revision: 'v2',
+    extraModels: { 'a-teacher-with-long-name': { model: 'large', engine: { name: 'vllm', image: 'example/vllm' } } },
+  },
   sglang: { engine: { name: 'sglang', image: 'example/sglang', gpus: 0 }, internalSecret: 'own' },
   'external-redis': { redis: { url: 'rediss://redis.example' }, worker: { device: 'cpu' } },
   [`bare-${'x'.repeat(48)}`]: { redis: { bundled: { storage: '' } }, networkPolicy: { enabled: false } },
@@ -148,6 +152,27 @@ t.test('what the API server does not check', needs('helm'), async (t) => {
   t.notMatch(Object.keys(external).join(), /redis/);
   const { requests, limits: most } = external['Deployment/pool-gateway'].spec.template.spec.containers[0].resources;
   t.equal(requests.memory, most.memory, 'a gateway may use what it sizes itself for');
+});
+
+t.test('each extra model has workers that only its own Service selects', needs('helm'), async (t) => {
+  const objects = render({ revision: 'v2', extraModels: { teacher: { model: 'large', worker: { replicas: 5 } } } });
+  const argsOf = (name, pattern) =>
+    objects[`Deployment/pool-${name}`].spec.template.spec.containers[0].args.filter((arg) => pattern.test(arg));
+  t.same(argsOf('gateway', /^--worker=/), [
+    '--worker=dns:pool-worker.rl.svc:50051',
+    '--worker=teacher=dns:pool-worker-teacher.rl.svc:50051',
+  ]);
+  t.same(argsOf('worker-teacher', /^--(model|pool|revision)=/), ['--model=large', '--pool=teacher']);
+  t.same(argsOf('worker', /^--(pool|revision)=/), ['--revision=v2']);
+  for (const [name, replicas] of Object.entries({ worker: 2, 'worker-teacher': 5 })) {
+    const { spec } = objects[`Deployment/pool-${name}`];
+    const { labels } = spec.template.metadata;
+    t.same([spec.replicas, labels['app.kubernetes.io/component']], [replicas, name]);
+    t.same(objects[`Service/pool-${name}`].spec.selector, labels);
+    t.same(objects[`NetworkPolicy/pool-${name}`].spec.podSelector.matchLabels, labels);
+    t.same(objects[`PodDisruptionBudget/pool-${name}`].spec.selector.matchLabels, labels);
+  }
+  t.throws(() => render({ extraModels: { default: { model: 'large' } } }));
 });
 
 t.test('a real API server takes every variant', needs('helm', 'etcd', 'kube-apiserver', 'kubectl'), async (t) => {

@@ -2,6 +2,9 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # A Hub model's branch, tag or commit. Empty is main.
 revision: ""
+# More models behind the same gateways, by name. Each has workers of its own, with the settings of `worker` and `engine`
+# unless it overrides them. For example: teacher: { model: Qwen/Qwen3-8B, revision: main, worker: { replicas: 1 } }
+extraModels: {}
 
 imagePullSecrets: []
 # Listen on IPv6 as well as IPv4. Pods that have only an IPv6 address need it, and kernels without IPv6 refuse it.

@@ -1,13 +1,19 @@
 {{/* Each of these takes a list of the root context and a component: gateway, worker or redis. */}}
 
 {{- define "tokenwire.name" -}}
-{{- printf "%s-%s" ((first .).Release.Name | trunc 44 | trimSuffix "-") (last .) -}}
+{{- $component := include "tokenwire.component" . -}}
+{{- printf "%s-%s" ((first .).Release.Name | trunc (min 44 (sub 62 (len $component)) | int) | trimSuffix "-") $component -}}
+{{- end -}}
+
+{{/* The workers of one of `extraModels` are a component of their own. Their root context has its name as `Pool`. */}}
+{{- define "tokenwire.component" -}}
+{{- last . }}{{ if eq (last .) "worker" }}{{ with get (first .) "Pool" }}-{{ . }}{{ end }}{{ end -}}
 {{- end -}}
 
 {{- define "tokenwire.selector" -}}
 app.kubernetes.io/name: tokenwire
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ include "tokenwire.component" . }}
 {{- end -}}
 
 {{- define "tokenwire.metadata" -}}

@@ -1,4 +1,8 @@
-{{- range list "gateway" "worker" }}
+{{- $components := list "gateway" "worker" }}
+{{- range $name, $_ := .Values.extraModels }}
+{{- $components = append $components (print "worker-" $name) }}
+{{- end }}
+{{- range $components }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -35,6 +35,9 @@ spec:
             - {{ .Values.ipv6 | ternary "--host=::" "--host=0.0.0.0" | quote }}
             - --port=8000
             - --worker=dns:{{ $workers }}:50051
+            {{- range $name, $_ := .Values.extraModels }}
+            - --worker={{ $name }}=dns:{{ include "tokenwire.name" (list $ (print "worker-" $name)) }}.{{ $.Release.Namespace }}.svc:50051
+            {{- end }}
             - {{ printf "--redis=%s" (.Values.redis.url | default $redis) | quote }}
             - --redis-prefix=tokenwire:{{ .Release.Namespace }}:{{ .Release.Name }}
             # New connections keep arriving until every node has seen this pod leave the Service.

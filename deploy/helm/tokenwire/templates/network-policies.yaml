@@ -5,6 +5,9 @@
 {{- /* Gateways pass an upload's calls on to each other. */}}
 {{- $peers := dict "gateway" (dict "http" (empty $clients | ternary $clients (concat $clients $gateways))) }}
 {{- $_ := set $peers "worker" (dict "grpc" $gateways "metrics" .Values.networkPolicy.scrapers) }}
+{{- range $name, $_ := .Values.extraModels }}
+{{- $_ := set $peers (print "worker-" $name) $peers.worker }}
+{{- end }}
 {{- if not .Values.redis.url }}
 {{- $_ := set $peers "redis" (dict "redis" $gateways) }}
 {{- end }}
@@ -22,7 +25,7 @@ spec:
     - ports: [{ port: {{ $port }} }]
       from: {{ toJson $from }}
     {{- end }}
-    {{- if and (eq $component "worker") $.Values.networkPolicy.trainers }}
+    {{- if and (hasPrefix "worker" $component) $.Values.networkPolicy.trainers }}
     # NCCL chooses its ports as it connects.
     - from: {{ toJson $.Values.networkPolicy.trainers }}
     {{- end }}

@@ -1,3 +1,12 @@
+{{- include "tokenwire.workers" . }}
+{{- range $name, $own := .Values.extraModels }}
+{{- $values := mergeOverwrite (deepCopy (omit $.Values "revision")) (deepCopy $own) }}
+---
+{{- include "tokenwire.workers" (dict "Values" $values "Pool" $name "Release" $.Release "Chart" $.Chart "Capabilities" $.Capabilities) }}
+{{- end }}
+
+{{- /* One model's workers. */}}
+{{- define "tokenwire.workers" }}
 {{- $self := list . "worker" }}
 {{- $values := .Values.worker }}
 {{- /* A worker on the CPU sizes itself from its limits, and without any would take the whole node for its own. */}}
@@ -44,6 +53,9 @@ spec:
             - --port=50051
             - --metrics-port=9090
             - {{ printf "--model=%s" .Values.model | quote }}
+            {{- with get . "Pool" }}
+            - --pool={{ . }}
+            {{- end }}
             {{- with .Values.revision }}
             - {{ printf "--revision=%s" . | quote }}
             {{- end }}
@@ -92,3 +104,4 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "tokenwire.selector" $self | nindent 4 }}
   ports: [{ name: grpc, port: 50051 }]
+{{- end }}
