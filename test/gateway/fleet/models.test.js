@@ -114,7 +114,8 @@ t.test('a control call acts on one model, whose checkpoints no other prunes', as
 });
 
 t.test("a trajectory is one model's", async (t) => {
-  const chat = (session, model, messages, headers) => call(`/sessions/${session}${CHAT}`, { model, messages, return_token_ids: true }, { headers });
+  const chat = (session, model, messages, headers) =>
+    call(`/sessions/${session}${CHAT}`, { model, messages, return_token_ids: true }, { headers });
   const history = [user('Hi'), { role: 'assistant', content: 'Yes' }, user('Sure?')];
   await chat('a', 'student', history.slice(0, 1));
   const { body: judged } = await chat('a', 'teacher', history);
@@ -138,7 +139,11 @@ t.test("a trajectory is one model's", async (t) => {
   t.equal((await pin('techer')).status, 404);
   await pin('teacher');
   const once = () => chat('b', 'gpt-4', history, { 'idempotency-key': 'k' });
-  t.match((await once()).body, { model: 'teacher', sglext: { prompt_token_ids: tokens } }, "a pin brings its model's text");
+  t.match(
+    (await once()).body,
+    { model: 'teacher', sglext: { prompt_token_ids: tokens } },
+    "a pin brings its model's text",
+  );
   await pin('student');
   t.equal((await once()).status, 409, "the teacher's answer is not replayed as the student's");
 });
@@ -151,7 +156,9 @@ t.test('a gateway with one model still ignores a name where its peer does', asyn
 
 t.test("a worker serves under no name but its own, even if it is the same model's", async (t) => {
   const { problem } = await gatewayOf(t, [student, await worker(t, 'student')]);
-  await until(async () => /started with no --pool, and this model's workers have --pool teacher/.test(await problem('teacher')));
+  await until(async () =>
+    /started with no --pool, and this model's workers have --pool teacher/.test(await problem('teacher')),
+  );
   const start = (worker) => startGateway({ port: 0, worker }, pino({ level: 'silent' }));
   await t.rejects(start([`teacher=${teacher.address}`]), /without a name/);
   await t.rejects(start([student.address, `default=${teacher.address}`]), /cannot name a model/);
