@@ -29,6 +29,12 @@ export function setsOf({ checkpointDigest, adapters }: v1.FleetState): KeptSet[]
   return [...base, ...adapters.map(({ digest }) => adapterSet(digest))];
 }
 
+/** Those and the snapshots', which a worker keeps, but can serve without. */
+export const keptSetsOf = (state: v1.FleetState): KeptSet[] => [
+  ...setsOf(state),
+  ...state.snapshots.flatMap(({ checkpointDigest }) => (checkpointDigest ? baseSet(checkpointDigest) : [])),
+];
+
 /** Whether a file of this name stays in its folder, and is neither hidden nor ours. */
 export const isFileName = (name: string) => /^[^./\0][^/\0]*$/.test(name) && name !== MANIFEST;
 

@@ -120,11 +120,13 @@ export class Checkpoints {
     }
   }
 
-  /** Thins out what is older than the serving checkpoint. A newer one may be about to be committed elsewhere. */
-  prune(serving: string): Promise<void> {
+  /** Thins out what is older than the serving checkpoint, and not `held` by a snapshot. A newer one may be about to be committed elsewhere. */
+  prune(serving: string, held: string[] = []): Promise<void> {
     return this.sweep((kept) => {
       const servedAt = kept.find(({ digest }) => digest === serving)?.claimedAt ?? 0;
-      return kept.filter(({ claimedAt }) => claimedAt < servedAt).slice(this.count - 1);
+      return kept
+        .filter(({ digest, claimedAt }) => claimedAt < servedAt && !held.includes(digest))
+        .slice(this.count - 1);
     });
   }
 

@@ -13,6 +13,7 @@ import { DesiredState, type StateChange } from './desired-state.js';
 import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
 import { Propagation } from './propagation.js';
+import { Snapshots } from './snapshots.js';
 import { Supply } from './supply.js';
 import { TextCheck } from './text-check.js';
 import { Uploads } from './uploads.js';
@@ -34,6 +35,7 @@ export interface Survey {
 /** The control calls. Each acts on the whole pool through any one gateway, and is safe to repeat. */
 export class Fleet {
   readonly adapters: Adapters;
+  readonly snapshots: Snapshots;
   readonly broadcasts: Broadcasts;
   readonly supply: Supply;
   readonly uploads: Uploads;
@@ -60,6 +62,7 @@ export class Fleet {
     this.updater = new WeightUpdater(options, updating);
     this.adapters = new Adapters(options, updating);
     this.uploads = new Uploads(options, { store, intake, logger });
+    this.snapshots = new Snapshots(updating);
     this.broadcasts = new Broadcasts({
       ...updating,
       patienceMs: pool.controlTimeoutMs,

@@ -127,7 +127,8 @@ export class WeightUpdater {
       roster.state.checkpointDigest === digest ? stage.end() : stage.undo(),
     );
     logger.info({ weightVersion, digest, ms: Math.round(performance.now() - started) }, 'weights updated');
-    await checkpoints.prune(digest).catch((err) => logger.warn({ err }, 'old checkpoints were not pruned'));
+    const held = roster.state.snapshots.map(({ checkpointDigest }) => checkpointDigest);
+    await checkpoints.prune(digest, held).catch((err) => logger.warn({ err }, 'old checkpoints were not pruned'));
     return weightVersion;
   }
 }

@@ -18,7 +18,9 @@ const logger = pino({ level: 'silent' });
 export async function localFleet(t, folder, engines = [{}]) {
   const facts = await readModelFacts(folder);
   const checkpointDir = temporaryFolder();
-  const startWorker = async (options) => {
+  const gateways = [];
+  /** `replaced` are members that take the place of its backend's. */
+  const startWorker = async (options, serverOptions, replaced) => {
     const backend = await startLocalBackend({
       folder,
       device: 'cpu',
@@ -28,18 +30,20 @@ export async function localFleet(t, folder, engines = [{}]) {
       ...options,
     });
     t.teardown(() => backend.close());
+    Object.assign(backend, replaced);
     const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
-    const { server } = await serveBackend(t, backend, { description, checkpointDir, folder });
+    const { server } = await serveBackend(t, backend, { description, checkpointDir, folder, ...serverOptions });
     return { backend, server, address: `127.0.0.1:${server.port}` };
   };
-  const workers = await Promise.all(engines.map(startWorker));
+  const workers = await Promise.all(engines.map((options) => startWorker(options)));
   async function gateway(flags, test = t) {
     const worker = workers.map(({ address }) => address);
     const started = await startGateway({ port: 0, worker, checkpointDir, ...flags }, logger);
     test.teardown(() => started.close());
+    gateways.push(started);
     await started.modelLoaded;
     await until(() => started.pool.roster.workers().length === (flags?.worker ?? worker).length, { interval: 2 });
     return { ...httpClient(`http://127.0.0.1:${started.port}`), close: started.close };
   }
-  return { workers, gateway };
+  return { workers, gateway, gateways, checkpointDir, startWorker };
 }

@@ -53,6 +53,8 @@ export interface Orders {
   probe?: Probe;
   /** Every sequence's adapter is among these. */
   adapters: Adapter[];
+  /** Every sequence's snapshot is among these, and is held. */
+  snapshots?: Pick<v1.Snapshot, 'id' | 'checkpointDigest'>[];
   /** The device's memory is given back, and the cache is lost. */
   asleep: boolean;
   /** Whether queued sequences may start. */
@@ -139,6 +141,11 @@ export interface Backend {
   stage(digest: string, folder: string, first?: boolean): Promise<void>;
   /** The same for a PEFT folder. As many adapters stay staged as may be loaded. */
   stageAdapter(digest: string, folder: string): Promise<void>;
+  /**
+   * Keeps a second copy of the serving weights, or else loads `folder`, until orders have named it as a snapshot and
+   * ceased to. Rejects with a `Refusal` if there is no room. A backend that serves one set of weights leaves this out.
+   */
+  holdSnapshot?(digest: string, folder: string | undefined): Promise<void>;
   /** The raw logprobs of all tokens but the first, or undefined if it cannot score now. Does not overlap with staging. */
   score?(staged: Staged, tokenIds: number[]): Promise<number[] | undefined>;
   /** As in `WorkerStatus`. */

@@ -73,6 +73,8 @@ export interface Device {
   quantizer?(operators: Operators): Quantizer | undefined;
   /** The bytes that the cache gets unless the user says otherwise. */
   cacheBudget(needs: CacheNeeds): number;
+  /** What is free now, on a device whose `allocate` does not fail for want of it. */
+  freeBytes?(): number;
   /** Zeroed memory that lasts until it is freed. Only on a device that `replays` may an offset be added to the result. */
   allocate(bytes: number): bigint;
   free(address: bigint): void;

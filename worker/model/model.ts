@@ -15,6 +15,7 @@ import { Sampler } from './sampler/sampler.js';
 import { trialRun } from './trial-run.js';
 import { AdapterSlots } from './weights/adapter-slots.js';
 import { CoarseWeights } from './weights/coarse-weights.js';
+import { FrozenWeights } from './weights/frozen-weights.js';
 import { layoutOf, type WeightLayout, type WeightSet } from './weights/packing.js';
 import { PlacedWeights } from './weights/placed-weights.js';
 
@@ -22,7 +23,10 @@ import { PlacedWeights } from './weights/placed-weights.js';
 export class Model {
   readonly layout: WeightLayout;
   readonly adapters: AdapterSlots;
+  readonly frozen: FrozenWeights;
   readonly program: Program;
+  /** The size of one set of weights. */
+  weightBytes = 0;
   private readonly weights: PlacedWeights;
   private readonly samplerDevice: Device;
   private coarse?: CoarseWeights;
@@ -40,16 +44,36 @@ export class Model {
     this.layout = layoutOf(this.program);
     this.adapters = new AdapterSlots(device, this.program.graph);
     this.weights = new PlacedWeights(device);
+    this.frozen = new FrozenWeights(device);
     this.samplerDevice = device.samplesOnHost ? hostDevice() : device;
   }
 
   /** Takes over these weights. The cache stays as it is. After an error the model must not run again. */
   setWeights(packed: WeightSet): void {
+    this.weightBytes = packed.memory.bytes;
     this.weights.replace(packed);
     this.coarse?.outdate();
     if (!this.decoder) return;
     this.decoder.setWeights(this.weights.place());
     this.weights.fill();
+  }
+
+  /** The serving weights in new host memory. */
+  copyWeights(): WeightSet {
+    return this.weights.copy();
+  }
+
+  /** Takes over these weights, to run beside the serving ones. After `OutOfMemory` it is as it was. */
+  addFrozen(digest: string, packed: WeightSet): void {
+    this.frozen.add(digest, packed, Boolean(this.runner));
+    this.decoder?.setFrozen(this.frozen.place());
+  }
+
+  /** Sets the names by which spans choose frozen weights. Of those that have none, it frees the ones that `mayGo`. */
+  changeFrozen(names: Map<string, string>, mayGo: (digest: string) => boolean): void {
+    this.frozen.names = names;
+    this.frozen.remove((digest) => mayGo(digest) && ![...names.values()].includes(digest));
+    this.decoder?.setFrozen(this.frozen.place());
   }
 
   /** Throws a `Refusal` if these weights fail a trial run. A GPU has no room for a second set, and so makes none. */
@@ -81,6 +105,7 @@ export class Model {
     try {
       const { decoder, sampler } = this.open();
       if (this.device.budgetsLast) runLargestSteps(decoder, sampler, this.spec, this.sizes);
+      decoder.setFrozen(this.frozen.place());
       decoder.setCache(size());
       this.weights.fill();
       this.runner = new Runner(decoder, sampler);
@@ -93,6 +118,7 @@ export class Model {
   /** Gives the device's memory back. The cache is lost, and the weights wait in the host's memory. */
   sleep(): void {
     this.weights.evict();
+    this.frozen.evict();
     this.release();
   }
 
@@ -133,6 +159,7 @@ export class Model {
   }
 
   close(): void {
+    this.frozen.remove(() => true);
     this.release();
     this.weights.replace(undefined);
   }

@@ -45,6 +45,19 @@ export class Runner {
   run(copies: BlockCopy[], tasks: Task[], coarse = false): Outcome[] {
     this.decoder.copyBlocks(copies);
     if (tasks.length === 0) return [];
+    if (tasks.every(({ frozen }) => frozen === tasks[0]?.frozen)) return this.runAlike(tasks, coarse);
+    const outcomes = new Map<Task, Outcome | undefined>();
+    // The serving weights come last, since only the last run's held logits are of use.
+    for (const name of new Set([...tasks.flatMap(({ frozen }) => frozen ?? []), undefined])) {
+      const alike = tasks.filter(({ frozen }) => frozen === name);
+      const results = alike.length > 0 ? this.runAlike(alike, coarse) : [];
+      for (const [at, task] of alike.entries()) outcomes.set(task, results[at]);
+    }
+    return tasks.map((task) => outcomes.get(task) as Outcome);
+  }
+
+  /** For tasks of one set of weights. */
+  private runAlike(tasks: Task[], coarse: boolean): Outcome[] {
     const rows = tasks.map(({ row }) => row).filter((row) => row !== undefined);
     const sampledAt: number[] = [];
     const scoredAt: number[] = [];

@@ -19,6 +19,7 @@ export function checkSubmission(submission: v1.Submission, model: Model): void {
   expect(Boolean(sampling), 'sampling', 'is required');
   expect(promptIds.length > 0, 'prompt', 'must have at least one token');
   expectTokens(promptIds, 'prompt', model);
+  expect(!(submission.snapshot && submission.adapter), 'lora_path', 'cannot go with a snapshot');
   if (promptIds.length + sampling.maxTokens > model.maxModelLen) {
     const asked = `The prompt's ${promptIds.length} tokens and the ${sampling.maxTokens} to generate`;
     throw new Refusal(`${asked} exceed the context length of ${model.maxModelLen} tokens.`, 'max_tokens');

@@ -17,12 +17,15 @@ export function ordersFor(state: v1.FleetState, canFreeze: boolean | undefined):
   const finishing = pause === PAUSE_MODE_WAIT && !asleep;
   const admitting = !pause && !asleep;
   const probe = state.probe ? { probe: state.probe } : {};
-  return { checkpointDigest, weightVersion, ...probe, adapters, asleep, admitting, finishing, running };
+  const snapshots = state.snapshots.map(({ id, checkpointDigest }) => ({ id, checkpointDigest }));
+  const frozen = snapshots.length > 0 ? { snapshots } : {};
+  return { checkpointDigest, weightVersion, ...probe, ...frozen, adapters, asleep, admitting, finishing, running };
 }
 
 export class Control {
   /** Those of the last orders, which any sequence that is submitted from now on will meet. */
   private adapters: Adapter[] = [];
+  private snapshots: Orders['snapshots'];
 
   constructor(
     private readonly backend: Backend,
@@ -35,8 +38,9 @@ export class Control {
     return this.abortWhere((request) => all || named.has(request.context.requestId) || named.has(request.abortId));
   }
 
-  /** Whether a request names an adapter that has been unloaded. */
-  isOrphan({ adapter }: { adapter: string }): boolean {
+  /** Whether a request names an adapter that has been unloaded, or a snapshot that has been deleted. */
+  isOrphan({ adapter, snapshot }: { adapter: string; snapshot: string }): boolean {
+    if (snapshot) return !this.snapshots?.some(({ id }) => id === snapshot);
     return adapter !== '' && !adapterNamed(this.adapters, adapter);
   }
 
@@ -45,6 +49,7 @@ export class Control {
     const aborts = state.pause === PAUSE_MODE_ABORT && previous.pause !== PAUSE_MODE_ABORT;
     const orders = ordersFor(state, this.backend.canFreeze);
     this.adapters = orders.adapters;
+    this.snapshots = orders.snapshots;
     // Both calls are made at once, so that no sequence comes between them.
     await Promise.all([this.abortWhere((request) => aborts || this.isOrphan(request)), this.backend.apply(orders)]);
   }

@@ -1,11 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import { compareFleetStates, initialFleetState, isBroadcast, v1 } from '../../proto/contract.js';
-import { adapterSet, baseSet, type KeptSet, setsOf } from '../../proto/kept-sets.js';
+import { adapterSet, baseSet, type KeptSet, keptSetsOf } from '../../proto/kept-sets.js';
 import type { Backend, Staged } from '../backends/backend.js';
 import { inTurns } from '../ground/in-turns.js';
 import { Refusal } from '../ground/refusal.js';
 import { storedDtype } from '../model/weights/stored-dtype.js';
 import type { Control } from './control.js';
+import { HeldSnapshots } from './held-snapshots.js';
 import { KeptCopies } from './kept-copies.js';
 
 export interface WeightFolders {
@@ -23,6 +24,7 @@ export class CannotStage extends Error {}
 export class FleetMember {
   /** The last state that the backend applied. */
   state: v1.FleetState = initialFleetState;
+  readonly snapshots: HeldSnapshots;
   /** The newest state that it has been told of. */
   private wanted: v1.FleetState = initialFleetState;
   private readonly applying = inTurns();
@@ -38,6 +40,7 @@ export class FleetMember {
   ) {
     const { checkpointDir, copiesName = randomUUID() } = folders;
     this.kept = checkpointDir ? new KeptCopies(checkpointDir, copiesName, () => this.needed()) : undefined;
+    this.snapshots = new HeldSnapshots(backend, (digest) => this.kept?.find(baseSet(digest)));
   }
 
   get copies(): KeptCopies {
@@ -65,6 +68,16 @@ export class FleetMember {
     });
   }
 
+  async stageSnapshot({ checkpointDigest }: v1.StageSnapshotRequest): Promise<void> {
+    if (!this.backend.holdSnapshot) {
+      const advice = 'Serve the checkpoint as a model of its own, with --pool or --extra-model.';
+      throw new CannotStage(
+        `Its engine, ${this.backend.device}, serves one set of weights, so it takes no snapshot. ${advice}`,
+      );
+    }
+    await this.snapshots.hold(checkpointDigest);
+  }
+
   async apply(state: v1.FleetState | null): Promise<void> {
     if (!state) throw new Refusal('ApplyState needs a state.');
     if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
@@ -80,11 +93,13 @@ export class FleetMember {
       const enter = async () => {
         // Asked first, since an engine that loads in place serves nobody from its load until the switch.
         for (const { digest } of this.newAdapters(state)) this.adapterFolder(digest);
+        // The weights that it started with can be copied only while they serve.
+        await this.snapshots.holdNew(state, this.state);
         await this.load(state.checkpointDigest);
         for (const { digest } of this.newAdapters(state)) await this.loadAdapter(digest);
         await this.control.enter(state, this.state);
         this.state = state;
-        this.kept?.committed(setsOf(state));
+        this.kept?.committed(keptSetsOf(state));
       };
       // No other checkpoint may be staged between the staging of this one and the switch to it.
       await (this.lacks(state) ? this.staging(enter) : enter());
@@ -99,7 +114,11 @@ export class FleetMember {
   private needed(): KeptSet[] | undefined {
     // Copies from before a restart may be of the very weights that a gateway is about to name.
     if (this.wanted.epoch === 0) return undefined;
-    return [...setsOf(this.state), ...setsOf(this.wanted), ...(this.backend.heldAdapters?.() ?? []).map(adapterSet)];
+    return [
+      ...keptSetsOf(this.state),
+      ...keptSetsOf(this.wanted),
+      ...(this.backend.heldAdapters?.() ?? []).map(adapterSet),
+    ];
   }
 
   private newAdapters({ adapters }: v1.FleetState): v1.Adapter[] {

@@ -18,6 +18,7 @@ export function logContext({ requestId, traceparent }: v1.Submission): { request
 export class RequestRecord {
   readonly context: ReturnType<typeof logContext>;
   readonly adapter: string;
+  readonly snapshot: string;
   readonly abortId: string | undefined;
   readonly arrival = performance.now();
   /** The prompt counts once, until the last sequence has left the queue. */
@@ -38,6 +39,7 @@ export class RequestRecord {
     const { promptIds, sequences } = submission;
     this.context = logContext(submission);
     this.adapter = submission.adapter;
+    this.snapshot = submission.snapshot;
     this.abortId = submission.abortId || undefined;
     this.promptTokens = promptIds.length;
     this.queuedTokens = sequences.reduce((sum, { outputIds }) => sum + outputIds.length, promptIds.length);

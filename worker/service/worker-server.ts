@@ -161,6 +161,9 @@ function addCalls(server: Server, service: WorkerService, { backend, description
       stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request)),
       receiveKept: streamed(logger, (call: ReceiveCall) => receiveKept(call, service.fleet.copies)),
       readKept: streamed(logger, (call: ReadCall) => readKept(call, service.fleet.copies)),
+      stageSnapshot: unary(logger, (request: v1.StageSnapshotRequest) =>
+        service.fleet.stageSnapshot(request).then(() => service.announce()),
+      ),
       broadcast: unary(logger, async (request: v1.BroadcastRequest) => {
         if (!backend.broadcasts) throw new CannotStage('This worker takes no broadcasts.');
         return backend.broadcasts.step(request);

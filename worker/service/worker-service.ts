@@ -73,6 +73,7 @@ export class WorkerService {
       loadsInPlace: Boolean(backend.inPlace),
       ...backend.inPlace?.status(),
       broadcast: backend.broadcasts?.status(),
+      lackedSnapshots: this.fleet.snapshots.lacked(this.fleet.state).map(({ id }) => id),
       heldAdapters: backend.heldAdapters?.(),
     });
   }
@@ -133,6 +134,7 @@ export class WorkerService {
       if (submission.epoch > epoch) throw unavailable(`The worker is at epoch ${epoch}, behind ${submission.epoch}.`);
       checkSubmission(submission, this.options.description);
       checkImages(submission, this.options.description, Boolean(this.options.backend.readsImages));
+      this.fleet.snapshots.check(submission, this.fleet.state);
       if (this.control.isOrphan(submission)) {
         const updates = endings(submission, { finishReason: v1.FinishReason.FINISH_REASON_ABORT });
         stream.send({ accepted: [...attempts], updates, weightVersion });

@@ -11,6 +11,7 @@ import { addBroadcastRoutes, receiveUpdateInfo } from './broadcast-routes.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 import { probeField, probeResult, readProbe } from './probe-field.js';
 import { addSleepRoutes } from './sleep-routes.js';
+import { addSnapshotRoutes } from './snapshot-routes.js';
 import { addTransportRoutes } from './transport-routes.js';
 import { addUploadRoutes } from './upload-routes.js';
 
@@ -51,6 +52,7 @@ export function addControlRoutes(server: HttpServer, models: ServedModels): void
   addBroadcastRoutes(server);
   addTransportRoutes(server);
   addAdapterRoutes(server, models);
+  addSnapshotRoutes(server, models);
   addUploadRoutes(server, models);
 }
 

@@ -19,6 +19,7 @@ import { BlockCache } from './block-cache.js';
 import { Drafter } from './drafts/drafter.js';
 import { planDrafts } from './drafts/plan-drafts.js';
 import { Engine } from './engine.js';
+import { FrozenShelf } from './frozen-shelf.js';
 import { type Call, type Commands, type EngineFacts, type Notice, pulseMs, type ThreadData } from './messages.js';
 import { packReport } from './packed-report.js';
 import { Scheduler } from './scheduler.js';
@@ -60,6 +61,13 @@ const engine = new Engine({
   warn: (message) => tell({ kind: 'warning', message }),
 });
 let servingDigest = '';
+const frozen = new FrozenShelf({
+  model,
+  servingDigest: () => servingDigest,
+  load: (folder) => baseLoader.load({ folder }),
+  freeBytes: () => device.freeBytes && device.freeBytes() / (options.workersOnHost ?? 1),
+  cacheBytes: sizes.kvMemory,
+});
 
 async function load(folder: string): Promise<WeightSet> {
   const packed = await baseLoader.load({ folder });
@@ -124,6 +132,7 @@ const commands: Commands = {
   flushCache: (recompute) => engine.flushCache(recompute),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
   stageAdapter: (digest, folder) => shelf.stage(digest, folder),
+  holdSnapshot: (digest, folder) => frozen.hold(digest, folder),
   score,
   prepareWake: wake,
   apply(orders) {
@@ -137,6 +146,7 @@ const commands: Commands = {
     else wake();
     switchWeights(orders.checkpointDigest, adapters);
     shelf.use(orders.adapters);
+    frozen.use(orders.snapshots);
     engine.apply(orders, newWeights);
   },
   async close() {

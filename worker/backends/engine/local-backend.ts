@@ -117,6 +117,10 @@ class LocalBackend implements Backend {
     return this.ask('stageAdapter', digest, folder);
   }
 
+  holdSnapshot(digest: string, folder: string | undefined): Promise<void> {
+    return this.ask('holdSnapshot', digest, folder);
+  }
+
   score(staged: Staged, tokenIds: number[]): Promise<number[] | undefined> {
     return this.ask('score', staged, tokenIds);
   }

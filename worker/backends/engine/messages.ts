@@ -35,6 +35,7 @@ export interface Commands {
   flushCache(recompute?: boolean): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
   stageAdapter(digest: string, folder: string): Promise<void>;
+  holdSnapshot(digest: string, folder: string | undefined): Promise<void>;
   score(staged: Staged, tokenIds: number[]): number[] | undefined;
   prepareWake(): void;
   apply(orders: Orders): void;

@@ -255,7 +255,8 @@ export class Scheduler {
     const state = recurrence && { from: recurrence.from, to: recurrence.to };
     const saves = this.places?.dueAt(sequence, end);
     const { slot, routed } = sequence;
-    return { sequence, slot, routed, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
+    const frozen = sequence.submission.snapshot || undefined;
+    return { sequence, frozen, slot, routed, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
   }
 
   private open(sequence: Sequence, match: Match): void {

@@ -56,7 +56,7 @@ export class Sequence {
 
   /** It shares prefixes only with sequences that have the same. Only the blocks of routed ones have their routes. */
   get salt(): string {
-    return `${this.digest}:${this.routed}:${this.submission.cacheSalt}`;
+    return `${this.submission.snapshot}:${this.digest}:${this.routed}:${this.submission.cacheSalt}`;
   }
 
   get length(): number {

@@ -50,8 +50,13 @@ export class Session {
    */
   hold(inputs: Record<string, Tensor<bigint>>, outputs: Record<string, Tensor<bigint>>, set = ''): void {
     const held = this.wrap(inputs, outputs);
-    this.release(this.held.get(set) ?? noFeeds);
+    this.letGo(set);
     this.held.set(set, held);
+  }
+
+  letGo(set: string): void {
+    this.release(this.held.get(set) ?? noFeeds);
+    this.held.delete(set);
   }
 
   /**

@@ -24,6 +24,8 @@ export interface DecoderSizes {
 
 export type DeviceTensors = Record<string, Tensor<bigint>>;
 
+const frozenSet = (name: string) => `frozen ${name}`;
+
 /** Its memory is the device's to release. */
 export class Decoder {
   readonly routes: KeptRoutes;
@@ -36,6 +38,7 @@ export class Decoder {
   private weights: DeviceTensors = {};
   private adapters: DeviceTensors = {};
   private coarse?: DeviceTensors;
+  private frozen = new Map<string, DeviceTensors>();
   private graphs?: DecodeGraphs;
 
   /** It can run once it has been given a cache and weights. */
@@ -101,6 +104,13 @@ export class Decoder {
     this.hold();
   }
 
+  /** The sets of weights that spans may name. */
+  setFrozen(sets: Map<string, DeviceTensors>): void {
+    for (const name of this.frozen.keys()) this.session.letGo(frozenSet(name));
+    this.frozen = sets;
+    this.hold();
+  }
+
   /** The inputs that hold the adapters' slots. This comes before the weights. */
   setAdapters(inputs: DeviceTensors): void {
     this.adapters = inputs;
@@ -111,10 +121,13 @@ export class Decoder {
     this.routes.copyBlocks(copies);
   }
 
-  /** Writes the spans into their blocks. `wanted` counts through all their tokens, and gives the logits' rows. */
+  /** Writes the spans, which are of one set of weights, into their blocks. `wanted` counts through all their tokens, and gives the logits' rows. */
   run(spans: Span[], wanted: number[], coarse = false): Tensor {
     this.runs++;
-    if (this.graphs && wanted.length === spans.length && spans.every(({ tokens }) => tokens.length === 1)) {
+    const frozen = spans[0]?.frozen;
+    const set = frozen ? frozenSet(frozen) : coarse ? 'coarse' : '';
+    // A replay reads the addresses of the serving weights.
+    if (this.graphs && !frozen && wanted.length === spans.length && spans.every(({ tokens }) => tokens.length === 1)) {
       this.graphs.run(spans, wanted, this.rows(wanted.length), (rows) => this.routes.replayedOutputs(rows));
       this.routes.afterReplay(spans);
     } else {
@@ -126,7 +139,7 @@ export class Decoder {
       if (states > 0) Object.assign(feeds, stateFeeds(spans, spareBlocks(states).blank));
       if (graph.adapterLimits) feeds.slots = slotFeed(spans);
       this.routes.during(spans, (outputs) =>
-        this.session.run(feeds, { logits: this.rows(computed.length), ...outputs }, undefined, coarse ? 'coarse' : ''),
+        this.session.run(feeds, { logits: this.rows(computed.length), ...outputs }, undefined, set),
       );
     }
     return this.rows(wanted.length);
@@ -171,6 +184,7 @@ export class Decoder {
     }
     const inputs = { ...this.weights, ...this.adapters, ...states, ...this.rotation };
     this.session.hold(inputs, outputs);
+    for (const [name, weights] of this.frozen) this.session.hold({ ...inputs, ...weights }, outputs, frozenSet(name));
     if (this.coarse) this.session.hold({ ...inputs, ...this.coarse }, outputs, 'coarse');
   }
 }

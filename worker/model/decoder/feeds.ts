@@ -4,6 +4,8 @@ import { hostTensor } from '../../ground/onnx/tensor.js';
 
 /** Adjacent tokens of one sequence, from position `start` on. The blocks hold all before them, and have room for them. */
 export interface Span {
+  /** The name of the frozen weights that it runs on, in place of the serving ones. */
+  frozen?: string;
   blocks: readonly number[];
   start: number;
   tokens: number[];

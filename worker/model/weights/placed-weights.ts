@@ -1,6 +1,6 @@
 // Where the serving weights lie. A GPU has one copy, which every update overwrites, and the host then has none.
 import type { Device } from '../../devices/device.js';
-import { freeHost } from '../../ground/onnx/host-memory.js';
+import { allocateHost, copyBytes, freeHost } from '../../ground/onnx/host-memory.js';
 import { byteLength } from '../../ground/onnx/tensor.js';
 import type { DeviceTensors } from '../decoder/decoder.js';
 import { layOut, type WeightSet } from './packing.js';
@@ -24,8 +24,13 @@ export class PlacedWeights {
     const { tensors } = this.host as WeightSet;
     if (!this.device.upload) return tensors;
     const placed: DeviceTensors = {};
-    for (const [name, tensor] of Object.entries(tensors)) {
-      placed[name] = { ...tensor, data: this.device.allocate(byteLength(tensor)) };
+    try {
+      for (const [name, tensor] of Object.entries(tensors)) {
+        placed[name] = { ...tensor, data: this.device.allocate(byteLength(tensor)) };
+      }
+    } catch (error) {
+      this.freeOnDevice(placed);
+      throw error;
     }
     this.onDevice = placed;
     return placed;
@@ -54,6 +59,30 @@ export class PlacedWeights {
     this.onDevice = undefined;
   }
 
+  /** The same weights in new host memory, which the caller must free. */
+  copy(): WeightSet {
+    if (!this.host) return this.download(this.onDevice as DeviceTensors);
+    const { memory: from, tensors } = this.host;
+    const memory = allocateHost(from.bytes);
+    copyBytes(memory.address, from.address, from.bytes);
+    const moved = Object.entries(tensors).map(([name, tensor]) => [
+      name,
+      { ...tensor, data: tensor.data - from.address + memory.address },
+    ]);
+    return { memory, tensors: Object.fromEntries(moved) };
+  }
+
+  /** Gives its memory back, while the device goes on. */
+  free(): void {
+    this.freeOnDevice(this.onDevice ?? {});
+    this.onDevice = undefined;
+    this.replace(undefined);
+  }
+
+  private freeOnDevice(tensors: DeviceTensors): void {
+    for (const { data } of Object.values(tensors)) this.device.free(data);
+  }
+
   private upload({ tensors }: WeightSet): void {
     for (const [name, tensor] of Object.entries(tensors)) {
       this.device.upload?.(this.onDevice?.[name]?.data as bigint, tensor.data, byteLength(tensor));
@@ -61,11 +90,14 @@ export class PlacedWeights {
   }
 
   private copyToHost(): void {
-    if (!this.onDevice || this.host) return;
-    const packed = layOut(this.onDevice);
+    if (this.onDevice) this.host ??= this.download(this.onDevice);
+  }
+
+  private download(tensors: DeviceTensors): WeightSet {
+    const packed = layOut(tensors);
     for (const [name, tensor] of Object.entries(packed.tensors)) {
-      this.device.download?.(tensor.data, this.onDevice[name]?.data as bigint, byteLength(tensor));
+      this.device.download?.(tensor.data, tensors[name]?.data as bigint, byteLength(tensor));
     }
-    this.host = packed;
+    return packed;
   }
 }
