@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import t from 'tap';
 import { GroupQueue } from '#gateway/conversations/groups/group-queue.js';
-import { CHAT, user } from '../../support/http-client.js';
+import { CHAT, RESPONSES, user } from '../../support/http-client.js';
 import { until } from '../../support/processes.js';
 import { needsRedis, startRedis } from '../../support/redis.js';
 import { byteIds, EOS, saying, scriptedGateway } from '../../support/scripted-gateway.js';
@@ -221,7 +221,12 @@ async function promptCases(t, gateway) {
 
   await t.test('a guard refuses other weights before the first byte, and lets a begun request go on', async (t) => {
     gateway.say([20, 21], { versionAt: (position) => `${9 + position}` });
-    const routes = { ...PROMPT_ROUTES, [CHAT]: (_, fields) => ({ ...hi, ...fields }) };
+    const routes = {
+      ...PROMPT_ROUTES,
+      [CHAT]: (_, fields) => ({ ...hi, ...fields }),
+      '/v1/messages': (_, { stream, ...fields }) => ({ ...hi, ...fields }),
+      [RESPONSES]: (_, { stream, ...fields }) => ({ input: 'Hi', ...fields }),
+    };
     const guards = [
       { weight_version: 9 },
       { min_weight_version: '9' },
