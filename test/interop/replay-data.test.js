@@ -25,6 +25,7 @@ for (const [name, given, fields] of [
   ['skyrl', { package: environmentFolder('broadcasters') }, ['routes', 'masks', 'logprobs', 'mask_logprobs']],
   ['miles', { package: environmentFolder('broadcasters'), shape: [2, 3] }, ['routes']],
   ['trl', { package: TRL_FOLDER }, ['masks', 'logprobs']],
+  ['trl_async', { package: TRL_FOLDER }, ['masks', 'logprobs']],
 ]) {
   t.test(name, async (t) => {
     const read = await readers(name, { url, prompt, sampling, ...given });

@@ -1,10 +1,14 @@
 """Reads sampling masks and routed experts with each trainer's own code."""
 
+import asyncio
 import base64
 import io
+import random
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
+import aiohttp
 import numpy
 import requests
 import torch
@@ -65,15 +69,43 @@ def miles(package, url, prompt, sampling, shape):
 
 
 def trl(package, url, prompt, sampling):
-    with importing(package, bare=["trl", "trl.generation"], blank=["vllm", "trl.import_utils"]) as load:
-        client = load("trl.generation.vllm_client").VLLMClient(url)
+    use(package)
+    from trl.generation import vllm_client
+
+    # It needs vLLM only to send weights.
+    vllm_client.is_vllm_available = lambda *_, **__: True
     seed = sampling.pop("seed")
+    client = vllm_client.VLLMClient(url)
     output = client.generate([prompt], **sampling, generation_kwargs={"seed": seed}, return_sampling_mask=True)
     return {
         "ids": output["completion_ids"][0],
         "logprobs": [logprob for logprob, *_ in output["logprobs"][0]],
         "masks": output["sampling_mask"][0],
     }
+
+
+async def trl_async(package, url, prompt, sampling):
+    """The rollout loop's check of the server, and one turn."""
+    use(package)
+    from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
+
+    loop = MagicMock(
+        config=SimpleNamespace(
+            **sampling, max_completion_length=sampling["max_tokens"], min_p=None, vllm_server_timeout=60
+        ),
+        vllm_server_url=url,
+        sampling_replay=True,
+        num_sampler_logprobs=0,
+        eos_token_ids=[],
+        _request_model="default",
+        _retry=lambda call, **_: call(),
+        _post=lambda path, body, _: asyncio.to_thread(lambda: requests.post(url + path, json=body).json()),
+    )
+    async with aiohttp.ClientSession() as loop.session:
+        await AsyncRolloutLoop._check_sampling_replay(loop)
+    random.seed(sampling["seed"])
+    turn = await AsyncRolloutLoop.generate_one_turn(loop, prompt)
+    return {"ids": turn.output_ids, "logprobs": turn.output_log_probs, "masks": turn.output_sampling_mask}
 
 
 def reference(model, ids, temperature, top_k, top_p):

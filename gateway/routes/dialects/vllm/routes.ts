@@ -19,9 +19,11 @@ import { refusedFields } from '../../../generation/settings/refused-fields.js';
 import { withRoutesByFlag } from '../../../generation/settings/replay.js';
 import { replayFields, replayFieldsOf } from '../../../generation/settings/replay-fields.js';
 import { requestedGrammar, structuredOutputFields } from '../../../generation/settings/structured-output.js';
+import { ApiError } from '../../../ground/errors.js';
 import type { JsonDocument } from '../../../ground/json/document.js';
 import { LazyList } from '../../../ground/json/stringify.js';
 import { unsupported } from '../../../ground/validation.js';
+import { version } from '../../../ground/version.js';
 import { streamOptionsField, usageOf } from '../../formats/envelope.js';
 import { headerFields } from '../../formats/header-fields.js';
 import { contentPartsField } from '../../formats/image-fields.js';
@@ -62,6 +64,8 @@ export const generateRequest = z.object({
   ...requestFields,
 });
 
+const VLLM_VERSION = '0.36.0';
+
 export function addVllmRoutes(server: HttpServer, context: DialectContext): void {
   const schema = { summary: "vLLM's token-level generation", body: generateRequest };
   for (const url of withSessionUrl('/inference/v1/generate')) {
@@ -72,6 +76,14 @@ export function addVllmRoutes(server: HttpServer, context: DialectContext): void
       })),
     );
   }
+
+  // TRL asks before it relies on sampling masks. Without the flag an error is right, as it would get none.
+  const summary = 'With --return-sampling-mask: the version of vLLM that these routes follow';
+  server.get('/version', { schema: { summary } }, async () => {
+    const { replay } = await context.model(undefined);
+    if (replay.returnSamplingMask) return { version: VLLM_VERSION, tokenwire: version };
+    throw new ApiError('notFound', '/version answers only with --return-sampling-mask');
+  });
 }
 
 /** vLLM's flag gives masks to every request. One that filters nothing needs none, and keeps its distribution. */
