@@ -93,10 +93,10 @@ def distil(student, teacher, name, steps, learning_rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights-root", help="push through the student server's --weights-root, and not by upload")
+    parser.add_argument("--weights-root", help="push through the server's --weights-root, and not by upload")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--teacher-url", default="http://127.0.0.1:8001")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="what the student server serves")
+    parser.add_argument("--teacher", default="teacher", help="the name that the server has for the teacher")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the server's first model")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     args = parser.parse_args()
@@ -104,7 +104,7 @@ def main():
     start = time.monotonic()
     with (
         tokenwire.Client(args.url, weights_root=args.weights_root) as student,
-        tokenwire.Client(args.teacher_url) as teacher,
+        tokenwire.Client(args.url, model=args.teacher) as teacher,
     ):
         for prompts_of, kl in distil(student, teacher, args.model, args.steps, args.learning_rate):
             print(

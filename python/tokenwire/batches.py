@@ -46,6 +46,8 @@ class Batch:
     """The sessions that have no row, since they have no turn."""
     lost: list[str]
     """The sessions that `skip_lost` left out."""
+    foreign: list[str]
+    """The sessions from which trajectories of another model or a snapshot were left out."""
     logprobs_mode: LogprobsMode
     adjusted_by: str | None
     """A penalty, bias or plug-in of some turn. Processed logprobs then differ from a trainer's, even under masks."""
@@ -95,13 +97,15 @@ class Batch:
         default_reward: float | None,
         skip_lost: bool,
         allow_ambiguous: bool,
+        sampler: str | None = None,
     ) -> "Batch":
         if logprobs_mode not in _COLUMNS:
             raise ValueError(f"logprobs_mode must be one of {', '.join(_COLUMNS)}.")
         lost = [session["id"] for session in exports if session["lost"]]
         if lost and not skip_lost:
             raise LostSessionsError(lost)
-        kept = [session for session in exports if not session["lost"]]
+        whole = [session for session in exports if not session["lost"]]
+        kept = [_sampled_by(session, sampler) for session in whole]
         owners = [session for session in kept for _ in session["trajectories"]]
         rows = [row for session in kept for row in session["trajectories"]]
         images = placed_images(kept)
@@ -153,6 +157,7 @@ class Batch:
             weight_versions=[row["weight_versions"] for row in rows],
             empty=[session["id"] for session in kept if not session["trajectories"]],
             lost=lost,
+            foreign=[own["id"] for own, session in zip(kept, whole, strict=True) if own is not session],
             logprobs_mode=logprobs_mode,
             adjusted_by=next(filter(None, adjustments), None),
             sampling_mask=Masks.from_lists([row["sampling_mask"] for row in rows])
@@ -203,6 +208,19 @@ def _filled(rows: list[list[list[float]]], shape: torch.Size, fill: np.generic) 
         for position, values in enumerate(row):
             filled[index, position, : len(values)] = values
     return torch.from_numpy(filled)
+
+
+def _sampled_by(session: dict[str, Any], sampler: str | None) -> dict[str, Any]:
+    """Without what other models wrote in it, such as a judge. Spans of the gateway's first model name none."""
+    rows = session["trajectories"]
+    own = [row for row in rows if all(span.get("model") == sampler for span in row["weight_versions"])]
+    if rows and not own:
+        other = rows[0]["weight_versions"][0].get("model", "default")
+        raise TokenwireError(
+            f"The session {session['id']!r} was sampled by {other!r}, and this client is for {sampler or 'default'!r}. "
+            "Give each model's sessions a prefix of their own, and fetch them with a Client(model=...)."
+        )
+    return session if len(own) == len(rows) else {**session, "trajectories": own}
 
 
 def _fault(session: dict[str, Any], column: str, needs_reward: bool, allow_ambiguous: bool) -> str | None:

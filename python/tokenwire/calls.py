@@ -27,15 +27,22 @@ if TYPE_CHECKING:
     from .batches import Batch
     from .checkpoints import Checkpoint, Weights
 
+# These routes take no `model` in their query.
+_SHARED_ROUTES = ("/sessions", "/trajectories", "/groups", "/v1/models")
+
 
 class Calls(ABC):
     """The methods await nothing but `_send` and `_sleep`, so they never suspend over a blocking transport."""
 
-    def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None, guard: bool) -> None:
+    def __init__(
+        self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None, guard: bool, model: str | None
+    ) -> None:
         self.url = url.rstrip("/")
         self.weights_root = Path(weights_root).absolute() if weights_root else None
         self._headers = key_headers(key)
         self._guard = Guard(guard)
+        self.model = model
+        self._samplers: dict[str, str | None] = {}
 
     @abstractmethod
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response: ...
@@ -48,6 +55,8 @@ class Calls(ABC):
         """The same calls, for another thread."""
 
     async def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        if self.model and not path.startswith(_SHARED_ROUTES):
+            options["params"] = {**options.get("params", {}), "model": self.model}
         reply = await self._send(method, self.url + path, headers=self._headers, **options)
         if not reply.is_success:
             raise ServerError.from_reply(reply)
@@ -58,12 +67,27 @@ class Calls(ABC):
     async def _post(self, path: str, **body: Any) -> Any:
         return (await self._request("POST", path, json=body)).json()
 
-    async def _post_guarded(self, path: str, name: str | None, **body: Any) -> Any:
+    async def _card(self, model: str | None) -> Any:
+        return (await self._request("GET", f"/v1/models/{quote(model or 'default', safe='')}")).json()
+
+    async def _sampler(self, model: str | None) -> str | None:
+        """The `model` in the spans of this model's tokens. An unknown name raises, where /generate might ignore it."""
+        if model and model not in self._samplers:
+            self._samplers[model] = (await self._card(model))["sampled_as"]
+        return self._samplers[model] if model else None
+
+    async def _post_guarded(self, path: str, name: str | None, model: str | None, **body: Any) -> Any:
         """Only this client's own push, overtaking the request, is a reason to send it again."""
+        model = model or self.model
+        if await self._sampler(model) != await self._sampler(self.model):
+            # No push of this client's went there.
+            return await self._post(path, model=model, **body)
+        # `model` may name an adapter too.
+        name = name or (model if model in self._guard.labels else None)
         while True:
             fields = self._guard.fields(name)
             try:
-                return await self._post(path, **fields, **body)
+                return await self._post(path, model=model, **fields, **body)
             except ServerError as error:
                 if error.code != "weight_version_mismatch":
                     raise
@@ -79,12 +103,14 @@ class Calls(ABC):
         *,
         images: Images | None = None,
         adapter: str | None = None,
+        model: str | None = None,
         **sampling: Any,
     ) -> list[Sample]:
         """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
         results = await self._post_guarded(
             "/generate",
             adapter or sampling.get("lora_path"),
+            model,
             input_ids=_plain(prompts),
             image_data=image_data(images),
             # Null lifts the route's default budget of 128 tokens, and leaves the caller's `max_tokens` in force.
@@ -102,6 +128,7 @@ class Calls(ABC):
         start: int | Sequence[int] = 1,
         images: Images | None = None,
         adapter: str | None = None,
+        model: str | None = None,
         top_k: int | None = None,
         candidates: Sequence[Any] | None = None,
     ) -> list[Scores]:
@@ -116,6 +143,7 @@ class Calls(ABC):
         reply = await self._post_guarded(
             "/score",
             adapter,
+            model,
             sequences=_plain(sequences),
             start=starts,
             image_data=image_data(images),
@@ -127,7 +155,7 @@ class Calls(ABC):
 
     async def context_length(self) -> int:
         """The most tokens that a prompt and its output may have together."""
-        return int((await self._request("GET", "/v1/models")).json()["data"][0]["max_model_len"])
+        return int((await self._card(self.model))["max_model_len"])
 
     async def server_info(self) -> dict[str, Any]:
         """The pool, described as one engine."""
@@ -259,6 +287,15 @@ class Calls(ABC):
         await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
         self._guard.labels.pop(name, None)
 
+    async def create_snapshot(self, name: str) -> str:
+        """Keeps the serving weights as a frozen model, which calls choose with `model=name`. Returns their label."""
+        return str((await self._post("/snapshots", name=name))["weight_version"])
+
+    async def delete_snapshot(self, name: str) -> None:
+        """Frees a snapshot. Its running sequences end with `abort`."""
+        await self._request("DELETE", f"/snapshots/{quote(name, safe='')}")
+        self._samplers.pop(name, None)
+
     async def pause(self, mode: Literal["recompute", "wait", "abort", "keep", "in_place"] = "recompute") -> None:
         """Holds new requests. By default running ones lose no token, and go on after `resume`."""
         await self._post("/pause_generation", mode=mode)
@@ -306,7 +343,9 @@ class Calls(ABC):
             "rewards": _floats(rewards),
             "turn_rewards": _floats(turn_rewards),
             "untrained_turns": None if untrained_turns is None else list(untrained_turns),
-            "min_weight_version": None if closed else self._guard.for_sessions(),
+            "min_weight_version": None
+            if closed
+            else self._guard.for_sessions(await self._sampler(self.model) or "default"),
             "group": group,
             "metadata": metadata,
             "sampling": sampling,
@@ -346,7 +385,7 @@ class Calls(ABC):
     ) -> "Batch":
         """Those sessions' trajectories as padded tensors.
 
-        Raises if one is lost, running, without a reward, ambiguous, or without the logprobs of this mode.
+        Raises if one is lost, running, without a reward, ambiguous, another model's, or without this mode's logprobs.
         """
         from .batches import Batch
 
@@ -357,6 +396,7 @@ class Calls(ABC):
             default_reward=default_reward,
             skip_lost=skip_lost,
             allow_ambiguous=allow_ambiguous,
+            sampler=await self._sampler(self.model),
         )
         # An export lets the store evict its sessions, so it is made only once they are known to give a batch.
         peeked = await self.export_sessions(prefix, peek=True)

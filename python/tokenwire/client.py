@@ -25,7 +25,8 @@ _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
 class AsyncClient(Calls):
     """`key` defaults to $TOKENWIRE_ADMIN_KEY. Pushes are uploaded, or go through the folder `weights_root`.
 
-    With `guard`, a server that has lost this client's last push refuses its requests.
+    With `guard`, a server that has lost this client's last push refuses its requests. `model` chooses among a gateway's
+    models, and is its first by default.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class AsyncClient(Calls):
         url: str = _DEFAULT_URL,
         *,
         key: str | None = None,
+        model: str | None = None,
         weights_root: str | os.PathLike[str] | None = None,
         guard: bool = True,
     ) -> None:
-        super().__init__(url, key, weights_root, guard)
+        super().__init__(url, key, weights_root, guard, model)
         self._http = httpx2.AsyncClient(timeout=_TIMEOUT, limits=_LIMITS)
 
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response:
@@ -46,7 +48,7 @@ class AsyncClient(Calls):
         await asyncio.sleep(seconds)
 
     def _blocking_twin(self) -> contextlib.AbstractContextManager[Calls]:
-        twin = _BlockingCalls(self.url, None, None, guard=False)
+        twin = _BlockingCalls(self.url, None, None, guard=False, model=None)
         # All but the transport is this client's.
         vars(twin).update(vars(self))
         return contextlib.closing(twin)
@@ -66,8 +68,10 @@ class AsyncClient(Calls):
 
 
 class _BlockingCalls(Calls):
-    def __init__(self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None, guard: bool) -> None:
-        super().__init__(url, key, weights_root, guard)
+    def __init__(
+        self, url: str, key: str | None, weights_root: str | os.PathLike[str] | None, guard: bool, model: str | None
+    ) -> None:
+        super().__init__(url, key, weights_root, guard, model)
         self.http = httpx2.Client(timeout=_TIMEOUT, limits=_LIMITS)
 
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response:
@@ -103,10 +107,11 @@ class Client:
         url: str = _DEFAULT_URL,
         *,
         key: str | None = None,
+        model: str | None = None,
         weights_root: str | os.PathLike[str] | None = None,
         guard: bool = True,
     ) -> None:
-        self._calls = _BlockingCalls(url, key, weights_root, guard)
+        self._calls = _BlockingCalls(url, key, weights_root, guard, model)
 
     generate = _blocking(Calls.generate)
     score = _blocking(Calls.score)
@@ -119,6 +124,8 @@ class Client:
     commit_upload = _blocking(Calls.commit_upload)
     load_adapter = _blocking(Calls.load_adapter)
     unload_adapter = _blocking(Calls.unload_adapter)
+    create_snapshot = _blocking(Calls.create_snapshot)
+    delete_snapshot = _blocking(Calls.delete_snapshot)
     pause = _blocking(Calls.pause)
     resume = _blocking(Calls.resume)
     sleep = _blocking(Calls.sleep)

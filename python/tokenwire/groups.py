@@ -70,7 +70,7 @@ class _Taker:
         try:
             while await self._fill():
                 if any(session["trajectories"] for group in self.held for session in group["sessions"]):
-                    return self._hand_out()
+                    return self._hand_out(await self.calls._sampler(self.calls.model))
                 # Episodes without a turn have nothing to train on, and would come back for ever.
                 self.handed_out = True
                 await self.finish(trained=True)
@@ -133,7 +133,7 @@ class _Taker:
                     raise
                 self.held = [group for group in self.held if group["lease"] != lease["lease"]]
 
-    def _hand_out(self) -> "Batch":
+    def _hand_out(self, sampler: str | None) -> "Batch":
         from .batches import Batch
 
         # Two groups may have one name.
@@ -145,6 +145,7 @@ class _Taker:
             default_reward=None,
             skip_lost=False,
             allow_ambiguous=self.allow_ambiguous,
+            sampler=sampler,
         )
         taken = [self.held[at] for at in cast(list[int], batch.group_names)]
         names, staleness = [group["group"] for group in taken], [group["staleness"] for group in taken]

@@ -18,9 +18,9 @@ class Guard:
             return {}
         return {"min_weight_version" if _counts(label) else "weight_version": label}
 
-    def for_sessions(self) -> dict[str, str] | None:
+    def for_sessions(self, model: str) -> dict[str, str] | None:
         """The least label by name, since the agent may choose any. A session outlasts pushes, so labels must count."""
-        least = {name or "default": label for name, label in list(self.labels.items()) if _counts(label)}
+        least = {name or model: label for name, label in list(self.labels.items()) if _counts(label)}
         return least if least and self.enabled else None
 
     def is_pushing(self, name: str | None) -> bool:

@@ -48,6 +48,8 @@ class Span:
     base_version: str | None = None
     context_version: str | None = None
     base_context_version: str | None = None
+    model: str | None = None
+    """A snapshot, or a model other than the gateway's first."""
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,30 @@ export function distillationCases(t, python, both) {
     }
   });
 
-  t.test('the example that distils', async (t) => {
-    const { server, model: teacher } = await served(t, { seed: 77 });
-    const { losses, first } = await python('distil_example', { ...both, teacher, teacher_url: server.url });
-    sameLogprobs(t, [losses[0]], [first], "its loss is transformers' KL");
+  t.test('a student and its teacher behind one URL', async (t) => {
+    const [model, teacher] = [both.model, tinyCheckpoint({ seed: 77 })];
+    const [students, teachers] = await Promise.all([
+      localFleet(t, model, [{ adapterLimits: { count: 1, rank: 64 } }]),
+      localFleet(t, teacher, [{ pool: 'large' }]),
+    ]);
+    const worker = [students.workers[0].address, `large=${teachers.workers[0].address}`];
+    const server = { url: (await students.gateway({ worker })).url };
+    const { losses, first } = await python('distil_example', { server, model, teacher });
+    sameLogprobs(t, [losses[0]], [first], "the example's loss is transformers' KL");
     t.ok(losses.at(-1) < 0.9 * losses[0], `which falls: ${losses}`);
+
+    const { frozen, deleted, ...report } = await python('several_models', { server, model, large: teacher });
+    t.strictSame(report, {
+      kept: 'default',
+      versions: ['7', '3', 'default'],
+      as_before: [false, false, true],
+      spans: [null, 'large'],
+      batches: [
+        [[{ version: '7' }], ['judged']],
+        [[{ version: '3', model: 'large' }], ['judged']],
+      ],
+    });
+    t.match([frozen, deleted], [/sampled by 'before'/, /"before" does not exist/]);
   });
 }
 

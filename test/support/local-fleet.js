@@ -31,7 +31,7 @@ export async function localFleet(t, folder, engines = [{}]) {
     });
     t.teardown(() => backend.close());
     Object.assign(backend, replaced);
-    const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true });
+    const description = describeModel('tiny', facts, backend, [], { hasCheckpointDir: true, pool: options.pool });
     const { server } = await serveBackend(t, backend, { description, checkpointDir, folder, ...serverOptions });
     return { backend, server, address: `127.0.0.1:${server.port}` };
   };
@@ -42,7 +42,8 @@ export async function localFleet(t, folder, engines = [{}]) {
     test.teardown(() => started.close());
     gateways.push(started);
     await started.modelLoaded;
-    await until(() => started.pool.roster.workers().length === (flags?.worker ?? worker).length, { interval: 2 });
+    const connected = () => started.models.all.flatMap(({ pool }) => pool.roster.workers());
+    await until(() => connected().length === (flags?.worker ?? worker).length, { interval: 2 });
     return { ...httpClient(`http://127.0.0.1:${started.port}`), close: started.close };
   }
   return { workers, gateway, gateways, checkpointDir, startWorker };

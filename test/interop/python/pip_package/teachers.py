@@ -1,11 +1,12 @@
 """A teacher's scores against transformers, and the example that distils."""
 
 import distil
+import openai
 import torch
 
 import tokenwire
 
-from .reference import adapted, loaded
+from .reference import adapted, changed, loaded
 
 
 @torch.no_grad()
@@ -34,12 +35,12 @@ def teacher_scores(server, model, rank):
     }
 
 
-def distil_example(server, model, teacher_url, teacher):
+def distil_example(server, model, teacher):
     """The KLs that it reports, and what transformers gives for the samples of the first."""
     student, batches = tokenwire.Client(**server), []
     generate = student.generate
     student.generate = lambda *args, **options: batches.append(generate(*args, **options)) or batches[-1]
-    losses = [kl for _, kl in distil.distil(student, tokenwire.Client(teacher_url), model, 4, 0.01)]
+    losses = [kl for _, kl in distil.distil(student, tokenwire.Client(server["url"], model="large"), model, 4, 0.01)]
     student.unload_adapter(distil.ADAPTER)
     pair, divergences = [loaded(model), loaded(teacher)], []
     for sample in batches[0]:
@@ -50,3 +51,33 @@ def distil_example(server, model, teacher_url, teacher):
         p_rest, q_rest = 1 - p.sum(-1), 1 - q.sum(-1)
         divergences.append((p * (p / q).log()).sum(-1) + p_rest * (p_rest / q_rest).log())
     return {"losses": losses, "first": torch.cat(divergences).mean().item()}
+
+
+def several_models(server, model, large):
+    """A push to each model, a snapshot, and the batches of sessions that called them."""
+    student, teacher = tokenwire.Client(server["url"]), tokenwire.Client(server["url"], model="large")
+    report = {"kept": student.create_snapshot("before")}
+    [before] = student.score([[5, 6, 7]])
+    student.push_weights(changed(model, 1), version=7)
+    teacher.push_weights(loaded(large), version=3)
+    scores = [student.score([[5, 6, 7]], model=name)[0] for name in (None, "large", "before")]
+    report["versions"] = [each.version for each in scores]
+    report["as_before"] = [each == before for each in scores]
+    report["spans"] = [each.generate([[5]], max_tokens=1)[0].weight_versions[0].model for each in (student, teacher)]
+
+    for session, names in {"judged": ["default", "large"], "frozen": ["before"]}.items():
+        agent = openai.OpenAI(base_url=student.session_url(session), api_key="none")
+        for name in names:
+            agent.chat.completions.create(model=name, messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
+        student.update_session(session, reward=1)
+    batches = [each.fetch_batch("judged") for each in (student, teacher)]
+    report["batches"] = [[batch.versions, batch.foreign] for batch in batches]
+    for name, call in {
+        "frozen": lambda: student.fetch_batch("frozen"),
+        "deleted": lambda: (student.delete_snapshot("before"), student.generate([[5]], model="before")),
+    }.items():
+        try:
+            call()
+        except tokenwire.TokenwireError as error:
+            report[name] = str(error)
+    return report
