@@ -24,7 +24,7 @@ const { values, positionals } = parseArgs({
   options: { timeout: { type: 'string', default: '180' }, verbose: { type: 'boolean' } },
 });
 const quick = readdirSync('test', { recursive: true })
-  .filter((name) => name.endsWith('.test.js') && !/^(interop|chaos|deploy|engines|gpu|package)\b/.test(name))
+  .filter((name) => name.endsWith('.test.js') && !/^(apart|interop|chaos|deploy|engines|gpu|package)\b/.test(name))
   .map((name) => `test/${name}`);
 const files = (positionals.length > 0 ? positionals : quick).toSorted(
   (a, b) => LONGEST.test(b) - LONGEST.test(a) || statSync(b).size - statSync(a).size,

@@ -14,6 +14,7 @@ import { outsideEngine } from './outside-engine.js';
 import { plot } from './plot.js';
 import { Results } from './results.js';
 import { sessionCost } from './session-store.js';
+import { uploadCost } from './upload.js';
 import { weightUpdate } from './weight-update.js';
 import { WORKLOADS } from './workloads.js';
 
@@ -79,6 +80,7 @@ mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu)
   );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
 mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).addOption(baseline);
+mode('upload', "an upload's time and the gateway's memory, at one size and at ten times that", uploadCost);
 mode('engine', 'throughput and updates through Tokenwire, beside the same vLLM alone', outsideEngine)
   .option('--dtype <type>', "the engine's precision", 'float32')
   .option('--compile', 'let vLLM compile the model, which takes minutes');

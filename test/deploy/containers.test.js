@@ -13,6 +13,7 @@ import { needs } from '../support/programs.js';
 import { startRedis } from '../support/redis.js';
 import { tinyAdapter } from '../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { uploadFolder } from '../support/uploads.js';
 import { workerClient } from '../support/worker-client.js';
 import { DEPLOY, render } from './chart.js';
 import { composeServices } from './compose.js';
@@ -23,7 +24,7 @@ const SECRET = { TOKENWIRE_API_KEY: 'client', TOKENWIRE_ADMIN_KEY: 'admin' };
 async function localHost(folders, ipv6 = false) {
   const ports = {};
   for (const port of [8000, 50051, 9090, 6379, 30000]) ports[port] = await freePort();
-  const localize = (arg, { hosts, mounts }) =>
+  const localize = (arg, { hosts, mounts, ownMounts = [] }) =>
     arg
       .replace('0.0.0.0', '127.0.0.1')
       .replace(/([\w.-]+)(?=:\d+$)/, (host) => {
@@ -34,6 +35,7 @@ async function localHost(folders, ipv6 = false) {
       .replace(/\d+$/, (port) => ports[port] ?? port)
       .replace(/(?<=^|=)\/[\w-]+/, (path) => {
         if (!mounts.includes(path)) throw new Error(`${arg} lies on no volume`);
+        if (ownMounts.includes(path)) return temporaryFolder();
         folders[path] ??= temporaryFolder();
         return folders[path];
       })
@@ -63,7 +65,11 @@ async function runChart(t, values, folders) {
 
   const [redis, worker, gateway] = ['StatefulSet/pool-redis', 'Deployment/pool-worker', 'Deployment/pool-gateway'].map(
     (key) => {
-      const container = objects[key].spec.template.spec.containers[0];
+      const {
+        containers: [container],
+        volumes = [],
+      } = objects[key].spec.template.spec;
+      const apart = volumes.some(({ name, emptyDir }) => name === 'checkpoints' && emptyDir);
       const mounts = container.volumeMounts.map((mount) => mount.mountPath);
       const variables = container.env.map(({ name, value, valueFrom }) => [
         name,
@@ -71,7 +77,7 @@ async function runChart(t, values, folders) {
       ]);
       return {
         ...container,
-        args: container.args.map((arg) => localize(arg, { hosts, mounts })),
+        args: container.args.map((arg) => localize(arg, { hosts, mounts, ownMounts: apart ? ['/checkpoints'] : [] })),
         env: { ...(container.envFrom && SECRET), ...Object.fromEntries(variables) },
       };
     },
@@ -87,7 +93,7 @@ async function runChart(t, values, folders) {
   return { ports, worker, gateway, sidecar, processes };
 }
 
-/** A session's turn needs Redis and a worker, and an update needs both volumes. */
+/** A session's turn needs Redis and a worker. The update is uploaded, unless the gateway sees a `weightsFolder`. */
 async function rollsOutAndUpdates(t, url, weightsFolder) {
   const post = (path, key, body) => httpClient(url, key).call(path, body);
   const turn = (key) =>
@@ -99,19 +105,19 @@ async function rollsOutAndUpdates(t, url, weightsFolder) {
   await until(async () => (await fetch(`${url}/health`)).ok);
   t.match(await turn('wrong'), { status: 401 });
   t.match(await turn('client'), { body: { usage: { completion_tokens: 4 } } });
-  const update = {
-    model_path: tinyCheckpoint({ seed: 2, folder: join(weightsFolder, 'step') }),
-    weight_version: 'new',
-  };
-  t.match(await post('/update_weights_from_disk', 'admin', update), { body: { success: true } });
+  const model_path = tinyCheckpoint({ seed: 2, folder: join(weightsFolder ?? temporaryFolder(), 'step') });
+  const update = weightsFolder
+    ? post('/update_weights_from_disk', 'admin', { model_path, weight_version: 'new' })
+    : uploadFolder(httpClient(url, 'admin'), model_path, { weight_version: 'new' });
+  t.match(await update, { body: { success: true } });
   t.match(await turn('client'), { body: { metadata: { weight_version: 'new' } } });
 }
 
-t.test("the chart's containers", needs('helm', 'redis-server'), async (t) => {
+t.test("the chart's containers, without any claim", needs('helm', 'redis-server'), async (t) => {
   const folders = { '/models': tinyCheckpoint() };
-  const { ports, worker, gateway, processes } = await runChart(t, {}, folders);
+  const { ports, worker, gateway, processes } = await runChart(t, { weights: {} }, folders);
   const url = `http://127.0.0.1:${ports[8000]}`;
-  await rollsOutAndUpdates(t, url, folders['/weights']);
+  await rollsOutAndUpdates(t, url);
 
   await t.test('pass their probes', async (t) => {
     for (const { grpc } of [worker.startupProbe, worker.readinessProbe, worker.livenessProbe]) {

@@ -6,7 +6,9 @@ import { connect } from 'node:http2';
 import { join } from 'node:path';
 import { json } from 'node:stream/consumers';
 import { gzipSync } from 'node:zlib';
+import { status as grpc } from '@grpc/grpc-js';
 import t from 'tap';
+import { Channel } from '#gateway/resources/pool/channel.js';
 import { checkpoint, engineFleet } from '../../support/engine-fleet.js';
 import { COMPLETIONS, httpClient } from '../../support/http-client.js';
 import { localFleet } from '../../support/local-fleet.js';
@@ -15,6 +17,7 @@ import { needsRedis, startRedis } from '../../support/redis.js';
 import { tinyAdapter } from '../../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
 import { putFile, sendFolder, sha256, UPLOADS, uploadFolder } from '../../support/uploads.js';
+import { scriptedBackend, serveBackend } from '../../support/worker-server.js';
 
 const model = tinyCheckpoint();
 const lora = { adapterLimits: { count: 2, rank: 8 } };
@@ -216,6 +219,34 @@ t.test('outside engines load what their workers fetch', async (t) => {
   rmSync(join(file, '..'), { recursive: true });
   await pool.allServing();
   t.equal(copies('model.safetensors'), 3);
+});
+
+t.test('a transfer that fails half way says why, and leaves nothing', async (t) => {
+  const checkpointDir = temporaryFolder();
+  const { server } = await serveBackend(t, scriptedBackend(), { checkpointDir });
+  const send = (rest, controlTimeout = 60) => {
+    const channel = new Channel({ address: `127.0.0.1:${server.port}` }, { controlTimeout });
+    channel.stream.on('error', () => {}).resume();
+    async function* pieces() {
+      yield { file: 'a', data: Buffer.alloc(1 << 20) };
+      yield* rest();
+    }
+    return channel.transfers.send({ shelf: '', digest: 'aa' }, pieces()).finally(() => channel.close());
+  };
+  function* refused() {
+    yield { file: '../b' };
+    for (;;) yield { data: Buffer.alloc(1 << 20) };
+  }
+  await t.rejects(send(refused), { code: grpc.INTERNAL, details: /cannot name a file/ });
+  await t.rejects(
+    send(() => [Promise.reject(new Error('unreadable'))]),
+    /unreadable/,
+  );
+  await t.rejects(
+    send(() => [new Promise(() => {})], 0.2),
+    { code: grpc.DEADLINE_EXCEEDED },
+  );
+  await soon(() => filesIn(checkpointDir).length === 0);
 });
 
 t.test('a worker lets megabytes be under way', async (t) => {
