@@ -14,6 +14,8 @@ import { lifetimePeakMegabytes, residentMegabytes } from './process-usage.js';
 /** With these, Qwen3-0.6B's shape has the bytes of SmolLM2-135M, and ten times as many. */
 const LAYERS = [8, 85];
 const VOCABULARY = 8192;
+/** A process in a session of its own would not have this one's priority. */
+const ATTACHED = { detached: false };
 
 async function put(url, path) {
   const hash = createHash('sha256');
@@ -30,17 +32,9 @@ async function put(url, path) {
 
 async function measure(layers) {
   const model = shapedCheckpoint('qwen3-0.6b', { config: { num_hidden_layers: layers, vocab_size: VOCABULARY } });
-  const worker = await startWorker([
-    '--model',
-    model,
-    '--device',
-    'cpu',
-    '--max-model-len',
-    64,
-    '--kv-memory',
-    '256MiB',
-  ]);
-  const gateway = await startGateway(['--worker', worker.address]);
+  const flags = ['--model', model, '--device', 'cpu', '--max-model-len', 64, '--kv-memory', '256MiB'];
+  const worker = await startWorker(flags, ATTACHED);
+  const gateway = await startGateway(['--worker', worker.address], ATTACHED);
   const client = httpClient(gateway.url);
   await until(() => client.ok('/health'));
   const before = residentMegabytes(gateway.child.pid);
@@ -60,7 +54,7 @@ async function measure(layers) {
     'gateway before, MB': before,
     "gateway's peak, MB": lifetimePeakMegabytes(gateway.child.pid),
   };
-  await Promise.all([gateway.stop(), worker.stop()]);
+  await Promise.all([gateway.stop('SIGINT'), worker.stop('SIGINT')]);
   rmSync(model, { recursive: true });
   return figures;
 }
