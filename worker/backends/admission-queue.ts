@@ -5,12 +5,15 @@ import { Queue } from './queue.js';
 interface Waiting {
   submission: v1.Submission;
   arrival: number;
+  /** For a later turn of an episode, the arrival of its first. */
+  episode?: number;
   outputIds: readonly number[];
 }
 
-/** Lower priority values go first, and then earlier arrivals. */
+/** Lower priority values go first, then earlier episodes, and then earlier arrivals. */
 export function goesBefore(a: Waiting, b: Waiting): boolean {
-  return (a.submission.priority - b.submission.priority || a.arrival - b.arrival) < 0;
+  const older = (a.episode ?? a.arrival) - (b.episode ?? b.arrival);
+  return (a.submission.priority - b.submission.priority || older || a.arrival - b.arrival) < 0;
 }
 
 /** The sequences that have yet to start here. Those that have begun elsewhere can be told from the rest. */

@@ -1,7 +1,7 @@
 // Knows which tokens each block of the KV cache holds, and who uses it. It touches no tensor.
 //
 // A block is held by tables, or idle (in the index, for whoever needs that prefix next), or empty. Whoever holds a block
-// holds all before it, and lets go of the last one first. So the idle block that was used longest ago is always a leaf.
+// holds all before it, and lets go of the last one first. So the idle block that is next to go is always a leaf.
 //
 // A hybrid's table has recurrent states too, and can start only at one of the state cache's snapshots.
 
@@ -165,12 +165,12 @@ export class BlockCache {
     return false;
   }
 
-  /** What the table holds stays as a prefix, until its blocks are needed. */
-  release(table: Table): void {
+  /** What the table holds stays as a prefix, until its blocks are needed: the longer, the greater its `chance` of use. */
+  release(table: Table, chance = 0): void {
     this.offerRest(table);
     this.save(table, 'end');
     if (table.recurrence) this.states?.release(table.recurrence);
-    for (const block of table.blocks.toReversed()) this.pool.letGo(block);
+    for (const block of table.blocks.toReversed()) this.pool.letGo(block, chance);
     this.tables.delete(table);
   }
 

@@ -299,7 +299,7 @@ export class Engine {
     this.sequences.delete(sequence.attempt);
     this.preparing.delete(sequence);
     this.outbox.release([sequence]);
-    this.scheduler.remove(sequence);
+    this.scheduler.end(sequence);
     this.parts.drafter?.remember(sequence);
     sequence.constraint?.dispose();
     this.wake();

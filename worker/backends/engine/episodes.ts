@@ -20,7 +20,7 @@ interface Turn {
   /** Its last token but a stop token, and where that stands. */
   token: number;
   position: number;
-  /** It is waited for until this step, with so many blocks. */
+  /** It is waited for until this step, and has left so many blocks idle. */
   until: number;
   blocks: number;
 }
@@ -46,6 +46,9 @@ export class Episodes {
   private readonly awaited = new Set<Turn>();
   private step = 0;
 
+  /** A next turn is taken to add so many blocks. */
+  constructor(private readonly growth: number) {}
+
   /** Gives a next turn the place of its episode's first. */
   arrive(sequence: Sequence): void {
     const { submission } = sequence;
@@ -61,7 +64,7 @@ export class Episodes {
   }
 
   /**
-   * For a sequence that has sampled and is over. Its next turn would need so many `blocks`. It is waited for about twice
+   * For a sequence that has sampled and is over. It has left so many `blocks` idle. It is waited for about twice
    * as long as it ran, so that episodes with slow tools never leave the engine idle.
    */
   end(sequence: Sequence, blocks: number): void {
@@ -82,14 +85,11 @@ export class Episodes {
     for (const turn of this.awaited) if (turn.until < this.step) this.stopWaiting(turn, false);
   }
 
-  /**
-   * How many blocks a new episode of this priority should leave to the next turns that are about to come. The sequences
-   * that run would need `growth` more if they all had one.
-   */
-  awaitedBlocks(priority: number, growth: number): number {
-    let sum = (growth * this.overall.soon) / (this.overall.turns + 1);
+  /** How many blocks a new episode should leave to next turns: of those that are waited for, and of so many `running`. */
+  awaitedBlocks(priority: number, running: number): number {
+    let sum = (running * this.growth * this.overall.soon) / (this.overall.turns + 1);
     for (const { odds, blocks, priority: own } of this.awaited) {
-      if (own <= priority) sum += (blocks * odds.soon) / (odds.turns + 1);
+      if (own <= priority) sum += ((blocks + this.growth) * odds.soon) / (odds.turns + 1);
     }
     return Math.floor(sum);
   }

@@ -19,6 +19,8 @@ export class Pool {
   /** For each place that has ever been used, how many hold it. The others' memory stays untouched. */
   private readonly holders: number[] = [];
   private readonly releasedAt: number[] = [];
+  /** Until its contents change, a place counts as released no earlier than this. */
+  private readonly keptUntil: number[] = [];
   private readonly idle = new Queue<number>((a, b) => (this.releasedAt[a] as number) < (this.releasedAt[b] as number));
   private readonly empty: number[] = [];
   private readonly spent = new Set<number>();
@@ -45,6 +47,7 @@ export class Pool {
     const place = this.empty.pop() ?? unused ?? (this.idle.first() as number);
     this.hold(place);
     this.contents.delete(place);
+    this.keptUntil[place] = -Infinity;
     return place;
   }
 
@@ -55,7 +58,10 @@ export class Pool {
     return place;
   }
 
-  letGo(place: number): void {
+  /** With a `chance` that its contents are needed again, the place outlasts up to twice the pool's worth of others. */
+  letGo(place: number, chance = 0): void {
+    if (chance > 0)
+      this.keptUntil[place] = Math.max(this.keptUntil[place] as number, ++this.clock + 2 * chance * this.size);
     this.holders[place] = this.holdersOf(place) - 1;
     if (this.holdersOf(place) === 0) this.shelve(place);
   }
@@ -95,7 +101,8 @@ export class Pool {
   }
 
   private shelve(place: number): void {
-    this.releasedAt[place] = ++this.clock - (this.spent.has(place) ? longAgo : 0);
+    const now = Math.max(++this.clock, this.keptUntil[place] as number);
+    this.releasedAt[place] = now - (this.spent.has(place) ? longAgo : 0);
     if (this.contents.has(place)) this.idle.add(place);
     else this.empty.push(place);
   }

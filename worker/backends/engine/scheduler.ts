@@ -10,6 +10,7 @@ import { AdmissionQueue, goesBefore } from '../admission-queue.js';
 import type { CacheStatus, Orders } from '../backend.js';
 import { Queue } from '../queue.js';
 import type { BlockCache, Match, Table } from './block-cache.js';
+import { Episodes } from './episodes.js';
 import { commonLength } from './prefix-index.js';
 import type { Sequence } from './sequence.js';
 import { SnapshotPlaces } from './snapshot-places.js';
@@ -54,6 +55,7 @@ interface Prefill {
 export class Scheduler {
   readonly running = new Set<Sequence>();
   private readonly places?: SnapshotPlaces;
+  private readonly episodes: Episodes;
   private readonly queue = new AdmissionQueue<Sequence>();
   private readonly suspended = new Queue<Sequence>(goesBefore);
   /** The sequences that have a table, best first. */
@@ -69,12 +71,25 @@ export class Scheduler {
     private readonly cache: BlockCache,
     private readonly limits: SchedulerLimits,
   ) {
+    this.episodes = new Episodes(cache.blocksFor(limits.headroomTokens));
     if (cache.states) this.places = new SnapshotPlaces(limits.snapshotSpacing ?? 32);
   }
 
   enqueue(sequence: Sequence): void {
+    this.episodes.arrive(sequence);
     this.queue.add(sequence);
     this.places?.arrive(sequence);
+  }
+
+  /** Takes a sequence out for good. Its episode may go on. */
+  end(sequence: Sequence): void {
+    const { cache, episodes } = this;
+    if (sequence.sampled) {
+      const before = cache.available;
+      this.close(sequence, episodes.chanceOfMore(sequence));
+      episodes.end(sequence, cache.available - before);
+    }
+    this.remove(sequence);
   }
 
   /** Takes a sequence out, wherever it is. What it has computed stays as a prefix. */
@@ -169,6 +184,7 @@ export class Scheduler {
 
   /** Notes what a step has computed. This comes before its tokens are appended. */
   commit({ work }: Step): void {
+    this.episodes.tick();
     if (this.setBack.size === 0) this.stepTokens *= 1.01;
     for (const { sequence, start, tokens, scoring, saves } of work) {
       const table = sequence.table as Table;
@@ -195,7 +211,7 @@ export class Scheduler {
     }
   }
 
-  /** Opens tables in order of priority and arrival, until the step is full or the next one does not fit. */
+  /** Opens tables in the queue's order, until the step is full or the next one does not fit. */
   private admit(prefill: Prefill, orders: Pick<Orders, 'admitting' | 'finishing'>): void {
     const { cache } = this;
     const reach = ({ length, maxLength }: Sequence) => Math.min(length + this.limits.headroomTokens, maxLength);
@@ -211,7 +227,10 @@ export class Scheduler {
       if (!sequence || cache.states?.available === 0) break;
       const match = cache.match(sequence, sequence.salt, sequence.reusable);
       promised ??= this.active.reduce((sum, each) => sum + growth(each), 0);
-      if (promised + cache.cost(match, reach(sequence)) > cache.available) break;
+      // A new episode that pushed out the prefixes of those under way would have them all computed again and again.
+      const yields = sequence === queued && sequence.episode === undefined && this.active.length > 0;
+      const awaited = yields ? this.episodes.awaitedBlocks(sequence.submission.priority, this.active.length + 1) : 0;
+      if (promised + awaited + cache.cost(match, reach(sequence)) > cache.available) break;
 
       (sequence === queued ? this.queue : this.suspended).delete(sequence);
       if (sequence === queued) seats--;
@@ -268,16 +287,17 @@ export class Scheduler {
     this.active.splice(this.active.findLastIndex((other) => goesBefore(other, sequence)) + 1, 0, sequence);
   }
 
-  private close(sequence: Sequence): void {
+  /** `chance` is that of its blocks being needed again. */
+  private close(sequence: Sequence, chance = 0): void {
     if (!sequence.table) return;
-    this.cache.release(sequence.table);
+    this.cache.release(sequence.table, chance);
     sequence.table = undefined;
     sequence.context = undefined;
     this.active.splice(this.active.lastIndexOf(sequence), 1);
   }
 
   private suspend(sequence: Sequence): void {
-    this.close(sequence);
+    this.close(sequence, 1);
     this.suspended.add(sequence);
   }
 }

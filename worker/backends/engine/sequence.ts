@@ -18,6 +18,9 @@ export class Sequence {
   slot = 0;
   digest = '';
 
+  /** For a later turn of an episode, the arrival of its first. */
+  episode?: number;
+
   /** Its blocks, while it has any. */
   table?: Table;
   /** The labels of the oldest weights whose keys and values are in those blocks, if they no longer serve. */

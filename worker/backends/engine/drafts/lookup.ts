@@ -4,6 +4,7 @@
 // It is a hash table of fixed size, in which new entries overwrite old ones. A collision only makes a guess wrong.
 import type { v1 } from '../../../../proto/contract.js';
 import type { Sequence } from '../sequence.js';
+import { hashOfSalt, mix } from '../token-hash.js';
 
 export interface Guess {
   token: number;
@@ -33,11 +34,6 @@ const promptTokens = 8192;
 const leastChance = 0.05;
 /** A rate is the mean of about this many trials: at first, when they are its prior's, and later. */
 const trials = { first: 4, most: 100 };
-
-function mix(hash: number, value: number): number {
-  const product = Math.imul(hash ^ value, 0x9e3779b1);
-  return Math.imul(product ^ (product >>> 15), 0x85ebca6b) ^ (product >>> 13);
-}
 
 const placeOf = (key: number) => key & (entries - 1);
 
@@ -85,7 +81,7 @@ export class Lookup {
 
   private scopeOf(submission: v1.Submission): number {
     let scope = this.scopes.get(submission);
-    scope ??= submission.promptIds.reduce(mix, Buffer.from(submission.cacheSalt).reduce(mix, 1));
+    scope ??= submission.promptIds.reduce(mix, hashOfSalt(submission.cacheSalt));
     this.scopes.set(submission, scope);
     return scope;
   }
