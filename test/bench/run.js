@@ -5,6 +5,7 @@ import { integer } from '#cli/flags.js';
 import { SHAPES, shapedCheckpoint } from '../support/shaped-checkpoint.js';
 import { adapterCost } from './adapters.js';
 import { bystanderDelay } from './bystander.js';
+import { draftGain } from './drafts.js';
 import { exportMemory } from './export-memory.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
 import { grammarCost } from './grammar-cost.js';
@@ -69,6 +70,7 @@ mode('sampling', 'what top_p, top_k and top-5 logprobs cost', samplingCost).addO
 mode('replay', 'what sampling masks, and on a mixture routed experts, cost on rollout', replayCost).addOption(
   tokenwire,
 );
+mode('drafts', 'a single request and a long-tailed step on real prompts, with drafts and without', draftGain);
 mode('footprint', 'start to ready, and peak memory', footprint).addOption(tokenwire).addOption(peer);
 mode('growth', 'time and memory at ten times the prompt, output, n and concurrency', growth).addOption(tokenwire);
 const baseline = new Option('--baseline <main.js>', "another build's dist/cli/main.js, to take turns with this one");

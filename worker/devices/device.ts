@@ -44,8 +44,6 @@ export interface Quantizer {
   /** The size of this matrix's copy. */
   bytes(matrix: bigint): number;
   write(matrix: bigint, copy: bigint): void;
-  /** How much memory is free. */
-  room(): number;
 }
 
 /** A device's memory, which belongs to no session, and all else in which devices differ. */

@@ -66,7 +66,7 @@ const frozen = new FrozenShelf({
   servingDigest: () => servingDigest,
   load: (folder) => baseLoader.load({ folder }),
   freeBytes: () => device.freeBytes && device.freeBytes() / (options.workersOnHost ?? 1),
-  cacheBytes: sizes.kvMemory,
+  cacheBytes: sizes.kvMemory + (drafts?.copyBytes ?? 0),
 });
 
 async function load(folder: string): Promise<WeightSet> {

@@ -28,7 +28,7 @@ export class Cpu implements Device {
     const library = loadLibrary(file);
     const bytes = library.func('size_t quantized_bytes(void *)');
     const write = library.func('void quantize_matrix(void *, void *)');
-    return { bytes: (matrix) => Number(bytes(matrix)), write, room: () => this.freeBytes() };
+    return { bytes: (matrix) => Number(bytes(matrix)), write };
   }
 
   cacheBudget({ workers, samplerBytes, weightBytes, modestBytes, largestShare }: CacheNeeds): number {

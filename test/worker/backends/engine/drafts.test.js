@@ -170,7 +170,7 @@ t.test('a hybrid has no drafts, and a small model no copy', async (t) => {
     const { model, sizes } = start(t, tinyCheckpoint({ architecture }));
     return planDrafts(model, new Cpu(), sizes, options);
   };
-  t.strictSame(planned('llama'), { blockSize: 64, coarse: undefined });
+  t.strictSame(planned('llama'), { blockSize: 64, coarse: undefined, copyBytes: 0 });
   t.equal(planned('llama', { disableDrafts: true }), undefined);
   t.equal(planned('qwen3_5_moe'), undefined);
 });

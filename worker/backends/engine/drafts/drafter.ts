@@ -55,7 +55,9 @@ export class Drafter {
   run(work: Work[], run: () => Outcome[]): Outcome[] {
     this.forget();
     this.step++;
-    if (work.length === 0 || 2 * work.length > mostRows || !work.every(decodes)) return run();
+    // Each set of weights has a run of its own, and only the last run's logits are held.
+    const alike = work.every((each) => decodes(each) && each.frozen === work[0]?.frozen);
+    if (!alike || work.length === 0 || 2 * work.length > mostRows) return run();
     const coarseMs = this.step < this.restUntil || this.costs.wantsPlainStep ? undefined : this.propose(work);
 
     const start = this.clock();
@@ -109,7 +111,8 @@ export class Drafter {
 
   /** Returns how long the int8 copy took, if the drafts are its. */
   private propose(work: Work[]): number | undefined {
-    const { coarse, costs } = this;
+    const { costs } = this;
+    const coarse = work[0]?.frozen ? undefined : this.coarse;
     this.proposedAt = this.step;
     for (const { sequence } of work) this.lookup.read(sequence);
     const guess = (drafts: Draft[], spare = 0) => {

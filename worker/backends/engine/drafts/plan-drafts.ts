@@ -14,13 +14,14 @@ export function planDrafts(
   device: Device,
   sizes: Plan,
   options: EngineOptions,
-): DrafterParts | undefined {
+): (DrafterParts & { copyBytes: number }) | undefined {
   // A recurrent state cannot be taken back to the token at which a draft went wrong.
   if (options.disableDrafts || sizes.states > 0) return undefined;
   const { operators, routes } = model.program;
   // A mixture reads other experts for each token of a draft, so long drafts never pay.
   const bytes = options.quantize || routes.length > 0 ? 0 : (model.planCoarse() ?? 0);
   // The cache has yet to fill, and an update stages weights of up to four times the copy's size.
-  const room = (device.quantizer?.(operators)?.room() ?? 0) / (options.workersOnHost ?? 1) - sizes.kvMemory - 4 * bytes;
-  return { blockSize: operators.blockSize, coarse: bytes >= leastCopyBytes && bytes <= room ? model : undefined };
+  const room = (device.freeBytes?.() ?? 0) / (options.workersOnHost ?? 1) - sizes.kvMemory - 4 * bytes;
+  const copyBytes = bytes >= leastCopyBytes && bytes <= room ? bytes : 0;
+  return { blockSize: operators.blockSize, coarse: copyBytes > 0 ? model : undefined, copyBytes };
 }
