@@ -58,6 +58,7 @@ export const workerService = {
   stageSnapshot: method('StageSnapshot', v1.StageSnapshotRequest, v1.StageSnapshotResponse),
   receiveKept: method('ReceiveKept', v1.ReceiveKeptRequest, v1.ReceiveKeptResponse, 'both'),
   readKept: method('ReadKept', v1.ReadKeptRequest, v1.ReadKeptResponse, 'responses'),
+  patchKept: method('PatchKept', v1.PatchKeptRequest, v1.PatchKeptResponse),
   leaseStage: method('LeaseStage', v1.LeaseStageRequest, v1.LeaseStageResponse),
   broadcast: method('Broadcast', v1.BroadcastRequest, v1.BroadcastResponse),
   applyState: method('ApplyState', v1.ApplyStateRequest, v1.ApplyStateResponse),

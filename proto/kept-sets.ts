@@ -72,8 +72,8 @@ export function setDigest(files: Map<string, string>): string {
 }
 
 /** Each file is an empty piece with its name, and then its bytes in pieces without one. */
-export async function* readSet(folder: string): AsyncGenerator<Piece> {
-  for (const file of (await readdir(folder)).filter(isFileName)) {
+export async function* readSet(folder: string, wanted = isFileName): AsyncGenerator<Piece> {
+  for (const file of (await readdir(folder)).filter(wanted)) {
     yield { file, data: new Uint8Array() };
     for await (const data of createReadStream(join(folder, file), { highWaterMark: PIECE_BYTES })) {
       yield { file: '', data };
@@ -81,8 +81,8 @@ export async function* readSet(folder: string): AsyncGenerator<Piece> {
   }
 }
 
-/** Fills an empty folder, and rejects unless the files have this digest. */
-export async function writeSet(folder: string, pieces: AsyncIterable<Piece>, digest: string): Promise<void> {
+/** Fills an empty folder, and returns the files' digest. Rejects if they should have another. */
+export async function writeSet(folder: string, pieces: AsyncIterable<Piece>, digest?: string): Promise<string> {
   const digests = new Map<string, string>();
   let current: { name: string; handle: FileHandle; digest: FileDigest } | undefined;
   const finish = async () => {
@@ -106,5 +106,8 @@ export async function writeSet(folder: string, pieces: AsyncIterable<Piece>, dig
   } finally {
     await current?.handle.close();
   }
-  if (setDigest(digests) !== digest) throw new Error(`The files that came do not have the digest ${digest}.`);
+  const found = setDigest(digests);
+  if (digest !== undefined && found !== digest)
+    throw new Error(`The files that came do not have the digest ${digest}.`);
+  return found;
 }

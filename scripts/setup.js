@@ -9,9 +9,17 @@ if (modified('node_modules/.package-lock.json') < modified('package-lock.json'))
   execSync('npm ci --include=dev --ignore-scripts', { stdio: 'inherit' });
 }
 
-const sources = ['cli', 'gateway', 'jinja', 'json', 'proto/tokenwire', 'scripts', 'tokenizer', 'worker'].flatMap(
-  (folder) => ['', ...readdirSync(folder, { recursive: true })].map((name) => `${folder}/${name}`),
-);
+const sources = [
+  'cli',
+  'gateway',
+  'jinja',
+  'json',
+  'proto/deltas',
+  'proto/tokenwire',
+  'scripts',
+  'tokenizer',
+  'worker',
+].flatMap((folder) => ['', ...readdirSync(folder, { recursive: true })].map((name) => `${folder}/${name}`));
 const inputs = [...sources, 'proto/contract.ts', 'tsconfig.json', 'node_modules/.package-lock.json'];
 // A build that succeeds copies the operators last.
 if (inputs.some((path) => modified(path) >= modified('dist/worker/devices/cpu/c'))) await import('./build.js');

@@ -142,10 +142,8 @@ export class Checkpoints {
     return (await this.list()).flatMap(({ manifest }) => JSON.parse(manifest).source ?? []);
   }
 
-  private async create(
-    name: string,
-    fill: (scratch: string) => Promise<{ digest: string; source?: Source }>,
-  ): Promise<Taken> {
+  /** Keeps what `fill` writes into an empty folder, under the digest that it gives. */
+  async create(name: string, fill: (scratch: string) => Promise<{ digest: string; source?: Source }>): Promise<Taken> {
     const scratch = this.scratchPath();
     try {
       await mkdir(scratch, { recursive: true });

@@ -9,6 +9,9 @@ import type { Worker } from '../resources/pool/roster.js';
 import type { Store } from '../resources/store/store.js';
 import { Adapters } from './adapters.js';
 import { Broadcasts } from './broadcasts.js';
+import { Patching } from './deltas/patching.js';
+import { PublishedDeltas } from './deltas/published-deltas.js';
+import { RunRecord } from './deltas/run-record.js';
 import { DesiredState, type StateChange } from './desired-state.js';
 import { Intake } from './intake.js';
 import { outcomeOf } from './outcomes.js';
@@ -37,6 +40,8 @@ export class Fleet {
   readonly adapters: Adapters;
   readonly snapshots: Snapshots;
   readonly broadcasts: Broadcasts;
+  readonly deltas: PublishedDeltas;
+  readonly patching: Patching;
   readonly supply: Supply;
   readonly uploads: Uploads;
   private readonly pool: Pool;
@@ -63,6 +68,13 @@ export class Fleet {
     this.adapters = new Adapters(options, updating);
     this.uploads = new Uploads(options, { store, intake, logger });
     this.snapshots = new Snapshots(updating);
+    this.patching = new Patching(options.checkpointDir ?? '', pool.roster, this.supply);
+    this.deltas = new PublishedDeltas(options, {
+      record: new RunRecord(store, pool.roster),
+      patching: this.patching,
+      intake,
+      update: (update) => this.updateWeights(update),
+    });
     this.broadcasts = new Broadcasts({
       ...updating,
       patienceMs: pool.controlTimeoutMs,

@@ -3,15 +3,19 @@ import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { status as grpc, type ServiceError } from '@grpc/grpc-js';
 import type { Logger } from 'pino';
+import { workerService } from '../../proto/contract.js';
+import { deltaSet } from '../../proto/deltas/kept-deltas.js';
 import { type KeptSet, type Piece, pathOf, readSet, setsOf } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import type { Connection } from '../resources/pool/connection.js';
 import type { Roster, Worker } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
+import { Lineage } from './deltas/lineage.js';
 
 const isLacking = (error: unknown) => (error as ServiceError).code === grpc.NOT_FOUND;
 
 export class Supply {
+  readonly lineage = new Lineage();
   private readonly sending = new WeakMap<Connection, Map<string, Promise<void>>>();
   /** The last set that could be found nowhere. */
   private missing: string | undefined;
@@ -58,7 +62,25 @@ export class Supply {
     return folder;
   }
 
-  private async send({ address, connection }: Worker, set: KeptSet): Promise<void> {
+  /** Has the worker make the set from its own weights and the deltas since, if it can. */
+  private async patch(worker: Worker, { shelf, digest }: KeptSet): Promise<boolean> {
+    const { address, connection } = worker;
+    const held = (connection.status ?? worker.status).state?.checkpointDigest ?? '';
+    const steps = shelf ? [] : this.lineage.between(held, digest);
+    if (steps.length === 0) return false;
+    const deltas = steps.map(({ delta }) => deltaSet(delta));
+    try {
+      await this.calling(worker, deltas, () => connection.channel.call(workerService.patchKept, { steps }));
+      return true;
+    } catch (error) {
+      this.logger.warn({ worker: address, problem: (error as Error).message }, 'delta not applied, so all is sent');
+      return false;
+    }
+  }
+
+  private async send(worker: Worker, set: KeptSet): Promise<void> {
+    if (await this.patch(worker, set)) return;
+    const { address, connection } = worker;
     const started = performance.now();
     let bytes = 0;
     async function* counted(pieces: AsyncIterable<Piece>) {
@@ -85,7 +107,7 @@ export class Supply {
   }
 
   /** From the first worker that has it. They are asked in a random order, which spreads the load and passes a bad copy by. */
-  private async *relay(set: KeptSet, receiver?: Connection): AsyncGenerator<Piece> {
+  async *relay(set: KeptSet, receiver?: Connection): AsyncGenerator<Piece> {
     const others = this.roster.workers().filter(({ connection }) => connection !== receiver);
     others.push(...others.splice(0, Math.floor(Math.random() * others.length)));
     for (const { address, connection } of others) {
@@ -93,9 +115,14 @@ export class Supply {
         return yield* connection.channel.transfers.read(set);
       } catch (error) {
         if (isLacking(error)) continue;
-        throw new ApiError('unavailable', `Worker ${address} broke off sending ${pathOf(set)}. Try again.`);
+        throw new ApiError(
+          'unavailable',
+          `Worker ${address} broke off sending ${set.digest ? pathOf(set) : 'its weights'}. Try again.`,
+        );
       }
     }
+    if (!set.digest)
+      throw new ApiError('unavailable', 'No worker was available to give its starting weights. Try again.');
     this.missing = pathOf(set);
     const problem = `Neither this gateway's --checkpoint-dir nor any worker has ${pathOf(set)}.`;
     throw new ApiError('unavailable', `${problem} If no other gateway has it, send the weights again.`);

@@ -55,7 +55,7 @@ export function findAdapterFiles(folder: string, roots: string[]): Promise<Found
 }
 
 /** Links may not lead out of `roots`. */
-async function findFiles(folder: string, roots: string[], choose: (names: string[]) => string[]) {
+export async function findFiles(folder: string, roots: string[], choose: (names: string[]) => string[]) {
   // A root may be created, or a link to it changed, after the gateway has started.
   const realRoots = await Promise.all(roots.map((root) => realpath(root).catch(() => resolve(root))));
   const allowed = (path: string) => realRoots.some((root) => isWithin(root, path));

@@ -4,6 +4,7 @@ import { Readable, type Writable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import type { Server, ServerDuplexStream, ServerWritableStream } from '@grpc/grpc-js';
 import type { v1 } from '../../proto/contract.js';
+import { isWeightFile } from '../../proto/deltas/kept-deltas.js';
 import { readSet, TRANSFER_WINDOW_BYTES, writeSet } from '../../proto/kept-sets.js';
 import { Refusal } from '../ground/refusal.js';
 import type { KeptCopies } from './kept-copies.js';
@@ -19,18 +20,18 @@ export async function receiveKept(call: ReceiveCall, copies: KeptCopies): Promis
   async function* pieces() {
     for await (const { piece } of requests) if (piece) yield piece;
   }
-  await copies.make(set, (folder) => {
+  await copies.make(set, async (folder) => {
     call.write({});
-    return writeSet(folder, pieces(), set.digest);
+    await writeSet(folder, pieces(), set.digest);
   });
 }
 
-export async function readKept(call: ReadCall, copies: KeptCopies): Promise<void> {
+export async function readKept(call: ReadCall, copies: KeptCopies, starting: string): Promise<void> {
   const { set } = call.request;
   if (!set) throw new Refusal('ReadKept needs a set.');
-  const folder = copies.folderOf(set);
+  const pieces = set.digest ? readSet(copies.folderOf(set)) : readSet(starting, isWeightFile);
   async function* responses() {
-    for await (const piece of readSet(folder)) yield { piece };
+    for await (const piece of pieces) yield { piece };
   }
   await pipeline(Readable.from(responses(), { highWaterMark: 1 }), call as Writable, { end: false });
 }

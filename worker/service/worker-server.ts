@@ -20,6 +20,7 @@ import { keyChecks } from './gateway-key.js';
 import type { GenerateCall } from './gateway-stream.js';
 import { type ReadCall, type ReceiveCall, readKept, receiveKept, widenWindow } from './kept-calls.js';
 import { Lacking } from './kept-copies.js';
+import { patchKept } from './kept-patches.js';
 import { serveMetrics } from './metrics.js';
 import { type ServiceOptions, WorkerService } from './worker-service.js';
 
@@ -140,7 +141,11 @@ export async function startWorkerServer(options: ServerOptions): Promise<WorkerS
   };
 }
 
-function addCalls(server: Server, service: WorkerService, { backend, description, logger }: ServerOptions): void {
+function addCalls(
+  server: Server,
+  service: WorkerService,
+  { backend, description, folder, logger }: ServerOptions,
+): void {
   const generate = { ...workerService.generate, responseSerialize: (bytes: Buffer) => bytes };
   server.addService(
     { ...workerService, generate },
@@ -160,7 +165,8 @@ function addCalls(server: Server, service: WorkerService, { backend, description
       ),
       stageAdapter: unary(logger, (request: v1.StageAdapterRequest) => service.fleet.stageAdapter(request)),
       receiveKept: streamed(logger, (call: ReceiveCall) => receiveKept(call, service.fleet.copies)),
-      readKept: streamed(logger, (call: ReadCall) => readKept(call, service.fleet.copies)),
+      readKept: streamed(logger, (call: ReadCall) => readKept(call, service.fleet.copies, folder)),
+      patchKept: unary(logger, (request: v1.PatchKeptRequest) => patchKept(request, service.fleet.copies, folder)),
       stageSnapshot: unary(logger, (request: v1.StageSnapshotRequest) =>
         service.fleet.stageSnapshot(request).then(() => service.announce()),
       ),

@@ -8,6 +8,7 @@ import type { Fleet } from '../../fleet/fleet.js';
 import type { ServedModel } from '../../fleet/served-model.js';
 import { ApiError } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
+import { beginDeltas, deltaInit, isForDeltas } from './delta-routes.js';
 import { errorHandler, label, noQuery, only, SGLANG } from './fields.js';
 import { probeField, readProbe } from './probe-field.js';
 
@@ -55,7 +56,9 @@ export function addBroadcastRoutes(server: HttpServer): void {
     (protocol: v1.BroadcastProtocol): AddRoute =>
     (path, summary, body, handle) => {
       const schema = { summary, querystring: noQuery, body: body as z.ZodType, response: { 200: reply } };
-      const preValidation = async ({ served }: FastifyRequest) => served.fleet.broadcasts.expect(protocol);
+      const preValidation = async ({ served, body }: FastifyRequest) => {
+        if (protocol !== vllm || !(await isForDeltas(served.fleet, body))) served.fleet.broadcasts.expect(protocol);
+      };
       server.post(path, { config: { access: 'admin' }, errorHandler, preValidation, schema }, async (request) => {
         const version = await handle(request.body as z.infer<typeof body>, request.served);
         if (typeof version !== 'string') return { success: true, message: 'Every engine has done so.' } as const;
@@ -83,28 +86,38 @@ export async function receiveUpdateInfo(fleet: Fleet, given: unknown): Promise<v
   await fleet.broadcasts.pass(vllm, { receives: true, body: { update_info }, tensors: update_info.names });
 }
 
+/** These are also the steps of an update by delta, which reach no engine. */
 function addVllmRoutes(add: AddRoute): void {
   add(
     '/init_weight_transfer_engine',
-    JOIN,
-    only({ init_info: z.looseObject(ranks).partial() }),
-    ({ init_info }, { fleet }) => {
+    `${JOIN}, or begin a run of deltas`,
+    only({ init_info: z.looseObject({ ...ranks, ...deltaInit }).partial() }),
+    async ({ init_info }, { fleet }) => {
+      if (await beginDeltas(fleet, init_info)) return;
       const { rank_offset: rankOffset, world_size: worldSize } = init_info;
       if (rankOffset === undefined || worldSize === undefined) {
         throw new ApiError(
           'unsupported',
-          `init_info: only NCCL's, with rank_offset and world_size, is taken. ${FROM_DISK}`,
+          `init_info: only NCCL's, with rank_offset and world_size, and those of deltas are taken. ${FROM_DISK}`,
         );
       }
+      await fleet.deltas.end();
       const bodyAt = (rank_offset: number) => ({ init_info: { ...init_info, rank_offset } });
       return fleet.broadcasts.join(vllm, { name: '', rankOffset, worldSize }, bodyAt);
     },
   );
-  add('/shutdown_weight_transfer_engine', LEAVE, only({}), (_body, { fleet }) => fleet.broadcasts.leave(vllm, ''));
-  add('/start_weight_update', BEGIN, only({ is_checkpoint_format: z.boolean().optional() }), (body, { fleet }) =>
-    fleet.broadcasts.begin(vllm, body),
+  add('/shutdown_weight_transfer_engine', LEAVE, only({}), async (_body, { fleet }) => {
+    if (!(await fleet.deltas.takesSteps())) await fleet.broadcasts.leave(vllm, '');
+  });
+  const beginning = only({ is_checkpoint_format: z.boolean().optional() });
+  add('/start_weight_update', `${BEGIN} or delta`, beginning, async (body, { fleet }) =>
+    (await fleet.deltas.takesSteps()) ? fleet.deltas.start() : fleet.broadcasts.begin(vllm, body),
   );
-  add('/finish_weight_update', END, only(ending), end);
+  add('/finish_weight_update', `${END} or delta`, only(ending), async (body, served) => {
+    const { deltas } = served.fleet;
+    if (!(await deltas.takesSteps())) return end(body, served);
+    return deltas.finish({ label: body.weight_version?.toString(), probe: await readProbe(body.probe, served.model) });
+  });
 }
 
 /** Before 0.5, SkyRL sent vLLM's steps to its own extension of the engine. */

@@ -8,6 +8,7 @@ import { invalid } from '../../ground/errors.js';
 import type { HttpServer } from '../http/server.js';
 import { addAdapterRoutes } from './adapter-routes.js';
 import { addBroadcastRoutes, receiveUpdateInfo } from './broadcast-routes.js';
+import { addDeltaRoutes, receiveDelta } from './delta-routes.js';
 import { errorHandler, folder, label, noQuery, only, SGLANG } from './fields.js';
 import { probeField, probeResult, readProbe } from './probe-field.js';
 import { addSleepRoutes } from './sleep-routes.js';
@@ -50,6 +51,7 @@ export function addControlRoutes(server: HttpServer, models: ServedModels): void
   addSleepRoutes(server);
   addRequestRoutes(server, models);
   addBroadcastRoutes(server);
+  addDeltaRoutes(server);
   addTransportRoutes(server);
   addAdapterRoutes(server, models);
   addSnapshotRoutes(server, models);
@@ -69,7 +71,8 @@ function addWeightRoutes(server: HttpServer): void {
   const update = async ({ fleet, model }: ServedModel, folder: string, body: z.infer<z.ZodObject<typeof settings>>) => {
     const { weight_version, abort_all_requests: abort } = body;
     const probe = await readProbe(body.probe, model);
-    const version = await fleet.updateWeights({ folder, label: weight_version?.toString(), abort, probe });
+    const given = { label: weight_version?.toString(), abort, probe };
+    const version = (await fleet.deltas.loadPulled(folder, given)) ?? (await fleet.updateWeights({ folder, ...given }));
     const message = `Every serving worker has version ${version}.`;
     return {
       success: true,
@@ -101,6 +104,8 @@ function addWeightRoutes(server: HttpServer): void {
           'probe',
           'cannot go with update_info, which may be only a part of the weights. Send it to /finish_weight_update',
         );
+      if (await receiveDelta(served.fleet, body.update_info))
+        return { success: true, status: 'ok', message: 'The version is ready for /finish_weight_update.' } as const;
       await receiveUpdateInfo(served.fleet, body.update_info);
       return { success: true, status: 'ok', message: 'Every engine has received the tensors.' } as const;
     }

@@ -6,11 +6,9 @@ import type { HttpServer } from '../http/server.js';
 const AS_FOLDER = 'Save it as a PEFT folder and call /load_lora_adapter.';
 
 const refusals = {
-  [`Weights cannot be sent as tensors, over CUDA IPC or as deltas. ${FROM_DISK}`]: [
+  [`Weights cannot be sent as tensors or over CUDA IPC. ${FROM_DISK}`]: [
     '/update_weights_from_tensor',
     '/update_weights_from_ipc',
-    '/pull_weights',
-    '/fetch_weights',
   ],
   [`prime-rl's own NCCL broadcast is not passed on. Use its filesystem broadcast. ${FROM_DISK}`]: ['/init_broadcaster'],
   [`An adapter cannot be sent over NCCL. ${AS_FOLDER}`]: [

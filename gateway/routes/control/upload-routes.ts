@@ -90,7 +90,12 @@ export function addUploadRoutes(server: HttpServer, models: ServedModels): void 
   const commit = {
     ...common,
     summary: 'Switch the whole pool to the files of an upload',
-    body: only({ weight_version: label.optional(), abort_all_requests: z.boolean().optional(), probe: probeField }),
+    body: only({
+      weight_version: label.optional(),
+      base_version: label.optional(),
+      abort_all_requests: z.boolean().optional(),
+      probe: probeField,
+    }),
     response: {
       200: z.object({ success: z.literal(true), message: z.string(), weight_version: z.string(), probe: probeResult }),
     },
@@ -102,11 +107,14 @@ export function addUploadRoutes(server: HttpServer, models: ServedModels): void 
     const { adapter: name } = upload;
     const abort = body.abort_all_requests;
     if (name && abort) throw invalid('abort_all_requests', 'is not for an adapter');
+    const base = body.base_version?.toString();
+    if (name && base) throw invalid('base_version', 'is not for an adapter, which is sent whole');
     return upload.commit(async () => {
       const { fleet, pool, model } = served;
       if (name) await models.expectFree(name, 'lora_name', pool.roster.state.adapters);
       const probe = await readProbe(body.probe, model);
-      const update = { source: uploads.sourceOf(upload), label: body.weight_version?.toString(), probe };
+      const source = base ? fleet.patching.ofUpload(upload, base) : uploads.sourceOf(upload);
+      const update = { source, label: body.weight_version?.toString(), probe };
       const version = await (name
         ? fleet.adapters.load({ ...update, name })
         : fleet.updateWeights({ ...update, abort }));
