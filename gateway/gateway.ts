@@ -13,6 +13,7 @@ import { TokenTurns } from './conversations/token-turns.js';
 import type { ServedModel } from './fleet/served-model.js';
 import { ServedModels } from './fleet/served-models.js';
 import { type GatewayOptions, gatewayDefaults } from './gateway-options.js';
+import type { ModelNamed } from './generation/model.js';
 import { Pipeline } from './generation/pipeline.js';
 import { ApiError } from './ground/errors.js';
 import { version } from './ground/version.js';
@@ -53,7 +54,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const store = openStore(options, logger);
   const threads = new TextThreads();
   const models = new ServedModels(options, { store, threads, logger });
-  const model = (name: string | undefined, lenient?: boolean) => models.model(name, lenient);
+  const model: ModelNamed = (name, lenient) => models.model(name, lenient);
   const modelLoaded = models.loaded();
   const pipeline = new Pipeline(({ pool }) => models.named(pool) as ServedModel, logger);
   const server = await createServer(options, logger, registry, threads);
@@ -61,7 +62,6 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   const stallMs = options.readTimeout * 1000;
   const context: DialectContext = {
     model,
-    soleModel: () => models.sole,
     pipeline,
     conversations: new Conversations(pipeline, store, threads, model),
     tokenTurns: new TokenTurns(pipeline, store, threads),

@@ -2,7 +2,7 @@
 
 import type { Caller } from '../generation/caller.js';
 import { whenAborted } from '../generation/caller.js';
-import type { Model } from '../generation/model.js';
+import type { Model, ModelNamed } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
 import type { Prompt } from '../generation/prompt-record.js';
 import { asksForTokenIds } from '../generation/settings/defaults.js';
@@ -69,7 +69,7 @@ export class Conversations {
     private readonly pipeline: Pipeline,
     private readonly store: Store,
     threads: TextThreads,
-    private readonly modelNamed: (name: string | undefined, lenient?: boolean) => Promise<Model>,
+    private readonly modelNamed: ModelNamed,
   ) {
     this.paths = new TokenPaths(store, threads);
     this.responses = new StoredResponses(store);
@@ -144,7 +144,10 @@ export class Conversations {
   ): Promise<number[]> {
     const pins = session === undefined ? {} : await readTurnSettings(this.store, sessionKey(session));
     // An agent may give any name in a session, whose model may be pinned later.
-    const model = await this.modelNamed(pins.model ?? name, session !== undefined && !pins.model);
+    const model = await this.modelNamed(
+      pins.model ?? name,
+      session === undefined || pins.model ? undefined : 'if sole',
+    );
     if (session === undefined)
       return (await model.promptOf(conversation, { add_special_tokens: addSpecialTokens })).ids;
     const turn = await openTurn(this.store, this.paths, model, {

@@ -1,5 +1,5 @@
 import { AggregatorRegistry } from 'prom-client';
-import { type Model, modelNotFound } from '../generation/model.js';
+import { type Leniency, type Model, modelNotFound } from '../generation/model.js';
 import type { Weights } from '../generation/token-record.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import { workersByPool } from '../resources/pool/pool-names.js';
@@ -78,9 +78,9 @@ export class ServedModels {
     throw modelNotFound('model', name as string, await this.names());
   }
 
-  /** What a request that gives this name is served by. With `lenient`, an unknown name gets the first model. */
-  async model(name: string | undefined, lenient = false): Promise<Model> {
-    const served = lenient ? ((await this.find(name)) ?? this.first) : await this.expect(name);
+  /** What a request that gives this name is served by. */
+  async model(name: string | undefined, lenient?: Leniency): Promise<Model> {
+    const served = (await this.find(name)) ?? (this.forgives(lenient) ? this.first : await this.expect(name));
     const snapshot = served.snapshot(name);
     const model = await served.model();
     return snapshot ? model.frozenAs(snapshot) : model;
@@ -109,6 +109,13 @@ export class ServedModels {
     if (this.all.length === 1) return this.first.registry.metrics();
     const each = await Promise.all(this.all.map(({ registry }) => registry.getMetricsAsJSON()));
     return AggregatorRegistry.aggregate(each).metrics();
+  }
+
+  private forgives(lenient: Leniency | undefined): boolean {
+    if (lenient !== 'if sole') return lenient === 'always';
+    // The name may be that of a snapshot which only the store remembers.
+    if (this.first.pool.roster.informed) return this.sole;
+    throw new ApiError('unavailable', "The fleet's state has not yet been read from the store");
   }
 
   /** Two models' states are committed apart, so calls at the same moment can give both one name. */

@@ -71,12 +71,11 @@ export class Snapshots {
     this.mendAfter.set(connection, Infinity);
     for (const { id, name, checkpointDigest } of roster.state.snapshots) {
       if (!status.lackedSnapshots.includes(id)) continue;
-      try {
-        if (checkpointDigest) await supply.provide(worker, baseSet(checkpointDigest));
-        await stage(worker, checkpointDigest);
-      } catch (error) {
-        logger.warn({ worker: address, snapshot: name, problem: (error as Error).message }, 'worker lacks a snapshot');
-      }
+      const warn = ({ message: problem }: Error) =>
+        logger.warn({ worker: address, snapshot: name, problem }, 'worker lacks a snapshot');
+      if (checkpointDigest && !status.loadsInPlace) await supply.provide(worker, baseSet(checkpointDigest)).catch(warn);
+      // Its requests wait until this has been tried, with or without the files.
+      await stage(worker, checkpointDigest).catch(warn);
     }
     this.mendAfter.set(connection, performance.now() + RETRY_MS);
   }

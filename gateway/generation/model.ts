@@ -14,6 +14,15 @@ export interface ReplayOptions {
   enableReturnRoutedExperts?: boolean;
 }
 
+/**
+ * When an unknown name gets the first model. `always` is for a caller that has it refused later, unless a session's pin
+ * takes its place. With `if sole`, it must not be able to have meant another.
+ */
+export type Leniency = 'always' | 'if sole';
+
+/** The model that a request names, once a worker has described it. */
+export type ModelNamed = (name: string | undefined, lenient?: Leniency) => Promise<Model>;
+
 export interface ModelOptions extends ReplayOptions {
   servedModelName: string[];
   /** Its name, unless it is the gateway's first. */

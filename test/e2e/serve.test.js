@@ -61,6 +61,19 @@ t.test('serve warns of a missing --weights-root, and leaves no checkpoints after
   await until(() => kept().length === 0);
 });
 
+t.test('serve starts a student and its teacher, and each worker comes back as its own model', async (t) => {
+  const teacher = tinyCheckpoint({ architecture: 'qwen3', seed: 2 });
+  const server = await startServe([folder, '--extra-model', `teacher=${teacher}`, '--threads', 1]);
+  t.teardown(() => server.stop());
+  const { ok } = httpClient(server.url);
+  const sample = async (model) => (await ok(COMPLETIONS, { ...request, max_tokens: 8, model })).choices[0].token_ids;
+  const expected = [await sample('default'), await sample('teacher')];
+  t.notSame(...expected);
+  t.equal((await ok('/model_info?model=teacher')).model_type, 'qwen3');
+  process.kill(server.logs.find(({ msg, model }) => msg === 'worker ready' && model === teacher).pid, 'SIGKILL');
+  t.same([await sample('default'), await sample('teacher')], expected);
+});
+
 t.test('a start-up problem is one message and a failing exit', async (t) => {
   const broken = tinyCheckpoint();
   rmSync(join(broken, 'model.safetensors'));

@@ -184,6 +184,27 @@ t.test('an update overwrites the weights that graphs have captured, and takes no
   t.same(start(holds().at(-1).args[0][name].data), expected, 'and they are what a wake brings back');
 });
 
+t.test('frozen weights have a place of their own, replay no graph, and leave nothing behind', async (t) => {
+  const { model } = await opened(t, folder, { kvMemory: GIB });
+  const freeze = () => model.addFrozen('digest', model.copyWeights());
+  decode(model, 2);
+  const { allocated } = counts();
+  leaveFree(model.weightBytes / 2);
+  assert.throws(freeze, OutOfMemory);
+  t.equal(counts().allocated, allocated);
+  leaveFree(80 * GIB);
+  const taken = cost(freeze).allocated;
+  t.ok(taken > 0.9 * model.weightBytes, `${taken} bytes`);
+  model.changeFrozen(new Map([['old', 'digest']]), () => false);
+  const step = () => model.run([], [{ frozen: 'old', blocks: [0], start: 9, tokens: [7], row: row() }]);
+  t.match(cost(step), { captures: 0, graphLaunches: 0 });
+  t.equal(cost(() => model.changeFrozen(new Map(), () => true)).allocated, -taken);
+  t.match(
+    cost(() => decode(model, 2)),
+    { captures: 0, graphLaunches: 1 },
+  );
+});
+
 t.test('a probe borrows the place of the serving weights, and gives it back, awake or asleep', async (t) => {
   const holds = t.capture(Session.prototype, 'hold', Session.prototype.hold);
   const [first, next] = [1, 2].map((seed) => tinyCheckpoint({ seed, dtype: 'BF16', config: { head_dim: 64 } }));

@@ -64,13 +64,18 @@ for (const [architecture, dtype, config] of [
     t.equal((await client.call('/update_weights', { weight_dir: next, probe: stale })).status, 422);
     await assertClose(await sample(tokens(1, 140), { max_tokens: 4 }), judges[0], 'after a refused probe');
 
+    await client.ok('/snapshots', { name: 'first' });
     await client.ok('/update_weights', { weight_dir: next, probe });
+    const frozen = sample(tokens(1, 100), { max_tokens: 8, model: 'first' });
+    await assertClose(await sample(tokens(1, 100), { max_tokens: 8 }), judges[1], 'beside a snapshot');
+    await assertClose(await frozen, judges[0], 'a snapshot');
     const running = sample(tokens(1, 100), { n: 2, max_tokens: 40 });
     await until(async () => (await load()).num_running_reqs === 2);
     await client.ok('/sleep', {});
     t.match(await load(), { num_waiting_reqs: 2, num_used_tokens: 0 });
     await client.ok('/wake_up', {});
     await assertClose(await running, judges[1], 'an update and a wake');
+    await assertClose(await sample(tokens(1, 20), { max_tokens: 2, model: 'first' }), judges[0], 'a woken snapshot');
   });
 }
 

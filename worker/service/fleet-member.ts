@@ -40,7 +40,7 @@ export class FleetMember {
   ) {
     const { checkpointDir, copiesName = randomUUID() } = folders;
     this.kept = checkpointDir ? new KeptCopies(checkpointDir, copiesName, () => this.needed()) : undefined;
-    this.snapshots = new HeldSnapshots(backend, (digest) => this.kept?.find(baseSet(digest)));
+    this.snapshots = new HeldSnapshots((digest) => this.holdSnapshot(digest));
   }
 
   get copies(): KeptCopies {
@@ -68,14 +68,8 @@ export class FleetMember {
     });
   }
 
-  async stageSnapshot({ checkpointDigest }: v1.StageSnapshotRequest): Promise<void> {
-    if (!this.backend.holdSnapshot) {
-      const advice = 'Serve the checkpoint as a model of its own, with --pool or --extra-model.';
-      throw new CannotStage(
-        `Its engine, ${this.backend.device}, serves one set of weights, so it takes no snapshot. ${advice}`,
-      );
-    }
-    await this.snapshots.hold(checkpointDigest);
+  stageSnapshot({ checkpointDigest }: v1.StageSnapshotRequest): Promise<void> {
+    return this.snapshots.stage(checkpointDigest);
   }
 
   async apply(state: v1.FleetState | null): Promise<void> {
@@ -132,6 +126,15 @@ export class FleetMember {
   private adapterFolder(digest: string): string {
     if (!this.backend.adapterLimits) throw new CannotStage('This worker was started without --enable-lora.');
     return this.copies.folderOf(adapterSet(digest));
+  }
+
+  private async holdSnapshot(digest: string): Promise<void> {
+    const { backend, kept } = this;
+    if (backend.holdSnapshot) return backend.holdSnapshot(digest, digest ? kept?.find(baseSet(digest)) : undefined);
+    const advice = 'Serve the checkpoint as a model of its own, with --pool or --extra-model.';
+    throw new CannotStage(
+      `Its engine, ${backend.device}, serves one set of weights, so it takes no snapshot. ${advice}`,
+    );
   }
 
   private async loadAdapter(digest: string): Promise<void> {

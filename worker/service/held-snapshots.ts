@@ -1,43 +1,53 @@
 import type { v1 } from '../../proto/contract.js';
-import type { Backend } from '../backends/backend.js';
 import { inTurns } from '../ground/in-turns.js';
-import { asRefusal, internal } from '../ground/refusal.js';
+import { internal, type Refusal, unavailable } from '../ground/refusal.js';
 
 /** The fleet's snapshots on this worker. One that it cannot load is no reason to stop serving the live weights. */
 export class HeldSnapshots {
-  /** Why the weights with this digest are not held. */
-  private readonly problems = new Map<string, string>();
+  /** For the digests whose weights are not held: what their sequences are told. */
+  private readonly refusals = new Map<string, Refusal>();
   private readonly inTurn = inTurns();
 
-  constructor(
-    private readonly backend: Backend,
-    private readonly folderOf: (digest: string) => string | undefined,
-  ) {}
+  /** `hold` rejects with why the weights cannot be held. */
+  constructor(private readonly hold: (digest: string) => Promise<void>) {}
 
-  hold(digest: string): Promise<void> {
-    return this.inTurn(async () => {
-      if (!this.backend.holdSnapshot) throw internal(`Its engine, ${this.backend.device}, serves one set of weights.`);
-      await this.backend.holdSnapshot(digest, digest ? this.folderOf(digest) : undefined);
-      this.problems.delete(digest);
-    });
-  }
-
-  /** Tries for those that `state` adds to `previous`. Never rejects. */
-  async holdNew(state: v1.FleetState, previous: v1.FleetState): Promise<void> {
-    for (const { id, checkpointDigest } of state.snapshots) {
-      if (previous.snapshots.some((each) => each.id === id)) continue;
-      await this.hold(checkpointDigest).catch((error) => this.problems.set(checkpointDigest, asRefusal(error).message));
+  /** As `StageSnapshot`. A gateway has sent what files it could by now, so sequences cease to wait for them. */
+  async stage(digest: string): Promise<void> {
+    try {
+      await this.load(digest);
+    } catch (error) {
+      if (this.refusals.has(digest))
+        this.refusals.set(digest, internal(`A worker lacks the snapshot. ${(error as Error).message}`));
+      throw error;
     }
   }
 
-  lacked({ snapshots }: v1.FleetState): v1.Snapshot[] {
-    return snapshots.filter(({ checkpointDigest }) => this.problems.has(checkpointDigest));
+  /** Tries for those that `state` adds to `previous`. Never rejects: a gateway stages each that the status lists as lacked. */
+  async holdNew(state: v1.FleetState, previous: v1.FleetState): Promise<void> {
+    for (const { id, checkpointDigest: digest } of state.snapshots) {
+      if (previous.snapshots.some((each) => each.id === id)) continue;
+      await this.load(digest).catch(() =>
+        this.refusals.set(digest, unavailable('The worker has yet to load the snapshot.')),
+      );
+    }
+  }
+
+  /** The IDs of those that are not held. */
+  lacked({ snapshots }: v1.FleetState): string[] {
+    return snapshots.filter(({ checkpointDigest }) => this.refusals.has(checkpointDigest)).map(({ id }) => id);
   }
 
   /** Throws a `Refusal` if a submission names one that is lacked. */
-  check({ snapshot }: v1.Submission, state: v1.FleetState): void {
-    const lacked = snapshot && this.lacked(state).find(({ id }) => id === snapshot);
-    if (!lacked) return;
-    throw internal(`A worker lacks the snapshot "${lacked.name}". ${this.problems.get(lacked.checkpointDigest)}`);
+  check({ snapshot }: v1.Submission, { snapshots }: v1.FleetState): void {
+    const named = snapshots.find(({ id }) => id === snapshot);
+    const refusal = named && this.refusals.get(named.checkpointDigest);
+    if (refusal) throw refusal;
+  }
+
+  private load(digest: string): Promise<void> {
+    return this.inTurn(async () => {
+      await this.hold(digest);
+      this.refusals.delete(digest);
+    });
   }
 }

@@ -73,7 +73,7 @@ export class WorkerService {
       loadsInPlace: Boolean(backend.inPlace),
       ...backend.inPlace?.status(),
       broadcast: backend.broadcasts?.status(),
-      lackedSnapshots: this.fleet.snapshots.lacked(this.fleet.state).map(({ id }) => id),
+      lackedSnapshots: this.fleet.snapshots.lacked(this.fleet.state),
       heldAdapters: backend.heldAdapters?.(),
     });
   }

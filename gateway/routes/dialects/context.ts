@@ -1,6 +1,6 @@
 import type { Conversations } from '../../conversations/conversations.js';
 import type { TokenTurns } from '../../conversations/token-turns.js';
-import type { Model } from '../../generation/model.js';
+import type { ModelNamed } from '../../generation/model.js';
 import type { Pipeline } from '../../generation/pipeline.js';
 import type { RoutesFormat } from '../formats/replay-data.js';
 import type { Spelling } from '../formats/token-fields.js';
@@ -8,13 +8,7 @@ import type { AddSocketRoute } from '../http/sockets/sockets.js';
 
 /** What the dialects' routes are given. Messages go to `conversations`, and prompts to `tokenTurns`, or to the `pipeline` where there are no sessions. */
 export interface DialectContext {
-  /**
-   * The model that a request names, once a worker has described it. With `lenient`, an unknown name gets the first, and
-   * it is for the caller to refuse it: in a session, the trainer's pin may take its place.
-   */
-  model(name: string | undefined, lenient?: boolean): Promise<Model>;
-  /** Whether an unknown name cannot have meant another model. */
-  soleModel(): boolean;
+  model: ModelNamed;
   pipeline: Pipeline;
   conversations: Conversations;
   tokenTurns: TokenTurns;

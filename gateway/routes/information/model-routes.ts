@@ -66,7 +66,7 @@ export function addModelRoutes(server: HttpServer, models: ServedModels, stallMs
       },
     },
     async ({ query }) => {
-      const { tokenizerConfig, template } = await models.model(query.model, models.sole);
+      const { tokenizerConfig, template } = await models.model(query.model, 'if sole');
       return {
         tokenizer_class: 'PreTrainedTokenizerFast',
         ...tokenizerConfig,

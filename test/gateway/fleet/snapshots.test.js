@@ -75,8 +75,9 @@ t.test('a snapshot samples as its weights did while they served', async (t) => {
   const [old] = fleet.workers;
   const [{ checkpointDigest }] = fleet.gateways[0].pool.roster.state.snapshots.slice(1);
   await old.server.close(0);
-  const restarted = await fleet.startWorker({}, { port: old.server.port });
-  await until(async () => (await ok('/workers')).workers[0].is_healthy, { interval: 5 });
+  const waiting = sample('eval/1');
+  const restarted = await fleet.startWorker({}, { port: old.server.port, checkpointDir: temporaryFolder() });
+  t.strictSame(draws(await waiting), expected['eval/1'], 'a request waits while a new worker is sent the files');
   await check('on a worker that has started again');
 
   await ok('/pause?mode=keep', {});

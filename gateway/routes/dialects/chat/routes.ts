@@ -15,7 +15,7 @@ export function addChatRoutes(server: HttpServer, context: DialectContext): void
   for (const url of withSessionUrl('/v1/chat/completions')) {
     server.post(url, { schema, ...headerFields }, async (request, reply) => {
       const { body, document } = request;
-      const model = await context.model(body.model, true);
+      const model = await context.model(body.model, 'always');
       // SGLang's `meta_info` has SGLang's kind of logprob.
       if (body.return_meta_info) body.logprobs_mode ??= sglangMode(body);
       const exchange = await context.conversations.answer(callerOf(reply, body), {

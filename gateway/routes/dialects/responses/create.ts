@@ -75,7 +75,7 @@ export async function createResponse(
   { caller, history, compacts }: { caller: Caller; history: History; compacts?: boolean },
 ): Promise<Creation> {
   const { document } = request;
-  const model = await context.model(body.model, true);
+  const model = await context.model(body.model, 'always');
   const session = sessionOf(request, body);
   const { place, messages: thread } = await withInput(context, request, body, history);
   const summarizes = compacts || (Array.isArray(body.input) && body.input.at(-1)?.type === 'compaction_trigger');

@@ -113,7 +113,7 @@ async function generate(
   const { document } = reply.request;
   const named = path.pinnedModel ?? body.model;
   // SGLang has no such field here, so a name that can mean nothing else is ignored.
-  const model = await context.model(named, !path.pinnedModel && context.soleModel());
+  const model = await context.model(named, path.pinnedModel ? undefined : 'if sole');
   const param = body.input_ids ? 'input_ids' : 'text';
   const input = body[param];
   if (input === undefined || (body.input_ids && body.text !== undefined)) {
