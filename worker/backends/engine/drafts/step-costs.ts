@@ -26,7 +26,7 @@ const coarsePrior = 0.6;
 /** How many measurements count, and for how many steps. What was too dear is tried again after that. */
 const mostSamples = 48;
 const lifetime = 2000;
-/** A fit takes a while, so there is one for so many new pairs. */
+/** A fit takes a while, so it waits for so many new pairs, and for a third of them to be new. */
 const pairsPerFit = 4;
 
 function costOf({ ridge, surcharge }: Fit, { sequences, drafted }: Pick<TimedStep, 'sequences' | 'drafted'>): number {
@@ -76,7 +76,7 @@ export class StepCosts {
       this.newPairs++;
     }
     const expired = (this.pairs[0]?.[0].step ?? step) <= step - lifetime;
-    if (!expired && this.newPairs < pairsPerFit) return;
+    if (!expired && this.newPairs < Math.max(pairsPerFit, this.pairs.length / 3)) return;
     this.pairs = this.pairs.slice(-mostSamples).filter(([first]) => first.step > step - lifetime / 2);
     this.newPairs = 0;
     this.refit();
