@@ -11,6 +11,7 @@ import { WeightLoader } from '#worker/model/weights/loader.js';
 import { sampling, tokens } from '../support/engine-client.js';
 import { startWorker } from '../support/processes.js';
 import { shapedCheckpoint } from '../support/shaped-checkpoint.js';
+import { freeDrafts } from '../support/simulated-engine.js';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.js';
 import { cost, counts, cudaModel, leaveFree } from './stand-ins.js';
 
@@ -271,6 +272,21 @@ t.test('a step that runs out of memory is split, and the engine goes on', async 
   const record = await client.generate({ promptIds: tokens(1, 40_000), maxTokens: 3 });
   t.same([record.tokenIds, record.error], [[1, 1, 1], undefined]);
   t.match(client.warnings[0], /ran out of memory/);
+});
+
+t.test('drafts take no more memory, and their logits stay on the GPU', async (t) => {
+  const { engine, spec } = await opened(t, folder, { gpuMemoryUtilization: 0.1 });
+  const client = engine({ drafter: freeDrafts(256) });
+  const before = counts();
+  // The stand-in always draws token 1, so every guess is right.
+  const records = await Promise.all([1, 2, 3].map((id) => client.generate({ promptIds: [id], maxTokens: 100 })));
+  for (const { tokenIds } of records) t.same(tokenIds, Array(100).fill(1));
+  const { acceptedTokens, proposedTokens } = client.counters;
+  t.ok(acceptedTokens > 150 && acceptedTokens === proposedTokens, `${acceptedTokens} of ${proposedTokens}`);
+  const { allocated, bytesToHost, bytesOnDevice } = counts();
+  t.equal(allocated, before.allocated);
+  t.ok(bytesToHost - before.bytesToHost < 300 * 100, `${bytesToHost - before.bytesToHost} bytes to the host`);
+  t.ok(bytesOnDevice - before.bytesOnDevice >= acceptedTokens * 4 * spec.config.vocabSize, 'rows move on the device');
 });
 
 t.test('too little memory at start-up is named', async (t) => {

@@ -79,6 +79,25 @@ for (const [architecture, dtype, config] of [
   });
 }
 
+t.test('tokens that follow drafts have logprobs within 0.05 of the CPU', async (t) => {
+  const model = tinyCheckpoint({ architecture: 'mistral' });
+  const engines = await Promise.all([localEngine(model, { device: 'webgpu', kvMemory: 2 ** 20 }), localEngine(model)]);
+  t.teardown(() => Promise.all(engines.map(({ target }) => target.close())));
+  // Refrains of three lengths, which a look-up guesses until they break off.
+  const requests = [3, 5, 8].map((length) => ({
+    promptIds: tokens(length, 30),
+    forcedTokenIds: Array.from({ length: 60 }, (_, at) => (at % 23 === 22 ? 200 : 10 + (at % length))),
+    maxTokens: 60,
+  }));
+  const [actual, expected] = await Promise.all(
+    engines.map((engine) => Promise.all(requests.map((request) => engine.generate(request)))),
+  );
+  const gap = largestGap(...[actual, expected].map((records) => records.flatMap(({ logprobs }) => logprobs)));
+  t.ok(gap < 0.05, `${gap}`);
+  const { acceptedTokens, proposedTokens } = engines[0].target.counters();
+  t.ok(acceptedTokens > 0, `${acceptedTokens} of ${proposedTokens}`);
+});
+
 t.test('with a window in every layer, each position of a ragged prefill is within 0.05 of the CPU', async (t) => {
   const model = tinyCheckpoint({ architecture: 'mistral' });
   const engines = await Promise.all([localEngine(model, { device: 'webgpu', kvMemory: 2 ** 20 }), localEngine(model)]);
