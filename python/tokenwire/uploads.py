@@ -27,7 +27,8 @@ def upload_path(upload: str, last: str = "") -> str:
 @asynccontextmanager
 async def upload(calls: "Calls", files: Files, lora_name: str | None) -> AsyncIterator[str]:
     """Gives the path to commit to. The upload is removed afterwards, whatever has come of it."""
-    opened = (await calls._post("/weights/uploads", lora_name=lora_name))["id"]
+    with calls._blocking_twin() as blocking:
+        opened = (await blocking._post("/weights/uploads", lora_name=lora_name))["id"]
     try:
         await send_files(calls, opened, files)
         yield upload_path(opened, "commit")
@@ -38,11 +39,13 @@ async def upload(calls: "Calls", files: Files, lora_name: str | None) -> AsyncIt
 
 
 async def send_files(calls: "Calls", upload: str, files: Files) -> None:
-    for name, content in files:
-        checksum = {"sha256": hashlib.sha256(content).hexdigest()}
-        await _put(calls, upload_path(upload, name), params=checksum, content=content)
-        # The next file is made before the loop lets go of this one.
-        del content
+    """Blocks on either client, so that no other task can change the weights between two shards."""
+    with calls._blocking_twin() as blocking:
+        for name, content in files:
+            checksum = {"sha256": hashlib.sha256(content).hexdigest()}
+            await _put(blocking, upload_path(upload, name), params=checksum, content=content)
+            # The next file is made before the loop lets go of this one.
+            del content
 
 
 async def _put(calls: "Calls", path: str, **options: Any) -> None:

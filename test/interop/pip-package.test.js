@@ -229,6 +229,7 @@ t.test('pushes without a weights_root are uploaded', async (t) => {
   agrees(t, await python('load_saved_adapter', { ...uploading, folder: temporaryFolder() }), 'a folder of PEFT');
   await call('unload_adapter', ['pushed']);
   agrees(t, await python('upload_in_parts', uploading), 'parts that come at once');
+  agrees(t, await python('push_beside_a_step', uploading), 'no other task comes between the shards');
   t.match(await python('bad_pushes', uploading), { other_rope: /HTTP 400/ });
 });
 

@@ -1,5 +1,6 @@
 """Pushes from live models. Each reports the server's logprobs, and those of the model before it was wrapped."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -121,6 +122,21 @@ def upload_in_parts(server, model):
         list(ranks.map(lambda rank: client.upload_tensors(upload, f"rank{rank}", tensors[rank::3]), range(3)))
     client.commit_upload(upload)
     return {"found": client.score([IDS])[0], "wanted": logprobs(source, IDS)}
+
+
+async def push_beside_a_step(server, model):
+    """Another task changes the weights as soon as it gets to run."""
+    source = changed(model, 95)
+    wanted = logprobs(source, IDS)
+
+    async def step():
+        for weight in source.parameters():
+            weight.data.mul_(1.5)
+
+    async with tokenwire.AsyncClient(**server) as client:
+        with mock.patch("tokenwire.checkpoints.SHARD_BYTES", 100_000):
+            await asyncio.gather(client.push_weights(source, probe=False), step())
+        return {"found": (await client.score([IDS]))[0], "wanted": wanted}
 
 
 def bad_pushes(server, model):

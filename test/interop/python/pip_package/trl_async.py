@@ -31,7 +31,7 @@ def _configure(server, **settings):
 def _control(server, plugged):
     if not plugged:
         return AsyncVLLMClient(server["url"])
-    use_tokenwire(server["weights_root"])
+    use_tokenwire()
     return async_grpo_trainer.AsyncVLLMClient(server["url"], 60)
 
 
@@ -46,7 +46,7 @@ def _loop_class(config, plugged):
 async def async_roll_out(server, model, plugged, settings, rank=None):
     """What the rollout process does as it starts, and then one turn, under version 1 of the adapter of this rank."""
     if plugged:
-        use_tokenwire(server["weights_root"])
+        use_tokenwire()
     config = _configure(server, **settings)
     loop = _loop_class(config, plugged)(
         config=config,

@@ -61,7 +61,6 @@ def _config(server, model, *overrides):
         f"actor_rollout_ref.model.path={model}",
         f"{rollout}.name=tokenwire",
         f"+{rollout}.engine_kwargs.tokenwire.url={server['url']}",
-        f"+{rollout}.engine_kwargs.tokenwire.weights_root={server['weights_root']}",
         f"{rollout}.tensor_model_parallel_size=1",
         "data.max_prompt_length=12",
         "data.max_response_length=6",
