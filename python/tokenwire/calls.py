@@ -215,7 +215,7 @@ class Calls(ABC):
         from .ranks import on_first_rank
 
         async def push() -> str:
-            probe = checkpoint.probe and await self._probe_field(checkpoint.probe, tolerance)
+            probe = await self._probe_field(checkpoint.probe, tolerance) if checkpoint.probe else None
             if self.weights_root is None:
                 async with upload(self, checkpoint.files(), adapter) as path:
                     return await self._update(path, probe, weight_version=version)
@@ -258,7 +258,7 @@ class Calls(ABC):
         tolerance: float | None = None,
     ) -> str:
         """Switches the pool to what the ranks have sent. Returns the label."""
-        field = probe and await self._probe_field(probe, tolerance)
+        field = await self._probe_field(probe, tolerance) if probe else None
         return await self._guard.keep(None, self._update(upload_path(upload, "commit"), field, weight_version=version))
 
     async def _probe_field(self, probe: Probe, tolerance: float | None) -> dict[str, Any]:
