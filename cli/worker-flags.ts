@@ -107,7 +107,7 @@ export const workerFlags: Option[] = [
   flag('--ort-library <file>', 'another build of the onnxruntime library'),
   flag('--quantize <type>', 'quantize the weights as they load').choices(['int8']),
   flag('--operators <build>', "the CPU's operators: a build of the C ones, or the slow ones in TypeScript")
-    .choices(['auto', 'avx512-vnni', 'avx512', 'avx2', 'neon', 'portable', 'typescript'])
+    .choices(['auto', 'amx', 'avx512-vnni', 'avx512', 'avx2', 'neon', 'portable', 'typescript'])
     .default('auto'),
   flag('--operator-cache <folder>', 'where the compiled operators are kept (default: ~/.cache/tokenwire)'),
   listFlag('--logits-processor', 'module', 'a plug-in that requests may name: a file, or thinking-budget'),

@@ -12,4 +12,4 @@ const tidy = (flags, ...args) =>
 const [widest, ...others] = Object.values(builds);
 tidy(widest, ...files.filter((file) => file.endsWith('.c')));
 // The other builds differ in vector.h, which any one file includes. The analyzer is too slow to repeat.
-for (const flags of others) tidy(flags, '--checks=-clang-analyzer-*', 'worker/devices/cpu/c/linear.c');
+for (const flags of others) tidy(flags, '--checks=-clang-analyzer-*', 'worker/devices/cpu/c/band.c');

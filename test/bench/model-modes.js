@@ -6,6 +6,7 @@ import { resolveModel } from '#worker/ground/hub/resolve-model.js';
 import { startProcess } from '../support/processes.js';
 import { drive, play } from './client.js';
 import { alternate, contestants } from './contestants.js';
+import { largestGaps, sampleRollouts } from './logprob-gap.js';
 import { jobOperations, peakOperations } from './peak.js';
 import { cpuSeconds, lifetimePeakMegabytes, withPeakMemory } from './process-usage.js';
 import { median } from './results.js';
@@ -65,6 +66,8 @@ export async function throughput(options, results) {
   }
   for (const turn of alternate(turns, options.rounds)) await turn();
 
+  if (options.gaps) await addGaps(servers, await resolveModel(model), results);
+
   const ours = tokenwireNames(options);
   results.compare(ours);
   const batch = results.median(SPEED, 'batch', ours[0]);
@@ -73,6 +76,19 @@ export async function throughput(options, results) {
   if (gain) results.remarks.push(`${ours[0]}: 32 requests give ${gain.toFixed(1)} times the throughput of one.`);
   if (share)
     results.remarks.push(`${ours[0]}: 32 requests reach ${(100 * share).toFixed(0)}% of the ${SESSION} alone.`);
+}
+
+/** The servers stop before transformers needs the memory. */
+async function addGaps(servers, folder, results) {
+  const rollouts = [];
+  for (const server of servers) {
+    server.signal?.('SIGCONT');
+    rollouts.push(await sampleRollouts(server));
+    await server.stop();
+  }
+  for (const [at, gap] of (await largestGaps(folder, rollouts)).entries()) {
+    results.remarks.push(`${servers[at].name}: the largest logprob gap to transformers is ${gap.toPrecision(2)}.`);
+  }
 }
 
 async function sessionSpeeds(model, workloads) {

@@ -26,7 +26,8 @@ export function realModel(runtime, folder, { operators = cpuOperators(), device 
   placed.replace(packWeights(layoutOf(program), weights));
   decoder.setWeights(placed.place());
   placed.fill();
-  const sampler = new Sampler(runtime, device.samplesOnHost ? new Cpu() : device, config.vocabSize, sequences);
+  const custom = device.samplerOperators?.(operators);
+  const sampler = new Sampler(runtime, device.samplesOnHost ? new Cpu() : device, config.vocabSize, sequences, custom);
   const runner = Object.assign(new Runner(decoder, sampler), { routes: (...range) => decoder.routes.read(...range) });
   return { config, program, decoder, runner };
 }

@@ -9,11 +9,15 @@ import { loadLibrary } from '../../ground/onnx/c-api.js';
 
 export const sourceFolder = fileURLToPath(new URL('c', import.meta.url));
 export const kernelSources = [
+  'amx.c',
+  'amx-check.c',
   'attention.c',
+  'band.c',
   'best.c',
   'experts.c',
   'gated-delta.c',
   'linear.c',
+  'masses.c',
   'matrix.c',
   'quantize.c',
 ];
@@ -24,10 +28,13 @@ const libraryFlags = ['-shared', '-fPIC', '-fvisibility=hidden'];
 
 const avx2 = ['-mavx2', '-mfma', '-mf16c', '-mprfchw'];
 const avx512 = [...avx2, '-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'];
+const vnni = [...avx512, '-mavx512vnni'];
 
 /** Each build's flags, fastest first. A processor that runs one of them runs those after it. */
 export const builds: Record<string, string[]> =
-  process.arch === 'arm64' ? { neon: [] } : { 'avx512-vnni': [...avx512, '-mavx512vnni'], avx512, avx2, portable: [] };
+  process.arch === 'arm64'
+    ? { neon: [] }
+    : { amx: [...vnni, '-DAMX'], 'avx512-vnni': vnni, avx512, avx2, portable: [] };
 
 export interface BuildOptions {
   /** Where built libraries are kept. */
@@ -36,7 +43,7 @@ export interface BuildOptions {
 
 export class CompilerFailure extends Error {}
 
-/** The builds that this processor can run, fastest first. */
+/** The builds that this processor can run, fastest first. It also asks Linux for AMX, which no thread may use before. */
 export function usableBuilds(options: BuildOptions): string[] {
   const best: string = loadLibrary(compile('processor', ['processor.c'], [], options)).func('str best_build()')();
   const names = Object.keys(builds);

@@ -16,7 +16,11 @@ class StageGraph extends Graph {
   readonly width: number;
   readonly groups: number;
 
-  constructor(private readonly vocabSize: number) {
+  /** With `own`, the device has operators of its own for the passes over whole rows. */
+  constructor(
+    private readonly vocabSize: number,
+    private readonly own = false,
+  ) {
     super();
     this.width = 2 ** Math.ceil(Math.log2(vocabSize) / 2);
     this.groups = Math.ceil(vocabSize / this.width);
@@ -78,14 +82,29 @@ class StageGraph extends Graph {
     return this.op('Mul', [this.op('Sub', [x, peak]), coldness]);
   }
 
-  /** Each row's `k` best values, and a function that gives their IDs as int64. With `ownBest` the device finds them. */
-  top(x: string, ownBest: boolean): [values: string, ids: () => string] {
+  /** Each group's best logit, the row's, and each group's mass after temperature, down to `threshold`. */
+  weigh(padded: string, coldness: string, threshold = ''): { groupPeaks: string; peak: string; groupMass: string } {
+    const groupPeaks = this.own ? this.name() : this.perGroup('Max', padded);
+    if (this.own) {
+      const groupMass = this.name();
+      const sizes = this.constant(hostTensor(Int32Array.of(this.groups, this.width)));
+      this.node(`${customDomain}.Masses`, [padded, coldness, sizes, threshold], [groupPeaks, groupMass]);
+      return { groupPeaks, peak: this.reduce('Max', groupPeaks), groupMass };
+    }
+    const peak = this.reduce('Max', groupPeaks);
+    let mass = this.op('Exp', [this.tempered(padded, peak, coldness)]);
+    if (threshold) mass = this.op('Mul', [mass, this.indicator('GreaterOrEqual', padded, threshold)]);
+    return { groupPeaks, peak, groupMass: this.perGroup('Sum', mass) };
+  }
+
+  /** The `k` best values of each row, or of the `rows` listed, and a function that gives their IDs as int64. */
+  top(x: string, rows = ''): [values: string, ids: () => string] {
     const [values, ids] = [this.name(), this.name()];
     const k = this.input('k', 'int64');
     const width = () => this.constant(hostTensor(Int32Array.of(this.vocabSize)));
-    if (ownBest) this.node(`${customDomain}.Best`, [x, k, width()], [values, ids, this.name()]);
-    else this.node('TopK', [x, k], [values, ids]);
-    return [values, () => (ownBest ? this.cast(ids, 'int64') : ids)];
+    if (this.own) this.node(`${customDomain}.Best`, [x, k, width(), rows], [values, ids, this.name()]);
+    else this.node('TopK', [rows ? this.op('Gather', [x, rows]) : x, k], [values, ids]);
+    return [values, () => (this.own ? this.cast(ids, 'int64') : ids)];
   }
 }
 
@@ -123,11 +142,11 @@ export function editGraph(vocabSize: number): Graph {
  * counts, and if all `k` are kept the true edge may lie further down. `padding` fills `k` up to whole runs. If `listing`,
  * it also gives the `k` best as `topGraph` does.
  */
-export function cutoffGraph(vocabSize: number, { ownBest = false, onlyBest = false, listing = false }): Graph {
-  const graph = new StageGraph(vocabSize);
+export function cutoffGraph(vocabSize: number, { own = false, onlyBest = false, listing = false }): Graph {
+  const graph = new StageGraph(vocabSize, own);
   const logits = graph.chosenRows();
   const coldness = graph.float('coldness');
-  const [values, ids] = graph.top(logits, ownBest);
+  const [values, ids] = graph.top(logits);
   const best = graph.op('Pad', [values, graph.input('padding', 'int64'), graph.scalar(-Infinity)]);
   const peak = graph.op('Gather', [best, graph.integers(0)], { axis: 1 });
   const minP = graph.op('Add', [peak, graph.float('min_p_gap')]);
@@ -158,8 +177,8 @@ export function cutoffGraph(vocabSize: number, { ownBest = false, onlyBest = fal
  * token. One whose `free` is 0 takes its `forced` token, which is 0 for the others. A token's logprob is
  * `(logit - peak) * coldness - log(total)`. `checksum` is finite if all the model's `raw` logits are.
  */
-export function drawGraph(vocabSize: number, filtered: boolean): Graph {
-  const graph = new StageGraph(vocabSize);
+export function drawGraph(vocabSize: number, { own = false, filtered = false }): Graph {
+  const graph = new StageGraph(vocabSize, own);
   const { groups, width } = graph;
   const coldness = graph.float('coldness');
   const threshold = graph.float('threshold');
@@ -169,11 +188,7 @@ export function drawGraph(vocabSize: number, filtered: boolean): Graph {
   const entropy = graph.input('entropy', 'int32');
   const random = graph.float('random');
 
-  const groupPeaks = graph.perGroup('Max', logits);
-  const peak = graph.reduce('Max', groupPeaks);
-  let mass = graph.op('Exp', [graph.tempered(logits, peak, coldness)]);
-  if (filtered) mass = graph.op('Mul', [mass, graph.indicator('GreaterOrEqual', logits, threshold)]);
-  const groupMass = graph.perGroup('Sum', mass);
+  const { groupPeaks, peak, groupMass } = graph.weigh(logits, coldness, filtered ? threshold : '');
   const noisy = graph.op('Add', [graph.op('Log', [groupMass]), gumbel(graph, entropy, groups, 0)]);
   const group = argMax(graph.op('Where', [graph.op('Greater', [random, graph.scalar(0)]), noisy, groupPeaks]));
 
@@ -198,24 +213,23 @@ export function drawGraph(vocabSize: number, filtered: boolean): Graph {
 }
 
 /** Each given `token`'s logit and how many are `better`, with `peak`, `total` and `checksum` as for a draw. */
-export function scoreGraph(vocabSize: number): Graph {
-  const graph = new StageGraph(vocabSize);
+export function scoreGraph(vocabSize: number, own: boolean): Graph {
+  const graph = new StageGraph(vocabSize, own);
   const logits = graph.chosenRows();
   const logit = graph.pick(logits, graph.input('token', 'int64'));
-  const peak = graph.reduce('Max', logits);
+  const { peak, groupMass } = graph.weigh(graph.padded(logits), graph.float('coldness'));
   graph.output('logit', 'float32', logit);
   graph.output('better', 'float32', graph.reduce('Sum', graph.indicator('Greater', logits, logit)));
   graph.output('peak', 'float32', peak);
-  const mass = graph.op('Exp', [graph.tempered(graph.padded(logits), peak, graph.float('coldness'))]);
-  graph.output('total', 'float32', graph.exactSum(graph.perGroup('Sum', mass)));
+  graph.output('total', 'float32', graph.exactSum(groupMass));
   graph.output('checksum', 'float32', graph.reduce('Sum', logits));
   return graph;
 }
 
 /** The `k` best logits of each row, best first, and their token IDs. */
-export function topGraph(vocabSize: number, ownBest: boolean): Graph {
-  const graph = new StageGraph(vocabSize);
-  const [values, ids] = graph.top(graph.chosenRows(), ownBest);
+export function topGraph(vocabSize: number, own: boolean): Graph {
+  const graph = new StageGraph(vocabSize, own);
+  const [values, ids] = graph.top(graph.logits, graph.input('rows', 'int32'));
   graph.output('values', 'float32', values);
   graph.output('ids', 'int64', ids());
   return graph;

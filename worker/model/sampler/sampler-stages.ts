@@ -17,17 +17,17 @@ export function createStages(
   operators?: CustomOperator[],
 ) {
   const session = (graph: Graph) => runtime.createSession(graph, provider, { operators });
-  const ownBest = operators !== undefined;
+  const own = operators !== undefined;
   return {
     mask: session(maskGraph(vocabSize)),
     edit: session(editGraph(vocabSize)),
-    cutoff: session(cutoffGraph(vocabSize, { ownBest, onlyBest: true })),
-    listingCutoff: session(cutoffGraph(vocabSize, { ownBest, onlyBest: true, listing: true })),
-    wideCutoff: session(cutoffGraph(vocabSize, { ownBest })),
-    draw: session(drawGraph(vocabSize, false)),
-    filteredDraw: session(drawGraph(vocabSize, true)),
-    score: session(scoreGraph(vocabSize)),
-    top: session(topGraph(vocabSize, ownBest)),
+    cutoff: session(cutoffGraph(vocabSize, { own, onlyBest: true })),
+    listingCutoff: session(cutoffGraph(vocabSize, { own, onlyBest: true, listing: true })),
+    wideCutoff: session(cutoffGraph(vocabSize, { own })),
+    draw: session(drawGraph(vocabSize, { own })),
+    filteredDraw: session(drawGraph(vocabSize, { own, filtered: true })),
+    score: session(scoreGraph(vocabSize, own)),
+    top: session(topGraph(vocabSize, own)),
     given: session(givenGraph(vocabSize)),
   };
 }

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 size_t matrix_bytes(const Matrix *matrix);
-void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows);
 typedef Status Operator(const Kernel *kernel, void *context);
 Operator embed, linear, attention, gated_delta, route, experts;
 

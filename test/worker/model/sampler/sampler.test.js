@@ -103,23 +103,30 @@ t.test('a mask has no more than top_k tokens where the last ones tie, and no oth
   }
 });
 
-t.test("the CPU's own operator finds the same best tokens as onnxruntime's, to the bit", async (t) => {
-  const size = 5001;
-  const samplers = [custom, undefined].map((operators) => new Sampler(runtime, new Cpu(), size, 6, operators));
-  const rows = [
-    randomLogits(1, size),
-    randomLogits(2, size, 500),
-    randomLogits(3, size, 1e-3).map((logit) => logit - 40),
-    randomLogits(4, size).map(Math.round),
-  ];
-  for (const topK of [1, 7, 300, 4096]) {
-    const settings = { topK, topP: 0.95, logprobs: 9, ...MASK };
-    const cases = rows.map((logits) => ({ logits, settings }));
-    cases.push({ logits: rows[0], settings: { ...settings, allowedTokenIds: [3, 77, 5000] } });
-    t.strictSame(...samplers.map((each) => sample(cases, each)).map((results) => JSON.stringify(results)));
-    t.equal(sample([{ logits: rows[0].with(9, Number.NaN), settings }], samplers[0])[0].fault, 'model');
-  }
-});
+t.test(
+  "the CPU's own operators find the same tokens as onnxruntime's, with the same logprobs but for rounding",
+  async (t) => {
+    const size = 5001;
+    const samplers = [custom, undefined].map((operators) => new Sampler(runtime, new Cpu(), size, 6, operators));
+    const rows = [
+      randomLogits(1, size),
+      randomLogits(2, size, 500),
+      randomLogits(3, size, 1e-3).map((logit) => logit - 40),
+      randomLogits(4, size).map(Math.round),
+    ];
+    for (const topK of [1, 7, 300, 4096]) {
+      const settings = { topK, topP: 0.95, logprobs: 9, ...MASK };
+      const cases = rows.map((logits) => ({ logits, settings }));
+      cases.push({ logits: rows[0], settings: { ...settings, allowedTokenIds: [3, 77, 5000] } });
+      const results = samplers.map((each) => sample(cases, each));
+      const [ours, theirs] = results.map((each) => each.flatMap(({ logprob, top }) => [logprob, ...top.logprobs]));
+      const ids = ({ tokenId, top, cells }) => [tokenId, top.tokenIds, [...cells.sampling_mask]];
+      t.strictSame(...results.map((each) => each.map(ids)));
+      t.ok(largestGap(ours, theirs) < 1e-6);
+      t.equal(sample([{ logits: rows[0].with(9, Number.NaN), settings }], samplers[0])[0].fault, 'model');
+    }
+  },
+);
 
 t.test('Threefry gives the published answers', async (t) => {
   const encrypt = (key0, key1, ...words) => {

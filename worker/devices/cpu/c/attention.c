@@ -68,26 +68,28 @@ static void write_cache(void *context, size_t task) {
   }
 }
 
-// c += a × b, where a is [rows, depth] and b is [depth, width]. Meanwhile memory is fetched from `ahead` on: as much as
-// b has, or by a full tile, which shares that with its fellows, a line for each step in depth.
+// c += a × b, where a is [rows, depth] and b is [depth, width], in the first `columns` or a few more. Meanwhile memory
+// is fetched from `ahead` on: as much as b has, or by a full tile, which shares that with its fellows, `stride` floats
+// for each step in depth.
 typedef struct {
   const float *a, *b, *ahead;
   float *c;
-  size_t a_pitch, depth, width;
+  size_t a_pitch, depth, width, columns, stride;
   bool overwrite;
 } Product;
 
 INLINE void multiply_tile(int rows, int vectors, size_t column, const Product *product) {
-  const float *a = product->a, *b = product->b + column, *ahead = product->ahead + column;
+  const float *a = product->a, *b = product->b + column, *ahead = product->ahead;
   float *c = product->c + column;
-  size_t width = product->width, pitch = product->a_pitch;
+  size_t width = product->width, pitch = product->a_pitch, stride = rows < TILE_ROWS ? width : product->stride;
+  ahead += rows < TILE_ROWS ? column : column / ((size_t)TILE_VECTORS * LANES) * product->depth * stride;
   floats sums[TILE_ROWS][TILE_VECTORS];
   UNROLL for (int row = 0; row < rows; row++) {
     UNROLL for (int at = 0; at < vectors; at++) {
       sums[row][at] = product->overwrite ? splat(0) : load(c + row * width + at * LANES);
     }
   }
-  for (const float *end = a + product->depth; a < end; a++, b += width, ahead += rows < TILE_ROWS ? width : 16) {
+  for (const float *end = a + product->depth; a < end; a++, b += width, ahead += stride) {
     floats parts[TILE_VECTORS];
     if (rows == TILE_ROWS) __builtin_prefetch(ahead, 0, 2);
     UNROLL for (int at = 0; at < vectors; at++) {
@@ -106,8 +108,11 @@ INLINE void multiply_tile(int rows, int vectors, size_t column, const Product *p
 
 INLINE void multiply_rows(int rows, const Product *product) {
   size_t column = 0, wide = (size_t)TILE_VECTORS * LANES;
-  for (; column + wide <= product->width; column += wide) multiply_tile(rows, TILE_VECTORS, column, product);
-  for (; column < product->width; column += LANES) multiply_tile(rows, 1, column, product);
+  for (; column + wide < product->columns + LANES; column += wide) multiply_tile(rows, TILE_VECTORS, column, product);
+  size_t left = column < product->columns ? pieces(product->columns - column, LANES) : 0;
+  UNROLL for (int vectors = 1; vectors < TILE_VECTORS; vectors++) {
+    if (left == (size_t)vectors) multiply_tile(rows, vectors, column, product);
+  }
 }
 
 static __attribute__((noinline)) void multiply(size_t rows, const Product *product) {
@@ -159,9 +164,13 @@ INLINE View view_of(const Attention *job, const Token *token, size_t block, size
   return (View){block_offset(job, token, block, kv_head), from, least(token->position + 1 - start, BLOCK)};
 }
 
-// Where a tile's fetching starts, within a head's keys or values. Four full tiles fetch a quarter each.
-INLINE size_t share_of(size_t first, size_t count, size_t size) {
-  return count < TILE_ROWS ? 0 : first / TILE_ROWS % 4 * (BLOCK * size / 4);
+INLINE void hide_unseen(float *scores, View view) {
+  ints cells;
+  UNROLL for (int lane = 0; lane < LANES; lane++) cells[lane] = lane;
+  UNROLL for (int at = 0; at < BLOCK; at += LANES) {
+    ints seen = (cells + at >= (int32_t)view.from) & (cells + at < (int32_t)view.to);
+    store(scores + at, choose(seen, load(scores + at), splat(-__builtin_inff())));
+  }
 }
 
 // Takes queries with the same view through its block. `next` is where the keys that come after these lie. All read the
@@ -171,21 +180,25 @@ static void attend_block(const Attention *job, View view, size_t next, size_t ro
   size_t size = job->size, seen = view.to - view.from;
   const float *keys = job->keys + view.offset, *values = job->values + view.offset + view.from * size;
   float scores[rows * BLOCK] __attribute__((aligned(64)));
-  for (size_t first = 0; first < rows; first += TILE_ROWS) {
+  // Full tiles fetch equal shares of what comes next, so that memory works all the time. A step fetches a line at most.
+  size_t stride = least(pieces((size_t)TILE_VECTORS * LANES, pieces(rows, TILE_ROWS)), 16);
+  size_t share = BLOCK * size * stride / ((size_t)TILE_VECTORS * LANES);
+  for (size_t first = 0, fetched = 0; first < rows; first += TILE_ROWS, fetched += share) {
     size_t count = least(rows - first, TILE_ROWS);
-    const float *ahead = values + share_of(first, count, size);
-    multiply(count, &(Product){queries + first * size, keys, ahead, scores + first * BLOCK, size, size, BLOCK, true});
+    const float *ahead = values + (count < TILE_ROWS ? 0 : fetched);
+    float *to = scores + first * BLOCK;
+    multiply(count, &(Product){queries + first * size, keys, ahead, to, size, size, BLOCK, view.to, stride, true});
     for (size_t row = first; row < first + count; row++) {
       float *own = scores + row * BLOCK;
-      for (size_t cell = 0; cell < view.from; cell++) own[cell] = -__builtin_inff();
-      for (size_t cell = view.to; cell < BLOCK; cell++) own[cell] = -__builtin_inff();
+      if (seen < BLOCK) hide_unseen(own, view);
       weigh(own, &softmax[row], summed + row * size, size);
     }
   }
-  for (size_t first = 0; first < rows; first += TILE_ROWS) {
+  for (size_t first = 0, fetched = 0; first < rows; first += TILE_ROWS, fetched += share) {
     size_t count = least(rows - first, TILE_ROWS);
-    const float *weights = scores + first * BLOCK + view.from, *ahead = job->keys + next + share_of(first, count, size);
-    multiply(count, &(Product){weights, values, ahead, summed + first * size, BLOCK, seen, size, false});
+    const float *weights = scores + first * BLOCK + view.from;
+    const float *ahead = job->keys + next + (count < TILE_ROWS ? 0 : fetched);
+    multiply(count, &(Product){weights, values, ahead, summed + first * size, BLOCK, seen, size, size, stride, false});
   }
 }
 

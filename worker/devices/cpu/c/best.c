@@ -6,9 +6,13 @@
 
 // Distances are counted in steps of 1/64, and the last bucket takes the rest.
 enum { BUCKETS = 2048, BUCKETS_PER_UNIT = 64, DIGIT_BITS = 11 };
+// Up to this many are found in one pass.
+enum { FEW = 32 };
 
 typedef struct {
   const float *logits;
+  // Where in the logits each row is, or NULL if they are in order.
+  const int32_t *sources;
   size_t rows, width, count, tasks;
   float *values;
   int32_t *ids;
@@ -81,16 +85,35 @@ static void sort_by_digit(const uint64_t *from, uint64_t *to, size_t length, uns
   for (size_t at = 0; at < length; at++) to[next[(from[at] >> shift) % DIGITS]++] = from[at];
 }
 
+// Keeps the best so far in order. Hardly any vector has a logit that passes the last of them.
+static void find_few(const float *logits, size_t width, size_t count, uint64_t *sorted) {
+  for (size_t start = 0; start < width; start += LANES) {
+    if (start >= count && start + LANES <= width &&
+        !any_above(load(logits + start), value_of((uint32_t)(sorted[count - 1] >> 32))))
+      continue;
+    for (size_t id = start; id < least(start + LANES, width); id++) {
+      uint64_t entry = (uint64_t)key_of(logits[id]) << 32 | id;
+      size_t place = least(id, count);
+      for (; place > 0 && entry < sorted[place - 1]; place--) sorted[place] = sorted[place - 1];
+      sorted[place] = entry;
+    }
+  }
+}
+
 static void select_rows(void *context, size_t task) {
   const Selection *job = context;
   uint64_t *entries = job->scratch + task * 3 * job->width, *sorted = entries + job->width;
   uint32_t *bests = (uint32_t *)(sorted + job->width);
   for (size_t row = task; row < job->rows; row += job->tasks) {
-    const float *logits = job->logits + row * job->width;
-    size_t found = gather(logits, job->width, bound_of(logits, job->width, job->count, bests), entries);
-    sort_by_digit(entries, sorted, found, 32);
-    sort_by_digit(sorted, entries, found, 32 + DIGIT_BITS);
-    sort_by_digit(entries, sorted, found, 32 + 2 * DIGIT_BITS);
+    const float *logits = job->logits + (job->sources ? (size_t)job->sources[row] : row) * job->width;
+    if (job->count <= FEW) {
+      find_few(logits, job->width, job->count, sorted);
+    } else {
+      size_t found = gather(logits, job->width, bound_of(logits, job->width, job->count, bests), entries);
+      sort_by_digit(entries, sorted, found, 32);
+      sort_by_digit(sorted, entries, found, 32 + DIGIT_BITS);
+      sort_by_digit(entries, sorted, found, 32 + 2 * DIGIT_BITS);
+    }
     for (size_t at = 0; at < job->count; at++) {
       job->values[row * job->count + at] = value_of((uint32_t)(sorted[at] >> 32));
       job->ids[row * job->count + at] = (int32_t)(uint32_t)sorted[at];
@@ -98,16 +121,17 @@ static void select_rows(void *context, size_t task) {
   }
 }
 
-// Inputs: the logits; how many of a row to give, as int64; the length of a row.
+// Inputs: the logits; how many of a row to give, as int64; the length of a row; optionally which rows.
 // Outputs: those logits, best first and of equals the lowest ID first; their IDs; scratch memory.
 EXPORT Status best(const Kernel *kernel, void *context) {
   Input logits = input(kernel, context, 0);
   Selection job = {
       .logits = logits.data,
+      .sources = optional(kernel, context, 3),
       .count = (size_t) * (const int64_t *)input(kernel, context, 1).data,
       .width = (size_t) * (const int32_t *)input(kernel, context, 2).data,
   };
-  job.rows = logits.length / job.width;
+  job.rows = job.sources ? input(kernel, context, 3).length : logits.length / job.width;
   job.tasks = least(job.rows, kernel->threads);
   Status error = output(kernel, context, 0, job.rows, job.count, &job.values);
   if (!error) error = output(kernel, context, 1, job.rows, job.count, &job.ids);

@@ -1,9 +1,9 @@
 // A mixture of experts: which experts each token goes to, and the weighted sum of their gated MLPs.
 //
-// Tokens are grouped by expert, so an expert's weights are read once a step. Its products are linear.c's, and a token's
+// Tokens are grouped by expert, so an expert's weights are read once a step. Its products are band.c's, and a token's
 // are added up best expert first, so a token's result does not depend on the other tokens.
+#include "band.h"
 #include "kernel.h"
-#include "linear.h"
 
 typedef struct {
   const float *logits;
@@ -88,7 +88,7 @@ static void prepare_band(void *context, size_t band) {
 
 static void multiply_bands(void *context, size_t task) {
   Linear *jobs = context;
-  multiply_band(jobs + task / product_tasks(jobs), task % product_tasks(jobs));
+  multiply_band(jobs + task / panel_count(jobs->matrix), task % panel_count(jobs->matrix));
 }
 
 // Runs `layer`, whose x and y are those of all places, as one job for each band.
@@ -109,7 +109,7 @@ static Status run_bands(const Kernel *kernel, void *context, const Linear *layer
     prepare(job, scratch + first * scratch_width(layer));
   }
   Status error = kernel->parallel(context, prepare_band, count, 0, jobs);
-  return error ? error : kernel->parallel(context, multiply_bands, count * product_tasks(jobs), 0, jobs);
+  return error ? error : kernel->parallel(context, multiply_bands, count * panel_count(matrix), 0, jobs);
 }
 
 typedef struct {

@@ -1,242 +1,75 @@
-// The linear layer, with the norm before it, each row's adapter beside it, and the bias, gate and residual after it.
-//
-// An output is the sum of a few chains of multiply-adds, over its inputs in their order. Tiles and threads decide only
-// which chains run side by side, so a row's result does not depend on the other rows.
-#include "linear.h"
+// The linear layer: cuts its rows into bands, and shares their panels among the threads.
+#include "band.h"
 #include "kernel.h"
 
-// Two sums a row, and four registers left for the operands.
-#define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
-// A chain's rounding error grows with its length. In int8 a chain is one chunk.
-#define CHAIN_CHUNKS 6
-
-size_t rank_chunks(const Adapter *adapters, const int32_t *slots, size_t count) {
-  size_t most = 0;
-  for (size_t row = 0; slots && adapters && row < count; row++) {
-    const Matrix *b = adapters[slots[row]].b;
-    if (b && chunk_count(b) > most) most = chunk_count(b);
-  }
-  return most;
+INLINE size_t band_count(const Linear *layer) { return pieces(layer->rows, BAND_ROWS); }
+INLINE size_t band_scratch(const Linear *layer) {
+  return pieces(layer->rows, band_count(layer)) * scratch_width(layer);
 }
 
-void prepare(Linear *job, float *scratch) {
-  job->tiles = pieces(job->rows, TILE_ROWS);
-  job->bands = pieces(job->rows, BAND_ROWS);
-  job->packed = scratch;
-  job->middle = job->packed + job->rows * chunk_count(job->matrix) * STEPS;
-  job->units = job->middle + job->rows * job->middle_chunks * STEPS;
+// Bands are as even as they can be.
+static Linear band_of(const Linear *layer, size_t band, float *scratch) {
+  size_t first = band * layer->rows / band_count(layer);
+  Linear job = *layer;
+  job.rows = (band + 1) * layer->rows / band_count(layer) - first;
+  job.x += first * layer->matrix->inputs;
+  job.y += first * layer->matrix->outputs;
+  if (job.residual) job.residual += first * layer->matrix->outputs;
+  if (job.slots) job.slots += first;
+  prepare(&job, scratch);
+  return job;
 }
 
-// Tiles are as even as they can be, since one with few rows is slow.
-INLINE size_t first_row(const Linear *job, size_t tile) { return tile * job->rows / job->tiles; }
-
-// Turns a row into 16-bit integers, in place, and returns their unit. That is NaN unless the row is finite.
-static float quantize(float *row, size_t width) {
-  floats peaks = splat(0x1p-100f), poison = {0};
-  for (size_t at = 0; at < width; at += LANES) {
-    peaks = larger(peaks, larger(load(row + at), -load(row + at)));
-    poison += load(row + at) * 0;
-  }
-  float scale = largest_lane(peaks) / INT16_MAX;
-  for (size_t at = 0; at < width; at += LANES) {
-    typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
-    narrow integers = __builtin_convertvector((ints)(load(row + at) / scale + ROUNDER), narrow);
-    memcpy((int16_t *)row + at, &integers, sizeof integers);
-  }
-  for (int lane = 0; lane < LANES; lane++) scale += poison[lane];
-  return scale;
-}
-
-void pack_row(void *context, size_t row) {
-  const Linear *job = context;
-  size_t inputs = job->matrix->inputs, chunks = chunk_count(job->matrix);
-  size_t width = chunks * chunk_inputs(job->matrix->type);
-  bool integer = job->matrix->type == INT8;
-  const float *x = job->x + (job->sources ? (size_t)job->sources[row] : row) * inputs;
-  float buffer[width];
-  if (job->gain || integer || width > inputs) {
-    if (job->gain) normalize(buffer, x, job->gain, inputs, job->epsilon);
-    else memcpy(buffer, x, inputs * sizeof(float));
-    memset(buffer + inputs, 0, (width - inputs) * sizeof(float));
-    if (integer) job->units[row] = quantize(buffer, width);
-    x = buffer;
-  }
-  size_t tile = ((row + 1) * job->tiles - 1) / job->rows;
-  size_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
-  float *to = job->packed + (first * chunks + row - first) * STEPS;
-  for (size_t chunk = 0; chunk < chunks; chunk++, to += rows * STEPS, x += STEPS) {
-    UNROLL for (size_t at = 0; at < STEPS; at += LANES) store(to + at, load(x + at));
-  }
-}
-
-// One tile of rows times one panel. Meanwhile the memory from `ahead` on is fetched, `stride` bytes a step.
+// A task is a band times a panel. A share is one thread's run of tasks, from which others take once theirs are done.
 typedef struct {
-  const float *x;
-  const char *weights, *ahead;
-  size_t chunks, stride;
-  floats sums[TILE_ROWS][2];
-} Tile;
+  size_t next, end;
+} __attribute__((aligned(128))) Share;
 
-INLINE void multiply_rows(Type type, int rows, Tile *tile) {
-  const float *x = tile->x;
-  const char *weights = tile->weights, *ahead = tile->ahead;
-  size_t stride = tile->stride;
-  floats sums[TILE_ROWS][2];
-  UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-  UNROLL for (int row = 0; row < rows; row++) tile->sums[row][0] = tile->sums[row][1] = splat(0);
-  for (size_t chunk = tile->chunks; chunk > 0; chunk--, x += (rows - 1) * STEPS) {
-    for (int step = 0; step < STEPS; step++, x++, weights += step_bytes(type), ahead += stride) {
-      __builtin_prefetch(ahead, 0, 2);
-      if (step_bytes(type) > 64) __builtin_prefetch(ahead + 64, 0, 2);
-      floats weight[2];
-      load_step(type, weights, &weight[0], &weight[1]);
-      UNROLL for (int row = 0; row < rows; row++) {
-        floats value = splat(x[row * STEPS]);
-        UNROLL for (int half = 0; half < 2; half++) {
-          floats *sum = &sums[row][half];
-          if (type == INT8) *sum = multiply_add_pairs(value, weight[half], *sum);
-          else *sum = multiply_add(value, weight[half], *sum);
-        }
+typedef struct {
+  const Linear *layer;
+  float *scratch;
+  Share *shares;
+  size_t threads;
+} Crew;
+
+// Each thread packs the band for itself. That takes less than waiting for the others, and then reading their caches.
+static void work(void *context, size_t thread) {
+  const Crew *crew = context;
+  size_t panels = panel_count(crew->layer->matrix), packed = SIZE_MAX;
+  Linear job;
+  for (size_t turn = 0; turn < crew->threads; turn++) {
+    Share *share = &crew->shares[(thread + turn) % crew->threads];
+    for (size_t task; (task = __atomic_fetch_add(&share->next, 1, __ATOMIC_RELAXED)) < share->end;) {
+      if (task / panels != packed) {
+        packed = task / panels;
+        job = band_of(crew->layer, packed, crew->scratch + thread * band_scratch(crew->layer));
+        for (size_t row = 0; row < job.rows; row++) pack_row(&job, row);
       }
-    }
-    if (type != INT8 && (chunk - 1) % CHAIN_CHUNKS != 0) continue;
-    // Otherwise the compiler holds the totals in registers too, and spills.
-    __asm__("" ::: "memory");
-    UNROLL for (int half = 0; half < 2; half++, weights += type == INT8 ? sizeof(floats) : 0) {
-      UNROLL for (int row = 0; row < rows; row++) {
-        floats sum = sums[row][half], *total = &tile->sums[row][half];
-        if (type == INT8) *total = multiply_add(__builtin_convertvector((ints)sum, floats), load(weights), *total);
-        else *total += sum;
-        sums[row][half] = splat(0);
-      }
+      multiply_band(&job, task % panels);
     }
   }
 }
 
-// The compiler makes a copy of the loop above for each type and number of rows.
-INLINE void multiply_type(Type type, size_t rows, Tile *tile) {
-  UNROLL for (int count = 1; count <= TILE_ROWS; count++) {
-    if (rows == (size_t)count) multiply_rows(type, count, tile);
-  }
+static Status run_in_one_stage(const Kernel *kernel, void *context, const Linear *layer) {
+  size_t tasks = band_count(layer) * panel_count(layer->matrix), threads = least(kernel->threads, tasks);
+  Share shares[threads];
+  for (size_t at = 0; at < threads; at++) shares[at] = (Share){at * tasks / threads, (at + 1) * tasks / threads};
+  Crew crew = {.layer = layer, .shares = shares, .threads = threads};
+  Status error = output(kernel, context, 1, threads, band_scratch(layer), &crew.scratch);
+  return error ? error : kernel->parallel(context, work, threads, 0, &crew);
 }
 
-static __attribute__((noinline)) void multiply(Type type, size_t rows, Tile *tile) {
-  switch (type) {
-  case FLOAT32: multiply_type(FLOAT32, rows, tile); break;
-  case FLOAT16: multiply_type(FLOAT16, rows, tile); break;
-  case BFLOAT16: multiply_type(BFLOAT16, rows, tile); break;
-  case INT8: multiply_type(INT8, rows, tile); break;
+// An adapter's A x is too much work for each thread to repeat.
+static Status run_with_adapters(const Kernel *kernel, void *context, const Linear *layer) {
+  float *scratch = NULL;
+  Status error = output(kernel, context, 1, 1, band_scratch(layer), &scratch);
+  for (size_t band = 0; band < band_count(layer) && !error; band++) {
+    Linear job = band_of(layer, band, scratch);
+    error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
+    if (!error) error = kernel->parallel(context, apply_a, adapter_tasks(&job), 0, &job);
+    if (!error) error = kernel->parallel(context, multiply_band, panel_count(job.matrix), 0, &job);
   }
-}
-
-// The adapter of a tile's row, unless it has none or an earlier row of the tile has the same.
-INLINE const Adapter *new_adapter(const Linear *job, size_t first, size_t at) {
-  const int32_t *slots = job->slots + first;
-  for (size_t earlier = at; earlier > 0; earlier--) {
-    if (slots[earlier - 1] == slots[at]) return NULL;
-  }
-  return job->adapters[slots[at]].a ? &job->adapters[slots[at]] : NULL;
-}
-
-INLINE void multiply_panel(const Matrix *matrix, size_t member, size_t panel, const float *x, size_t rows, Tile *tile) {
-  tile->x = x;
-  tile->weights = panel_of(matrix, member, panel);
-  tile->ahead = tile->weights + chunk_bytes(FLOAT32);
-  tile->chunks = chunk_count(matrix);
-  tile->stride = step_bytes(matrix->type);
-  multiply(matrix->type, rows, tile);
-}
-
-// One tile times one panel of each A that its rows have. The whole tile is multiplied, and each row keeps its own.
-void apply_a(void *context, size_t task) {
-  const Linear *job = context;
-  size_t panel = task / job->tiles, first = first_row(job, task % job->tiles);
-  size_t rows = first_row(job, task % job->tiles + 1) - first, column = panel * 2 * LANES;
-  float *to = job->middle + (first * job->middle_chunks + column / STEPS * rows) * STEPS + column % STEPS;
-  for (size_t at = 0; at < rows * 2; at++) store(to + at / 2 * STEPS + at % 2 * LANES, splat(0));
-  for (size_t at = 0; at < rows; at++) {
-    const Adapter *adapter = new_adapter(job, first, at);
-    if (!adapter || panel >= panel_count(adapter->a)) continue;
-    Tile tile;
-    multiply_panel(adapter->a, job->member, panel, job->packed + first * chunk_count(adapter->a) * STEPS, rows, &tile);
-    for (size_t row = at; row < rows; row++) {
-      if (job->slots[first + row] != job->slots[first + at]) continue;
-      float unit = adapter->a->type == INT8 ? job->units[first + row] : 1;
-      UNROLL for (size_t half = 0; half < 2; half++)
-          store(to + row * STEPS + half * LANES, tile.sums[row][half] * unit);
-    }
-  }
-}
-
-// Adds one panel of B times the middle to the sums of the tile's rows.
-static void apply_b(const Linear *job, size_t first, size_t rows, size_t panel, floats sums[][2]) {
-  for (size_t at = 0; at < rows; at++) {
-    const Adapter *adapter = new_adapter(job, first, at);
-    if (!adapter) continue;
-    Tile tile;
-    multiply_panel(adapter->b, job->member, panel, job->middle + first * job->middle_chunks * STEPS, rows, &tile);
-    for (size_t row = at; row < rows; row++) {
-      if (job->slots[first + row] != job->slots[first + at]) continue;
-      UNROLL for (size_t half = 0; half < 2; half++) sums[row][half] += tile.sums[row][half];
-    }
-  }
-}
-
-// The approximation with tanh, as (1 + tanh(u)) / 2 is the sigmoid of 2u.
-INLINE floats gelu(floats x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
-
-INLINE void write_row(const Linear *job, size_t row, size_t panel, const floats sums[2]) {
-  size_t outputs = job->matrix->outputs;
-  bool gated = job->matrix->gated;
-  floats gate = {0};
-  UNROLL for (size_t half = 0; half < 2; half++) {
-    size_t column = (gated ? panel : 2 * panel + half) * LANES;
-    if (column >= outputs) return;
-    size_t count = outputs - column, at = row * outputs + column;
-    floats y = sums[half];
-    if (job->bias) y += load_some(job->bias + (gated ? half * outputs : 0) + column, count);
-    if (gated && half == 0) {
-      gate = job->gelu ? gelu(y) : silu(y);
-      continue;
-    }
-    if (gated) y *= gate;
-    y *= job->scale;
-    if (job->residual) y += load_some(job->residual + at, count);
-    store_some(job->y + at, y, count);
-  }
-}
-
-// Another core was often the last to use these lines, and the product hides the wait for them.
-INLINE void fetch_outputs(const Linear *job, size_t row, size_t panel) {
-  size_t width = job->matrix->gated ? LANES : 2 * LANES, first = row * job->matrix->outputs + panel * width;
-  for (size_t at = first; at < first + width; at += 16) {
-    __builtin_prefetch(job->y + at, 1);
-    if (job->residual) __builtin_prefetch(job->residual + at);
-  }
-}
-
-// One band times one panel. Its tiles share the fetching of the next panel, so that memory is never waited for.
-void multiply_band(void *context, size_t task) {
-  const Linear *job = context;
-  const Matrix *matrix = job->matrix;
-  size_t band = task / panel_count(matrix), panel = task % panel_count(matrix), bytes = panel_bytes(matrix);
-  size_t first = band * job->tiles / job->bands, tiles = (band + 1) * job->tiles / job->bands - first;
-  Tile tile;
-  tile.weights = panel_of(matrix, job->member, panel);
-  const char *next = job->next && panel + 1 == panel_count(matrix) ? job->next : tile.weights + bytes;
-  tile.chunks = chunk_count(matrix);
-  tile.stride = pieces(bytes, tiles * tile.chunks * STEPS);
-  for (size_t index = 0; index < tiles; index++) {
-    size_t row = first_row(job, first + index), rows = first_row(job, first + index + 1) - row;
-    tile.x = job->packed + row * tile.chunks * STEPS;
-    tile.ahead = next + index * bytes / tiles;
-    for (size_t at = 0; at < rows; at++) fetch_outputs(job, row + at, panel);
-    multiply(matrix->type, rows, &tile);
-    for (size_t at = 0; at < rows * 2 && matrix->type == INT8; at++)
-      tile.sums[at / 2][at % 2] *= job->units[row + at / 2];
-    if (job->middle_chunks) apply_b(job, row, rows, panel, tile.sums);
-    for (size_t at = 0; at < rows; at++) write_row(job, row + at, panel, tile.sums[at]);
-  }
+  return error;
 }
 
 // A norm of the output needs whole rows, so it and the residual come in a pass of their own.
@@ -273,15 +106,10 @@ EXPORT Status linear(const Kernel *kernel, void *context) {
   };
   job.rows = x.length / job.matrix->inputs;
   job.middle_chunks = rank_chunks(job.adapters, job.slots, job.rows);
-  float *scratch = NULL;
   Status error = output(kernel, context, 0, job.rows, job.matrix->outputs, &job.y);
-  if (!error) error = output(kernel, context, 1, job.rows, scratch_width(&job), &scratch);
-  if (error || job.rows == 0) return error;
+  if (error || job.rows == 0) return error ? error : output(kernel, context, 1, 0, 1, &job.packed);
   OutputNorm after = {job.y, optional(kernel, context, 8), job.residual, job.matrix->outputs, settings[3]};
   if (after.gain) job.residual = NULL;
-  prepare(&job, scratch);
-  error = kernel->parallel(context, pack_row, job.rows, kernel->threads, &job);
-  if (!error && job.middle_chunks) error = kernel->parallel(context, apply_a, adapter_tasks(&job), 0, &job);
-  if (!error) error = kernel->parallel(context, multiply_band, product_tasks(&job), 0, &job);
+  error = (job.middle_chunks ? run_with_adapters : run_in_one_stage)(kernel, context, &job);
   return error || !after.gain ? error : kernel->parallel(context, normalize_output, job.rows, kernel->threads, &after);
 }

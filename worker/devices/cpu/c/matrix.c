@@ -14,9 +14,10 @@ static Place place_of(const Matrix *matrix, size_t row) {
   return (Place){panel * panel_bytes(matrix), half, output % LANES};
 }
 
-// Which element of a step is the row's, for a floating-point type.
-static size_t column_of(Type type, Place place) {
-  return type == BFLOAT16 ? 2 * place.lane + place.half : place.half * LANES + place.lane;
+// Which element of its panel is the row's weight for an input, for a floating-point type.
+INLINE size_t index_of(Type type, Place place, size_t input) {
+  if (on_amx(type)) return ((input / 2 * 2 + place.half) * LANES + place.lane) * 2 + input % 2;
+  return input * 2 * LANES + (type == BFLOAT16 ? 2 * place.lane + place.half : place.half * LANES + place.lane);
 }
 
 INLINE float element(Type type, const void *from, size_t index) {
@@ -54,23 +55,22 @@ EXPORT size_t matrix_bytes(const Matrix *matrix) {
   return sizeof *matrix + matrix->members * panel_count(matrix) * panel_bytes(matrix);
 }
 
-// Writes `count` rows from `first` on into zeroed memory. A 16-bit matrix takes only rows of its own type.
-EXPORT void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows) {
+void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows) {
   size_t inputs = matrix->inputs;
   float widened[inputs];
   for (size_t row = 0; row < count; row++) {
     Place place = place_of(matrix, first + row);
     char *panel = matrix->panels + place.panel;
-    size_t column = column_of(matrix->type, place);
-    if (matrix->type == FLOAT16 || matrix->type == BFLOAT16) {
+    Type type = matrix->type;
+    if (type == FLOAT16 || type == BFLOAT16) {
       const uint16_t *from = (const uint16_t *)rows + row * inputs;
-      for (size_t at = 0; at < inputs; at++) ((uint16_t *)panel)[at * 2 * LANES + column] = from[at];
+      for (size_t at = 0; at < inputs; at++) ((uint16_t *)panel)[index_of(type, place, at)] = from[at];
       continue;
     }
     for (size_t at = 0; at < inputs; at++) widened[at] = element(stored, rows, row * inputs + at);
-    if (matrix->type == INT8) quantize_row(panel, place, widened, inputs);
+    if (type == INT8) quantize_row(panel, place, widened, inputs);
     else
-      for (size_t at = 0; at < inputs; at++) ((float *)panel)[at * 2 * LANES + column] = widened[at];
+      for (size_t at = 0; at < inputs; at++) ((float *)panel)[index_of(FLOAT32, place, at)] = widened[at];
   }
 }
 
@@ -84,10 +84,9 @@ static void look_up(void *job, size_t token) {
   const Lookup *lookup = job;
   const Matrix *matrix = lookup->matrix;
   Place place = place_of(matrix, (size_t)lookup->ids[token]);
-  size_t column = column_of(matrix->type, place);
   float *y = lookup->y + token * matrix->inputs;
   for (size_t at = 0; at < matrix->inputs; at++) {
-    y[at] = element(matrix->type, matrix->panels + place.panel, at * 2 * LANES + column);
+    y[at] = element(matrix->type, matrix->panels + place.panel, index_of(matrix->type, place, at));
   }
 }
 

@@ -31,9 +31,29 @@ INLINE const char *panel_of(const Matrix *matrix, size_t member, size_t panel) {
   return matrix->panels + (member * panel_count(matrix) + panel) * panel_bytes(matrix);
 }
 
-// A step's two vectors. In bfloat16 and int8 they are interleaved, so that shifts and masks widen them.
-INLINE void load_step(Type type, const char *step, floats *first, floats *second) {
-  if (type == FLOAT32) {
+// Writes `count` rows from `first` on into zeroed memory. A 16-bit matrix takes only rows of its own type.
+EXPORT void pack_rows(Matrix *matrix, size_t first, size_t count, Type stored, const void *rows);
+
+// Whether the matrix unit multiplies this type. Its steps then come in pairs, as the unit reads them: each vector has
+// the weights of two inputs, side by side.
+INLINE bool on_amx(Type type) {
+#if defined(AMX)
+  return type == BFLOAT16;
+#else
+  return (void)type, false;
+#endif
+}
+
+// The two vectors of a step, counted from the start of a chunk. In bfloat16 and int8 they are interleaved, so that
+// shifts and masks widen them.
+INLINE void load_step(Type type, const char *chunk, size_t index, floats *first, floats *second) {
+  const char *step = chunk + index * step_bytes(type);
+  if (on_amx(type)) {
+    const char *pair = chunk + index / 2 * 2 * step_bytes(type);
+    uint32_t shift = index % 2 * 16;
+    *first = (floats)((words)load(pair) >> shift << 16);
+    *second = (floats)((words)load(pair + sizeof(floats)) >> shift << 16);
+  } else if (type == FLOAT32) {
     *first = load(step);
     *second = load(step + sizeof(floats));
   } else if (type == FLOAT16) {

@@ -6,7 +6,7 @@ static void quantize_chunk(char *chunk, Type type, const char *from, size_t step
   floats weights[2 * STEPS][2] = {{{0}}}, scales[2] = {splat(0x1p-100f), splat(0x1p-100f)};
   for (size_t step = 0; step < steps; step++) {
     floats *pair = weights[step];
-    load_step(type, from + step * step_bytes(type), &pair[0], &pair[1]);
+    load_step(type, from, step, &pair[0], &pair[1]);
     UNROLL for (int half = 0; half < 2; half++) scales[half] = larger(scales[half], larger(pair[half], -pair[half]));
   }
   UNROLL for (size_t half = 0; half < 2; half++) {

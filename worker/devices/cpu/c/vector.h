@@ -38,8 +38,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 #define EXPORT __attribute__((visibility("default")))
 
@@ -119,9 +121,13 @@ INLINE bool any_above(floats x, float bound) {
 }
 
 INLINE float largest_lane(floats x) {
+#if LANES == 16
+  return _mm512_reduce_max_ps(x);
+#else
   float result = x[0];
   for (int lane = 1; lane < LANES; lane++) result = x[lane] > result ? x[lane] : result;
   return result;
+#endif
 }
 
 INLINE float total(const floats sums[SUM_VECTORS]) {
