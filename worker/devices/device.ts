@@ -66,7 +66,7 @@ export interface Device {
   readonly samplesOnHost?: boolean;
   /** For weights that are stored in this type. */
   operators(stored: FloatType, options: OperatorOptions): OperatorChoice;
-  /** Operators that the sampler should use in place of onnxruntime's, if these come with any: `Best` for `TopK`. */
+  /** Operators that the sampler should use in place of onnxruntime's, if these come with any: `Best` and `Masses`. */
   samplerOperators?(operators: Operators): CustomOperator[] | undefined;
   quantizer?(operators: Operators): Quantizer | undefined;
   /** The bytes that the cache gets unless the user says otherwise. */

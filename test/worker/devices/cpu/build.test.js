@@ -27,7 +27,7 @@ async function start(compiler, options) {
 t.test('workers that start together build the operators, and later ones need no compiler', async (t) => {
   const operatorCache = join(temporaryFolder(), 'new folder');
   const [first] = await Promise.all([1, 2].map(() => start(quickCompiler, { operatorCache })));
-  t.match(first, { operators: /^(avx|neon|portable)/, warnings: { length: 0 } });
+  t.match(first, { operators: /^(amx|avx|neon|portable)/, warnings: { length: 0 } });
   const files = () => readdirSync(operatorCache).map((name) => [name, statSync(join(operatorCache, name)).mtimeMs]);
   const built = files();
   t.equal(built.length, 2);
@@ -61,7 +61,7 @@ t.test('a cache that cannot be written only costs the time to compile', async (t
   const file = join(temporaryFolder(), 'file');
   writeFileSync(file, '');
   t.match(await start(quickCompiler, { operatorCache: join(file, 'cache') }), {
-    operators: /^(avx|neon|portable)/,
+    operators: /^(amx|avx|neon|portable)/,
     warnings: { length: 0 },
   });
 });
