@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+import time
 
 import httpx2
 import torch
@@ -23,6 +25,26 @@ def report(**facts):
 def own_logprobs():
     ids = torch.tensor([IDS])
     return trainer.model.eval()(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
+
+
+def busy_worker():
+    """The address of one that is sampling, from the second step on."""
+    pool = httpx2.get(f"{url}/workers", timeout=None).json()
+    busy = [worker["address"] for worker in pool["workers"] if worker["running"] > 0]
+    return busy[0] if busy and pool["weight_version"] not in ("default", "1") else None
+
+
+def hold_a_rollout():
+    """Freezes one half way, until the test has killed its worker."""
+    client, victim = tokenwire.Client(url), None
+    while not victim:
+        time.sleep(0.05)
+        if busy_worker():
+            client.pause("in_place")
+            if victim := busy_worker():
+                report(victim=victim)
+                sys.stdin.readline()
+            client.resume()
 
 
 use_tokenwire()
@@ -48,6 +70,7 @@ trainer = GRPOTrainer(
     train_dataset=Dataset.from_dict({"prompt": [f"{index} and {'ten and ' * index}one" for index in range(8)]}),
 )
 untrained = own_logprobs()
+threading.Thread(target=hold_a_rollout, daemon=True).start()
 trainer.train()
 trainer.vllm_generation.sync_weights()
 history = [entry for entry in trainer.state.log_history if "reward" in entry]

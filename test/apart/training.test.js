@@ -1,6 +1,5 @@
 // `npm run test:apart`: TRL trains while a worker is killed. Each process has its own network and its own disk.
 import { join, resolve } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { environmentFolder, TRL_FOLDER } from '../interop/python.js';
 import { sameLogprobs } from '../interop/server.js';
@@ -54,13 +53,13 @@ t.test('TRL trains with no folder in common', needs('ip', 'unshare', 'findmnt'),
     return JSON.parse(await until(() => [...trainer.output().matchAll(/^report (.*)\n/gm)][number - 1]?.[1]));
   };
 
-  // A worker that stands still collects sequences, which it then takes with it.
-  await Promise.race([printed(gateway, 'weights updated', 3), report(1)]);
-  one.child.kill('SIGSTOP');
-  await sleep(1000);
-  await one.stop();
-  const reborn = worker(hosts.one);
-  const { gaps, untrained } = await report(1);
+  const { victim } = await report(1);
+  if (!victim) throw new Error('Training ended before a rollout could be held.');
+  const [doomed, other] = victim === addresses[0] ? [one, two] : [two, one];
+  await doomed.stop();
+  const reborn = worker(doomed === one ? hosts.one : hosts.two);
+  trainer.child.stdin.write('\n');
+  const { gaps, untrained } = await report(2);
   t.equal(
     gaps.filter((gap) => gap < 1e-4).length,
     STEPS,
@@ -68,9 +67,9 @@ t.test('TRL trains with no folder in common', needs('ip', 'unshare', 'findmnt'),
   );
 
   await printed(reborn, `"weightVersion":"${STEPS + 1}"`);
-  await two.stop();
+  await other.stop();
   trainer.child.stdin.write('\n');
-  const { found, wanted, metrics } = await report(2);
+  const { found, wanted, metrics } = await report(3);
   sameLogprobs(t, found, wanted, 'the worker that came back with an empty disk has the trained model');
   t.ok(
     wanted.some((logprob, index) => Math.abs(logprob - untrained[index]) > 0.01),
