@@ -26,6 +26,7 @@ from .uploads import send_files, upload, upload_path
 if TYPE_CHECKING:
     from .batches import Batch
     from .checkpoints import Checkpoint, Weights
+    from .deltas import Deltas
 
 # These routes take no `model` in their query.
 _SHARED_ROUTES = ("/sessions", "/trajectories", "/groups", "/v1/models")
@@ -171,6 +172,7 @@ class Calls(ABC):
         collective: bool = True,
         probe: Probe | bool = True,
         tolerance: float | None = None,
+        delta: bool = True,
     ) -> str:
         """Switches the pool to a model's weights, or to named tensors with an optional config.json. Returns the label.
 
@@ -178,11 +180,13 @@ class Calls(ABC):
         this, and each gets rank 0's result or error. With `collective=False` the calling rank acts alone.
 
         A model is sent with a probe, and refused if the server's logprobs differ from its own by more than `tolerance`.
+
+        With `delta`, an upload holds only what has changed since the last, of which a temporary file keeps a copy.
         """
         from .checkpoints import full_checkpoint
 
         checkpoint = full_checkpoint(weights, config, without_adapter, probe)
-        return await self._push(checkpoint, None, version, collective, tolerance)
+        return await self._push(checkpoint, None, version, collective, tolerance, delta)
 
     async def push_adapter(
         self,
@@ -211,14 +215,20 @@ class Calls(ABC):
         version: str | int | None,
         collective: bool,
         tolerance: float | None,
+        delta: bool = False,
     ) -> str:
         from .ranks import on_first_rank
 
         async def push() -> str:
             probe = await self._probe_field(checkpoint.probe, tolerance) if checkpoint.probe else None
             if self.weights_root is None:
+                commit = functools.partial(self._update, probe=probe, weight_version=version)
+                if delta:
+                    return await self._deltas.push(self, checkpoint, commit)
+                if adapter is None:
+                    self._deltas.forget()
                 async with upload(self, checkpoint.files(), adapter) as path:
-                    return await self._update(path, probe, weight_version=version)
+                    return await commit(path)
             with checkpoint.saved_under(self.weights_root) as folder:
                 if adapter is None:
                     return await self._update("/update_weights", probe, weight_dir=str(folder), weight_version=version)
@@ -226,6 +236,12 @@ class Calls(ABC):
                 return await self._update("/v1/load_lora_adapter", probe, **body)
 
         return await self._guard.keep(adapter, on_first_rank(push, checkpoint.tensors) if collective else push())
+
+    @functools.cached_property
+    def _deltas(self) -> "Deltas":
+        from .deltas import Deltas
+
+        return Deltas()
 
     async def _update(self, path: str, probe: dict[str, Any] | None, **body: Any) -> str:
         try:

@@ -29,13 +29,22 @@ async def upload(calls: "Calls", files: Files, lora_name: str | None) -> AsyncIt
     """Gives the path to commit to. The upload is removed afterwards, whatever has come of it."""
     with calls._blocking_twin() as blocking:
         opened = (await blocking._post("/weights/uploads", lora_name=lora_name))["id"]
+        try:
+            await send_files(blocking, opened, files)
+        except BaseException:
+            # Still blocking, since another upload may go on to read the same weights.
+            await _remove(blocking, opened)
+            raise
     try:
-        await send_files(calls, opened, files)
         yield upload_path(opened, "commit")
     finally:
-        # Should this fail, the upload expires.
-        with suppress(ServerError, httpx2.TransportError):
-            await calls._request("DELETE", upload_path(opened))
+        await _remove(calls, opened)
+
+
+async def _remove(calls: "Calls", upload: str) -> None:
+    """Should this fail, the upload expires."""
+    with suppress(ServerError, httpx2.TransportError):
+        await calls._request("DELETE", upload_path(upload))
 
 
 async def send_files(calls: "Calls", upload: str, files: Files) -> None:

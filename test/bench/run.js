@@ -5,6 +5,7 @@ import { integer } from '#cli/flags.js';
 import { SHAPES, shapedCheckpoint } from '../support/shaped-checkpoint.js';
 import { adapterCost } from './adapters.js';
 import { bystanderDelay } from './bystander.js';
+import { deltaCost } from './delta.js';
 import { draftGain } from './drafts.js';
 import { exportMemory } from './export-memory.js';
 import { gatewayCpu, tokenizingDelay } from './gateway-modes.js';
@@ -82,6 +83,7 @@ mode('gateway', 'gateway CPU per token at 256 streams', gatewayCpu)
   );
 mode('tokenizing', 'how long a 100k-token prompt holds up other streams', tokenizingDelay);
 mode('update', 'how long a weight update takes, beside a cold start', weightUpdate).addOption(baseline);
+mode('delta', 'the bytes and seconds of a push after AdamW steps, by delta and whole', deltaCost);
 mode('upload', "an upload's time and the gateway's memory, at one size and at ten times that", uploadCost);
 mode('engine', 'throughput and updates through Tokenwire, beside the same vLLM alone', outsideEngine)
   .option('--dtype <type>', "the engine's precision", 'float32')

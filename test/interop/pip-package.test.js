@@ -5,6 +5,7 @@ import t from 'tap';
 import { httpClient, user } from '../support/http-client.js';
 import { until } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { deltaCases } from './pip-package-deltas.js';
 import { distillationCases, replayCases } from './pip-package-replay.js';
 import { takeCases } from './pip-package-takes.js';
 import { environmentFolder, pythonModule } from './python.js';
@@ -356,6 +357,7 @@ t.test('the example that trains on episodes', async (t) => {
   t.strictSame((await http.ok('/sessions')).sessions, []);
 });
 
+deltaCases(t, python, { ...both, keyless: open.url });
 takeCases(t, python, both);
 
 t.test('sessions', async (t) => {

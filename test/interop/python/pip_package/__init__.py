@@ -1,6 +1,7 @@
 """Uses the pip package as trainers do. Its parts share one process, since importing the frameworks is slow."""
 
 from .client import *  # noqa: F403
+from .deltas import *  # noqa: F403
 from .episodes import *  # noqa: F403
 from .probes import *  # noqa: F403
 from .pushes import *  # noqa: F403
