@@ -86,7 +86,7 @@ export async function startGateway(given: GatewayOptions, logger: Logger): Promi
   await withModelChoice(server, models, 'acts', (scope) => addControlRoutes(scope, models));
   await withModelChoice(server, models, 'describes', (scope) => addFleetRoutes(scope, models));
   addStatusRoutes(server, { models, draining: () => drain.begun, registry });
-  addPageRoutes(server);
+  addPageRoutes(server, sessions, stallMs);
   await server.listen({ host: options.host, port: options.port, backlog: 16_384 });
 
   return {

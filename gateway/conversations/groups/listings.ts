@@ -135,6 +135,9 @@ export class Listings {
   }
 
   private cards(prefix: string): Promise<Card[]> {
+    // A wider catalog answers too, or else looks at a few of a run's groups would evict the run's own.
+    const wider = this.catalogs.has(prefix) ? undefined : [...this.catalogs].find(([each]) => prefix.startsWith(each));
+    if (wider) return wider[1].current(() => [...wider[1].cards.values()].filter(({ id }) => id.startsWith(prefix)));
     const catalog = this.catalogs.get(prefix) ?? new Catalog(this.store, prefix);
     this.catalogs.set(prefix, catalog);
     return catalog.current(() => [...catalog.cards.values()]);

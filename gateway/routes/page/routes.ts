@@ -1,6 +1,10 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { extname } from 'node:path';
+import { z } from 'zod';
+import type { Sessions } from '../../conversations/sessions/sessions.js';
+import { nameField } from '../../generation/settings/fields.js';
 import type { HttpServer } from '../http/server.js';
+import { sendDownload } from '../sessions/download.js';
 
 const PAGE_FOLDER = new URL('browser/', import.meta.url);
 
@@ -24,7 +28,13 @@ const POLICY = [
 ].join('; ');
 
 /** Serves the page at /ui. Its files hold no data and need no key; it sends the user's key with each call it makes. */
-export function addPageRoutes(server: HttpServer): void {
+export function addPageRoutes(server: HttpServer, sessions: Sessions, stallMs: number): void {
+  // This is GET /sessions/ID with the ID in the query, since a browser rewrites a path that has `.` or `..`.
+  const schema = { hide: true, querystring: z.strictObject({ session: nameField }) };
+  server.get('/ui/turns', { config: { access: 'admin' }, exposeHeadRoute: false, schema }, ({ query }, reply) =>
+    sendDownload(reply.type('application/json'), sessions.export(query.session, 'turns'), { peek: true, stallMs }),
+  );
+
   const options = { config: { access: 'open' }, schema: { hide: true } } as const;
   // These are the addresses that a user finds in the log and in the README.
   for (const url of ['/', '/v1']) {

@@ -1,128 +1,71 @@
-/** The gateway's replies, as far as the page reads them. */
-
-export interface Worker {
-  address: string;
-  condition: string;
-  problem: string | null;
-  device: string | null;
-  weight_version: string | null;
-  slots: number;
-  running: number;
-  queued: number;
-  token_usage: number;
-  max_total_num_tokens: number;
-  num_preemptions: number;
-}
-
-export interface Fleet {
-  workers: Worker[];
-  /** The mode, while the fleet is paused. */
-  pause: string | null;
-  asleep: boolean;
-  /** Sequences that wait in the gateway. */
-  held: number;
-  adapters: { name: string; version: string }[];
-}
-
-export interface ImageFile {
-  id: string;
-  url: string;
-  width: number;
-  height: number;
-}
-
-export interface Turn {
-  id: string;
-  parent: string | null;
-  route: string;
-  match: string;
-  ambiguous: boolean;
-  loose: boolean;
-  /** Only those that this turn added. */
-  prompt_token_ids: number[];
-  /** Those among these IDs. The page adds the session's `file` for each. */
-  images?: { id: string; start: number; end: number; file?: ImageFile }[];
-  token_ids: number[];
-  logprobs: number[];
-  weight_versions: { version: string; start: number; end: number; adapter?: string; base_version?: string }[];
-  finish_reason: string;
-  sampling: Record<string, unknown> & { forced_token_ids?: number[] };
-  /** Added by the page: the text of each prompt token, then of each sampled one. */
-  texts: string[];
-}
-
-export interface Summary {
-  id: string;
-  reward?: number | null;
-  group: string | number | null;
-  closed: boolean;
-  running: number;
-  lost: boolean;
-  errors: { code: string; message: string }[];
-}
-
-export type SessionEntry = Summary & { turns: number };
-export type Session = Summary & { turns: Turn[]; images?: ImageFile[] };
+// The page's calls to the gateway. None of them counts as an export.
+import type { Fleet, Group, ImageFile, Paged, Session, Turn, VersionRewards } from './replies.js';
 
 /** The gateway, or its store, is not there for now. */
 export class Outage extends Error {}
+export class NoAccess extends Error {}
+export class NotFound extends Error {}
+
+export type Query = Record<string, string | number | undefined>;
 
 /** A status report takes the gateway a second at most. */
 const PATIENCE_MS = { status: 3000, other: 30_000 };
-const PER_CALL = { turns: 1024, tokens: 2 ** 18 };
+
+export const queryText = (query: Query) =>
+  `${new URLSearchParams(Object.entries(query).flatMap(([name, value]) => (value === undefined ? [] : [[name, `${value}`]])))}`;
 
 /** The key is kept for this tab only. */
 export function useKey(key: string): void {
   sessionStorage.setItem('key', key.trim());
 }
 
-export function fetchFleet(): Promise<Fleet> {
-  return call('workers', undefined, PATIENCE_MS.status);
+/** One for each model, from the first. */
+export async function fetchFleets(): Promise<Fleet[]> {
+  const ask = (model?: string) => call<Fleet>('workers', { model });
+  const first = await ask();
+  return [first, ...(await Promise.all(first.models.slice(1).map((model) => ask(model))))];
 }
 
-export function fetchSessions(
-  prefix: string,
-  after: string,
-): Promise<{ sessions: SessionEntry[]; next: string | null }> {
-  return call(`sessions?${new URLSearchParams({ prefix, after })}`);
+export const fetchSessions = (query: Query) => call<Paged & { sessions: Session[] }>('sessions', query);
+
+export const fetchGroups = (query: Query) => call<Paged & { groups: Group[] }>('groups', query);
+
+export const fetchRewards = (prefix: string) => call<{ versions: VersionRewards[] }>('rewards', { prefix });
+
+export async function fetchTurns(session: string): Promise<Turn[]> {
+  const { turns, images } = await call<{ turns: Turn[]; images?: ImageFile[] }>('ui/turns', { session });
+  const files = new Map(images?.map((file) => [file.id, file]));
+  for (const image of turns.flatMap(({ images = [] }) => images)) image.file = files.get(image.id);
+  return turns;
 }
 
-export async function fetchSession(id: string): Promise<Session> {
-  const session = await call<Session>(`sessions/${encodeURIComponent(id)}`);
-  const files = new Map(session.images?.map((file) => [file.id, file]));
-  for (const image of session.turns.flatMap(({ images = [] }) => images)) image.file = files.get(image.id);
-  const idsOf = (turn: Turn) => turn.prompt_token_ids.concat(turn.token_ids);
-  for (const waiting = [...session.turns]; waiting.length > 0; ) {
-    let tokens = 0;
-    const full = waiting.findIndex((turn, at) => {
-      tokens += idsOf(turn).length;
-      return at > 0 && (at === PER_CALL.turns || tokens > PER_CALL.tokens);
-    });
-    const turns = waiting.splice(0, full < 0 ? Infinity : full);
-    const body = { tokens: turns.map(idsOf), return_token_strs: true };
-    const { token_strs } = await call<{ token_strs: string[][] }>('detokenize', body);
-    for (const [at, turn] of turns.entries()) turn.texts = token_strs[at] ?? [];
-  }
-  return session;
+export async function fetchTokenTexts(tokens: number[][], model: string | undefined): Promise<string[][]> {
+  const body = { tokens, model, return_token_strs: true };
+  return (await call<{ token_strs: string[][] }>('detokenize', {}, body)).token_strs;
 }
 
-/** A seed stays as it was written, since a number would round it. */
-const exactSeeds = (key: string, value: unknown, context?: { source?: string }) =>
-  key === 'seed' ? (context?.source ?? value) : value;
+/** A long integer, such as a seed or an ID in metadata, stays as it was written, since a number would round it. */
+function exactIntegers(_key: string, value: unknown, context?: { source: string }): unknown {
+  if (!Number.isInteger(value) || Number.isSafeInteger(value) || !context || context.source === `${value}`)
+    return value;
+  return (JSON as JSON & { rawJSON(text: string): unknown }).rawJSON(context.source);
+}
 
-async function call<Reply>(path: string, body?: object, patience = PATIENCE_MS.other): Promise<Reply> {
+async function call<Reply>(route: string, query: Query, body?: object): Promise<Reply> {
   const key = sessionStorage.getItem('key') ?? '';
-  if (/[^ -~]/.test(key)) throw new Error('This key has a character that is not ASCII, which no header can carry.');
+  if (/[^ -~]/.test(key)) throw new NoAccess('This key has a character that is not ASCII, which no header can carry.');
   const unanswered = () => Promise.reject(new Outage('The gateway does not answer.'));
-  const reply = await fetch(path, {
+  const reply = await fetch(`${route}?${queryText(query)}`, {
     method: body ? 'POST' : 'GET',
     headers: { ...(body && { 'content-type': 'application/json' }), ...(key && { authorization: `Bearer ${key}` }) },
     body: JSON.stringify(body),
-    signal: AbortSignal.timeout(patience),
+    cache: 'no-store',
+    signal: AbortSignal.timeout(route === 'workers' ? PATIENCE_MS.status : PATIENCE_MS.other),
   }).catch(unanswered);
-  if (reply.ok) return JSON.parse(await reply.text().catch(unanswered), exactSeeds);
-  const needed = path.startsWith('sessions') ? 'the admin key' : 'an API key or the admin key';
-  if (reply.status === 401) throw new Error(`${key ? 'The gateway refused this key. ' : ''}Enter ${needed} above.`);
+  if (reply.ok) return JSON.parse(await reply.text().catch(unanswered), exactIntegers);
+  const needed = route === 'workers' ? 'an API key or the admin key' : 'the admin key';
+  if (reply.status === 401) throw new NoAccess(`${key ? 'The gateway refused this key. ' : ''}Enter ${needed} above.`);
   const failure = await reply.json().catch(() => undefined);
-  throw new (reply.status > 501 ? Outage : Error)(failure?.error?.message ?? `The gateway answered ${reply.status}.`);
+  const Kind = reply.status > 501 ? Outage : ({ 403: NoAccess, 404: NotFound }[reply.status] ?? Error);
+  throw new Kind(failure?.error?.message ?? `The gateway answered ${reply.status}.`);
 }

@@ -1,101 +1,83 @@
-import { fetchFleet, fetchSession, fetchSessions, type SessionEntry, useKey } from './api.js';
-import { TokenCursor } from './cursor.js';
-import { byId, count } from './dom.js';
-import { Panel } from './panel.js';
-import { episode, linkTo, sessionTable } from './sessions.js';
-import { TokenPainter } from './tokens.js';
-import { treeSummary } from './tree.js';
-import { workerSummary, workerTable } from './workers.js';
+// Ties the controls to the address, and the address to the panels.
+import { addressWith, type Changes, field, go, NO_EPISODES, remember } from './address.js';
+import { useKey } from './api.js';
+import { Comparison, comparisonQuery } from './comparison.js';
+import { Connection } from './connection.js';
+import { byId, name } from './dom.js';
+import { phrases } from './format.js';
+import { linkListTabs, listQuery, listView } from './listing.js';
+import { RewardPlot } from './plot.js';
+import { workersView } from './workers.js';
 
-const REFRESH_MS = 1000;
+const connection = new Connection();
+const comparison = new Comparison();
+const workers = connection.panel('workers', workersView);
+const plot = connection.panel('plot', new RewardPlot());
+const list = connection.panel('list', listView);
+const episodes = connection.panel('session', comparison);
 
-/** The address holds what is shown, so that it can be shared as a link. */
-const address = () => new URLSearchParams(location.hash.slice(1));
-const prefix = () => address().get('prefix') ?? '';
-const shown = () => address().getAll('session');
+const input = (id: string) => byId<HTMLInputElement>(id);
+const shadings = [...byId('shading').querySelectorAll('input')];
 
-const workers = new Panel('workers', fetchFleet, (fleet) => {
-  byId('workers').replaceChildren(workerTable(fleet));
-  return workerSummary(fleet);
-});
+/** Each checkbox's field in the address, and the state in which the field is there, with that value. */
+const SWITCHES = [
+  { id: 'by', checked: false, value: 'name' },
+  { id: 'sort', checked: true, value: 'reward' },
+  { id: 'prompts', checked: false, value: 'hidden' },
+];
 
-/** The list's pages so far, and where the next one starts. */
-let listed: { prefix: string; sessions: SessionEntry[]; next: string | null } | undefined;
-const list = new Panel(
-  'list',
-  async () => {
-    const before = listed;
-    const wanted = prefix();
-    const { sessions, next } = await fetchSessions(wanted, before?.next ?? '');
-    return { prefix: wanted, sessions: [...(before?.sessions ?? []), ...sessions], next };
-  },
-  (pages) => {
-    listed = pages;
-    byId('list-table').replaceChildren(sessionTable(pages.sessions, pages.prefix));
-    byId('more').hidden = pages.next === null;
-    return count(pages.sessions.length, 'session') + (pages.next === null ? '' : ', and more');
-  },
-);
+function showAddress(): void {
+  const chosen = comparisonQuery();
+  const prefix = field('prefix') ?? '';
+  byId('run').hidden = Boolean(chosen);
+  byId('comparison').hidden = !chosen;
+  input('prefix').value = prefix;
+  input('state').value = field('state') ?? '';
+  for (const { id, checked, value } of SWITCHES) input(id).checked = (field(id) === value) === checked;
+  for (const [at, shading] of shadings.entries())
+    if (at === 0 || shading.value === field('shading')) shading.checked = true;
+  byId<HTMLAnchorElement>('back').href = addressWith(NO_EPISODES);
+  linkListTabs();
 
-const cursor = new TokenCursor(byId('tree'), byId('token-detail'));
-const sessions = new Panel(
-  'session',
-  () => Promise.all(shown().map(fetchSession)),
-  (loaded) => {
-    const turns = loaded.flatMap((session) => session.turns);
-    const painter = new TokenPainter(turns);
-    byId('legend').replaceChildren(...painter.legends());
-    byId('tree').replaceChildren(...loaded.map((session) => episode(session, painter)));
-    cursor.follow(painter);
-    return treeSummary(turns);
-  },
-);
+  const { ids = [], group, folder } = chosen?.choice ?? {};
+  const title = group === undefined ? ids.join(', ') : phrases(folder, `group ${group}`);
+  byId('session-title').replaceChildren(name(title));
+  document.title = phrases(title || prefix, 'Tokenwire');
 
-function showList(): void {
-  listed = undefined;
-  byId<HTMLInputElement>('prefix').value = prefix();
-  list.replace();
+  workers.show(true);
+  plot.show(chosen ? undefined : prefix);
+  list.show(chosen ? undefined : listQuery());
+  episodes.show(chosen);
 }
 
-function showSessions(): void {
-  byId<HTMLInputElement>('session-id').value = shown().length === 1 ? (shown()[0] as string) : '';
-  if (shown().length > 0) sessions.replace();
-  else sessions.clear();
-}
-
-function onSubmit(formId: string, inputId: string, action: (value: string) => void): void {
-  byId(formId).addEventListener('submit', (event) => {
+function onSubmit(id: string, action: (value: string) => void): void {
+  input(id).form?.addEventListener('submit', (event) => {
     event.preventDefault();
-    action(byId<HTMLInputElement>(inputId).value);
+    action(input(id).value);
   });
 }
 
-onSubmit('key-form', 'key', (key) => {
-  useKey(key);
-  workers.replace();
-  showList();
-  showSessions();
-});
-onSubmit('list-form', 'prefix', (text) => {
-  history.pushState(null, '', linkTo(text, shown()));
-  showList();
-});
-onSubmit('session-form', 'session-id', (id) => {
-  history.pushState(null, '', linkTo(prefix(), [id.trim()]));
-  showSessions();
-});
-byId('more').onclick = () => list.refresh();
-byId('least-likely').onclick = () => cursor.toLeastLikely();
-addEventListener('hashchange', () => {
-  if (listed?.prefix !== prefix()) showList();
-  showSessions();
-});
+const relist = (changes: Changes) => go({ ...changes, after: undefined });
 
-showList();
-showSessions();
-for (;;) {
-  if (!document.hidden && (await workers.refresh())) {
-    for (const panel of [list, sessions]) if (panel.unanswered) panel.replace();
-  }
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+onSubmit('key', (key) => {
+  useKey(key);
+  connection.refresh();
+});
+onSubmit('prefix', (prefix) => relist({ prefix: prefix || undefined }));
+onSubmit('session-id', (id) => go({ ...NO_EPISODES, session: id.trim() }));
+input('state').onchange = () => relist({ list: 'sessions', state: input('state').value || undefined });
+for (const { id, checked, value } of SWITCHES) {
+  input(id).onchange = () => {
+    remember({ [id]: input(id).checked === checked ? value : undefined, ...(id === 'by' && { after: undefined }) });
+    showAddress();
+  };
 }
+byId('shading').onchange = ({ target }) => {
+  remember({ shading: (target as HTMLInputElement).value });
+  showAddress();
+};
+byId('least-likely').onclick = () => comparison.cursor.toLeastLikely();
+// The next page is read from its top.
+byId('list-pager').onclick = () => byId('listing').scrollIntoView();
+addEventListener('hashchange', showAddress);
+showAddress();

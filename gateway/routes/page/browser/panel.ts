@@ -1,46 +1,74 @@
 import { Outage } from './api.js';
-import { byId } from './dom.js';
+import { byId, setText } from './dom.js';
 
-/** A part of the page with a note above it. A late reply never replaces a newer one. */
-export class Panel<Data> {
-  /** Its last load met an outage, and so is worth another try. */
-  unanswered = false;
+/** A panel rests this long between loads, or a few times as long as its last one took. */
+const REST_MS = { least: 1000, most: 4000, perMsOfLoad: 4 };
+
+export interface View<Query, Data> {
+  load(query: Query): Promise<Data>;
+  /** Returns the panel's note. */
+  draw(data: Data, query: Query): string;
+}
+
+/** A part of the page that keeps itself current, with a note above it. A late reply never replaces a newer one. */
+export class Panel<Query = unknown, Data = unknown> {
+  /** Why its last load failed. */
+  problem: Error | undefined;
+  /** When the load began that it is waiting for, and when it last drew. */
+  askedAt: number | undefined;
+  drawnAt: number | undefined;
+  private query: Query | undefined;
   private latest = 0;
+  private timer: number | undefined;
 
-  /** `draw` returns the note. */
   constructor(
     private readonly id: string,
-    private readonly load: () => Promise<Data>,
-    private readonly draw: (data: Data) => string,
+    private readonly view: View<Query, Data>,
+    private readonly page: { following(): boolean; changed(): void },
   ) {}
 
-  /** What it shows stays until the answer comes. Resolves to whether that was drawn. */
-  async refresh(): Promise<boolean> {
-    const attempt = ++this.latest;
-    const [outcome] = await Promise.allSettled([this.load()]);
-    if (attempt !== this.latest) return false;
-    if (outcome.status === 'fulfilled') this.show(this.draw(outcome.value), 'loaded');
-    else this.show(outcome.reason.message, 'failed');
-    this.unanswered = outcome.status === 'rejected' && outcome.reason instanceof Outage;
-    return outcome.status === 'fulfilled';
-  }
-
-  /** For other content, beside which the old must not look current. */
-  replace(): void {
-    this.clear('Loading…');
+  /** Undefined puts it to rest. What it showed for another query must not pass for this one's, and is greyed out. */
+  show(query: Query | undefined): void {
+    if (JSON.stringify(query) === JSON.stringify(this.query)) return;
+    if (this.query === undefined) byId(this.id).hidden = true;
+    this.query = query;
+    this.problem = undefined;
+    this.drawnAt = undefined;
+    this.mark('Loading…', 'loading');
     this.refresh();
   }
 
-  clear(note = ''): void {
-    this.latest++;
-    this.unanswered = false;
-    this.show(note, 'empty');
+  async refresh(): Promise<void> {
+    const { query } = this;
+    const attempt = ++this.latest;
+    clearTimeout(this.timer);
+    this.askedAt = undefined;
+    if (query === undefined) return;
+    const start = Date.now();
+    this.askedAt = start;
+    try {
+      const data = await this.view.load(query);
+      if (attempt !== this.latest) return;
+      byId(this.id).hidden = false;
+      this.mark(this.view.draw(data, query), 'current');
+      this.problem = undefined;
+      this.drawnAt = Date.now();
+    } catch (error) {
+      if (attempt !== this.latest) return;
+      this.problem = error as Error;
+      byId(this.id).hidden = !(error instanceof Outage && this.drawnAt);
+      this.mark(this.problem.message, 'failed');
+    }
+    this.askedAt = undefined;
+    this.page.changed();
+    const rest = Math.min(REST_MS.most, Math.max(REST_MS.least, (Date.now() - start) * REST_MS.perMsOfLoad));
+    this.timer = setTimeout(() => this.page.following() && this.refresh(), rest);
   }
 
-  private show(text: string, state: 'loaded' | 'failed' | 'empty'): void {
+  private mark(text: string, state: 'loading' | 'current' | 'failed'): void {
     const note = byId(`${this.id}-note`);
-    note.textContent = text;
+    setText(note, text);
     note.classList.toggle('problem', state === 'failed');
-    byId(this.id).hidden = state !== 'loaded';
+    byId(this.id).dataset.state = state;
   }
 }

@@ -1,35 +1,44 @@
-import type { Turn } from './api.js';
-import { count, element } from './dom.js';
+import { element } from './dom.js';
+import { count, phrases, versionName } from './format.js';
+import type { Turn } from './replies.js';
 
 /** The least probability of each shade, from the lightest. */
 const SHADES = [0.9, 0.5, 0.1, 0.01, 0];
-/** How many version colours style.css has. */
+/** How many version colours episodes.css has. */
 const VERSION_COLOURS = 6;
 
-export const versionName = ({ version, adapter, base_version }: Turn['weight_versions'][number]) =>
-  adapter ? `${adapter} ${version} on ${base_version}` : version;
+export interface Token {
+  node: HTMLElement;
+  /** Its turn and position, as a link has them. */
+  place: string;
+  /** Only if it was sampled. */
+  logprob?: number;
+  describe(): string;
+}
 
-/** Draws a session's tokens. Each gets the classes of all three shadings, and the style sheet shows the chosen one. */
+export const isForced = ({ loss_mask, sampling }: Turn, index: number) =>
+  loss_mask ? loss_mask[index] === 0 : index < (sampling.forced_token_ids?.length ?? 0);
+
+/** The mark of a line's end comes from the style sheet, so that a copy has only the text. */
+const withLineEnds = (text: string) =>
+  text.split(/(\n)/).flatMap((part) => (part === '\n' ? element('span', 'newline', part) : part || []));
+
+/** Draws tokens. Each gets the classes of all three shadings, and the style sheet shows the chosen one. */
 export class TokenPainter {
-  private readonly versions: string[];
-  private readonly details = new WeakMap<EventTarget, () => string>();
-  private readonly sampled: { token: HTMLElement; logprob: number }[] = [];
-
-  constructor(turns: Turn[]) {
-    this.versions = [...new Set(turns.flatMap((turn) => turn.weight_versions.map(versionName)))];
-  }
+  private readonly versions: string[] = [];
+  private readonly tokens = new WeakMap<Element, Token>();
 
   /** The tokens that a turn added, the first of which is at `offset` in its trajectory. */
   paint(turn: Turn, offset: number): HTMLElement {
     const block = Object.assign(element('div', 'tokens'), { tabIndex: 0 });
     let position = offset;
-    const add = (id: number, classes: string, facts: () => string) => {
-      const text = turn.texts[position - offset] ?? '';
-      // A dot stands for a token that has no text of its own, such as the first bytes of a character.
-      const token = element('span', `token ${classes}`, text.replaceAll('\n', '↵\n') || '·');
+    const add = (id: number, classes: string, facts: () => string, logprob?: number) => {
       const at = position++;
-      this.details.set(token, () => `${JSON.stringify(text)} · ID ${id} · position ${at} · ${facts()}`);
-      return block.appendChild(token);
+      const text = turn.texts?.[at - offset];
+      const node = block.appendChild(element('span', `token ${classes}`, ...withLineEnds(text ?? `${id} `)));
+      const title = () => (text === '' ? 'part of a character' : JSON.stringify(text));
+      const describe = () => phrases(title(), `ID ${id}`, `position ${at}`, facts());
+      this.tokens.set(node, { node, place: `${turn.id}:${at}`, logprob, describe });
     };
 
     const addPrompt = (end?: number) => {
@@ -38,36 +47,43 @@ export class TokenPainter {
     // An image stands in for its tokens, which are many and alike.
     for (const { id, start, end, file } of turn.images ?? []) {
       addPrompt(start);
-      const alt = `image ${id.slice(0, 8)} · ${file?.width} × ${file?.height} · ${count(end - start, 'token')}`;
-      const picture = Object.assign(element('img', 'token given'), { src: file?.url, alt });
-      this.details.set(block.appendChild(picture), () => `${alt} · position ${offset + start} · loss mask 0`);
+      const alt = phrases(`image ${id.slice(0, 8)}`, `${file?.width} × ${file?.height}`, count(end - start, 'token'));
+      const positions = `positions ${offset + start} to ${offset + end - 1}`;
+      const picture = Object.assign(element('img', ''), { src: file?.url, alt });
+      const node = block.appendChild(element('figure', 'token given', picture, element('figcaption', '', positions)));
+      const describe = () => phrases(alt, positions, 'loss mask 0');
+      this.tokens.set(node, { node, place: `${turn.id}:${position}`, describe });
       position = offset + end;
     }
     addPrompt();
-    turn.token_ids.forEach((id, index) => {
+
+    for (const [index, id] of turn.token_ids.entries()) {
       const logprob = turn.logprobs[index] ?? 0;
-      const probability = Math.exp(logprob);
       const span = turn.weight_versions.find(({ end }) => index < end);
       const version = span ? versionName(span) : '';
-      const shade = SHADES.findIndex((least) => probability >= least);
-      const forced = index < (turn.sampling.forced_token_ids?.length ?? 0);
-      const token = add(id, `sampled ${forced ? 'forced' : ''} shade-${shade} ${this.versionClass(version)}`, () => {
-        const percent = (probability * 100).toPrecision(3);
-        return `loss mask ${forced ? '0 (forced)' : 1} · logprob ${logprob.toFixed(4)} (${percent}%) · version ${version}`;
-      });
-      if (!forced) this.sampled.push({ token, logprob });
-    });
+      const shade = SHADES.findIndex((least) => Math.exp(logprob) >= least);
+      const forced = isForced(turn, index);
+      const other = (kind: 'tempered' | 'raw') =>
+        turn[`${kind}_logprobs`]?.[index]?.toFixed(4).replace(/^/, `${kind} `);
+      const facts = () =>
+        phrases(
+          `loss mask ${forced ? '0 (forced)' : block.closest('.untrained') ? '0 (untrained turn)' : 1}`,
+          `logprob ${logprob.toFixed(4)} (${(Math.exp(logprob) * 100).toPrecision(3)}%)`,
+          other('tempered'),
+          other('raw'),
+          `version ${version}`,
+          span?.context_version && `context from ${span.context_version}`,
+        );
+      const classes = `${forced ? 'forced' : 'sampled'} shade-${shade} ${this.versionClass(version)}`;
+      add(id, classes, facts, forced ? undefined : logprob);
+    }
     return block;
   }
 
-  /** A line about the token that was painted as this node, if it is one. */
-  describe(node: EventTarget | null): string | undefined {
-    return node ? this.details.get(node)?.() : undefined;
-  }
-
-  /** Of the sampled tokens, counting from 0 and round again. */
-  leastLikely(rank: number): HTMLElement | undefined {
-    return this.sampled.sort((a, b) => a.logprob - b.logprob)[rank % this.sampled.length]?.token;
+  /** The token that was painted as this node, or around it. */
+  tokenAt(node: Element | null | undefined): Token | undefined {
+    const painted = node?.closest('.token');
+    return painted ? this.tokens.get(painted) : undefined;
   }
 
   legends(): HTMLElement[] {
@@ -75,13 +91,14 @@ export class TokenPainter {
     const shades = SHADES.map((least, shade) => sampled(`shade-${shade}`, least ? `≥ ${least * 100}%` : 'less'));
     const versions = this.versions.map((version) => sampled(this.versionClass(version), version));
     return [
-      element('div', 'for-logprob', 'Probability', ...shades),
-      element('div', 'for-mask', sampled('', '1: sampled'), element('span', 'given', '0: prompt, template and forced')),
-      element('div', 'for-version', 'Version', ...versions),
+      element('div', 'for-logprob', ...shades, element('span', 'forced', 'forced')),
+      element('div', 'for-mask', sampled('', '1: trained'), element('span', 'given', '0: prompt, forced or untrained')),
+      element('div', 'for-version', ...versions),
     ];
   }
 
   private versionClass(version: string): string {
+    if (!this.versions.includes(version)) this.versions.push(version);
     return `version-${this.versions.indexOf(version) % VERSION_COLOURS}`;
   }
 }

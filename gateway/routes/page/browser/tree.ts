@@ -1,58 +1,96 @@
-import type { Turn } from './api.js';
-import { badge, count, element } from './dom.js';
-import { type TokenPainter, versionName } from './tokens.js';
+import { badge, element, redraw, setChildren, setText } from './dom.js';
+import { count, phrases, rounded, versionName } from './format.js';
+import type { Session, Turn } from './replies.js';
+import { isForced, type TokenPainter } from './tokens.js';
 
-/** Draws a run of turns as one column, and indents only where the session branches. */
-export function turnTree(turns: Turn[], painter: TokenPainter): HTMLElement {
-  const children = new Map<string | null, Turn[]>();
-  for (const turn of turns) if (!children.get(turn.parent)?.push(turn)) children.set(turn.parent, [turn]);
+const sampledLogprobs = (turn: Turn) => turn.logprobs.filter((_, index) => !isForced(turn, index));
 
-  const column = (first: Turn[], depth: number, offset: number): HTMLElement => {
-    const node = element('div', 'column');
-    let next = first;
-    for (let turn = next[0]; turn && next.length === 1; turn = next[0]) {
-      node.append(turnCard(turn, ++depth, painter.paint(turn, offset)));
-      offset += turn.prompt_token_ids.length + turn.token_ids.length;
-      next = children.get(turn.id) ?? [];
-    }
-    next.forEach((turn, index) => {
-      const label = element('summary', '', `${depth ? 'Branch' : 'Root'} ${index + 1} of ${next.length}`);
-      const branch = element('details', 'branch', label, column([turn], depth, offset));
-      node.append(Object.assign(branch, { open: true }));
-    });
-    return node;
-  };
-  return column(children.get(null) ?? [], 0, 0);
+function tokenCounts(turns: Turn[], noun: (amount: number) => string): string {
+  const sampled = turns.reduce((total, turn) => total + sampledLogprobs(turn).length, 0);
+  const forced = turns.reduce((total, turn) => total + turn.token_ids.length, 0) - sampled;
+  return phrases(noun(sampled), forced > 0 && count(forced, 'forced', 'forced'));
 }
 
 export function treeSummary(turns: Turn[]): string {
   const parents = new Set(turns.map((turn) => turn.parent));
   const leaves = turns.filter((turn) => !parents.has(turn.id)).length;
-  const sampled = turns.reduce((total, turn) => total + turn.token_ids.length, 0);
-  const trajectories = `${leaves} ${leaves === 1 ? 'trajectory' : 'trajectories'}`;
-  return `${count(turns.length, 'turn')} · ${trajectories} · ${count(sampled, 'sampled token')}`;
+  const tokens = tokenCounts(turns, (amount) => count(amount, 'sampled token'));
+  return phrases(count(turns.length, 'turn'), count(leaves, 'trajectory', 'trajectories'), tokens);
+}
+
+/** Draws a run of turns as one column, and indents only where the session branches. Each turn is drawn once, and kept. */
+export class TurnTree {
+  readonly node = element('div', 'column');
+  private readonly cards = new Map<string, HTMLElement>();
+  private readonly branches = new Map<string, HTMLElement>();
+
+  constructor(private readonly painter: TokenPainter) {}
+
+  draw(turns: Turn[], { turn_rewards: rewards = {}, untrained_turns: untrained = [] }: Session): void {
+    const children = new Map<string | null, Turn[]>();
+    for (const turn of turns) if (!children.get(turn.parent)?.push(turn)) children.set(turn.parent, [turn]);
+
+    const fill = (column: Element, first: Turn[], depth: number, offset: number): void => {
+      const nodes: HTMLElement[] = [];
+      let next = first;
+      for (let turn = next[0]; turn && next.length === 1; turn = next[0]) {
+        depth++;
+        const card = this.cards.get(turn.id) ?? turnCard(turn, depth, this.painter.paint(turn, offset));
+        this.cards.set(turn.id, card);
+        mark(card, rewards[turn.id], untrained.includes(turn.id));
+        nodes.push(card);
+        offset += turn.prompt_token_ids.length + turn.token_ids.length;
+        next = children.get(turn.id) ?? [];
+      }
+      for (const [index, turn] of next.entries()) {
+        const branch = this.branches.get(turn.id) ?? emptyBranch();
+        this.branches.set(turn.id, branch);
+        setText(branch.firstElementChild as Element, `${depth ? 'Branch' : 'Root'} ${index + 1} of ${next.length}`);
+        fill(branch.lastElementChild as Element, [turn], depth, offset);
+        nodes.push(branch);
+      }
+      setChildren(column, nodes);
+    };
+    fill(this.node, children.get(null) ?? [], 0, 0);
+  }
+}
+
+const emptyBranch = () =>
+  Object.assign(element('details', 'branch', element('summary', ''), element('div', 'column')), { open: true });
+
+/** What the trainer says of a turn, which can change. */
+function mark(card: HTMLElement, reward: number | undefined, untrained: boolean): void {
+  card.classList.toggle('untrained', untrained);
+  redraw(card.querySelector('.marks') as Element, [
+    ...(reward === undefined ? [] : [badge('good', `reward ${rounded(reward)}`, `${reward}`)]),
+    ...(untrained ? [badge('warning', 'untrained', 'Its loss mask is 0')] : []),
+  ]);
 }
 
 function turnCard(turn: Turn, depth: number, tokens: HTMLElement): HTMLElement {
-  const finished = turn.finish_reason === 'stop' || turn.finish_reason === 'tool_calls';
-  const logprob = turn.logprobs.reduce((total, value) => total + value, 0);
-  const facts = [
-    turn.route,
-    `${turn.prompt_token_ids.length} + ${count(turn.token_ids.length, 'token')}`,
-    `logprob ${logprob.toFixed(2)}`,
-    ...(turn.token_ids.length ? [`version ${turn.weight_versions.map(versionName).join(' → ')}`] : []),
-  ];
+  const { id, route, model, match, finish_reason: finish, weight_versions: spans } = turn;
+  const logprobs = sampledLogprobs(turn);
+  const facts = phrases(
+    tokenCounts([turn], (amount) => count(amount, 'sampled', 'sampled')),
+    logprobs.length > 0 && `logprob ${logprobs.reduce((total, value) => total + value, 0).toFixed(2)}`,
+    turn.token_ids.length > 0 && `version ${[...new Set(spans.map(versionName))].join(' → ')}`,
+  );
   const summary = element(
     'summary',
     '',
     element('h3', '', `Turn ${depth}`),
-    badge(finished ? 'good' : 'warning', turn.finish_reason),
-    turn.match === 'partial' || turn.match === 'unknown' ? badge('warning', `${turn.match} history`) : '',
-    turn.loose ? badge('plain', 'loose match') : '',
+    badge(finish === 'stop' || finish === 'tool_calls' ? 'plain' : 'warning', finish),
+    match === 'partial' || match === 'unknown' ? badge('warning', `${match} history`) : '',
+    turn.loose ? badge('warning', 'loose match', 'The agent sent an earlier reply back changed') : '',
     turn.ambiguous ? badge('warning', 'ambiguous parent') : '',
-    element('span', 'facts', facts.join(' · ')),
+    turn.texts ? '' : badge('warning', 'IDs only', 'This gateway does not have its tokenizer'),
+    element('span', 'marks'),
     element('span', 'more', 'Settings'),
+    element('span', 'facts', facts),
   );
-  const settings = element('pre', '', JSON.stringify({ id: turn.id, match: turn.match, ...turn.sampling }, null, 1));
-  return element('article', 'turn card', element('details', '', summary, settings), tokens);
+  const settings = { id, route, model, match, prompt_tokens: turn.prompt_token_ids.length, ...turn.sampling };
+  const details = element('details', '', summary, element('pre', '', JSON.stringify(settings, null, 1)));
+  const card = element('article', 'turn card', details, tokens);
+  card.dataset.turn = id;
+  return card;
 }
