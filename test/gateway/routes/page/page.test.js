@@ -1,11 +1,11 @@
 import { join } from 'node:path';
-import { chromium } from 'playwright-core';
 import t from 'tap';
+import { openPage } from '../../../support/browser.js';
 import { engineFleet } from '../../../support/engine-fleet.js';
 import { httpClient } from '../../../support/http-client.js';
 import { showImages } from '../../../support/mock-engine-images.js';
 import { freePort, startGateway, startWorker } from '../../../support/processes.js';
-import { findProgram, needs } from '../../../support/programs.js';
+import { needs } from '../../../support/programs.js';
 import { tinyAdapter } from '../../../support/tiny-adapter.js';
 import { temporaryFolder, tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
 import { picture, visionModel } from '../../../support/vision-model.js';
@@ -30,8 +30,6 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   ];
   let server = await startGateway(flags);
   t.teardown(() => Promise.all([server.stop(), worker.stop()]));
-  const browser = await chromium.launch({ executablePath: findProgram('chromium') });
-  t.teardown(() => browser.close());
   const call = httpClient(server.url, 'admin').ok;
 
   // One turn whose output is markup, then two replies to it under weights whose label is markup too.
@@ -50,38 +48,25 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
   }
   const { trajectories } = await call('/sessions/demo/trajectories');
 
-  const page = await browser.newPage();
-  page.setDefaultTimeout(60_000);
-  const [problems, origins] = [[], new Set()];
-  page.on('pageerror', (error) => problems.push(error.message));
-  page.on(
-    'console',
-    (message) => /Failed to load resource.*( 40[134]|ERR_)/.test(message.text()) || problems.push(message.text()),
-  );
-  page.on('request', (request) => origins.add(new URL(request.url()).origin));
-  const enter = async (label, text) => {
-    await page.getByLabel(label, { exact: true }).fill(text);
-    await page.keyboard.press('Enter');
-  };
-  const texts = (selector) => page.locator(selector).allTextContents();
+  const { page, problems, origins, texts, shows, enter } = await openPage(t);
 
   await t.test('shows nothing without the key', async (t) => {
     const reply = await page.goto(`${server.url}/ui/#session=demo`);
     t.match(reply.headers()['content-security-policy'], "default-src 'none'");
     await page.locator('#session-note', { hasText: 'Enter the admin key' }).waitFor();
     await enter('Key', 'clé🔑');
-    await page.locator('#workers-note', { hasText: 'not ASCII' }).waitFor();
+    await shows('#session-note', 'not ASCII');
     await enter('Key', 'wrong');
-    await page.locator('#workers-note', { hasText: 'refused this key' }).waitFor();
+    await shows('#session-note', 'refused this key');
     t.equal(await page.locator('td, .token').count(), 0);
   });
 
   await t.test('shows the workers and the tree, with markup as text', async (t) => {
     await enter('Key', 'key');
-    for (const note of ['#list-note', '#session-note'])
-      await page.locator(note, { hasText: 'needs the admin key' }).waitFor();
-    await enter('Key', ' admin ');
-    await page.getByText('3 turns · 2 trajectories').waitFor();
+    await shows('#session-note', 'needs the admin key');
+    await page.getByRole('link', { name: 'Run' }).click();
+    await shows('#list-note', 'needs the admin key');
+    await shows('#light', 'Needs a key');
     await page.getByText('1 worker · 0 running').waitFor();
     t.match(await texts('#workers td'), [
       /^127.0.0.1:\d+$/,
@@ -93,10 +78,13 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
       '0%',
       '0',
     ]);
+    await enter('Key', ' admin ');
+    await page.getByRole('link', { name: 'demo' }).click();
+    await shows('#session-note', `3 turns · 2 trajectories · 12 sampled tokens · ${tokens.length} forced`);
     t.same(await texts('.branch h3'), ['Turn 2', 'Turn 2']);
-    t.equal((await texts('.episode > .column > .turn .sampled')).join(''), `${MARKUP}<|im_end|>`);
+    t.equal((await texts('.episode > .column > .turn .forced')).join(''), `${MARKUP}<|im_end|>`);
     t.match((await texts('.given')).join(''), MARKUP);
-    t.match((await texts('.given')).join('|'), '|·|·|·|🦊|', 'a character of four tokens');
+    t.match((await texts('.given')).join('|'), '||||🦊|', 'a character of four tokens');
     t.equal(await page.locator('b, i').count(), 0);
   });
 
@@ -106,9 +94,9 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     const facts = `ID ${token_ids.at(-1)} · position ${token_ids.length - 1} · loss mask 1 · logprob ${logprobs.at(-1).toFixed(4)}`;
     t.match(await page.locator('#token-detail').textContent(), facts);
     const trained = trajectories.flatMap((trajectory) => trajectory.loss_mask).filter(Boolean).length;
-    t.equal(await page.locator('.token.sampled:not(.forced)').count(), trained);
+    t.equal(await page.locator('.token.sampled').count(), trained);
 
-    const colours = async (shading, selector = '.token.sampled') => {
+    const colours = async (shading, selector = '.token:not(.given)') => {
       await page.getByLabel(shading, { exact: true }).check();
       const all = await page
         .locator(selector)
@@ -116,9 +104,9 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
       return [...new Set(all)];
     };
     const [unlikely, ...others] = await colours('Logprob');
-    t.same([unlikely], await colours('Logprob', '.for-logprob span:last-child'), 'forced tokens are under 1%');
+    t.same([unlikely], await colours('Logprob', '.for-logprob .shade-4'), 'forced tokens are under 1%');
     t.ok(others.length > 0, 'nearly greedy ones are not');
-    t.same(await colours('Loss mask', '.forced'), await colours('Loss mask', '.token.given'));
+    t.same(await colours('Loss mask', '.token.forced'), await colours('Loss mask', '.token.given'));
     t.equal((await colours('Loss mask', '.token')).length, 2);
     t.same(await colours('Weight version'), await colours('Weight version', '.for-version span'));
     t.equal((await colours('Weight version')).length, 2);
@@ -140,14 +128,15 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
       );
       await call(url, { group, reward, closed: true }, { method: 'PATCH' });
     }
-    await enter('Prefix', 's/');
-    await page.getByText('3 sessions').waitFor();
-    t.same((await texts('#list td')).slice(0, 5), ['s/a', MARKUP, '1', '1', 'closed']);
-    await page.getByText('<i>a</i> · version 1').waitFor();
+    await page.goto(`${server.url}/ui#prefix=s/&list=sessions&order=id`);
+    await shows('#list-note', '3 sessions');
+    t.same((await texts('#list td')).slice(0, 5), ['s/a', '1', MARKUP, '1', 'closed']);
+    await shows('#variants', 'adapter <i>a</i> · version 1');
+    await shows('#plot-legend', 'adapter <i>a</i>');
 
     const slow = await new Promise((resolve) => {
       page
-        .route('**/sessions/s%2Fb', resolve, { times: 1 })
+        .route(/turns\?session=s%2Fb/, resolve, { times: 1 })
         .then(() => page.getByRole('link', { name: MARKUP }).first().click());
     });
     t.same([await texts('#session-note'), await page.locator('#tree').isVisible()], [['Loading…'], false]);
@@ -184,16 +173,16 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
 
   await t.test('follows the fleet, says what went wrong, and recovers', async (t) => {
     await enter('Session ID', 'unknown');
-    await page.locator('#session-note.problem').waitFor();
-    t.equal(await page.locator('#tree').isVisible(), false);
+    await shows('.episode', 'There is no such session');
+    await page.getByRole('link', { name: 'Run' }).click();
     await call('/pause_generation', { mode: 'abort' });
     await page.locator('#workers .badge.warning', { hasText: 'paused (abort)' }).waitFor();
     await worker.stop();
     call('/v1/completions', { prompt: [1] }).catch(() => {});
-    await page.getByText('none is serving · 0 running · 1 queued').waitFor();
+    await page.getByText('0 running · 1 queued · none is serving').waitFor();
 
     server.child.kill('SIGSTOP');
-    await page.locator('#workers-note', { hasText: 'does not answer' }).waitFor();
+    await shows('#outage', 'does not answer');
     await server.stop();
     await enter('Prefix', '');
     await page.locator('#list-note', { hasText: 'does not answer' }).waitFor();
@@ -211,8 +200,10 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     const messages = [{ role: 'user', content: [(await picture(84, 56)).part] }];
     const { usage } = await ok('/sessions/seen/v1/chat/completions', { messages, max_tokens: 2 });
     await page.goto(`${url}/ui#session=seen`);
-    const image = page.locator('img.token');
+    const image = page.locator('.token img');
     t.match(await image.getAttribute('alt'), '84 × 56 · 6 tokens');
+    const [{ start }] = (await ok('/sessions/seen/trajectories')).trajectories[0].images;
+    t.same(await texts('figcaption'), [`positions ${start} to ${start + 5}`]);
     t.equal(await image.evaluate((node) => node.decode().then(() => node.naturalWidth)), 84);
     t.equal(await page.locator('span.token').count(), usage.total_tokens - 6);
     await page.locator('.token.sampled').first().hover();
