@@ -1,4 +1,4 @@
-import { Outage } from './api.js';
+import { NoAccess, Outage } from './api.js';
 import { byId, setText } from './dom.js';
 
 /** A panel rests this long between loads, or a few times as long as its last one took. */
@@ -61,7 +61,9 @@ export class Panel<Query = unknown, Data = unknown> {
     }
     this.askedAt = undefined;
     this.page.changed();
-    const rest = Math.min(REST_MS.most, Math.max(REST_MS.least, (Date.now() - start) * REST_MS.perMsOfLoad));
+    // Each refusal is a line in the gateway's log.
+    const wanted = this.problem instanceof NoAccess ? Infinity : (Date.now() - start) * REST_MS.perMsOfLoad;
+    const rest = Math.min(REST_MS.most, Math.max(REST_MS.least, wanted));
     this.timer = setTimeout(() => this.page.following() && this.refresh(), rest);
   }
 
