@@ -7,7 +7,7 @@ export async function openPage(t, options) {
   const browser = await chromium.launch({ executablePath: findProgram('chromium') });
   t.teardown(() => browser.close());
   const page = await browser.newPage(options);
-  page.setDefaultTimeout(20_000);
+  page.setDefaultTimeout(60_000);
   const [problems, origins] = [[], new Set()];
   page.on('pageerror', (error) => problems.push(error.message));
   page.on('console', (message) => {

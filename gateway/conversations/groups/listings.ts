@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache';
-import type { Weights } from '../../generation/token-record.js';
 import type { Store } from '../../resources/store/store.js';
+import { byVersion, readTrained, sumOf } from '../sessions/reward-sums.js';
 import type { Sessions } from '../sessions/sessions.js';
 import { secondsOf } from '../sessions/summary.js';
 import { type AgeOf, type Card, groupKey, isFinished, isTaken } from './cards.js';
@@ -121,16 +121,20 @@ export class Listings {
   }
 
   async rewards(prefix: string) {
-    const cards = (await this.cards(prefix)).filter(({ reward, weights }) => reward !== undefined && weights);
-    const tallies = Tally.by(cards, ({ weights }) =>
-      JSON.stringify([weights?.model, weights?.adapter, weights?.version]),
-    );
-    const versions = tallies
-      .sort((a, b) => (a.created ?? 0) - (b.created ?? 0))
-      .map(({ first, figures }) => {
-        const { version, model = null, adapter = null } = first.weights as Weights;
-        return { weight_version: version, model, adapter, ...figures };
-      });
+    // In this order, a group that is deleted meanwhile is never counted twice.
+    const trained = await readTrained(this.store, prefix);
+    const sums = byVersion(trained.concat((await this.cards(prefix)).flatMap(sumOf)));
+    const versions = sums.map(({ weights, count, total, min, max, created, updated }) => ({
+      weight_version: weights.version,
+      model: weights.model ?? null,
+      adapter: weights.adapter ?? null,
+      count,
+      min_reward: min,
+      mean_reward: total / count,
+      max_reward: max,
+      created: secondsOf(created),
+      updated: secondsOf(updated),
+    }));
     return { versions };
   }
 

@@ -4,10 +4,11 @@ import { LRUCache } from 'lru-cache';
 import { ApiError } from '../../ground/errors.js';
 import { randomId } from '../../ground/random-id.js';
 import type { Store } from '../../resources/store/store.js';
+import { keepTrained } from '../sessions/reward-sums.js';
 import { sessionKey } from '../sessions/session-format.js';
 import { readState } from '../sessions/session-state.js';
 import type { Sessions } from '../sessions/sessions.js';
-import { type AgeOf, groupKey, isFinished, readWeights } from './cards.js';
+import { type AgeOf, type Card, groupKey, isFinished, readCards, readWeights } from './cards.js';
 import { Catalog } from './catalog.js';
 import { type Group, GroupQueue } from './group-queue.js';
 
@@ -108,8 +109,14 @@ export class Takes {
 
   /** Returns how many there were. */
   async delete(lease: string, ids: string[]): Promise<number> {
-    const count = await this.store.deleteLeased(lease, ids.map(sessionKey));
+    const keys = [...new Set(ids)].map(sessionKey);
+    const cards: Card[] = [];
+    for (let at = 0; at < keys.length; at += SESSIONS_AT_ONCE)
+      cards.push(...(await readCards(this.store, keys.slice(at, at + SESSIONS_AT_ONCE))).flatMap((card) => card ?? []));
+    const count = await this.store.deleteLeased(lease, keys);
     if (count === undefined) throw leaseLost();
+    // The sessions are gone, and a gap in a plot must not make the trainer doubt that.
+    if (count > 0) await keepTrained(this.store, cards).catch(() => {});
     return count;
   }
 

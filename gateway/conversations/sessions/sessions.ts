@@ -3,6 +3,7 @@ import { ApiError, invalid } from '../../ground/errors.js';
 import type { Store } from '../../resources/store/store.js';
 import type { TextThreads } from '../../resources/text/threads.js';
 import { type Download, Downloads, type Form } from './downloads.js';
+import { forgetTrained } from './reward-sums.js';
 import { recordRefusal } from './running-request.js';
 import { locateTurn, sessionId, sessionKey, turnId } from './session-format.js';
 import { parseExchange, readExchanges } from './session-record.js';
@@ -97,6 +98,7 @@ export class Sessions {
 
   /** Returns how many there were. */
   async deleteAll(prefix: string): Promise<number> {
+    await forgetTrained(this.store, prefix);
     let count = 0;
     for await (const ids of this.pages(prefix)) {
       count += (await Promise.all(ids.map((id) => this.store.delete(sessionKey(id))))).filter(Boolean).length;

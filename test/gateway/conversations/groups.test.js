@@ -117,6 +117,23 @@ async function cases(t, a, b) {
     t.strictSame(names((await a.ok('/groups?prefix=s/')).groups), ['20', 'warm']);
   });
 
+  await t.test('the rewards of trained groups outlast them, until their prefix is deleted', async (t) => {
+    say('v');
+    for (const [episode, reward] of [1, 2, 4, 9].entries()) {
+      await a.ok(at(`kept/${episode}`) + CHAT, hi);
+      await finish(`kept/${episode}`, episode >> 1, reward);
+    }
+    const versions = async (prefix) => (await b.ok(`/rewards?prefix=${prefix}`)).versions;
+    const before = await versions('kept/');
+    t.match(before, [{ weight_version: 'v', count: 4, min_reward: 1, mean_reward: 4, max_reward: 9 }]);
+    const { groups } = await take(a, { prefix: 'kept/' });
+    await Promise.all([a, b].flatMap((each) => groups.map((group) => each.ok('/trajectories/delete', leaseOf(group)))));
+    t.strictSame([(await b.ok('/sessions?prefix=kept/')).sessions, await versions('kept/')], [[], before]);
+    t.strictSame(await versions('kept/other/'), []);
+    await a.ok('/sessions?prefix=kept/', undefined, { method: 'DELETE' });
+    t.strictSame(await versions('kept/'), []);
+  });
+
   await t.test('listings are ordered, filtered and current', async (t) => {
     const ids = async (query) => {
       const found = [];

@@ -56,8 +56,12 @@ export class Panel<Query = unknown, Data = unknown> {
     } catch (error) {
       if (attempt !== this.latest) return;
       this.problem = error as Error;
-      byId(this.id).hidden = !(error instanceof Outage && this.drawnAt);
-      this.mark(this.problem.message, 'failed');
+      // The header tells of an outage, and what was drawn stays with its note.
+      if (error instanceof Outage && this.drawnAt) byId(this.id).dataset.state = 'failed';
+      else {
+        byId(this.id).hidden = true;
+        this.mark(this.problem.message, 'failed');
+      }
     }
     this.askedAt = undefined;
     this.page.changed();

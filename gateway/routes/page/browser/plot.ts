@@ -28,15 +28,18 @@ function labelsOf(points: VersionRewards[]): string[] {
   return labels.some((label) => Number.isNaN(rank(label))) ? labels : labels.sort((a, b) => rank(a) - rank(b));
 }
 
-/** Round values that take in all rewards. */
-function ticksOf(points: VersionRewards[]): number[] {
+/** The range that takes in all rewards, and the round values in it. */
+function axisOf(points: VersionRewards[]): { low: number; high: number; ticks: number[] } {
   const least = points.reduce((min, point) => Math.min(min, point.min_reward), Infinity);
   const most = points.reduce((max, point) => Math.max(max, point.max_reward), -Infinity);
-  const rough = Math.max((most - least || Math.abs(most) || 1) / 4, Math.abs(most) * 1e-9);
+  const room = Math.max((most - least || Math.abs(most) || 1) * 0.04, Math.abs(most) * 1e-9);
+  const [low, high] = [least - room, most + room];
+  const rough = (high - low) / 5;
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = unit * ([1, 2, 2.5, 5].find((factor) => factor * unit >= rough) ?? 10);
-  const first = Math.floor(least / step);
-  return Array.from({ length: Math.max(2, Math.ceil(most / step) - first + 1) }, (_, at) => (first + at) * step);
+  const first = Math.ceil(low / step);
+  const ticks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, at) => (first + at) * step);
+  return { low, high, ticks };
 }
 
 export class RewardPlot implements View<string, VersionRewards[]> {
@@ -62,7 +65,8 @@ export class RewardPlot implements View<string, VersionRewards[]> {
   }
 
   async load(prefix: string): Promise<VersionRewards[]> {
-    return (await fetchRewards(prefix)).versions;
+    // The policy comes first, and so has the first colour and the band.
+    return (await fetchRewards(prefix)).versions.sort((a, b) => Number(a.model !== null) - Number(b.model !== null));
   }
 
   draw(points: VersionRewards[]): string {
@@ -109,8 +113,7 @@ export class RewardPlot implements View<string, VersionRewards[]> {
     const { points, labels } = this;
     const width = this.canvas.clientWidth;
     if (points.length === 0 || width === 0) return;
-    const ticks = ticksOf(points);
-    const [low = 0, high = 1] = [ticks[0], ticks.at(-1)];
+    const { low, high, ticks } = axisOf(points);
     const y = (reward: number) => MARGIN.top + ((high - reward) / (high - low)) * (HEIGHT - MARGIN.top - MARGIN.bottom);
     const svg = shape('svg', { width, height: HEIGHT });
     for (const tick of ticks) {

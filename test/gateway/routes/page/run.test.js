@@ -121,7 +121,12 @@ t.test('the page serves a run of 10,000 sessions', { ...needsRedis, ...needs('ch
     const changed = { role: 'assistant', content: GREETING.replace('\n', ' \n ') };
     const second = await chat('live', [user('Hi'), changed, user('On')]);
     const [[one], [two]] = [first, second].map(({ session }) => session.turns);
-    const judged = { reward: 2 / 3, rewards: { '<b>': 0.1 + 0.2 }, turn_rewards: { [two]: -1 }, untrained_turns: [one] };
+    const judged = {
+      reward: 2 / 3,
+      rewards: { '<b>': 0.1 + 0.2 },
+      turn_rewards: { [two]: -1 },
+      untrained_turns: [one],
+    };
     await patch('live', `{"metadata": {"task": 9007199254740993}, ${JSON.stringify(judged).slice(1)}`);
     for (const _ of range(12)) await send(at('live') + CHAT, { messages: 'none' });
     await shows('.errors', '12 errors');
