@@ -118,7 +118,7 @@ t.test('the page serves a run of 10,000 sessions', { ...needsRedis, ...needs('ch
     t.equal((await texts('.token:not(.given)')).join(''), `${GREETING}<|im_end|>`);
     await page.getByText('Settings').click();
 
-    const changed = { role: 'assistant', content: GREETING.replace('\n', ' \n ') };
+    const changed = { role: 'assistant', content: GREETING.replace('\n', '\r\n') };
     const second = await chat('live', [user('Hi'), changed, user('On')]);
     const [[one], [two]] = [first, second].map(({ session }) => session.turns);
     const judged = {
