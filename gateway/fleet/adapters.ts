@@ -13,6 +13,8 @@ import type { UpdaterDeps, WeightOptions } from './weight-updater.js';
 
 /** How many unloaded names keep their count of labels. */
 const REMEMBERED = 256;
+/** The fleet's state lists every adapter, and travels whole. */
+const MOST_ADAPTERS = 4096;
 
 export type AdapterLoad = Origin & {
   name: string;
@@ -84,7 +86,7 @@ export class Adapters {
     const kept = this.kept as Checkpoints;
     const started = performance.now();
     await refresh();
-    const most = this.mostAdapters();
+    this.expectEnabled();
     const base = first ? undefined : named(roster.state.adapters, name);
     const checkpoint = await source.keep(kept, findAdapterFiles);
     const { digest } = checkpoint;
@@ -95,8 +97,8 @@ export class Adapters {
         throw new ApiError('conflict', `Another change to the adapter "${name}" was committed meanwhile.`);
       }
       expectNewLabel(label, old?.version);
-      if (!old && adapters.length >= most) {
-        throw new ApiError('invalid', `${most} adapters are loaded. Unload one, or raise --max-loras.`, 'lora_name');
+      if (!old && adapters.length >= MOST_ADAPTERS) {
+        throw new ApiError('invalid', `${MOST_ADAPTERS} adapters are loaded. Unload one.`, 'lora_name');
       }
       const { highestLabel = '' } = old ?? named(unloadedAdapters, name) ?? {};
       const version = label ?? nextLabel({ highestLabel });
@@ -125,11 +127,10 @@ export class Adapters {
     return version;
   }
 
-  private mostAdapters(): number {
+  private expectEnabled(): void {
     const workers = this.deps.roster.workers().filter(({ condition }) => condition === 'serving');
     const unable = workers.find(({ status }) => !status.adapterLimits);
     if (unable) throw new ApiError('unsupported', `Worker ${unable.address} was started without --enable-lora.`);
-    return Math.min(...workers.map(({ status }) => status.adapterLimits.count));
   }
 
   private async prune({ adapters }: v1.FleetState): Promise<void> {

@@ -5,7 +5,7 @@ import { createHash, randomUUID, subtle } from 'node:crypto';
 import { mkdirSync, rmdirSync } from 'node:fs';
 import { copyFile, link, mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
-import { CHUNK_BYTES, MANIFEST, type Piece, setDigest, writeSet } from '../../proto/kept-sets.js';
+import { CHUNK_BYTES, FileDigest, MANIFEST, type Piece, setDigest, writeSet } from '../../proto/kept-sets.js';
 import { ApiError } from '../ground/errors.js';
 import { unreadable } from './weight-files.js';
 
@@ -26,6 +26,9 @@ export interface Checkpoint {
 /** `created` is false if it was kept already. */
 export type Taken = Checkpoint & { created: boolean };
 
+/** A file to copy, or its bytes. */
+export type Contents = string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
+
 /** Where a checkpoint was copied from, and the state of each file there. */
 export interface Source {
   folder: string;
@@ -42,18 +45,21 @@ export class Checkpoints {
   ) {}
 
   /**
-   * Copies the files of the user's `source`, given as paths by name. `verify` gets their digests, and may refuse the copy
+   * Copies the files of the user's `source`, given by name. `verify` gets their digests, and may refuse the copy
    * before anyone sees it.
    */
   keep(
-    files: Map<string, string>,
+    files: Map<string, Contents>,
     source: string,
     verify?: (digests: Map<string, string>) => Promise<Source>,
   ): Promise<Taken> {
     return this.create(source, async (scratch) => {
       const digests = new Map<string, string>();
-      for (const [name, path] of files) {
-        digests.set(name, await copyAndDigest(path, join(scratch, name), join(source, name)));
+      for (const [name, from] of files) {
+        const to = join(scratch, name);
+        const written =
+          typeof from === 'string' ? copyAndDigest(from, to, join(source, name)) : writeAndDigest(from, to);
+        digests.set(name, await written);
       }
       return { digest: setDigest(digests), source: await verify?.(digests) };
     });
@@ -206,6 +212,18 @@ export class Checkpoints {
   private scratchPath(): string {
     return join(this.folder, `${SCRATCH_PREFIX}${Date.now()}-${randomUUID()}`);
   }
+}
+
+async function writeAndDigest(pieces: Exclude<Contents, string>, to: string): Promise<string> {
+  const digest = new FileDigest();
+  const digested = async function* () {
+    for await (const piece of pieces) {
+      digest.update(piece);
+      yield piece;
+    }
+  };
+  await writeFile(to, digested(), { flush: true });
+  return digest.hex();
 }
 
 /** Digests the very bytes that it writes. Web Crypto does that off the event loop, which is busy with streams. */

@@ -6,13 +6,14 @@ import { isDeepStrictEqual } from 'node:util';
 import { ApiError } from '../ground/errors.js';
 import type { Checkpoints, Source, Taken } from './checkpoints.js';
 import type { TextCheck } from './text-check.js';
+import { asSafetensors, isTorchFile, keptName } from './torch-conversion.js';
 import type { Upload, UploadedFile } from './upload.js';
 import { badCheckpoint, type Found, unreadable } from './weight-files.js';
 
 /** How long a set of shards must have lain still, so that a copy does not fit between two renames. */
 const STILL_MS = 200;
 
-const isShard = (name: string) => name.endsWith('.safetensors');
+const isShard = (name: string) => name.endsWith('.safetensors') || isTorchFile(name);
 
 /** Chooses the files of a base, or of an adapter, in a folder whose links may not lead out of `roots`. */
 export type Finder = (folder: string, roots: string[]) => Promise<Found>;
@@ -44,6 +45,7 @@ export class Intake {
     const keep = async (kept: Checkpoints, find: Finder) => {
       const found = await find(folder, [folder]);
       await this.text.expectSame(name, found);
+      if ([...found.files.keys()].some(isTorchFile)) return kept.keep(await asSafetensors(found.files, name), name);
       const digested = [...found.files].map(
         ([file, path]) => [file, { ...(files.get(file) as UploadedFile), path }] as const,
       );
@@ -62,7 +64,7 @@ export class Intake {
     const found = await find();
     const before = await stamps(found, folder);
     await this.text.expectSame(folder, found);
-    return kept.keep(found.files, folder, async (digests) => {
+    return kept.keep(await asSafetensors(found.files, folder), folder, async (digests) => {
       if ([...found.files.keys()].filter(isShard).length > 1) {
         // A file server's clock may be ahead of ours.
         const lastChange = Math.min(started, Math.max(...Object.values(before).map(({ ctimeMs }) => ctimeMs)));
@@ -74,7 +76,10 @@ export class Intake {
       );
       if (changed) throw badCheckpoint(`${join(folder, changed)} changed while the folder was being copied.`);
 
-      const files = Object.entries(before).map(([name, { mtimeMs }]) => [name, { mtimeMs, digest: digests.get(name) }]);
+      const files = Object.entries(before).map(([name, { mtimeMs }]) => [
+        name,
+        { mtimeMs, digest: digests.get(keptName(name)) ?? '' },
+      ]);
       const source: Source = { folder: found.folder, files: Object.fromEntries(files) };
       for (const earlier of await kept.sources()) expectNoLeftover(source, earlier, folder);
       return source;

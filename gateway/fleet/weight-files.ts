@@ -2,6 +2,7 @@
 import { existsSync } from 'node:fs';
 import { readdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve, sep } from 'node:path';
+import { isTorchShard, TORCH_ADAPTER, TORCH_INDEX, TORCH_WEIGHTS } from '../../proto/torch/torch-file.js';
 import { TEXT_FILES } from '../../tokenizer/model-files.js';
 import { ApiError } from '../ground/errors.js';
 
@@ -13,7 +14,8 @@ const isWithin = (root: string, path: string) => join(path, sep).startsWith(join
 export const badCheckpoint = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
 
 /** What tools call a shard until it is whole: its name with an ending such as `.tmp`, or as rsync and safetensors hide it. */
-const UNFINISHED = /\.safetensors\.(tmp|temp|part|partial|new|incomplete)\b|^\..*\.safetensors\.\w{6}$|^\.tmp\w{6}$/;
+const UNFINISHED =
+  /(\.safetensors|model[-\w]*\.bin)\.(tmp|temp|part|partial|new|incomplete)\b|^\..*(\.safetensors|model[-\w]*\.bin)\.\w{6}$|^\.tmp\w{6}$/;
 
 /** Real paths: the folder's, and each chosen file's by name and in order. */
 export interface Found {
@@ -32,7 +34,9 @@ export function unreadable(path: string, { code }: NodeJS.ErrnoException): ApiEr
   return badCheckpoint(`${problem} safetensors may save files with mode 0600: chmod them, or run both as one user.`);
 }
 
-const ADAPTER_FILES = ['adapter_config.json', 'adapter_model.safetensors'];
+const ADAPTER_CONFIG = 'adapter_config.json';
+/** In the order in which PEFT prefers them. */
+const ADAPTER_WEIGHTS = ['adapter_model.safetensors', TORCH_ADAPTER];
 
 export function findWeightFiles(folder: string, roots: string[]): Promise<Found> {
   return findFiles(folder, roots, (names) => {
@@ -41,16 +45,18 @@ export function findWeightFiles(folder: string, roots: string[]): Promise<Found>
       const advice = 'Load it with /v1/load_lora_adapter, merge it into the weights, or remove it.';
       throw badCheckpoint(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
     }
-    if (!names.some(isShard)) throw badCheckpoint(`${folder} has no .safetensors file.`);
-    return names.filter((name) => isShard(name) || COMPANIONS.includes(name));
+    if (names.some(isShard)) return names.filter((name) => isShard(name) || COMPANIONS.includes(name));
+    if (!names.some(isTorchShard)) throw badCheckpoint(`${folder} has no .safetensors file, and no ${TORCH_WEIGHTS}.`);
+    return names.filter((name) => isTorchShard(name) || name === TORCH_INDEX || name === 'config.json');
   });
 }
 
 export function findAdapterFiles(folder: string, roots: string[]): Promise<Found> {
   return findFiles(folder, roots, (names) => {
-    const missing = ADAPTER_FILES.find((name) => !names.includes(name));
-    if (missing) throw badCheckpoint(`${folder} has no ${missing}. Save the adapter with PEFT, as safetensors.`);
-    return ADAPTER_FILES;
+    const weights = ADAPTER_WEIGHTS.find((name) => names.includes(name));
+    if (weights && names.includes(ADAPTER_CONFIG)) return [ADAPTER_CONFIG, weights];
+    const missing = names.includes(ADAPTER_CONFIG) ? ADAPTER_WEIGHTS.join(' or ') : ADAPTER_CONFIG;
+    throw badCheckpoint(`${folder} has no ${missing}. Save the adapter with PEFT.`);
   });
 }
 

@@ -151,7 +151,6 @@ t.test('a bad load changes nothing', async (t) => {
   await load('twin', first, { weight_version: 7 });
   const changed = tinyAdapter(model, { seed: 3, folder: join(root, 'changed') });
   await refused(load('twin', changed, { weight_version: 7 }), 409, /Version "7" is serving/);
-  await refused(load('third', first), 400, /--max-loras/);
   t.same(readdirSync(join(kept, 'adapters')), before);
   t.match((await sample({ model: 'twin' })).metadata, { weight_version: '7' });
   t.ok((await gapOf(await sample(), judges[0])) < 1e-4);

@@ -105,7 +105,7 @@ export function inProcessEngine({
   cache = new BlockCache(blocks, blockSize, states),
   prepare = () => undefined,
   drafter,
-  slotOf,
+  adapters = { count: 1, pin: () => () => {}, seat: () => ({ slot: 1 }) },
   report,
   ...limits
 } = {}) {
@@ -120,7 +120,7 @@ export function inProcessEngine({
     scheduler,
     runner,
     drafter,
-    slotOf,
+    adapters,
     constraints: { prepare },
     report: report ?? ((news, counters) => Object.assign(client, { counters }).receive(news)),
     warn: (message) => client.warnings.push(message),

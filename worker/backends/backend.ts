@@ -43,7 +43,7 @@ export interface BackendListener {
 export type Adapter = Pick<v1.Adapter, 'name' | 'digest' | 'version'>;
 
 export const adapterNamed = (adapters: Adapter[] | undefined, name: string) =>
-  adapters?.find((each) => each.name === name);
+  adapters?.findLast((each) => each.name === name);
 
 /** What a backend is to do until it is told otherwise. */
 export interface Orders {
@@ -139,8 +139,8 @@ export interface Backend {
    * `StageWeightsRequest`.
    */
   stage(digest: string, folder: string, first?: boolean): Promise<void>;
-  /** The same for a PEFT folder. As many adapters stay staged as may be loaded. */
-  stageAdapter(digest: string, folder: string): Promise<void>;
+  /** The same for a PEFT folder. One that is `idle` is not read until it is used. */
+  stageAdapter(digest: string, folder: string, idle?: boolean): Promise<void>;
   /**
    * Keeps a second copy of the serving weights, or else loads `folder`, until orders have named it as a snapshot and
    * ceased to. Rejects with a `Refusal` if there is no room. A backend that serves one set of weights leaves this out.

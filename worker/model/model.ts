@@ -5,6 +5,7 @@ import type { BlockCopy, Device } from '../devices/device.js';
 import { hostDevice } from '../devices/devices.js';
 import type { Runtime } from '../ground/onnx/runtime.js';
 import { Decoder } from './decoder/decoder.js';
+import { invokedAt } from './decoder/feeds.js';
 import type { Routes } from './decoder/kept-routes.js';
 import type { CacheSize } from './decoder/state-tensors.js';
 import { type ModelSizes, runLargestSteps } from './largest-steps.js';
@@ -19,6 +20,12 @@ import { FrozenWeights } from './weights/frozen-weights.js';
 import { layoutOf, type WeightLayout, type WeightSet } from './weights/packing.js';
 import { PlacedWeights } from './weights/placed-weights.js';
 
+/** Weights or an adapter that do not serve yet. `frozen` names the adapter's merged weights. */
+interface Guest {
+  weights?: WeightSet;
+  adapter?: { lowRank: WeightSet; frozen?: string; invocation?: number[] };
+}
+
 /** It starts asleep, and needs weights before it wakes. All the device's memory is its own. */
 export class Model {
   readonly layout: WeightLayout;
@@ -28,6 +35,8 @@ export class Model {
   /** The size of one set of weights. */
   weightBytes = 0;
   private readonly weights: PlacedWeights;
+  /** The parameters that adapters have in place of the serving ones. Spans name them as they do frozen weights. */
+  private readonly merged: FrozenWeights;
   private readonly samplerDevice: Device;
   private coarse?: CoarseWeights;
   private decoder?: Decoder;
@@ -45,6 +54,7 @@ export class Model {
     this.adapters = new AdapterSlots(device, this.program.graph);
     this.weights = new PlacedWeights(device);
     this.frozen = new FrozenWeights(device);
+    this.merged = new FrozenWeights(device);
     this.samplerDevice = device.samplesOnHost ? hostDevice() : device;
   }
 
@@ -66,14 +76,27 @@ export class Model {
   /** Takes over these weights, to run beside the serving ones. After `OutOfMemory` it is as it was. */
   addFrozen(digest: string, packed: WeightSet): void {
     this.frozen.add(digest, packed, Boolean(this.runner));
-    this.decoder?.setFrozen(this.frozen.place());
+    this.placeFrozen();
   }
 
   /** Sets the names by which spans choose frozen weights. Of those that have none, it frees the ones that `mayGo`. */
   changeFrozen(names: Map<string, string>, mayGo: (digest: string) => boolean): void {
     this.frozen.names = names;
     this.frozen.remove((digest) => mayGo(digest) && ![...names.values()].includes(digest));
-    this.decoder?.setFrozen(this.frozen.place());
+    this.placeFrozen();
+  }
+
+  /** As `addFrozen`, for some of the parameters. */
+  addMerged(name: string, packed: WeightSet): void {
+    this.merged.add(name, packed, Boolean(this.runner));
+    this.merged.names.set(name, name);
+    this.placeFrozen();
+  }
+
+  removeMerged(name: string): void {
+    this.merged.names.delete(name);
+    this.merged.remove((each) => each === name);
+    this.placeFrozen();
   }
 
   /** Throws a `Refusal` if these weights fail a trial run. A GPU has no room for a second set, and so makes none. */
@@ -86,13 +109,15 @@ export class Model {
    * A GPU has no room for a second set, so its serving weights wait on the host meanwhile. After any other error than
    * a `Refusal` or `OutOfMemory`, the model must not run again.
    */
-  probe(tokens: number[], { weights, adapter }: { weights?: WeightSet; adapter?: WeightSet }): number[] {
+  probe(tokens: number[], { weights, adapter }: Guest): number[] {
     const { config, operators } = this.spec;
     const blocks = Array.from({ length: Math.ceil(tokens.length / operators.blockSize) }, (_, block) => block);
     const stride = Math.min(maxScoredRows(config.vocabSize), operators.prefillTokens);
     return this.runAside(weights, blocks.length, (runner) => {
-      const score = (slot?: number) => scoreProbe(runner, { blocks, tokens, slot }, stride);
-      return adapter ? this.adapters.withGuest(adapter, score) : score();
+      const [frozen, slotFrom] = [adapter?.frozen, invokedAt(tokens, adapter?.invocation)];
+      if (frozen && !this.runner) this.decoder?.setFrozen(this.merged.place());
+      const score = (slot?: number) => scoreProbe(runner, { blocks, tokens, slot, slotFrom, frozen }, stride);
+      return adapter ? this.adapters.withGuest(adapter.lowRank, score) : score();
     });
   }
 
@@ -105,7 +130,7 @@ export class Model {
     try {
       const { decoder, sampler } = this.open();
       if (this.device.budgetsLast) runLargestSteps(decoder, sampler, this.spec, this.sizes);
-      decoder.setFrozen(this.frozen.place());
+      this.placeFrozen();
       decoder.setCache(size());
       this.weights.fill();
       this.runner = new Runner(decoder, sampler);
@@ -119,6 +144,7 @@ export class Model {
   sleep(): void {
     this.weights.evict();
     this.frozen.evict();
+    this.merged.evict();
     this.release();
   }
 
@@ -160,8 +186,13 @@ export class Model {
 
   close(): void {
     this.frozen.remove(() => true);
+    this.merged.remove(() => true);
     this.release();
     this.weights.replace(undefined);
+  }
+
+  private placeFrozen(): void {
+    this.decoder?.setFrozen(new Map([...this.frozen.place(), ...this.merged.place()]));
   }
 
   /** Takes all of the device's memory but the cache's. The weights have their place, and are yet to fill it. */

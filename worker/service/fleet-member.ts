@@ -77,9 +77,6 @@ export class FleetMember {
     if (!(state.pause in v1.PauseMode)) throw new Refusal(`This worker does not know the pause mode ${state.pause}.`);
     if (state.asleep && !this.backend.prepareWake) throw new Refusal(`A ${this.backend.device} worker cannot sleep.`);
     if (compareFleetStates(state, this.wanted) > 0) this.wanted = state;
-    const most = this.backend.adapterLimits?.count;
-    if (most && state.adapters.length > most)
-      throw new Refusal(`The fleet has more adapters than --max-loras, ${most}.`);
     await this.applying(async () => {
       // An engine that was found with other weights is put right only once a gateway has said which are the fleet's.
       const order = compareFleetStates(state, this.state);
@@ -90,7 +87,9 @@ export class FleetMember {
         // The weights that it started with can be copied only while they serve.
         await this.snapshots.holdNew(state, this.state);
         await this.load(state.checkpointDigest);
-        for (const { digest } of this.newAdapters(state)) await this.loadAdapter(digest);
+        const fresh = this.newAdapters(state);
+        const idle = fresh.length - (this.backend.adapterLimits?.count ?? 0);
+        for (const [at, { digest }] of fresh.entries()) await this.loadAdapter(digest, at < idle);
         await this.control.enter(state, this.state);
         this.state = state;
         this.kept?.committed(keptSetsOf(state));
@@ -116,7 +115,8 @@ export class FleetMember {
   }
 
   private newAdapters({ adapters }: v1.FleetState): v1.Adapter[] {
-    return adapters.filter(({ digest }) => !this.state.adapters.some((own) => own.digest === digest));
+    const own = new Set(this.state.adapters.map(({ digest }) => digest));
+    return adapters.filter(({ digest }) => !own.has(digest));
   }
 
   private lacks(state: v1.FleetState): boolean {
@@ -137,9 +137,9 @@ export class FleetMember {
     );
   }
 
-  private async loadAdapter(digest: string): Promise<void> {
+  private async loadAdapter(digest: string, idle = false): Promise<void> {
     const folder = this.adapterFolder(digest);
-    await this.backend.stageAdapter(digest, folder);
+    await this.backend.stageAdapter(digest, folder, idle);
   }
 
   private async score(staged: Staged, tokenIds: number[]) {

@@ -14,7 +14,7 @@ const tree = {
   'root/step/.model-3.safetensors': null,
   'root/tuned/model.safetensors': null,
   'root/tuned/adapter_model.safetensors': null,
-  'root/pickled/pytorch_model.bin': null,
+  'root/pickled/training_args.bin': null,
   'root/nested/model.safetensors/file': null,
   'root-2/model.safetensors': null,
   'root/latest': 'step',

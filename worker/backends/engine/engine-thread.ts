@@ -10,16 +10,17 @@ import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { Refusal } from '../../ground/refusal.js';
 import { createConstraints } from '../../model/constraints/constraints.js';
 import { requireAgreement } from '../../model/self-check/self-check.js';
+import { baseFolder, type PackedAdapter } from '../../model/weights/adapter-loading.js';
 import { openWeights, weightNamed } from '../../model/weights/base.js';
 import { WeightLoader } from '../../model/weights/loader.js';
 import type { WeightSet } from '../../model/weights/packing.js';
-import { AdapterShelf } from '../adapter-shelf.js';
 import type { Staged } from '../backend.js';
 import { BlockCache } from './block-cache.js';
 import { Drafter } from './drafts/drafter.js';
 import { planDrafts } from './drafts/plan-drafts.js';
 import { Engine } from './engine.js';
 import { FrozenShelf } from './frozen-shelf.js';
+import { LocalAdapters } from './local-adapters.js';
 import { type Call, type Commands, type EngineFacts, type Notice, pulseMs, type ThreadData } from './messages.js';
 import { packReport } from './packed-report.js';
 import { Scheduler } from './scheduler.js';
@@ -30,6 +31,8 @@ const port = parentPort as MessagePort;
 const tell = (notice: Notice) => port.postMessage(notice);
 const { options, pulse }: ThreadData = workerData;
 
+let base = baseFolder(options.folder);
+let stagedBase = base;
 const config = readModelConfig(options.folder);
 const stored = weightNamed(openWeights(openSource(options), config), embeddingName).type;
 const runtime = new Runtime({ ortLibrary: options.ortLibrary, threads: options.threads });
@@ -48,14 +51,22 @@ const constraints = await createConstraints({ ...options, vocabSize: config.voca
 const { model, sizes } = startModel(runtime, device, spec, options);
 const baseLoader = new WeightLoader({ kind: 'base', config, layout: model.layout });
 const staged = new StagedWeights(load, (weights) => baseLoader.free(weights));
-const adapterLoader = limits && new WeightLoader({ kind: 'adapter', config, layout: model.layout });
-const shelf = new AdapterShelf(loadAdapter, (adapter) => adapterLoader?.free(adapter), limits?.count ?? 0);
+const adapterLoader = limits && new WeightLoader<PackedAdapter>({ kind: 'adapter', config, layout: model.layout });
+const adapters = new LocalAdapters({
+  model,
+  loader: adapterLoader,
+  count: limits?.count ?? 0,
+  base: () => base,
+  room: () => frozen.room(),
+  endThread,
+});
+const { shelf } = adapters;
 const drafts = planDrafts(model, device, sizes, options);
 const engine = new Engine({
   scheduler: new Scheduler(new BlockCache(sizes.blocks, operators.blockSize, sizes.states), sizes),
   runner: model,
   drafter: drafts && new Drafter(drafts),
-  slotOf: (adapter) => model.adapters.slotOf(shelf.get(adapter)),
+  adapters,
   constraints,
   report: (report, counters) => tell({ kind: 'report', report: packReport(report), counters }),
   warn: (message) => tell({ kind: 'warning', message }),
@@ -70,6 +81,7 @@ const frozen = new FrozenShelf({
 });
 
 async function load(folder: string): Promise<WeightSet> {
+  stagedBase = baseFolder(folder);
   const packed = await baseLoader.load({ folder });
   try {
     model.tryWeights(packed);
@@ -78,11 +90,6 @@ async function load(folder: string): Promise<WeightSet> {
     baseLoader.free(packed);
     throw error;
   }
-}
-
-async function loadAdapter(_digest: string, folder: string): Promise<WeightSet> {
-  if (!adapterLoader) throw new Refusal('This worker takes no adapters.');
-  return adapterLoader.load({ folder });
 }
 
 function wake(): void {
@@ -94,22 +101,27 @@ function wake(): void {
   }
 }
 
-function switchWeights(digest: string, adapters: WeightSet[]): void {
+function switchWeights(digest: string): void {
   try {
-    if (digest !== servingDigest) model.setWeights(staged.take(digest) as WeightSet);
+    model.setWeights(staged.take(digest) as WeightSet);
     servingDigest = digest;
-    model.adapters.set(adapters);
+    base = stagedBase;
+    adapters.rebase();
   } catch (error) {
     endThread(error);
   }
 }
 
-function score({ kind, digest }: Staged, tokenIds: number[]): number[] | undefined {
-  const adapter = kind === 'adapter' ? shelf.get({ name: digest, digest }) : undefined;
-  const weights = adapter ? undefined : staged.peek(digest);
-  if (!adapter && !weights && digest !== servingDigest) throw new Refusal(`The checkpoint "${digest}" is not staged.`);
+async function score({ kind, digest }: Staged, tokenIds: number[]): Promise<number[] | undefined> {
+  if (kind === 'adapter') return shelf.borrow(digest, (adapter) => probe(tokenIds, { adapter }));
+  const weights = staged.peek(digest);
+  if (!weights && digest !== servingDigest) throw new Refusal(`The checkpoint "${digest}" is not staged.`);
+  return probe(tokenIds, { weights });
+}
+
+function probe(...parameters: Parameters<typeof model.probe>): number[] | undefined {
   try {
-    return model.probe(tokenIds, { weights, adapter });
+    return model.probe(...parameters);
   } catch (error) {
     if (error instanceof OutOfMemory) return undefined;
     if (error instanceof Refusal) throw error;
@@ -131,7 +143,7 @@ const commands: Commands = {
   end: (...parameters) => engine.end(...parameters),
   flushCache: (recompute) => engine.flushCache(recompute),
   stage: (digest, folder) => (digest === servingDigest ? undefined : staged.stage(digest, folder)),
-  stageAdapter: (digest, folder) => shelf.stage(digest, folder),
+  stageAdapter: (...parameters) => shelf.stage(...parameters),
   holdSnapshot: (digest, folder) => frozen.hold(digest, folder),
   score,
   prepareWake: wake,
@@ -141,18 +153,18 @@ const commands: Commands = {
     if (newWeights && !staged.has(orders.checkpointDigest)) {
       throw new Refusal(`The checkpoint "${orders.checkpointDigest}" is not staged.`);
     }
-    const adapters = orders.adapters.map((adapter) => shelf.get(adapter));
+    for (const adapter of orders.adapters) shelf.expect(adapter);
     if (orders.asleep) model.sleep();
     else wake();
-    switchWeights(orders.checkpointDigest, adapters);
-    shelf.use(orders.adapters);
+    if (newWeights) switchWeights(orders.checkpointDigest);
     frozen.use(orders.snapshots);
     engine.apply(orders, newWeights);
+    shelf.use(orders.adapters);
   },
   async close() {
     port.off('message', obey);
     engine.close();
-    shelf.close();
+    await shelf.close();
     await Promise.all([staged.close(), constraints.close(), adapterLoader?.close()]);
     model.close();
     // A plug-in may have left a timer or a socket open. This ends only the thread.

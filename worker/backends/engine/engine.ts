@@ -8,6 +8,7 @@ import type { Model } from '../../model/model.js';
 import type { Outcome } from '../../model/runner.js';
 import type { Adapter, BackendCounters, Ending, Orders, StepReport } from '../backend.js';
 import { adapterNamed, initialOrders } from '../backend.js';
+import { AdapterGate, type AdapterHost } from './adapter-gate.js';
 import { type Drafter, draftedRows } from './drafts/drafter.js';
 import { Outbox } from './outbox.js';
 import type { Scheduler, Step, Work } from './scheduler.js';
@@ -17,7 +18,7 @@ export interface EngineParts {
   scheduler: Scheduler;
   runner: Pick<Model, 'run' | 'draw' | 'routes'>;
   drafter?: Drafter;
-  slotOf(adapter: Adapter): number;
+  adapters: AdapterHost;
   constraints: Constraints;
   report(report: StepReport, counters: BackendCounters): void;
   warn(message: string): void;
@@ -37,12 +38,15 @@ const faults = {
 export class Engine {
   private readonly parts: EngineParts;
   private readonly scheduler: Scheduler;
+  private readonly gate: AdapterGate;
   private readonly outbox = new Outbox();
   /** Every sequence that has not ended, by attempt. */
   private readonly sequences = new Map<number, Sequence>();
   /** Those that are not yet accepted, since their constraints are being prepared. */
   private readonly preparing = new Set<Sequence>();
   private orders = initialOrders;
+  /** The adapters that sequences have named under these orders. A report needs no others, which may be thousands. */
+  private readonly named = new Map<string, Adapter>();
   private arrivals = 0;
   private awake = false;
   private reportedLoad = '';
@@ -51,6 +55,12 @@ export class Engine {
   constructor(parts: EngineParts) {
     this.parts = parts;
     this.scheduler = parts.scheduler;
+    this.gate = new AdapterGate({
+      host: parts.adapters,
+      mayRun: ({ outputIds }) => this.orders.admitting || outputIds.length > 0,
+      admit: (sequence) => this.enqueue(sequence),
+      fail: (sequence, error) => this.fail(sequence, error),
+    });
   }
 
   submit(submission: v1.Submission): void {
@@ -105,6 +115,7 @@ export class Engine {
     this.report();
     for (const sequence of this.scheduler.running) this.noteContext(sequence, orders, newWeights);
     this.orders = orders;
+    this.named.clear();
     for (const sequence of this.sequences.values()) this.bindAdapter(sequence);
     if (newWeights || orders.asleep) {
       // Old keys and values survive only for a frozen sequence that has begun to sample from them.
@@ -118,6 +129,8 @@ export class Engine {
         this.scheduler.enqueue(sequence);
       }
     }
+    const adapted = [...this.sequences.values()].filter((sequence) => sequence.digest && !this.preparing.has(sequence));
+    this.gate.reseat(adapted, this.scheduler.running, (sequence) => this.scheduler.remove(sequence));
     this.report();
     this.wake();
   }
@@ -144,9 +157,8 @@ export class Engine {
   /** To a sequence, a new version of its adapter is what new weights are. */
   private bindAdapter(sequence: Sequence): void {
     const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
-    if (!adapter) return;
-    sequence.slot = this.parts.slotOf(adapter);
-    if (adapter.digest === sequence.digest) return;
+    if (adapter) this.named.set(adapter.name, adapter);
+    if (!adapter || adapter.digest === sequence.digest) return;
     this.scheduler.outdate(sequence, this.orders.running !== 'freeze' || !sequence.sampled);
     sequence.digest = adapter.digest;
     sequence.scoredUntil = undefined;
@@ -154,6 +166,12 @@ export class Engine {
 
   private accept(sequence: Sequence): void {
     this.outbox.accept(sequence);
+    if (sequence.digest) this.gate.enter(sequence);
+    else this.scheduler.enqueue(sequence);
+    this.wake();
+  }
+
+  private enqueue(sequence: Sequence): void {
     this.scheduler.enqueue(sequence);
     this.wake();
   }
@@ -301,6 +319,7 @@ export class Engine {
     this.outbox.release([sequence]);
     this.scheduler.end(sequence);
     this.parts.drafter?.remember(sequence);
+    this.gate.leave(sequence);
     sequence.constraint?.dispose();
     this.wake();
   }
@@ -313,7 +332,7 @@ export class Engine {
     const load = [running, queued, cache.usedTokens, cache.preemptions].join();
     if (this.outbox.empty && load === this.reportedLoad) return;
     this.reportedLoad = load;
-    const { weightVersion, adapters } = this.orders;
+    const [{ weightVersion }, adapters] = [this.orders, [...this.named.values()]];
     const report = { ...this.outbox.take(), weightVersion, adapters, running, queued };
     this.parts.report(report, { ...this.outbox.counters, cache });
   }

@@ -56,12 +56,15 @@ export class FrozenShelf {
     throw new Refusal("This worker has no copy of the snapshot's weights.");
   }
 
-  /** Room must be left for an update to be staged, and for the cache, whose pages cost nothing until they are used. */
-  private expectRoom(): void {
+  /** The bytes that are free, less those for an update to be staged, and for the cache, whose pages cost nothing until they are used. */
+  room(): number {
     const { model, freeBytes, cacheBytes } = this.parts;
-    const free = freeBytes() ?? Infinity;
     const promised = cacheBytes + (1 + model.frozen.size) * model.weightBytes - process.memoryUsage.rss();
-    const needed = 2 * model.weightBytes + Math.max(promised, 0);
+    return (freeBytes() ?? Infinity) - model.weightBytes - Math.max(promised, 0);
+  }
+
+  private expectRoom(): void {
+    const [needed, free] = [this.parts.model.weightBytes, Math.max(this.room(), 0)];
     const mebibytes = (bytes: number) => Math.ceil(bytes / 2 ** 20);
     if (needed > free) throw new OutOfMemory(`It needs ${mebibytes(needed)} MiB, and ${mebibytes(free)} are free.`);
   }

@@ -113,8 +113,8 @@ class LocalBackend implements Backend {
     return this.ask('stage', digest, folder);
   }
 
-  stageAdapter(digest: string, folder: string): Promise<void> {
-    return this.ask('stageAdapter', digest, folder);
+  stageAdapter(digest: string, folder: string, idle?: boolean): Promise<void> {
+    return this.ask('stageAdapter', digest, folder, idle);
   }
 
   holdSnapshot(digest: string, folder: string | undefined): Promise<void> {

@@ -34,9 +34,9 @@ export interface Commands {
   end(attempts: number[], ending: Ending, queuedOnly?: boolean): void;
   flushCache(recompute?: boolean): void;
   stage(digest: string, folder: string): Promise<void> | undefined;
-  stageAdapter(digest: string, folder: string): Promise<void>;
+  stageAdapter(digest: string, folder: string, idle?: boolean): Promise<void>;
   holdSnapshot(digest: string, folder: string | undefined): Promise<void>;
-  score(staged: Staged, tokenIds: number[]): number[] | undefined;
+  score(staged: Staged, tokenIds: number[]): Promise<number[] | undefined>;
   prepareWake(): void;
   apply(orders: Orders): void;
   close(): Promise<void>;

@@ -273,9 +273,20 @@ export class Scheduler {
     const row = end === sequence.length ? sequence.sampleRow() : undefined;
     const state = recurrence && { from: recurrence.from, to: recurrence.to };
     const saves = this.places?.dueAt(sequence, end);
-    const { slot, routed } = sequence;
-    const frozen = sequence.submission.snapshot || undefined;
-    return { sequence, frozen, slot, routed, blocks, state, start, tokens: sequence.tokens(start, end), row, saves };
+    const { slot, slotFrom, frozen, routed } = sequence;
+    return {
+      sequence,
+      frozen,
+      slot,
+      slotFrom,
+      routed,
+      blocks,
+      state,
+      start,
+      tokens: sequence.tokens(start, end),
+      row,
+      saves,
+    };
   }
 
   private open(sequence: Sequence, match: Match): void {

@@ -1,10 +1,20 @@
 import { wants } from '../../../proto/columns.js';
 import { v1 } from '../../../proto/contract.js';
 import type { Constraint, Restriction } from '../../model/constraints/constraint.js';
+import { invokedAt } from '../../model/decoder/feeds.js';
 import type { SampleRow } from '../../model/sampler/sample-row.js';
 import type { Table } from './block-cache.js';
 
 const { FINISH_REASON_LENGTH, FINISH_REASON_STOP } = v1.FinishReason;
+
+/** How a span runs under an adapter that is on the device. */
+export interface Seat {
+  slot: number;
+  /** The name of its merged weights, if it has any. */
+  frozen?: string;
+  /** It acts only from the last place where the prompt has these tokens. */
+  invocation?: number[];
+}
 
 /** One attempt at one choice. Its tokens are the prompt, which its siblings share, and then the output. */
 export class Sequence {
@@ -14,9 +24,12 @@ export class Sequence {
   /** It is to report the experts that its positions go to. */
   readonly routed: boolean;
 
-  /** Its adapter's slot and digest, while it has one. */
-  slot = 0;
+  /** Its adapter's, while it has one. */
   digest = '';
+  /** As in `Span`. */
+  slot = 0;
+  slotFrom = 0;
+  frozen?: string;
 
   /** For a later turn of an episode, the arrival of its first. */
   episode?: number;
@@ -55,11 +68,16 @@ export class Sequence {
     this.routed = wants(submission.sampling, 'routed_experts');
     this.inputRowsFrom = choice.inputRowsFrom;
     this.cachedTokens = submission.promptIds.length;
+    this.frozen = submission.snapshot || undefined;
+  }
+
+  take({ slot, frozen, invocation }: Seat): void {
+    Object.assign(this, { slot, frozen, slotFrom: invokedAt(this.submission.promptIds, invocation) });
   }
 
   /** It shares prefixes only with sequences that have the same. Only the blocks of routed ones have their routes. */
   get salt(): string {
-    return `${this.submission.snapshot}:${this.digest}:${this.routed}:${this.submission.cacheSalt}`;
+    return `${this.submission.snapshot}:${this.digest}:${this.slotFrom}:${this.routed}:${this.submission.cacheSalt}`;
   }
 
   get length(): number {

@@ -5,7 +5,7 @@ import { open } from 'node:fs/promises';
 import { join } from 'node:path';
 import { languageModelName } from '../../architectures/architecture.js';
 import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
-import { listTensors, type StoredTensor } from '../../ground/checkpoint/safetensors.js';
+import { FORMATS, listTensors, type StoredTensor } from '../../ground/checkpoint/safetensors.js';
 import { areEqual } from '../../ground/checkpoint/source-tensor.js';
 import { allFinite, floatTypes } from '../../ground/checkpoint/weight.js';
 import { readTextConfig } from '../../ground/hub/model-files.js';
@@ -28,7 +28,7 @@ const INCIDENTAL =
 const CHUNK_BYTES = 2 ** 22;
 
 const hasWeights = (folder: string) =>
-  existsSync(folder) && readdirSync(folder).some((name) => name.endsWith('.safetensors'));
+  existsSync(folder) && readdirSync(folder).some((name) => FORMATS.some(({ isShard }) => isShard(name)));
 
 /**
  * Releases of transformers nest a language model differently, and save a layer's experts apart or fused, and Granite's
@@ -120,7 +120,7 @@ export async function checkValues(folder: string): Promise<void> {
   for (const [name, { file, dtype, shape, offset, bytes }] of listTensors(folder)) {
     const type = floatTypes[dtype];
     // A single number may be a bound, and so infinite.
-    if (!type || shape.length === 0) continue;
+    if (!type || shape.length === 0 || offset === undefined) continue;
     const handle = await open(file);
     try {
       for (let at = 0; at < bytes; at += CHUNK_BYTES) {

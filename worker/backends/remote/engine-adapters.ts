@@ -1,7 +1,7 @@
 import { v1 } from '../../../proto/contract.js';
 import { openSource } from '../../ground/checkpoint/source.js';
 import { internal, Refusal } from '../../ground/refusal.js';
-import { isUnset, readAdapterConfig } from '../../model/weights/adapter-config.js';
+import { ADAPTER_WEIGHTS, isUnset, readAdapterConfig } from '../../model/weights/adapter-config.js';
 import { AdapterShelf } from '../adapter-shelf.js';
 import { type EngineClient, EngineError } from './engine-client.js';
 import type { EngineDialect } from './engine-dialect.js';
@@ -71,13 +71,31 @@ export class EngineAdapter {
   }
 }
 
-export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, spare: number) {
+/** Engines refuse these or pass over them. */
+const OURS_ALONE = [
+  'use_dora',
+  'lora_bias',
+  'modules_to_save',
+  'trainable_token_indices',
+  'alora_invocation_tokens',
+  'use_bdlora',
+] as const;
+/** They skip a saved `base_layer.weight`, and whether they adapt the embedding and the head depends on the model. */
+const PLAIN = /(^|\.)(layers|blocks|visual|vision_\w+|multi_modal_projector)\..*lora_[AB](\.\w+)?\.weight$/;
+
+export function engineAdapters(client: EngineClient, { adapters }: EngineDialect, count: number) {
   const open = async (digest: string, folder: string) => {
     // An engine would load such an adapter, and compute something else than PEFT does.
-    const config = readAdapterConfig(openSource({ folder }));
-    const ignored = adapters.ignores.find((field) => !isUnset(config[field]));
+    const source = openSource({ folder });
+    const config = readAdapterConfig(source);
+    const field = [...OURS_ALONE, ...adapters.ignores].find((each) => !isUnset(config[each]));
+    const ignored = config.init_lora_weights === 'olora' ? 'this init_lora_weights' : field;
     if (ignored) throw new Refusal(`adapter_config.json: the engine does not support ${ignored}.`);
+    const names = source.has(ADAPTER_WEIGHTS) ? [...source.tensors(ADAPTER_WEIGHTS).keys()] : [];
+    const stray = names.find((name) => !PLAIN.test(name));
+    if (stray)
+      throw new Refusal(`${ADAPTER_WEIGHTS} has ${stray}, but the engine takes only the layers' lora_A and lora_B.`);
     return new EngineAdapter(client, adapters, digest, folder);
   };
-  return new AdapterShelf(open, (adapter) => adapter.unload(), spare);
+  return new AdapterShelf(open, (adapter) => adapter.unload(), count);
 }

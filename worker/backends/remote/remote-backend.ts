@@ -98,19 +98,20 @@ export class RemoteBackend implements Backend {
   }
 
   /** An engine that sleeps has nowhere to put an adapter. It gets it with the first request for it. */
-  stageAdapter(digest: string, folder: string): Promise<void> {
+  stageAdapter(digest: string, folder: string, idle = false): Promise<void> {
     return this.inPlace.inTurn(async () => {
       const { adapters } = this.parts;
-      await adapters.stage(digest, folder);
-      if (!this.inPlace.asleep) await adapters.get({ name: digest, digest }).place();
+      await adapters.stage(digest, folder, idle);
+      if (!idle && !this.inPlace.asleep) await adapters.borrow(digest, (adapter) => adapter.place());
     });
   }
 
   score({ kind, digest }: Staged, tokenIds: number[]): Promise<number[] | undefined> {
     const score = (adapter?: string) => this.parts.control.score(tokenIds, adapter);
     if (kind === 'weights') return this.inPlace.whileRunning(digest, score);
-    const adapter = this.parts.adapters.get({ name: digest, digest });
-    return this.inPlace.whileRunning(this.checkpointDigest, () => adapter.use(score));
+    return this.parts.adapters.borrow(digest, (adapter) =>
+      this.inPlace.whileRunning(this.checkpointDigest, () => adapter.use(score)),
+    );
   }
 
   heldAdapters(): string[] {

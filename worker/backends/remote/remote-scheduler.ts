@@ -35,6 +35,8 @@ export interface WeightsView {
 interface Run {
   request: AbortController;
   adapter?: Adapter;
+  /** Lets the adapter leave the engine. */
+  unpin?: () => void;
   /** The updates that may not be reported yet. */
   held: Update[];
   /** When its last update came, if one has. */
@@ -107,7 +109,7 @@ export class RemoteScheduler implements Traffic {
     }
     this.report();
     this.orders = orders;
-    this.keepAdapters();
+    this.adapters.use(orders.adapters);
   }
 
   withdraw(): void {
@@ -186,7 +188,12 @@ export class RemoteScheduler implements Traffic {
 
   private start(sequence: RemoteSequence): void {
     const adapter = adapterNamed(this.orders.adapters, sequence.submission.adapter);
-    const run: Run = { request: new AbortController(), adapter, held: [] };
+    const run: Run = {
+      request: new AbortController(),
+      adapter,
+      unpin: adapter && this.adapters.pin(adapter.digest),
+      held: [],
+    };
     if (this.running.size === 0) this.recognized = this.recognize();
     this.queue.delete(sequence);
     this.running.set(sequence, run);
@@ -202,7 +209,7 @@ export class RemoteScheduler implements Traffic {
       sequence.run({ cacheSalt, adapter: name }, run.request.signal, this.weights.labels, emit);
     this.recognized
       .then(() => run.request.signal.throwIfAborted())
-      .then(() => (adapter ? this.adapters.get(adapter).use(send) : send()))
+      .then(() => (adapter ? this.adapters.fetch(adapter.digest).then((loaded) => loaded.use(send)) : send()))
       .catch((error) => this.running.get(sequence) === run && this.failed(sequence, error, emit));
   }
 
@@ -249,10 +256,6 @@ export class RemoteScheduler implements Traffic {
     }, REST_MS);
   }
 
-  private keepAdapters(): void {
-    this.adapters.use([...this.orders.adapters, ...[...this.running.values()].flatMap(({ adapter }) => adapter ?? [])]);
-  }
-
   /** Takes a sequence out of the engine, with only the output that has been reported. */
   private hangUp(sequence: RemoteSequence): void {
     const run = this.running.get(sequence);
@@ -262,9 +265,8 @@ export class RemoteScheduler implements Traffic {
   }
 
   private leave(sequence: RemoteSequence): void {
-    const { adapter } = this.running.get(sequence) ?? {};
+    this.running.get(sequence)?.unpin?.();
     this.running.delete(sequence);
-    if (adapter && !this.orders.adapters.some(({ digest }) => digest === adapter.digest)) this.keepAdapters();
     this.wake();
   }
 

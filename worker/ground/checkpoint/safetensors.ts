@@ -1,8 +1,17 @@
 // Finds the tensors in a folder of safetensors files: an 8-byte length, a JSON header of that length, then the data.
+// A folder without any may have those that torch.save writes.
 
-import { closeSync, existsSync, openSync, readdirSync, readSync, statSync } from 'node:fs';
+import { existsSync, readdirSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
+import {
+  BadTorchFile,
+  isTorchShard,
+  readFully,
+  TORCH_INDEX,
+  TORCH_WEIGHTS,
+  torchTensors,
+} from '../../../proto/torch/torch-file.js';
 import { ADAPTER_CONFIG, readModelJson } from '../hub/model-files.js';
 import { Refusal } from '../refusal.js';
 import type { SourceTensor } from './source-tensor.js';
@@ -10,7 +19,8 @@ import type { SourceTensor } from './source-tensor.js';
 export interface StoredTensor extends SourceTensor {
   /** Its name in the file. */
   saved: string;
-  offset: number;
+  /** Where its bytes lie in the file, if they lie in order. */
+  offset?: number;
 }
 
 const size = z.int().nonnegative();
@@ -19,8 +29,16 @@ const entries = z.record(
   z.object({ dtype: z.string(), shape: z.array(size), data_offsets: z.tuple([size, size]) }),
 );
 const index = z.object({ weight_map: z.record(z.string(), z.string()) });
-const INDEX = 'model.safetensors.index.json';
-const NUMBERED = /^model-\d+-of-\d+\.safetensors$/;
+/** In the order in which transformers prefers them. */
+export const FORMATS = [
+  {
+    single: 'model.safetensors',
+    index: 'model.safetensors.index.json',
+    isShard: (name: string) => name.endsWith('.safetensors') && !name.startsWith('.'),
+  },
+  { single: TORCH_WEIGHTS, index: TORCH_INDEX, isShard: isTorchShard },
+] as const;
+const NUMBERED = /^(pytorch_)?model-\d+-of-\d+\.\w+$/;
 /** The format's own limit. */
 const largestHeader = 100_000_000;
 
@@ -38,7 +56,7 @@ export const listTensors = (folder: string) => listTensorsIn(folder, listFiles(f
 export function listTensorsIn(folder: string, files: string[]): Map<string, StoredTensor> {
   const tensors = new Map<string, StoredTensor>();
   for (const file of files) {
-    for (const [saved, tensor] of readHeader(join(folder, file))) {
+    for (const [saved, tensor] of (file.endsWith('.bin') ? readTorchFile : readHeader)(join(folder, file))) {
       const name = plainName(saved);
       const other = tensors.get(name);
       if (other) throw new Refusal(`${name} is in both ${other.file} and ${tensor.file}.`);
@@ -50,16 +68,7 @@ export function listTensorsIn(folder: string, files: string[]): Map<string, Stor
 
 /** Fills `target` with the bytes of `file` from `offset` on. */
 export function readBytes(file: string, offset: number, target: Uint8Array): void {
-  const descriptor = openSync(file, 'r');
-  try {
-    for (let done = 0; done < target.length; ) {
-      const read = readSync(descriptor, target.subarray(done, done + 2 ** 30), { position: offset + done });
-      if (read === 0) throw new Refusal(`${file} is truncated.`);
-      done += read;
-    }
-  } finally {
-    closeSync(descriptor);
-  }
+  if (!readFully(file, offset, target)) throw new Refusal(`${file} is truncated.`);
 }
 
 /** Chooses as transformers does. A trainer's bare shards, which transformers would not load, come last. */
@@ -70,10 +79,13 @@ function listFiles(folder: string): string[] {
     throw new Refusal(
       `${folder} has an adapter (${ADAPTER_CONFIG}). Serve its base model, and name it in --lora-modules.`,
     );
-  const shards = present.filter((name) => name.endsWith('.safetensors') && !name.startsWith('.')).sort();
-  const indexed = present.includes(INDEX) ? indexedFiles(folder) : undefined;
-  const chosen = present.includes('model.safetensors') ? ['model.safetensors'] : (indexed ?? shards);
-  if (chosen.length === 0) throw new Refusal(`${folder} has no model.safetensors or other .safetensors file.`);
+  const format = FORMATS.find(({ index, isShard }) => present.includes(index) || present.some(isShard));
+  const shards = present.filter((name) => format?.isShard(name)).sort();
+  const indexed = format && present.includes(format.index) ? indexedFiles(folder, format.index) : undefined;
+  const chosen = format && present.includes(format.single) ? [format.single] : (indexed ?? shards);
+  if (chosen.length === 0) {
+    throw new Refusal(`${folder} has no model.safetensors or other .safetensors file, and no ${TORCH_WEIGHTS}.`);
+  }
   // Saving into a used folder can leave the last step's files beside the new ones, and nothing tells which are which.
   const rival = shards.find((name) => !chosen.includes(name) && (indexed?.includes(name) || NUMBERED.test(name)));
   if (rival) {
@@ -84,10 +96,19 @@ function listFiles(folder: string): string[] {
   return chosen;
 }
 
-function indexedFiles(folder: string): string[] {
-  const { data } = index.safeParse(readModelJson(folder, INDEX));
-  if (!data) throw new Refusal(`${join(folder, INDEX)} has no valid weight_map.`);
+function indexedFiles(folder: string, name: string): string[] {
+  const { data } = index.safeParse(readModelJson(folder, name));
+  if (!data) throw new Refusal(`${join(folder, name)} has no valid weight_map.`);
   return [...new Set(Object.values(data.weight_map))];
+}
+
+function readTorchFile(file: string): [string, StoredTensor][] {
+  if (!existsSync(file)) throw new Refusal(`${file} is missing.`);
+  try {
+    return [...torchTensors(file)].map(([saved, tensor]) => [saved, { ...tensor, saved, file }]);
+  } catch (error) {
+    throw error instanceof BadTorchFile ? new Refusal(`${file} ${error.message}`) : error;
+  }
 }
 
 function readHeader(file: string): [string, StoredTensor][] {

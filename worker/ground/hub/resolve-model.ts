@@ -3,6 +3,7 @@ import { join, resolve } from 'node:path';
 import { Presets, SingleBar } from 'cli-progress';
 import type { Logger } from 'pino';
 import { TEXT_FILES } from '../../../tokenizer/model-files.js';
+import { FORMATS } from '../checkpoint/safetensors.js';
 import { HubCache } from './hub-cache.js';
 import type { HubFile, HubRepository } from './hub-repository.js';
 import { expandHome, readHubSettings } from './hub-settings.js';
@@ -20,8 +21,7 @@ export interface ResolveOptions {
 }
 
 const MODEL_ID = /^(\w[\w.-]*\/)?\w[\w.-]*$/;
-const WEIGHTS = 'model.safetensors';
-const INDEX = 'model.safetensors.index.json';
+const [SAFETENSORS, TORCH] = FORMATS;
 /** How long the Hub has to describe a file when the cache could serve instead. */
 const PATIENCE_MS = 3_000;
 
@@ -60,16 +60,17 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
   }
 }
 
-/** The names of the safetensors files, chosen as transformers chooses them. The index, if needed, is in `folder`. */
+/** The names of the weights' files, chosen as transformers chooses them. The index, if needed, is in `folder`. */
 async function weightFiles(folder: string, has: (name: string) => boolean): Promise<string[]> {
-  if (has(WEIGHTS) || !has(INDEX)) return [WEIGHTS];
-  const index = readModelJson<{ weight_map?: Record<string, string> }>(folder, INDEX);
+  const format = FORMATS.find(({ single, index }) => has(single) || has(index)) ?? SAFETENSORS;
+  if (has(format.single) || !has(format.index)) return [format.single];
+  const index = readModelJson<{ weight_map?: Record<string, string> }>(folder, format.index);
   return [...new Set(Object.values(index.weight_map ?? {}))];
 }
 
 async function isUsable(folder: string, options: ResolveOptions): Promise<boolean> {
   const has = (name: string) => existsSync(join(folder, name));
-  const weights = options.engine ? [] : await weightFiles(folder, has).catch(() => [WEIGHTS]);
+  const weights = options.engine ? [] : await weightFiles(folder, has).catch(() => [SAFETENSORS.single]);
   return [...REQUIRED_FILES, ...weights].every(has);
 }
 
@@ -88,7 +89,10 @@ async function download(
     (await Promise.all(names.map((name) => repository.find(commit, name)))).filter((file) => file !== undefined);
   const fetchAll = async (names: string[], found: HubFile[]) => {
     const missing = names.find((name) => !found.some((file) => file.name === name));
-    if (missing) throw new Error(`${model} has no ${missing}. Tokenwire needs safetensors weights and tokenizer.json.`);
+    if (missing)
+      throw new Error(
+        `${model} has no ${missing}. Tokenwire needs tokenizer.json, and safetensors or ${TORCH.single}.`,
+      );
     for (const file of found.filter(({ name }) => names.includes(name))) {
       const bar = progressBar(file.name, options.progress);
       const megabytes = (bytes: number) => Math.ceil(bytes / 1e6);
@@ -100,17 +104,20 @@ async function download(
       await cache.add(file, open, (bytes) => bar.update(megabytes(bytes))).finally(() => bar.stop());
     }
   };
-  const files = [config, ...(await findAll([...TEXT_FILES, ADAPTER_CONFIG, INDEX, WEIGHTS]))];
+  const files = [config, ...(await findAll([...TEXT_FILES, ADAPTER_CONFIG, SAFETENSORS.index, SAFETENSORS.single]))];
+  const safe = files.some(({ name }) => name.startsWith(SAFETENSORS.single));
+  if (!safe && !options.engine) files.push(...(await findAll([TORCH.index, TORCH.single])));
+  const isSingle = (name: string) => FORMATS.some(({ single }) => single === name);
   const names = files.map(({ name }) => name);
   // Optional files come first, so that a download that is interrupted never leaves a snapshot that looks whole.
-  const optional = names.filter((name) => name !== WEIGHTS && !REQUIRED_FILES.includes(name));
+  const optional = names.filter((name) => !isSingle(name) && !REQUIRED_FILES.includes(name));
   await fetchAll(optional, files);
   await fetchAll(REQUIRED_FILES, files);
   if (options.engine) return commit;
   const weights = await weightFiles(cache.snapshot(commit), (name) => names.includes(name));
   const outside = weights.find((name) => name.split(/[/\\]/).includes('..'));
-  if (outside) throw new Error(`${INDEX} of ${model} names ${outside}, which lies outside the model.`);
-  await fetchAll(weights, names.includes(WEIGHTS) ? files : await findAll(weights));
+  if (outside) throw new Error(`The index of ${model} names ${outside}, which lies outside the model.`);
+  await fetchAll(weights, names.some(isSingle) ? files : await findAll(weights));
   return commit;
 }
 

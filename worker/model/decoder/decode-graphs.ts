@@ -6,7 +6,7 @@
 import type { Device } from '../../devices/device.js';
 import type { Session, Tensors } from '../../ground/onnx/session.js';
 import { hostTensor, type Tensor } from '../../ground/onnx/tensor.js';
-import { type Span, spareBlocks, stateToRead, tableWidth } from './feeds.js';
+import { type Span, slotAt, spareBlocks, stateToRead, tableWidth } from './feeds.js';
 
 export interface DecodeLimits {
   sequences: number;
@@ -103,7 +103,7 @@ export class DecodeGraphs {
       staging[stride + row + 1] = row + 1;
       staging[2 * stride + row] = start;
       staging[3 * stride + row] = wanted[row] ?? row;
-      if (slot) staging[4 * stride + row] = slot;
+      if (slot) staging[4 * stride + row] = slotAt(span, start);
       if (limits.states) {
         staging[table - 2 * stride + row] = stateToRead(span, spareStates.blank);
         staging[table - stride + row] = span.state?.to ?? 0;

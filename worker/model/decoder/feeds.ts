@@ -11,6 +11,8 @@ export interface Span {
   tokens: number[];
   /** Its adapter's. */
   slot?: number;
+  /** Earlier positions run without the adapter. */
+  slotFrom?: number;
   /** The experts that its tokens go to are kept with its blocks. */
   routed?: boolean;
   /**
@@ -28,8 +30,17 @@ export const spareBlocks = (blocks: number) => ({ blank: blocks, sink: blocks + 
 
 export const tableWidth = (spans: Span[]) => spans.reduce((most, { blocks }) => Math.max(most, blocks.length), 0);
 
+export const slotAt = ({ slot = 0, slotFrom = 0 }: Span, position: number) => (position < slotFrom ? 0 : slot);
+
+/** The `slotFrom` of an adapter that acts from the last place where a prompt has these tokens, if it names any. */
+export function invokedAt(prompt: readonly number[], invocation: number[] | undefined): number {
+  if (!invocation) return 0;
+  const at = prompt.findLastIndex((_, start) => invocation.every((id, offset) => prompt[start + offset] === id));
+  return at < 0 ? Infinity : at;
+}
+
 export const slotFeed = (spans: Span[]) =>
-  hostTensor(Int32Array.from(spans.flatMap(({ tokens, slot = 0 }) => tokens.map(() => slot))));
+  hostTensor(Int32Array.from(spans.flatMap((span) => span.tokens.map((_, at) => slotAt(span, span.start + at)))));
 
 export const stateToRead = ({ start, state }: Span, blank: number) => (start === 0 ? blank : (state?.from ?? 0));
 

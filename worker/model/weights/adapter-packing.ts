@@ -3,7 +3,6 @@ import { type AdapterLimits, adapterTensors, type Parameter } from '../../device
 import type { ModelWeight } from '../../ground/checkpoint/weight.js';
 import { widen } from '../../ground/onnx/floats.js';
 import type { HostMemory } from '../../ground/onnx/host-memory.js';
-import { Refusal } from '../../ground/refusal.js';
 import type { LowRank } from './adapter-targets.js';
 import { packWeights, type WeightLayout, type WeightSet } from './packing.js';
 
@@ -11,9 +10,6 @@ export function packAdapter(layout: WeightLayout, changes: Map<string, LowRank>,
   const limits = layout.adapterLimits as AdapterLimits;
   const parameters = new Map<string, Parameter>();
   const weights = new Map<string, ModelWeight>();
-  const adaptable = new Set([...layout.adapted.values()].flatMap(({ tensors }) => tensors));
-  const stray = [...changes.keys()].find((module) => !adaptable.has(module));
-  if (stray) throw new Refusal(`The adapter changes ${stray}, which takes none on this device.`);
   for (const [name, { tensors: modules, form }] of layout.adapted) {
     const parts = modules.map((module) => {
       const shape = layout.shapes.get(`${module}.weight`) ?? (layout.shapes.get(module) as number[]);

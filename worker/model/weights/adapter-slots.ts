@@ -32,6 +32,22 @@ export class AdapterSlots {
     }
   }
 
+  /** Returns the adapter's slot. If it has none, it gets an empty one, or else that of one that is not `busy`. */
+  take(adapter: WeightSet, busy: WeightSet[]): number {
+    if (this.slotOf(adapter)) return this.slotOf(adapter);
+    const empty = this.slots.indexOf(undefined);
+    const index = empty >= 0 ? empty : this.slots.findIndex((other) => !busy.includes(other as WeightSet));
+    if (index < 0) throw new Error('Every slot has an adapter that is in use.');
+    this.slots[index] = adapter;
+    this.write(index);
+    return index + 1;
+  }
+
+  /** This must come before an adapter is freed. */
+  vacate(adapter: WeightSet): void {
+    if (this.slotOf(adapter)) this.slots[this.slotOf(adapter) - 1] = undefined;
+  }
+
   /** Calls `use` with a slot that holds this adapter meanwhile. All slots may be taken, so it borrows the last. */
   withGuest<Result>(adapter: WeightSet, use: (slot: number) => Result): Result {
     const index = this.slots.length - 1;

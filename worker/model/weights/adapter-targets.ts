@@ -1,4 +1,5 @@
 // Which of the model's tensors an adapter's pair of matrices changes, and how the pairs of a stack of experts become one.
+import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
 import type { DeclaredTensor } from '../../devices/model-graph.js';
 
 /**
@@ -9,6 +10,12 @@ export interface LowRank {
   rank: number;
   a: Float32Array;
   b: Float32Array;
+  /** Is added to the output too. It is scaled. */
+  bias?: Float32Array;
+  /** DoRA's length for each output's weights, or NaN where it has none. */
+  magnitudes?: Float32Array;
+  /** OLoRA's scale. */
+  projected?: number;
 }
 
 export interface Target {
@@ -27,7 +34,7 @@ export function adapterTargets(declared: ReadonlyMap<string, DeclaredTensor>): M
   const targets = new Map<string, Target[]>();
   const add = (module: string, target: Target) => targets.set(module, [...(targets.get(module) ?? []), target]);
   for (const [tensor, { shape, spellings = [], adaptable }] of declared) {
-    if (!adaptable) continue;
+    if (!adaptable && tensor !== embeddingName && tensor !== headName) continue;
     const name = moduleOf(tensor);
     const stacked = shape.length === 3;
     add(stacked ? name.slice(0, name.lastIndexOf('.')) : name, { name, shape });
@@ -43,10 +50,20 @@ export function adapterTargets(declared: ReadonlyMap<string, DeclaredTensor>): M
   return targets;
 }
 
-/** PEFT keeps a stack's B as [outputs, rank, members]. */
-export function membersFirst(b: Float32Array, members: number): Float32Array {
-  const size = b.length / members;
-  return b.map((_, at) => b[(at % size) * members + Math.floor(at / size)] as number);
+export function transposed(values: Float32Array, columns: number): Float32Array {
+  const rows = values.length / columns;
+  return values.map((_, at) => values[(at % rows) * columns + Math.floor(at / rows)] as number);
+}
+
+/** The whole matrix, from the rows of its square or oblong blocks along the diagonal. */
+export function blockDiagonal(values: Float32Array, rows: number, blocks: number): Float32Array {
+  const width = values.length / rows;
+  const whole = new Float32Array(values.length * blocks);
+  for (let row = 0; row < rows; row++) {
+    const block = Math.floor((row * blocks) / rows);
+    whole.set(values.subarray(row * width, (row + 1) * width), (row * blocks + block) * width);
+  }
+  return whole;
 }
 
 /** Within a member, its parts' ranks lie side by side. A member without a part gets zeros. */
@@ -66,11 +83,13 @@ export function joinParts(
   const rank = Math.max(...taken);
   const a = new Float32Array(members * rank * inputs);
   const b = new Float32Array(members * outputs * rank);
+  const magnitudes = parts[0]?.magnitudes && new Float32Array(members * outputs).fill(Number.NaN);
   for (const { part, member, column } of placed) {
+    magnitudes?.set(part.magnitudes ?? [], part.firstRow);
     a.set(part.a, (member * rank + column) * inputs);
     for (let at = 0; at < part.b.length; at++) {
       b[(part.firstRow + Math.floor(at / part.rank)) * rank + column + (at % part.rank)] = part.b[at] as number;
     }
   }
-  return { rank, a, b };
+  return { rank, a, b, magnitudes };
 }

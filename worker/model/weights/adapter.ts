@@ -1,20 +1,36 @@
 // Reads a LoRA adapter as PEFT saves it.
+import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
 import type { ModelConfig } from '../../architectures/model-config.js';
 import type { Source } from '../../ground/checkpoint/source.js';
 import type { SourceTensor } from '../../ground/checkpoint/source-tensor.js';
 import { checkedWeight, valuesOf } from '../../ground/checkpoint/weight.js';
 import { ADAPTER_CONFIG } from '../../ground/hub/model-files.js';
 import { Refusal } from '../../ground/refusal.js';
-import { type AdapterConfig, readAdapterConfig } from './adapter-config.js';
-import { adapterTargets, joinParts, type LowRank, membersFirst, type Target } from './adapter-targets.js';
+import { type AdapterConfig, readAdapterConfig, ADAPTER_WEIGHTS as WEIGHTS } from './adapter-config.js';
+import { adapterTargets, blockDiagonal, joinParts, type LowRank, type Target, transposed } from './adapter-targets.js';
+import { readWholes, strayTensor, type Wholes } from './adapter-wholes.js';
 import { largest } from './damage.js';
 import { expectedTensors, underOwnNames } from './expected-tensors.js';
 
-const WEIGHTS = 'adapter_model.safetensors';
 /** Earlier releases of PEFT take a stack's inputs for its outputs. Where it is square, no shape shows that. */
 const STACKS_SINCE = '0.19.1';
 
+/** A module's tensors, by the names that follow the module's. A live model's state has the adapter's own name in them. */
+const PARTS = {
+  A: /^lora_(A(\.\w+)?\.weight|embedding_A(\.\w+)?)$/,
+  B: /^lora_(B(\.\w+)?\.weight|embedding_B(\.\w+)?)$/,
+  bias: /^lora_B(\.\w+)?\.bias$/,
+  magnitudes: /^lora_magnitude_vector(\.\w+){0,2}$/,
+};
+const FOR_TRAINING = /\.lora_(velora_embed|monteclora_sampler)\b/;
+
 type Pair = Partial<Record<string, SourceTensor>>;
+
+export interface SavedAdapter extends Wholes {
+  config: AdapterConfig;
+  /** To each module or stack that has one, by the name that the model's program gives that. */
+  changes: Map<string, LowRank>;
+}
 
 /** The value under the first pattern that matches the end of the module's name. */
 function patterned(patterns: Record<string, number> | null | undefined, module: string): number | undefined {
@@ -27,8 +43,7 @@ function patterned(patterns: Record<string, number> | null | undefined, module: 
   })?.[1];
 }
 
-/** The adapter's change to each module or stack that it has, by the name that the model's program gives that. */
-export function readAdapter(source: Source, model: ModelConfig, mostRank: number): Map<string, LowRank> {
+export function readAdapter(source: Source, model: ModelConfig, mostRank: number): SavedAdapter {
   const missing = [ADAPTER_CONFIG, WEIGHTS].find((name) => !source.has(name));
   if (missing) throw new Refusal(`The adapter has no ${missing}.`);
   const config = readAdapterConfig(source);
@@ -39,15 +54,19 @@ export function readAdapter(source: Source, model: ModelConfig, mostRank: number
 
   const stored = source.tensors(WEIGHTS);
   const pairs = new Map<string, Pair>();
+  const wholes = new Map<string, SourceTensor>();
+  const switchedOff = { bias: !config.lora_bias, magnitudes: !config.use_dora } as Record<string, boolean>;
   for (const [name, tensor] of underOwnNames(stored, model)) {
-    // A live model's state has the adapter's own name before "weight".
-    const [, module = '', side = ''] = /^(.+)\.lora_([AB])(?:\.\w+)?\.weight$/.exec(name) ?? [];
-    if (targetsOf(module).length === 0 || pairs.get(module)?.[side]) {
-      throw new Refusal(`${WEIGHTS} has ${name}, which is not the one lora_A or lora_B of a layer's projection.`);
+    const [, module, rest = ''] = /^(.+?)\.(lora_.+)$/.exec(name) ?? [];
+    if (!module) wholes.set(name, tensor);
+    if (!module || FOR_TRAINING.test(name)) continue;
+    const [part] = Object.entries(PARTS).find(([, pattern]) => pattern.test(rest)) ?? [];
+    if (!part || switchedOff[part] || targetsOf(module).length === 0 || pairs.get(module)?.[part]) {
+      throw strayTensor(name);
     }
-    pairs.set(module, { ...pairs.get(module), [side]: tensor });
+    pairs.set(module, { ...pairs.get(module), [part]: tensor });
   }
-  if (pairs.size === 0) throw new Refusal(`${WEIGHTS} has no tensor.`);
+  if (pairs.size + wholes.size === 0) throw new Refusal(`${WEIGHTS} has no tensor.`);
 
   const root = rootOf([...stored.keys()]);
   const changes = new Map<string, LowRank>();
@@ -60,11 +79,16 @@ export function readAdapter(source: Source, model: ModelConfig, mostRank: number
     }
     const key = patternKey(module, target, root, config);
     const change = readPair({ module, key }, pair, target, config, mostRank);
+    if (change.bias && !declared.has(`${name}.bias`)) {
+      throw new Refusal(
+        `${ADAPTER_CONFIG}: lora_bias is supported only on layers with a bias, and ${module} has none.`,
+      );
+    }
     if (firstRow === undefined) changes.set(name, change);
     else parts.set(name, [...(parts.get(name) ?? []), { ...change, firstRow }]);
   }
   for (const [name, list] of parts) changes.set(name, joinParts(declared.get(name)?.shape ?? [], list));
-  return changes;
+  return { ...readWholes(wholes, declared, config), changes, config };
 }
 
 /** The names of a pair do not tell which of a module's stacks it changes, so its shapes must. */
@@ -82,7 +106,9 @@ function chooseTarget(module: string, { A, B }: Pair, targets: Target[], config:
 
 /** What the trainer calls the model around the layers. That may lie inside one that also reads images. */
 function rootOf(names: string[]): string {
-  return names.map((name) => /^(.*language_model\..*?)layers\./.exec(name)?.[1]).find(Boolean) ?? 'model.';
+  return (
+    names.map((name) => /^(.*language_model\..*?)(layers|embed_tokens)\./.exec(name)?.[1]).find(Boolean) ?? 'model.'
+  );
 }
 
 /** What PEFT matches its patterns against: a parameter's name if that is the target, and otherwise the module's. */
@@ -106,13 +132,32 @@ function readPair(
   }
   const [inputs = 0, outputs = 0, members = 1] = target.shape.toReversed();
   const scale = (patterned(config.alpha_pattern, key) ?? config.lora_alpha) / (config.use_rslora ? rank ** 0.5 : rank);
-  const a = values(`${module}.lora_A.weight`, [members * rank, inputs], pair.A, 1);
-  const b = values(`${module}.lora_B.weight`, [outputs, rank * members], pair.B, scale);
+  // An embedding's inputs are its rows.
+  const embeds = `${target.name}.weight` === embeddingName;
+  const [from, to] = embeds ? [outputs, inputs] : [inputs, outputs];
+  const matrix = (side: string, [rows, columns]: [number, number], factor: number) => {
+    const { nblocks = 1 } = config.use_bdlora ?? {};
+    const blocks = pair[side]?.shape[1] === columns / nblocks ? nblocks : 1;
+    const stored = values(`${module}.lora_${side}.weight`, [rows, columns / blocks], pair[side], factor);
+    return blocks > 1 ? blockDiagonal(stored, rows, blocks) : stored;
+  };
+  const a = matrix('A', [members * rank, from], 1);
+  const b = matrix('B', [to, rank * members], scale);
   // Training starts one of the two from zero, and could never move both from there.
   if (![a, b].some((each) => each.some(Boolean))) {
     throw new Refusal(`${module}'s lora_A and lora_B are both zeros, so the adapter seems to be only partly written.`);
   }
-  return { rank, a, b: members > 1 ? membersFirst(b, members) : b };
+  // PEFT keeps a stack's B as [outputs, rank, members].
+  const change: LowRank = embeds
+    ? { rank, a: transposed(b, rank), b: transposed(a, from) }
+    : { rank, a, b: members > 1 ? transposed(b, members) : b };
+  if (config.lora_bias) change.bias = values(`${module}.lora_B.bias`, [to], pair.bias, scale);
+  if (config.use_dora) change.magnitudes = values(`${module}.lora_magnitude_vector`, [to], pair.magnitudes, 1);
+  if (config.init_lora_weights !== 'olora') return change;
+  if (embeds || `${target.name}.weight` === headName || members > 1 || target.firstRow !== undefined) {
+    throw new Refusal(`${ADAPTER_CONFIG}: init_lora_weights: OLoRA is not supported on ${module}.`);
+  }
+  return { ...change, projected: scale };
 }
 
 function values(name: string, shape: number[], tensor: SourceTensor | undefined, scale: number): Float32Array {

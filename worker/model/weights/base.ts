@@ -35,7 +35,7 @@ export function openWeights(source: Source, config: ModelConfig): Weights {
   const weights = new Map<string, ModelWeight>();
   for (const [name, declared] of expectedTensors(config)) {
     const shared = tied && name === headName;
-    weights.set(name, shared ? weightNamed(weights, embeddingName) : take(unread, name, declared, source));
+    weights.set(name, shared ? weightNamed(weights, embeddingName) : take(unread, name, declared, source.name));
   }
   for (const [name, { file }] of unread) {
     // Another head, such as a critic's, changes no logit. Anything more inside the model would.
@@ -46,14 +46,19 @@ export function openWeights(source: Source, config: ModelConfig): Weights {
 }
 
 /** Removes the first spelling of which the checkpoint has any piece, so that a second one is left over and refused. */
-function take(unread: Map<string, SourceTensor>, name: string, declared: DeclaredTensor, source: Source): ModelWeight {
+export function take(
+  unread: Map<string, SourceTensor>,
+  name: string,
+  declared: DeclaredTensor,
+  place: string,
+): ModelWeight {
   const { shape, spellings = [], offset } = declared;
   const own = [{ name, shape }];
   const spelling = [own, ...spellings].find((pieces) => pieces.some((piece) => unread.has(piece.name))) ?? own;
   const pieces = new Map<string, ModelWeight>();
   for (const piece of spelling) {
     const tensor = unread.get(piece.name);
-    if (!tensor) throw new Refusal(`The checkpoint in ${source.name} lacks the tensor ${piece.name}.`);
+    if (!tensor) throw new Refusal(`The checkpoint in ${place} lacks the tensor ${piece.name}.`);
     unread.delete(piece.name);
     pieces.set(piece.name, checkedWeight(piece.name, piece.shape, tensor));
   }

@@ -3,8 +3,7 @@ import type { ModelConfig } from '../../architectures/model-config.js';
 import { openSource, type SourceAddress } from '../../ground/checkpoint/source.js';
 import type { HostMemory } from '../../ground/onnx/host-memory.js';
 import { Refusal } from '../../ground/refusal.js';
-import { readAdapter } from './adapter.js';
-import { packAdapter } from './adapter-packing.js';
+import { loadAdapter, type MergeOrder } from './adapter-loading.js';
 import { configOfUpdate, openWeights } from './base.js';
 import { checkWritten } from './damage.js';
 import { expectedTensors } from './expected-tensors.js';
@@ -17,16 +16,17 @@ export interface LoadOrder {
   layout: WeightLayout;
   /** Memory that the result may take. */
   spare?: HostMemory;
+  /** Given for an adapter. */
+  merging?: MergeOrder;
 }
 
 /** A `Refusal` would lose its class on the way between threads. */
 export type LoadResult = WeightSet | { refusal: string };
 
-export default function load({ kind, address, config, layout, spare }: LoadOrder): LoadResult {
+export default function load({ kind, address, config, layout, spare, merging }: LoadOrder): LoadResult {
   try {
     const source = openSource(address);
-    if (kind === 'adapter')
-      return packAdapter(layout, readAdapter(source, config, layout.adapterLimits?.rank ?? 0), spare);
+    if (kind === 'adapter') return loadAdapter(source, { ...(merging as MergeOrder), config, layout, spare });
     const weights = openWeights(source, configOfUpdate(source, config));
     checkWritten(weights, expectedTensors(config));
     return packWeights(layout, weights, spare);

@@ -10,7 +10,7 @@ import type { WeightSet } from './packing.js';
  * behind an update. Adapters are small and come often, so their thread is always ready, and the memory of the last one
  * is kept for the next.
  */
-export class WeightLoader {
+export class WeightLoader<Loaded extends WeightSet = WeightSet> {
   private readonly thread: Piscina<LoadOrder, LoadResult>;
   private spare?: HostMemory;
 
@@ -25,13 +25,13 @@ export class WeightLoader {
   }
 
   /** The caller must `free` the result. */
-  async load(address: SourceAddress): Promise<WeightSet> {
+  async load(address: SourceAddress, merging?: LoadOrder['merging']): Promise<Loaded> {
     const { spare } = this;
     this.spare = undefined;
-    const result = await this.thread.run({ ...this.order, address, spare });
+    const result = await this.thread.run({ ...this.order, address, spare, merging });
     if (spare && ('refusal' in result || result.memory.address !== spare.address)) freeHost(spare);
     if ('refusal' in result) throw new Refusal(result.refusal);
-    return result;
+    return result as Loaded;
   }
 
   free({ memory }: WeightSet): void {

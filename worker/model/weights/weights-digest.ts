@@ -1,8 +1,9 @@
 import { createHash } from 'node:crypto';
 import { crc32 } from 'node:zlib';
+import { embeddingName, headName } from '../../architectures/blocks/vocabulary.js';
 import { readModelConfig } from '../../architectures/config.js';
 import { openSource } from '../../ground/checkpoint/source.js';
-import type { SourceTensor } from '../../ground/checkpoint/source-tensor.js';
+import { areEqual, type SourceTensor } from '../../ground/checkpoint/source-tensor.js';
 import { checkedWeight, joinedWeight } from '../../ground/checkpoint/weight.js';
 import { byteLength } from '../../ground/onnx/tensor.js';
 import { expectedTensors, underOwnNames } from './expected-tensors.js';
@@ -31,6 +32,11 @@ export function weightsDigest(folder: string): string {
 function inOneSpelling(folder: string): Map<string, SourceTensor> {
   const config = readModelConfig(folder);
   const tensors = underOwnNames(openSource({ folder }).tensors(), config);
+  const [embedding, head] = [tensors.get(embeddingName), tensors.get(headName)];
+  // torch.save has a tied matrix under both of its names, where safetensors has it under one.
+  if (config.tiedEmbeddings && embedding && head?.file.endsWith('.bin') && areEqual(embedding, head)) {
+    tensors.delete(headName);
+  }
   for (const [name, { shape, spellings = [] }] of expectedTensors(config)) {
     const pieces = spellings.find((spelling) => spelling.every((piece) => tensors.has(piece.name)));
     if (!pieces) continue;

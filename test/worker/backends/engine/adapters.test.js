@@ -1,5 +1,7 @@
 // The expected values are those of checkpoints into which the test has merged each adapter.
 
+import { utimesSync } from 'node:fs';
+import { join } from 'node:path';
 import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { readModelConfig } from '#worker/architectures/config.js';
@@ -156,19 +158,59 @@ t.test('an adapter that takes over the memory of an earlier one keeps nothing of
   }
 });
 
+t.test('past the count, adapters take turns, and no sequence feels it', async (t) => {
+  const client = await start(t, { adapterLimits: { count: 1, rank: 19 } });
+  const requests = Array.from({ length: 24 }, (_, at) => {
+    return { promptIds: promptIds.slice(0, 5 + at), adapter: names[(at * 3) % 4], seed: at, maxTokens: 30 };
+  });
+  const crowd = requests.map((request) => client.submit(request));
+  await client.until(() => crowd[1].tokenIds.length > 0);
+  await client.serve({ all: 'all', some: 'some', late: 'late', twin: 'all' }, { asleep: true });
+  await client.serve({ all: 'all', some: 'some', late: 'late' });
+  await Promise.all(crowd.map(({ done }) => done));
+  for (const [at, request] of requests.slice(0, 8).entries()) {
+    t.same(crowd[at].logprobs, (await client.generate({ ...request, cacheSalt: `${at}` })).logprobs);
+  }
+  for (const adapter of names) {
+    t.ok(largestGap((await client.generate({ ...scoring, adapter })).scores, expected[adapter]) < 1e-4, adapter);
+  }
+});
+
+t.test('a merged adapter follows the base under a running sequence, and never a folder that has changed', async (t) => {
+  const own = tinyCheckpoint(checkpoint);
+  const client = await localEngine(own, { adapterLimits: { count: 1, rank: 19 } });
+  t.teardown(() => client.target.close());
+  const head = tinyAdapter(model, { modules: /lm_head|q_proj/ });
+  const next = { ...checkpoint, seed: 5 };
+  const list = [{ name: 'head', digest: 'head', version: '1' }];
+  await client.target.stageAdapter('head', head.folder);
+  await client.target.apply(orders({ adapters: list }));
+  const running = client.submit({ promptIds, adapter: 'head', maxTokens: 300 });
+  await client.until(() => running.tokenIds.length > 0);
+  await client.target.apply(orders({ adapters: list, pause: 3 }));
+  const switched = running.tokenIds.length;
+
+  utimesSync(join(own, 'model.safetensors'), 1, 1);
+  await t.rejects(client.target.stageAdapter('other', head.folder), /has changed. Send them as a weight update/);
+  await client.target.stage('next', tinyCheckpoint(next));
+  await client.target.apply(orders({ adapters: list, checkpointDigest: 'next' }));
+  const { tokenIds, logprobs } = await running.done;
+  const judge = await localEngine(head.merged(next));
+  const { scores } = await judge.generate({ ...scoring, promptIds: [...promptIds, ...tokenIds] });
+  await judge.target.close();
+  t.ok(switched < 300 && largestGap(scores.slice(69 + switched), logprobs.slice(switched)) < 1e-4);
+});
+
 t.test('what would change the arithmetic is refused by name', async (t) => {
   const read = (options) => readAdapter(openSource(tinyAdapter(model, options)), readModelConfig(model), 8);
   const renamed = (from, to) => (all) => all.map((tensor) => ({ ...tensor, name: tensor.name.replace(from, to) }));
   const filled = (value) => (all) => all.map((tensor) => ({ ...tensor, values: tensor.values.fill(value) }));
   const fields = {
     peft_type: 'LOHA',
-    use_dora: true,
-    bias: 'all',
-    lora_bias: true,
     modules_to_save: ['lm_head'],
     init_lora_weights: 'pissa_niter_4',
     trainable_token_indices: [0],
-    alora_invocation_tokens: [5],
+    arrow_config: { top_k: 2 },
     layer_replication: [[0, 1]],
     next_years_variant: { on: true },
   };
@@ -177,7 +219,7 @@ t.test('what would change the arithmetic is refused by name', async (t) => {
   t.throws(() => read({ rank: 9 }), /rank 9, but --max-lora-rank is 8/);
   t.throws(() => read({ config: { r: 2 } }), /lora_A\.weight .* has shape \[4,64\], but the model needs \[2,64\]/);
   t.throws(() => read({ edit: renamed(/^/, 'policy.') }), /has policy\..*q_proj\.lora_A/);
-  t.throws(() => read({ modules: /lm_head/ }), /has lm_head\.lora_A/);
+  t.throws(() => read({ config: { use_dora: true } }), /lacks the tensor .*lora_magnitude_vector/);
   t.throws(() => read({ edit: (all) => all.slice(1) }), /lacks the tensor .*q_proj\.lora_A/);
   t.throws(() => read({ edit: filled(Number.NaN) }), /non-finite/);
   t.throws(() => read({ edit: filled(0) }), /partly written/);
@@ -186,7 +228,7 @@ t.test('what would change the arithmetic is refused by name', async (t) => {
   t.same(read({ edit: renamed('base_model.model.', '') }), read(), 'names without the prefix');
   t.same(read({ edit: renamed('.weight', '.default.weight') }), read(), "with the adapter's own name");
   t.equal(
-    read({ gain: 0, config: { modules_to_save: [], loftq_config: {}, lora_dropout: 0.1 } }).size,
+    read({ gain: 0, config: { modules_to_save: [], loftq_config: {}, lora_dropout: 0.1 } }).changes.size,
     14,
     'an untrained one',
   );

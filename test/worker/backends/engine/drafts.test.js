@@ -90,7 +90,6 @@ for (const [architecture, proposer] of [
         blocks,
         blockSize: 64,
         prepare,
-        slotOf: () => 1,
         drafter,
         prefillTokens: 256,
       });

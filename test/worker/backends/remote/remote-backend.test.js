@@ -410,6 +410,10 @@ for (const format of ['vllm', 'sglang']) {
     const { engine, backend } = await start(t, format, { adapterLimits: { count: 2, rank: 8 } });
     const stage = (config) => backend.stageAdapter('cc', tinyAdapter(folder, { config }).folder);
     await t.rejects(stage({ init_lora_weights: 'pissa' }), /init_lora_weights/);
+    await t.rejects(stage({ init_lora_weights: 'olora' }), /init_lora_weights/);
+    await t.rejects(stage({ use_dora: true }), /does not support use_dora/);
+    const edit = (all) => [...all, { ...all[0], name: 'base_model.model.lm_head.base_layer.weight' }];
+    await t.rejects(backend.stageAdapter('cc', tinyAdapter(folder, { edit }).folder), /has lm_head.base_layer.weight/);
     if (format === 'sglang') {
       await t.rejects(stage({ use_rslora: true }), /does not support use_rslora/);
       await t.rejects(stage({ alpha_pattern: { q_proj: 2 } }), /does not support alpha_pattern/);
@@ -417,6 +421,18 @@ for (const format of ['vllm', 'sglang']) {
     t.same(engine.adapterCalls, []);
     await stage({ use_rslora: format === 'vllm', alpha_pattern: {} });
     t.same([...engine.adapters], ['tokenwire-cc']);
+  });
+
+  t.test(`${format}: past --max-loras, an idle adapter leaves the engine and comes back on use`, async (t) => {
+    const { engine, client, stream } = await start(t, format, { adapterLimits: { count: 1, rank: 8 } });
+    const adapters = ['a1', 'a2', 'a3'].map((digest) => ({ name: digest, digest, version: '1' }));
+    for (const { digest } of adapters) tinyAdapter(folder, { folder: join(checkpointDir, 'adapters', digest) });
+    await client.applyState({ state: { epoch: 1, adapters } });
+    t.same([...engine.adapters], ['tokenwire-a3']);
+    for (const adapter of ['a1', 'a3', 'a2']) {
+      t.same((await stream.run({ adapter })).tokenIds, [13, 14, 15, 16]);
+      await until(() => `${[...engine.adapters]}` === `tokenwire-${adapter}`);
+    }
   });
 
   t.test(`${format}: an adapter outlives a restart of the worker or of the engine`, async (t) => {

@@ -171,8 +171,26 @@ t.test('a busy Hub is asked again, unless the cache can serve', async (t) => {
   await t.rejects(hub.resolve({ HF_HOME: temporaryFolder() }), /answered HTTP 503 for generation_config.json/);
 });
 
+t.test('without safetensors, what torch.save wrote is downloaded', async (t) => {
+  const index = JSON.stringify({ weight_map: { a: 'pytorch_model-1-of-1.bin' } });
+  for (const files of [
+    { 'pytorch_model.bin': 'x' },
+    { 'pytorch_model.bin.index.json': index, 'pytorch_model-1-of-1.bin': 'x' },
+  ]) {
+    const hub = await mockHub(t, { ...BASE, ...files, 'training_args.bin': 'x' });
+    const folder = await hub.resolve();
+    t.same(
+      readdirSync(folder)
+        .filter((name) => name.includes('.bin'))
+        .sort(),
+      Object.keys(files).sort(),
+    );
+    t.equal(await hub.resolve({ HF_HUB_OFFLINE: '1' }), folder);
+  }
+});
+
 t.test('what cannot be found is named', async (t) => {
-  const hub = await mockHub(t, { ...BASE, 'pytorch_model.bin': 'x' });
+  const hub = await mockHub(t, { ...BASE });
   await t.rejects(hub.resolve(), /owner\/model has no model.safetensors/);
   hub.files['model.safetensors.index.json'] = JSON.stringify({ weight_map: { a: '../a.safetensors' } });
   await t.rejects(hub.resolve(), /names ..\/a.safetensors, which lies outside the model/);
