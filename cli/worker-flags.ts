@@ -112,7 +112,9 @@ export const workerFlags: Option[] = [
   flag('--operator-cache <folder>', 'where the compiled operators are kept (default: ~/.cache/tokenwire)'),
   listFlag('--logits-processor', 'module', 'a plug-in that requests may name: a file, or thinking-budget'),
   switchFlag('--enable-lora', 'take LoRA adapters'),
-  flag('--max-loras <count>', 'the most adapters that are loaded at once').argParser(integer(1, 1024)).default(8),
+  flag('--max-loras <count>', 'the most adapters on the device; others come back on use')
+    .argParser(integer(1, 1024))
+    .default(8),
   flag('--max-lora-rank <rank>', 'the highest rank of an adapter').argParser(integer(1, 1024)).default(64),
   checkpointDirFlag,
   flag('--max-queued-requests <count>', 'the most choices that may wait in the queue')

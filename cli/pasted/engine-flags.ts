@@ -31,7 +31,9 @@ const textOnly = idle('concerns images, which need --engine vllm or --engine sgl
 
 const withoutEffect: Rules = {
   'enable-sleep-mode enable-memory-saver enable-weights-cpu-backup': alwaysOn,
-  'max-loras-per-batch max-device-loras': anyValue(idle('all loaded adapters share a batch; --max-loras counts them')),
+  'max-loras-per-batch max-device-loras': anyValue(
+    idle('the adapters on the device share a batch; --max-loras counts them'),
+  ),
   'fully-sharded-loras enable-lora-overlap-loading': toggle(tuning, tuning),
   'lora-backend max-lora-chunk-size': anyValue(tuning),
   'trust-remote-code': toggle(idle("a model's own code is never run")),

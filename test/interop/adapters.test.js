@@ -1,5 +1,5 @@
 // Adapters as PEFT saves them, against PEFT's own logprobs in float32, and weights as torch.save writes them.
-import { cpSync, existsSync, readdirSync, readFileSync, truncateSync } from 'node:fs';
+import { cpSync, existsSync, readdirSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { weightsDigest } from '#worker/model/weights/weights-digest.js';
@@ -7,6 +7,7 @@ import { largestGap, localEngine, orders, tokens } from '../support/engine-clien
 import { COMPLETIONS, httpClient } from '../support/http-client.js';
 import { startServe } from '../support/processes.js';
 import { temporaryFolder, tinyCheckpoint } from '../support/tiny-checkpoint.js';
+import { uploadFolder } from '../support/uploads.js';
 import { pythonModule } from './python.js';
 
 const peft = pythonModule(t, 'reference_adapter');
@@ -145,15 +146,8 @@ t.test('what torch.save writes', async (t) => {
     if (name !== 'sharded') t.strictSame(sets(), [digest], 'it is kept as the same files');
   }
 
-  const { id } = await client.ok('/weights/uploads', {});
-  for (const file of readdirSync(at('strided'))) {
-    await fetch(`${server.url}/weights/uploads/${id}/${file}`, {
-      method: 'PUT',
-      body: readFileSync(at('strided', file)),
-    });
-  }
   const before = sets();
-  await client.ok(`/weights/uploads/${id}/commit`, {});
+  t.match(await uploadFolder(client, at('strided')), { status: 200 });
   t.strictSame([sets(), await score('default')], [before, expected], 'as an upload');
 
   for (const name of ['dora', 'tokens', 'pickled']) {

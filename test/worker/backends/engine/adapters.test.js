@@ -6,7 +6,10 @@ import t from 'tap';
 import { v1 } from '#proto/contract.js';
 import { readModelConfig } from '#worker/architectures/config.js';
 import { openSource } from '#worker/ground/checkpoint/source.js';
+import { valuesOf } from '#worker/ground/checkpoint/weight.js';
 import { readAdapter } from '#worker/model/weights/adapter.js';
+import { mergeAdapter } from '#worker/model/weights/adapter-merging.js';
+import { openWeights } from '#worker/model/weights/base.js';
 import { largestGap, localEngine, orders, tokens } from '../../../support/engine-client.js';
 import { tinyAdapter } from '../../../support/tiny-adapter.js';
 import { tinyCheckpoint } from '../../../support/tiny-checkpoint.js';
@@ -199,6 +202,23 @@ t.test('a merged adapter follows the base under a running sequence, and never a 
   const { scores } = await judge.generate({ ...scoring, promptIds: [...promptIds, ...tokenIds] });
   await judge.target.close();
   t.ok(switched < 300 && largestGap(scores.slice(69 + switched), logprobs.slice(switched)) < 1e-4);
+});
+
+t.test("routed experts can be merged, as a GPU's are", async (t) => {
+  const options = { architecture: 'qwen3_moe' };
+  const mixture = tinyCheckpoint(options);
+  const [config, { folder, merged }] = [readModelConfig(mixture), tinyAdapter(mixture, { modules: /experts\./ })];
+  const open = (folder) => openWeights(openSource({ folder }), config);
+  const adapter = readAdapter(openSource({ folder }), config, 8);
+  const [found, wanted] = [mergeAdapter(open(mixture), adapter, adapter.changes), open(merged(options))];
+  t.match([...found.keys()].join(), /experts\.gate_up_proj/);
+  for (const [name, weight] of found) {
+    const values = valuesOf(wanted.get(name));
+    t.ok(
+      valuesOf(weight).every((value, at) => Math.abs(value - values[at]) < 1e-6),
+      name,
+    );
+  }
 });
 
 t.test('what would change the arithmetic is refused by name', async (t) => {
