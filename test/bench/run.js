@@ -64,6 +64,7 @@ mode('throughput', 'output tokens/s and time to first token (the default)', thro
   .option('--vllm <name=flags>', "start vLLM's CPU build on the same model, with these flags; repeats", named)
   .addOption(workloads)
   .option('--only <name=workloads>', 'give this contestant only these, with commas between; repeats', named, [])
+  .option('--gaps', "also find each one's largest logprob gap to transformers in float32")
   .option('--no-tokenwire', 'measure only the peers')
   .option('--no-stream', 'ask for whole replies, which have no time to first token')
   .option('--no-session', 'leave out the model session alone, without gRPC or HTTP');
