@@ -59,6 +59,7 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     await enter('Key', 'wrong');
     await shows('#session-note', 'refused this key');
     t.equal(await page.locator('td, .token').count(), 0);
+    t.equal((await httpClient(server.url, 'key').send('/ui/turns?session=demo')).status, 403);
   });
 
   await t.test('shows the workers and the tree, with markup as text', async (t) => {
@@ -157,6 +158,16 @@ t.test('the page at /ui', needs('chromium'), async (t) => {
     t.match(await texts('#token-detail'), [`position ${least} `]);
     await page.keyboard.press('ArrowLeft');
     t.match(await texts('#token-detail'), [`position ${least - 1} `]);
+  });
+
+  await t.test("reads a snapshot's turn after the snapshot is deleted", async (t) => {
+    await call('/snapshots', { name: 'eval' });
+    const fields = { model: 'eval', messages: [question], forced_token_ids: tokens, max_tokens: tokens.length };
+    await call('/sessions/frozen/v1/chat/completions', fields);
+    await call('/snapshots/eval', undefined, { method: 'DELETE' });
+    await enter('Session ID', 'frozen');
+    await shows('.facts', 'version <i>2</i> of eval');
+    t.equal((await texts('.token.forced')).join(''), `${MARKUP}<|im_end|>`);
   });
 
   await t.test('opens a session of 2,048 turns', async (t) => {

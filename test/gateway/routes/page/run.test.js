@@ -7,7 +7,7 @@ import { openStore } from '#gateway/resources/store/open-store.js';
 import { openPage } from '../../../support/browser.js';
 import { CHAT, httpClient, user } from '../../../support/http-client.js';
 import { mockWorker } from '../../../support/pool.js';
-import { freePort } from '../../../support/processes.js';
+import { freePort, until } from '../../../support/processes.js';
 import { needs } from '../../../support/programs.js';
 import { needsRedis, startRedis } from '../../../support/redis.js';
 import { byteIds, EOS, saying } from '../../../support/scripted-gateway.js';
@@ -163,6 +163,13 @@ t.test('the page serves a run of 10,000 sessions', { ...needsRedis, ...needs('ch
     await open({ session: 'taught' });
     await shows('.facts', 'version default of teacher');
     t.match((await texts('.given')).join(''), 'the weather');
+  });
+
+  await t.test('none of that was an export', async (t) => {
+    const marks = () => redis.call('KEYS', '*:exported');
+    t.same(await marks(), []);
+    await ok(`${at('taught')}/trajectories`);
+    t.ok(await until(async () => (await marks()).length === 1));
   });
 
   await t.test('takes any ID', async (t) => {
