@@ -228,7 +228,8 @@ export class Scheduler {
       const match = cache.match(sequence, sequence.salt, sequence.reusable);
       promised ??= this.active.reduce((sum, each) => sum + growth(each), 0);
       // A new episode that pushed out the prefixes of those under way would have them all computed again and again.
-      const yields = sequence === queued && sequence.episode === undefined && this.active.length > 0;
+      const isNew = sequence === queued && sequence.episode === undefined && sequence.outputIds.length === 0;
+      const yields = isNew && this.active.length > 0;
       const awaited = yields ? this.episodes.awaitedBlocks(sequence.submission.priority, this.active.length + 1) : 0;
       if (promised + awaited + cache.cost(match, reach(sequence)) > cache.available) break;
 
