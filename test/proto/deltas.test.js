@@ -72,6 +72,19 @@ t.test('a delta that is cut off anywhere, or has any byte changed, is refused or
   }
 });
 
+t.test('checksums are those of their reference implementations', async (t) => {
+  const abc = { t0: { bytes: Buffer.from('abc') } };
+  const checksums = {
+    'xxh3-128': '06b05ab6733a618578af5f94892f3950',
+    blake3: '6437b3ac38465133ffb63b75273a8db548c558465d79db03fd359c6cd5bd9d85',
+    adler32: '024d0127',
+  };
+  for (const [checksum_format, t0] of Object.entries(checksums)) {
+    const metadata = { delta_encoding: 'xor', compression_format: 'zstd', checksum_format };
+    t.same(await applied(abc, slimeDelta(abc, abc, { index: { metadata, unchanged: { t0 } } })), tensorFile(abc));
+  }
+});
+
 t.test('what is wrong with a delta is named', async (t) => {
   const slime = (options) => slimeDelta(old, fresh, options);
   const sparse = (edit) => ({ 'patch.safetensors': sparsePatch(old, fresh, { edit: (p) => ({ ...p, ...edit(p) }) }) });

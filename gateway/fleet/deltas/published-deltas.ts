@@ -70,11 +70,12 @@ export class PublishedDeltas {
     const folder = await this.allowed(patchDir, true);
     await this.deps.record.change((last) => {
       // These patches have no checksum, so nothing later would tell.
-      if (last?.by === 'vllm' && last.made && last.baseVersion !== baseVersion) {
+      const baseUsed = last?.by === 'vllm' && Boolean(last.made || last.baseUsed);
+      if (baseUsed && last.baseVersion !== baseVersion) {
         const problem = `The pool started from version ${last.baseVersion}, not ${baseVersion}.`;
         throw wrongBase(`${problem} Start it again from that checkpoint.`);
       }
-      return this.newRun({ by: 'vllm', folder, baseVersion });
+      return this.newRun({ by: 'vllm', folder, baseVersion, baseUsed });
     });
   }
 

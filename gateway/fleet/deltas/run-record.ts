@@ -16,6 +16,8 @@ const run = z.object({
   /** The version that needs no delta: the weights in `baseFolder`, or else the workers' starting weights. */
   baseVersion: z.int(),
   baseFolder: z.string().optional(),
+  /** Whether an earlier run has built on the same `baseVersion`. */
+  baseUsed: z.boolean().optional(),
   startingWeights: z.string(),
   /** The version that the next update is to. */
   target: z.int().optional(),

@@ -167,6 +167,7 @@ t.test("vLLM's steps, on outside engines of both kinds", async (t) => {
     t.same([rollout.versions, rollout.logprobs], [Array(6).fill('12'), pool.rescored(rollout)]);
   }
   t.match(await name(11), refused(409, /cannot go back to 11/));
+  t.match(await init({ patch_dir, base_version: 10 }), { status: 200 });
   t.match(await init({ patch_dir, base_version: 12 }), refused(409, /started from version 10, not 12/));
 
   await init({ base_model_path: 'org/model', local_checkpoint_dir: '/on/the/engine' });
