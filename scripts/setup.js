@@ -16,6 +16,7 @@ const sources = [
   'json',
   'proto/deltas',
   'proto/tokenwire',
+  'proto/torch',
   'scripts',
   'tokenizer',
   'worker',

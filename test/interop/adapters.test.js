@@ -146,6 +146,11 @@ t.test('what torch.save writes', async (t) => {
     if (name !== 'sharded') t.strictSame(sets(), [digest], 'it is kept as the same files');
   }
 
+  const started = await localEngine(at('sharded'));
+  const { scores } = await started.generate({ promptIds: ids, scoreFrom: 1, maxTokens: 0 });
+  await started.target.close();
+  t.ok(largestGap(scores, expected) < 1e-5, 'an engine starts from it');
+
   const before = sets();
   t.match(await uploadFolder(client, at('strided')), { status: 200 });
   t.strictSame([sets(), await score('default')], [before, expected], 'as an upload');
