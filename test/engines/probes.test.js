@@ -5,14 +5,19 @@ import { largestGap, serveAndTrain } from './setup.js';
 
 const { http, trainer } = await serveAndTrain(t, ['--dtype', 'bfloat16']);
 
-t.test('a candidate has the logprob that it has among the best, or as the next token', async (t) => {
-  const [ids, start] = [[1, 9690, 198, 2683, 359, 253, 5356], 2];
-  const score = async (fields) => unpacked((await http.ok('/score', { sequences: [ids], start, ...fields })).scores[0]);
-  const { top_ids } = await score({ top_k: 3 });
-  const found = await score({ top_k: 3, candidates: [top_ids.map((row, at) => [ids[start + at], ...row])] });
-  const wanted = found.top_logprobs.flatMap((row, at) => [found.logprobs[at], ...row]);
-  const gap = largestGap(found.candidate_logprobs.flat(), wanted);
+t.test('the best tokens have the logprobs that they have as the next token', async (t) => {
+  const [ids, start] = [[1, 9690, 198, 2683, 359, 253, 5356], 6];
+  const score = async (fields) => (await http.ok('/score', { start, ...fields })).scores.map(unpacked);
+  const [{ top_ids, top_logprobs }] = await score({ sequences: [ids], top_k: 3 });
+  const found = [];
+  // One at a time, since a batch rounds otherwise.
+  for (const id of top_ids[0]) found.push(...(await score({ sequences: [ids.with(start, id)] }))[0].logprobs);
+  const gap = largestGap(found, top_logprobs[0]);
   t.ok(gap < 1e-3, `largest gap ${gap}`);
+
+  // This version scores candidates only in its V2 model runner, which its CPU build lacks.
+  const { status, body } = await http.call('/score', { sequences: [ids], start, candidates: [top_ids] });
+  t.has([status, body.error], [400, { param: 'candidates' }]);
 });
 
 t.test('right updates pass', async (t) => {
