@@ -1,3 +1,4 @@
+import { LRUCache } from 'lru-cache';
 import { chooseFormat } from '../../resources/text/reasoning-formats.js';
 import { deepseekV3, deepseekV31 } from './formats/deepseek.js';
 import { deepseekV4, deepseekV32, deepseekV41 } from './formats/dsml.js';
@@ -13,8 +14,9 @@ import { mistral, mistralList, mistralWithIds } from './formats/mistral.js';
 import { lfm2, olmo3, pythonic } from './formats/pythonic.js';
 import { qwenXml, seedOss } from './formats/qwen-xml.js';
 import type { ToolFormat } from './syntax/tool-format.js';
+import { readsCall, templateCall } from './template-call.js';
 
-/** The first that recognises a template is its format, so those with the commonest markers come last. */
+/** A template's format is the first that recognises it and reads its calls, so those with the commonest markers come last. */
 export const toolFormats: ToolFormat[] = [
   harmony,
   gemma4,
@@ -40,5 +42,14 @@ export const toolFormats: ToolFormat[] = [
   llamaJson,
 ];
 
+const recognised = new LRUCache<string, ToolFormat[]>({
+  max: 64,
+  memoMethod(template) {
+    const written = templateCall(template);
+    return toolFormats.filter((format) => format.recognises(template) && (!written || readsCall(format, written)));
+  },
+});
+
 /** `chosen` is a format's name, `auto` or `none`. */
-export const toolFormatOf = (template: string, chosen: string) => chooseFormat(toolFormats, template, chosen);
+export const toolFormatOf = (template: string, chosen: string) =>
+  chosen === 'auto' ? recognised.memo(template)[0] : chooseFormat(toolFormats, template, chosen);

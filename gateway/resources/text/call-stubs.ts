@@ -1,7 +1,7 @@
 // Most templates write what follows a turn in the same way whether or not it has calls. Some do not: they head a
 // result with its call's name, put results in the calls' order, or end a turn of calls with a token of its own.
 import { RawJson } from '../../ground/json/stringify.js';
-import type { Conversation, Message, ToolCall } from './conversation.js';
+import type { Conversation, Message, Tool, ToolCall } from './conversation.js';
 
 /** A turn that has nothing but its calls' names and IDs, and `marker` in their arguments. */
 export function callsStub(calls: ToolCall[], marker: string): Message {
@@ -11,6 +11,11 @@ export function callsStub(calls: ToolCall[], marker: string): Message {
 
 const parameters = '{"type": "object", "properties": {"input": {"type": "string", "description": "A text"}}}';
 const definition = `{"type": "function", "function": {"name": "probe", "description": "A tool", "parameters": ${parameters}}}`;
+export const probeTool: Tool = {
+  name: 'probe',
+  parameters: new RawJson(parameters),
+  definition: new RawJson(definition),
+};
 const calls = ['aaaaaaaaa', 'bbbbbbbbb'].map((id) => ({ id, name: 'probe', arguments: '' }));
 const marker = 'the-marker';
 const result = 'the-result';
@@ -24,7 +29,7 @@ export async function findEndOfCalls(render: (conversation: Conversation) => Pro
     const results = calls.map(({ id }) => ({ role: 'tool', content: `${result} ${id}`, toolCallId: id }));
     const text = await render({
       messages: [{ role: 'user', content: 'Hi' }, turn, ...results.toReversed()],
-      tools: [{ name: 'probe', parameters: new RawJson(parameters), definition: new RawJson(definition) }],
+      tools: [probeTool],
       variables: undefined,
       reasoningEffort: undefined,
       ending: 'generate',

@@ -19,7 +19,7 @@ function argumentTags(newline: string) {
 
 export const glm45: ToolFormat = {
   names: ['glm45', 'glm', 'poolside_v1'],
-  recognises: (template) => /<\/arg_key>(\n|\\n)/.test(template),
+  recognises: (template) => /<\/arg_key>(\r?\n|\\n)/.test(template),
   ...argumentTags('\n'),
 };
 

@@ -67,7 +67,7 @@ export function taggedArguments(tags: Tags): Piece {
 function* readArgument(tags: SpeltTags, input: TextCursor, call: Draft, index: number): Reading<boolean> {
   const [head = '', declared] = (yield* input.span(/^[^<>]+/)).split(' string=');
   const key = head.trim().replace(/^["']|["']$/g, '');
-  if (!key || !(yield* readWords(tags.middle.replace(/^[^<>]*/, ''), input))) return false;
+  if (!key || !(yield* readWords(tags.middle.replace(/^[^<>]*/, '').replace('><', '> <'), input))) return false;
   if (tags.middle.endsWith('\n') && (yield* input.next()) === '\n') input.take(1);
   let types: string[] | undefined = call.tool ? Parameters.of(call.tool).types(key) : [];
   if (declared) types = declared.includes('true') ? ['string'] : undefined;

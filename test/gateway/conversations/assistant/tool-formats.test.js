@@ -7,6 +7,7 @@ import { toolFormatOf, toolFormats } from '#gateway/conversations/assistant/tool
 import { RawJson, stringifyJson } from '#gateway/ground/json/stringify.js';
 import { reasoningFormats } from '#gateway/resources/text/reasoning-formats.js';
 import { constraintsRig, grammar, randomNumbers, validator } from '../../../support/grammar-walks.js';
+import { HERMES_TEMPLATE } from '../../../support/templates.js';
 import { PARAMETERS, SAMPLES, VALUES } from '../../../support/tool-samples.js';
 
 const toolWith = (parameters, name = 'edit') => ({ name, parameters: new RawJson(JSON.stringify(parameters)) });
@@ -71,6 +72,16 @@ for (const { name, text, format } of samples) {
   });
 }
 
+t.test('a template that writes its calls otherwise than it says has no known format', async (t) => {
+  t.equal(toolFormatOf(HERMES_TEMPLATE, 'auto')?.names[0], 'hermes');
+  // As Apriel 1.5's does.
+  const listed = HERMES_TEMPLATE.replace('<tool_call>', '<tool_calls>[').replace('</tool_call>', ']</tool_calls>');
+  const template = `Answer within <tool_call></tool_call> tags.${listed}`;
+  t.equal(toolFormatOf(template, 'auto'), undefined);
+  t.equal(toolFormatOf(template, 'hermes')?.names[0], 'hermes', 'unless the operator names one');
+  t.equal(toolFormatOf('</arg_key>\r\n<arg_key>', 'auto')?.names[0], 'glm45', "Windows' line ends change nothing");
+});
+
 // vLLM's parsers recover each of these too.
 t.test('a call survives the slips that models make', async (t) => {
   const inTags = [
@@ -83,7 +94,7 @@ t.test('a call survives the slips that models make', async (t) => {
   const slips = {
     qwen3_coder: [...inTags, ...without('<tool_call>', '</tool_call>', '</function>', /\n<\/function>.*/s)],
     minimax_m2: [...inTags, ...without('<minimax:tool_call>'), (text) => text.replace(/name="(\w+)"/g, 'name=$1')],
-    glm47: without('</tool_call>', '</arg_value></tool_call>'),
+    glm47: [...without('</tool_call>', '</arg_value></tool_call>'), (text) => text.replaceAll('><', '>\n<')],
     deepseek_v32: without(/ string="\w+"/g, '</｜DSML｜function_calls>'),
     kimi_k2: without('functions.', '<|tool_call_end|>', '<|tool_calls_section_end|>'),
     mistral: without('[ARGS]'),
