@@ -134,7 +134,7 @@ class Batch:
         for index, row in enumerate(rows):
             for place, turn in enumerate(row["turns"]):
                 temperatures[index, turn["start"] : turn["end"]] = turn["sampling"]["temperature"] or 1
-                turn_index[index, turn["start"] : turn["end"]] = place
+                turn_index[index, turn["start"] : min(turn["end"], len(row["token_ids"]))] = place
                 turn_rewards[index, place] = turn.get("reward", 0)
         versions, version_index = _versions(rows, input_ids.shape)
         named = [session.get("rewards", {}) for session in owners]
@@ -187,16 +187,18 @@ def _versions(rows: list[dict[str, Any]], shape: torch.Size) -> tuple[list[dict[
     version_index = torch.full(shape, -1)
     for index, row in enumerate(rows):
         for span in row["weight_versions"]:
-            if span["end"] > span["start"]:
+            # A row that ends before a stray image token is shorter than its spans.
+            end = min(span["end"], len(row["token_ids"]))
+            if end > span["start"]:
                 weights = tuple((name, span[name]) for name in _WEIGHTS if name in span)
-                version_index[index, span["start"] : span["end"]] = places.setdefault(weights, len(places))
+                version_index[index, span["start"] : end] = places.setdefault(weights, len(places))
     return [dict(weights) for weights in places], version_index
 
 
 def _experts(rows: list[dict[str, Any]], shape: torch.Size) -> torch.Tensor:
     experts = np.full((*shape, *rows[0]["routed_experts"]["shape"][1:]), -1, np.int16)
     for filled, row in zip(experts, rows, strict=True):
-        routes = unpack(row["routed_experts"])[: len(row["token_ids"]) - 1][: len(row["token_ids"]) - 1]
+        routes = unpack(row["routed_experts"])[: len(row["token_ids"]) - 1]
         filled[: len(routes)] = routes
     return torch.from_numpy(experts)
 

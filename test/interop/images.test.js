@@ -146,6 +146,7 @@ for (const [name, { template, ...family }] of Object.entries(FAMILIES)) {
     t.ok(batch.names.includes('pixel_values'));
     const [{ stray_image_token: stray }] = exports[0].trajectories;
     t.same([batch.lengths[0], batch.losses], [stray, [1, 3, 3]], 'a row ends before a sampled image token');
+    t.same(batch.padding, [[-1], [-1]], 'and no turn or version reaches into its padding');
     t.notOk(batch.input_ids[0].slice(stray).includes(filler));
   });
 }

@@ -52,4 +52,7 @@ def batch_inputs(folder, exports, messages):
         "input_ids": batch.input_ids.tolist(),
         "lengths": batch.attention_mask.sum(1).tolist(),
         "losses": batch.loss_mask.sum(1).tolist(),
+        "padding": [
+            each[batch.attention_mask == 0].unique().tolist() for each in (batch.turn_index, batch.version_index)
+        ],
     }
