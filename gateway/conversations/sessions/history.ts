@@ -48,15 +48,18 @@ export async function hashChain(
   return chain;
 }
 
-/** A chain that leaves out what the assistant said. `chain` is the whole one, whose start it shares. */
+/** An outline leaves out what the assistant said. */
+export const extendOutline = (hash: string, message: Message) =>
+  extendHash(hash, message.role === 'assistant' ? { role: message.role, content: '' } : message, []);
+
+/** The same as `hashChain` for outlines. `chain` is the whole one, whose start it shares. */
 export async function outlineChain(chain: string[], messages: Message[]): Promise<string[]> {
   const first = messages.findIndex(({ role }) => role === 'assistant');
   if (first < 0) return chain;
   const outline = chain.slice(0, first + 1);
-  await forEachInSlices(messages.slice(first), (message) => {
-    const shown = message.role === 'assistant' ? { role: message.role, content: '' } : message;
-    outline.push(extendHash(outline.at(-1) as string, shown, []));
-  });
+  await forEachInSlices(messages.slice(first), (message) =>
+    outline.push(extendOutline(outline.at(-1) as string, message)),
+  );
   return outline;
 }
 

@@ -62,7 +62,7 @@ function afterReasoning(content: string, reasoning: Piece): string | undefined {
 }
 
 /** An agent that validates a call writes its defaults out, or drops them and its nulls. */
-function callsDigest(calls: ToolCall[] | undefined, tools: Tool[]): string | undefined {
+export function callsDigest(calls: ToolCall[] | undefined, tools: Tool[]): string | undefined {
   if (!calls?.length) return undefined;
   return digest(
     calls.map(({ name, arguments: given }) => {

@@ -8,6 +8,7 @@ import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
 import { type Conversation, imagesOf, type Message } from '../../resources/text/conversation.js';
 import type { PlacedPrompt } from '../../resources/text/images/model-images.js';
+import { withSampledCallIds } from './call-ids.js';
 import { type Link, pathTo } from './lineage.js';
 import { Position } from './position.js';
 import { findReplay, type RetryMarks } from './replay.js';
@@ -174,7 +175,8 @@ async function placeTurn(
 }
 
 /** The tokens between a parent's last one and the new turn. Only this text is ever tokenized. */
-async function encodeSuffix(model: Model, { conversation, resumes }: Position, parent: Link, before: number[]) {
+async function encodeSuffix(model: Model, { conversation: sent, resumes }: Position, parent: Link, before: number[]) {
+  const conversation = withSampledCallIds(sent, parent);
   const { tokenizer, description } = model;
   const tail = unsampledTail(model, parent, before);
   if (resumes && !tail) return [];

@@ -30,7 +30,11 @@ export class Position {
 
   static async find(conversation: Conversation, search: Search): Promise<Position> {
     const asSent = await Position.of(conversation, search);
-    const messages = asSent.complete ? undefined : rejoin(conversation.messages);
+    if (asSent.complete) return asSent;
+    const messages = await rejoin(conversation, {
+      start: asSent.outline[0] as string,
+      to: async (outline) => asSent.parseHeads((await search.read([`outline:${outline}`]))[0]),
+    });
     const other = messages && (await Position.of({ ...conversation, messages }, search));
     if (!other?.complete) return asSent;
     other.rejoined = true;

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import t from 'tap';
-import { CHAT, user } from '../../../support/http-client.js';
+import { CHAT, idsThrough, user } from '../../../support/http-client.js';
 import { byteIds, EOS, scriptedGateway } from '../../../support/scripted-gateway.js';
 import { HERMES_TEMPLATE, hermesCall } from '../../../support/templates.js';
 
@@ -173,6 +173,54 @@ t.test('calls that come back one by one, each with its result', async (t) => {
   const results = '\n<|im_start|>tool\nr0<|im_end|>\n<|im_start|>tool\nr1<|im_end|>\n<|im_start|>assistant\n';
   t.strictSame(second.prompt_token_ids, [...first.through, ...(await encode(results))]);
   t.hasStrict(second.session, { match: 'continued', loose: true });
+});
+
+t.test('so they do under other IDs, as some agents and some formats give them', async (t) => {
+  const results = '\n<|im_start|>tool\nr<|im_end|>';
+  const calls = (paths) => sample([...paths].map((path) => hermesCall('ls', `{"path":"${path}"}`)).join('\n'));
+  const apart = (paths) =>
+    [...paths].flatMap((path) => [
+      assistant(null, { tool_calls: [call(`{"path":"${path}"}`, path)] }),
+      { role: 'tool', content: 'r' },
+    ]);
+  const { turn, trajectories } = session({ tools });
+  const history = [user('Hi')];
+  let last = await turn(history, calls('abc'));
+  for (const [made, wanted] of [
+    ['abc', 'd'],
+    ['d', 'ab'],
+    ['ab', 'e'],
+  ]) {
+    history.push(...apart(made));
+    const reply = await turn(history, calls(wanted));
+    const added = await encode(`${results.repeat(made.length)}\n<|im_start|>assistant\n`);
+    t.strictSame(reply.prompt_token_ids, [...last.through, ...added]);
+    t.hasStrict(reply.session, { match: 'continued', loose: true });
+    last = reply;
+  }
+  t.equal((await trajectories()).length, 1);
+
+  const group = session({ tools });
+  const first = await group.turn([user('Hi')], (choice) => calls(['a', 'ab'][choice]), { n: 2 });
+  const { session: place } = await group.turn([user('Hi'), ...apart('ab')]);
+  t.hasStrict(place, { match: 'partial', parent: first.session.turns[0] }, 'a reply that ended there comes first');
+});
+
+t.test('results are headed by the IDs that the model wrote, whatever the agent has made of them', async (t) => {
+  const chatTemplate = HERMES_TEMPLATE.replace(
+    'message.content }}',
+    "(message.tool_call_id or '') + message.content }}",
+  );
+  const kimi = await scriptedGateway(t, { chatTemplate, toolCallParser: 'kimi_k2', describe: { maxModelLen: 4096 } });
+  const written = (at) => `<|tool_call_begin|>functions.ls:${at}<|tool_call_argument_begin|>{}<|tool_call_end|>`;
+  kimi.say(sample(written(0) + written(1)));
+  const ask = (messages) => kimi.ok(`/sessions/a${CHAT}`, { messages, tools, return_token_ids: true });
+  const first = await ask([user('Hi')]);
+  const ids = first.choices[0].message.tool_calls.map(({ id }) => id.replace(/\W/g, '_'));
+  const results = ids.map((id) => ({ role: 'tool', content: '!', tool_call_id: id })).reverse();
+  const second = await ask([user('Hi'), assistant(null, { tool_calls: ids.map((id) => call('{}', id)) }), ...results]);
+  const shown = [1, 0].map((at) => `\n<|im_start|>tool\nfunctions.ls:${at}!<|im_end|>`).join('');
+  t.strictSame(second.prompt_token_ids, [...idsThrough(first), ...(await encode(`${shown}\n<|im_start|>assistant\n`))]);
 });
 
 t.test('one message that grows by observations is one trajectory', async (t) => {
