@@ -10,6 +10,7 @@ import { requestedBudget, type SamplingFields } from '../generation/settings/fie
 import type { TokenRecord } from '../generation/token-record.js';
 import { ApiError, invalid } from '../ground/errors.js';
 import type { RawJson } from '../ground/json/stringify.js';
+import type { Loan } from '../ground/loan.js';
 import type { Store } from '../resources/store/store.js';
 import { type Conversation, imageSources, type Message } from '../resources/text/conversation.js';
 import type { TextThreads } from '../resources/text/threads.js';
@@ -99,10 +100,10 @@ export class Conversations {
     const { conversation, fields, session, response } = request;
     const name = model.resolveName(request.model);
     const key = session ? sessionKey(session.id) : (response?.previous?.key ?? newChainKey());
-    const turn = await this.open(key, model, request);
+    const turn = await this.open(key, model, request, caller.loan);
     if (running) running.parent = turn?.placement.parent ?? null;
     const { ids: promptIds, images } =
-      turn?.prompt ?? (await model.promptOf(conversation, fields, model.roomFor(fields)));
+      turn?.prompt ?? (await model.promptOf(conversation, fields, caller.loan, model.roomFor(fields)));
     const { parser, grammar, markers } = planOutput(model, model.parsers, conversation, promptIds, request.output);
     const replay = turn?.replay;
     if (replay) expectSameSampler(replay, model);
@@ -136,30 +137,37 @@ export class Conversations {
     });
   }
 
+  /** The name that takes the place of a request's `model`, if its session has one. */
+  async pinnedModel(session: string | undefined): Promise<string | undefined> {
+    return session === undefined ? undefined : (await readTurnSettings(this.store, sessionKey(session))).model;
+  }
+
   /** The prompt that an answer would be given. It stores nothing. */
   async promptIds(
     name: string | undefined,
     conversation: Conversation,
-    { session, addSpecialTokens }: { session: string | undefined; addSpecialTokens: boolean | undefined },
+    {
+      session,
+      addSpecialTokens,
+      loan,
+    }: { session: string | undefined; addSpecialTokens: boolean | undefined; loan: Loan },
   ): Promise<number[]> {
-    const pins = session === undefined ? {} : await readTurnSettings(this.store, sessionKey(session));
+    const pinned = await this.pinnedModel(session);
     // An agent may give any name in a session, whose model may be pinned later.
-    const model = await this.modelNamed(
-      pins.model ?? name,
-      session === undefined || pins.model ? undefined : 'if sole',
-    );
+    const model = await this.modelNamed(pinned ?? name, session === undefined || pinned ? undefined : 'if sole');
     if (session === undefined)
-      return (await model.promptOf(conversation, { add_special_tokens: addSpecialTokens })).ids;
+      return (await model.promptOf(conversation, { add_special_tokens: addSpecialTokens }, loan)).ids;
     const turn = await openTurn(this.store, this.paths, model, {
       key: sessionKey(session),
       conversation,
+      loan,
       addSpecialTokens,
     });
     return turn.prompt.ids;
   }
 
   /** A chain of responses is a session without a name. Its first turn is recorded only if it is to be stored. */
-  private async open(key: string, model: Model, request: ExchangeRequest): Promise<OpenTurn | undefined> {
+  private async open(key: string, model: Model, request: ExchangeRequest, loan: Loan): Promise<OpenTurn | undefined> {
     const { conversation, fields, session, response } = request;
     const empty = !session && !response?.previous;
     if (empty && (!response || response.store === false)) return undefined;
@@ -172,6 +180,7 @@ export class Conversations {
       key,
       empty,
       conversation,
+      loan,
       retry: session?.retry,
       stops: [fields.stop ?? []].flat(),
       namedParent: response?.previous?.turn,

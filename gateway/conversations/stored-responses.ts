@@ -7,7 +7,9 @@
 //   links          for each response, a [hash, hash before it] for every message that it added
 
 import { ApiError } from '../ground/errors.js';
+import { mostBytesOf } from '../ground/image.js';
 import { RawJson } from '../ground/json/stringify.js';
+import type { Loan } from '../ground/loan.js';
 import { randomId } from '../ground/random-id.js';
 import { forEachInSlices } from '../ground/time-slices.js';
 import type { Store } from '../resources/store/store.js';
@@ -77,7 +79,7 @@ export class StoredResponses {
   }
 
   /** The conversation through a response, without any instructions, which are not carried over. */
-  async history(id: string): Promise<Place & { messages: Message[] }> {
+  async history(id: string, loan: Loan): Promise<Place & { messages: Message[] }> {
     const { key, turn, last, links } = await this.read(id, 'previous_response_id');
     const before = new Map(links.flat());
     const path: string[] = [];
@@ -89,7 +91,11 @@ export class StoredResponses {
     const named = stored.flatMap(({ parts = [] }) =>
       parts.flatMap((part) => (typeof part === 'string' ? [] : part.image)),
     );
-    const images = await readImages(this.store, key, named);
+    const images = await loan.cover(
+      mostBytesOf(named.length),
+      () => readImages(this.store, key, named),
+      (found) => named.reduce((sum, image) => sum + (found?.get(image)?.length ?? 0), 0),
+    );
     if (!images) throw notFound(id, 'previous_response_id');
     const messages = stored.map(({ parts, ...message }): Message => {
       const whole = parts?.map((part) =>

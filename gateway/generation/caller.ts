@@ -1,3 +1,5 @@
+import type { Loan } from '../ground/loan.js';
+
 /** Who asks for a generation: all that the floors below the routes know of an HTTP request, besides its fields. */
 export interface Caller {
   /** The route's pattern, for logs and metrics. */
@@ -6,6 +8,7 @@ export interface Caller {
   arrivedAt: number;
   /** Aborts if the client hangs up before it has its whole reply. */
   signal: AbortSignal;
+  loan: Loan;
   stream: boolean;
   /** The client's hint that requests with the same value share a prefix. */
   affinity: string | undefined;

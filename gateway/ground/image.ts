@@ -1,3 +1,5 @@
+import { limits } from './limits.js';
+
 /** An image as a request names it: by a data URL, by base64 alone, or by an HTTP URL. */
 export interface ImageSource {
   url: string;
@@ -19,3 +21,9 @@ export interface PlacedImage extends Image {
 }
 
 export const isRead = (image: ImageSource): image is Image => 'id' in image;
+
+/** What this many images of one request can take as data URLs, and what some do. */
+export const mostBytesOf = (count: number) =>
+  Math.ceil((4 / 3) * Math.min(count * limits.imageBytes, limits.allImages.bytes));
+
+export const bytesOf = (images: ImageSource[]) => images.reduce((sum, { url }) => sum + url.length, 0);

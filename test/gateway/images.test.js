@@ -373,6 +373,40 @@ t.test('through one gateway', async (t) => {
   });
 });
 
+t.test('images that no body holds wait for room, and give it back', async (t) => {
+  const downloads = [];
+  const host = await loopbackServer(t, (_request, response) => downloads.push(response));
+  const flags = { allowedMediaDomains: [new URL(host.url).host], bodyBudgetMib: 1, uploadTimeout: 0.1 };
+  const { ok, call, chat } = await visionFleet(t, ['vllm'], flags);
+  const { id } = await ok(RESPONSES, { input: [user([{ type: 'input_image', image_url: red.url }])], ...SHORT });
+  const byUrl = (count = 1) => call(CHAT, { messages: [user(Array(count).fill(urlPart(host.url)))], ...SHORT });
+  const fromStore = () => call(RESPONSES, { previous_response_id: id, input: 'On', ...SHORT });
+
+  const first = byUrl(3);
+  await until(() => downloads.length === 3);
+  for (const refused of await Promise.all([byUrl(), fromStore()])) {
+    t.has(refused, { status: 429, body: { error: { code: 'body_budget_full' } } });
+  }
+  t.equal(downloads.length, 3);
+  await chat([user([red.part])]);
+  for (const download of downloads.splice(0)) download.end(red.bytes);
+  t.equal((await first).status, 200);
+
+  const broken = byUrl(3);
+  await until(() => downloads.length === 3);
+  for (const download of downloads.splice(0)) download.end('no image');
+  t.equal((await broken).status, 400);
+  t.equal((await fromStore()).status, 200);
+  const both = call(RESPONSES, {
+    previous_response_id: id,
+    input: [user([{ type: 'input_image', image_url: host.url }])],
+    ...SHORT,
+  });
+  await until(() => downloads.length === 1);
+  downloads[0].end(blue.bytes);
+  t.equal((await both).status, 200);
+});
+
 t.test("Tokenwire's own engine refuses images by name, and is passed over for them", async (t) => {
   const facts = await readModelFacts(model);
   const backend = scriptedBackend({ precision: 'float32' });

@@ -4,6 +4,7 @@ import { spellGrammar } from '../../generation/settings/structured-output.js';
 import type { Finish, TokenRecord } from '../../generation/token-record.js';
 import { ApiError } from '../../ground/errors.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
+import type { Loan } from '../../ground/loan.js';
 import { forEachInSlices, nextSlice } from '../../ground/time-slices.js';
 import type { Store } from '../../resources/store/store.js';
 import { type Conversation, imagesOf, type Message } from '../../resources/text/conversation.js';
@@ -33,6 +34,7 @@ export interface TurnRequest {
   /** The store's key for the session. */
   key: string;
   conversation: Conversation;
+  loan: Loan;
   addSpecialTokens: boolean | undefined;
   /** The request's stop strings. */
   stops?: string[];
@@ -67,7 +69,7 @@ export interface OpenTurn {
 
 export async function openTurn(store: Store, paths: TokenPaths, model: Model, request: TurnRequest): Promise<OpenTurn> {
   const { key, conversation, retry } = request;
-  await model.images.readIn(conversation.messages);
+  await model.images.readIn(conversation.messages, request.loan);
   const replay = await replayedTurn(store, key, retry);
   if (replay) return replay;
 

@@ -1,6 +1,7 @@
 import { jsonFile, type ModelFiles } from '../../../tokenizer/model-files.js';
 import { invalid } from '../../ground/errors.js';
 import { limits } from '../../ground/limits.js';
+import type { Loan } from '../../ground/loan.js';
 import { nextSlice } from '../../ground/time-slices.js';
 import { ChatTemplate, type TemplateSources } from './chat-template.js';
 import { ControlTokens } from './control-tokens.js';
@@ -90,9 +91,10 @@ export class ModelText {
   async promptOf(
     conversation: Conversation,
     { input_ids: given, add_special_tokens: addSpecial }: { input_ids?: number[]; add_special_tokens?: boolean },
+    loan: Loan,
     room?: number,
   ): Promise<PlacedPrompt> {
-    const images = await this.images.readIn(conversation.messages);
+    const images = await this.images.readIn(conversation.messages, loan);
     if (given) return this.images.placeGiven(await this.encodePrompt(given, 'input_ids'), images, 'input_ids');
     return this.images.place(await this.encodeConversation(conversation, addSpecial, room), images, 'messages');
   }

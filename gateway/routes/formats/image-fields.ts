@@ -3,6 +3,7 @@ import { z } from 'zod';
 import type { Model } from '../../generation/model.js';
 import { invalid } from '../../ground/errors.js';
 import type { ImageSource } from '../../ground/image.js';
+import type { Loan } from '../../ground/loan.js';
 import { unsupported } from '../../ground/validation.js';
 import type { PlacedPrompt } from '../../resources/text/images/model-images.js';
 
@@ -61,13 +62,14 @@ export async function placeImageData(
   batch: number[][],
   data: z.infer<typeof imageDataField> = [],
   param: string,
+  loan: Loan,
 ): Promise<PlacedPrompt[]> {
   const forAll = batch.length === 1 || !Array.isArray(data) || data.length === 0;
   if (!forAll && data.length !== batch.length) {
     throw invalid('image_data', `has ${data.length} items for ${batch.length} prompts`);
   }
   const shares = batch.map((_, index) => [forAll ? data : data[index]].flat(2).flatMap((each) => each ?? []));
-  const images = await model.images.read(shares.flat().map(sourceOf), 'image_data');
+  const images = await model.images.read(shares.flat().map(sourceOf), 'image_data', loan);
   const prompts: PlacedPrompt[] = [];
   for (const [index, { length }] of shares.entries()) {
     prompts.push(await model.images.placeGiven(batch[index] as number[], images.splice(0, length), param));

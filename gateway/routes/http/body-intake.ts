@@ -2,7 +2,10 @@
 import type { Readable } from 'node:stream';
 import type { FastifyReply } from 'fastify';
 import { ApiError } from '../../ground/errors.js';
+import { mostBytesOf } from '../../ground/image.js';
 import { limits } from '../../ground/limits.js';
+import { type Lender, Loan } from '../../ground/loan.js';
+import { Room } from '../../ground/room.js';
 import { BodyBudget, type BodyClaim, classLimit } from './body-budget.js';
 
 export interface IntakeOptions {
@@ -28,21 +31,34 @@ export function noRoom(): ApiError {
   return new ApiError('overloaded', message, null, 'body_budget_full');
 }
 
+function noRoomForImages(): ApiError {
+  const message = 'The gateway holds too many fetched or stored images (--body-budget-mib). Try again.';
+  return new ApiError('overloaded', message, null, 'body_budget_full');
+}
+
 export class BodyIntake {
   /** Control calls have a budget of their own, since a paused fleet's requests wait for one. */
   private readonly budgets: Record<'control' | 'other', BodyBudget>;
+  private readonly lender: Lender;
   readonly budgetBytes: number;
   readonly timeoutMs: number;
 
   constructor({ uploadTimeout, bodyBudgetMib }: IntakeOptions) {
     const bytes = bodyBudgetMib * 2 ** 20;
     this.budgets = { control: new BodyBudget(bytes / 4), other: new BodyBudget(bytes) };
+    // Images claim the most that they could be while they load, which must not wait for every holder to finish.
+    const room = new Room(bytes + mostBytesOf(limits.images));
+    this.lender = { room, patience: () => this.patience(), refusal: noRoomForImages };
     this.budgetBytes = bytes;
     this.timeoutMs = uploadTimeout * 1000;
   }
 
   claim(kind: 'control' | 'other' = 'other'): BodyClaim {
     return this.budgets[kind].claim();
+  }
+
+  loan(): Loan {
+    return new Loan(this.lender);
   }
 
   /** How long a body waits for room: long enough to outlast a holder that has stalled. */
@@ -66,7 +82,12 @@ export class BodyIntake {
     }
     if (!body) throw noRoom();
     claim.shrink(body.length);
-    whenEnded(reply, () => claim.shrink(0));
+    const loan = this.loan();
+    reply.request.loan = loan;
+    whenEnded(reply, () => {
+      claim.shrink(0);
+      loan.end();
+    });
     return body;
   }
 

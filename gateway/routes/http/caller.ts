@@ -39,6 +39,7 @@ export function callerFor(request: FastifyRequest, fields: Omit<RequestFields, '
     route: request.routeOptions.url ?? '',
     arrivedAt: request.arrivedAt,
     signal,
+    loan: request.loan,
     stream: Boolean(fields.stream),
     affinity: hints.find(Boolean) ?? session,
     timeoutMs: fields.timeout && fields.timeout * 1000,

@@ -15,6 +15,7 @@ import { ApiError } from '../../ground/errors.js';
 import type { JsonDocument } from '../../ground/json/document.js';
 import { stringifyJson } from '../../ground/json/stringify.js';
 import { limits } from '../../ground/limits.js';
+import type { Loan } from '../../ground/loan.js';
 import { randomId } from '../../ground/random-id.js';
 import { inBurst, nextSlice, noteConnection } from '../../ground/time-slices.js';
 import { ignoredFields, validate } from '../../ground/validation.js';
@@ -52,6 +53,8 @@ declare module 'fastify' {
     /** When its body had come, on `performance`'s clock. */
     arrivedAt: number;
     bodyBytes: number;
+    /** Every request with a body has one. */
+    loan: Loan;
   }
 }
 
@@ -99,6 +102,7 @@ export async function createServer(
   server.decorateRequest('document');
   server.decorateRequest('arrivedAt', 0);
   server.decorateRequest('bodyBytes', 0);
+  server.decorateRequest('loan');
   server.server.on('connection', noteConnection);
   const intake = new BodyIntake(options);
   const readBody = bodyReader(threads);

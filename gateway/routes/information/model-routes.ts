@@ -83,7 +83,7 @@ export function addModelRoutes(server: HttpServer, models: ServedModels, stallMs
       if ((prompt === undefined) === (messages === undefined))
         throw new ApiError('invalid', 'Send exactly one of prompt and messages');
       const lists = messages
-        ? [(await model.promptOf(toConversation({ ...body, messages }, document), body)).ids]
+        ? [(await model.promptOf(toConversation({ ...body, messages }, document), body, reply.request.loan)).ids]
         : await model.encodeBatch([prompt ?? []].flat(), 'prompt', { addSpecialTokens: addSpecial });
       const shaped = (show: (ids: number[]) => unknown) =>
         Array.isArray(prompt) ? new LazyList(lists, show) : show(lists[0] ?? []);

@@ -1,8 +1,9 @@
 import { subtle } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import { invalid } from '../../../ground/errors.js';
-import { type Image, type ImageSource, isRead } from '../../../ground/image.js';
+import { bytesOf, type Image, type ImageSource, isRead, mostBytesOf } from '../../../ground/image.js';
 import { limits } from '../../../ground/limits.js';
+import type { Loan } from '../../../ground/loan.js';
 import { nextSlice } from '../../../ground/time-slices.js';
 import { ImageDownloads } from './image-download.js';
 import { type ImageHeader, ImageProblem, onWhite, readHeader } from './image-file.js';
@@ -21,6 +22,12 @@ function inlineBytes(url: string): Buffer {
   return Buffer.from(base64, 'base64');
 }
 
+/** Says which image a problem is with. */
+const about = <Result>(param: string, index: number, task: () => Promise<Result>) =>
+  task().catch((error) => {
+    throw error instanceof ImageProblem ? invalid(param, `image ${index + 1} ${error.message}`) : error;
+  });
+
 /** Turns the images that a request names into checked ones, within the limits. */
 export class ImageReader {
   private readonly downloads: ImageDownloads;
@@ -35,10 +42,18 @@ export class ImageReader {
   }
 
   /** `sources` are all of one request. Those that have been read before only count towards the limits. */
-  async read(sources: ImageSource[], param: string): Promise<Image[]> {
+  async read(sources: ImageSource[], param: string, loan: Loan): Promise<Image[]> {
     if (sources.length > limits.images) {
       throw invalid(param, `has ${sources.length} images; the limit is ${limits.images}`);
     }
+    const remote = [...sources.entries()].filter(([, source]) => isRemote(source));
+    // Nothing is fetched for a request that has any URL to refuse.
+    for (const [index, { url }] of remote) await about(param, index, async () => this.downloads.allowed(url));
+    const fetched = (images: Image[]) => bytesOf(remote.map(([index]) => images[index] as Image));
+    return loan.cover(mostBytesOf(remote.length), () => this.load(sources, remote, param), fetched);
+  }
+
+  private async load(sources: ImageSource[], remote: [number, ImageSource][], param: string): Promise<Image[]> {
     const total = { bytes: 0, pixels: 0 };
     const count = (bytes: number, pixels: number) => {
       total.bytes += bytes;
@@ -48,20 +63,13 @@ export class ImageReader {
         if (total[unit] > limit) throw invalid(param, `its images have more than the limit of ${limit} ${unit} in all`);
       }
     };
-    const named = <Result>(index: number, task: () => Promise<Result>) =>
-      task().catch((error) => {
-        throw error instanceof ImageProblem ? invalid(param, `image ${index + 1} ${error.message}`) : error;
-      });
 
     const files = new Map<number, Buffer>();
-    const remote = [...sources.entries()].filter(([, source]) => isRemote(source));
-    // Nothing is fetched for a request that has any URL to refuse.
-    for (const [index, { url }] of remote) await named(index, async () => this.downloads.allowed(url));
     const queue = remote.values();
     const failure = new AbortController();
     const download = async () => {
       for (const [index, { url }] of queue) {
-        const bytes = await named(index, () => this.downloads.fetch(url, failure.signal));
+        const bytes = await about(param, index, () => this.downloads.fetch(url, failure.signal));
         count(bytes.length, 0);
         files.set(index, bytes);
       }
@@ -76,10 +84,10 @@ export class ImageReader {
         finishers.push(async () => source);
         continue;
       }
-      const bytes = files.get(index) ?? (await named(index, async () => inlineBytes(source.url)));
-      const header = await named(index, () => readHeader(bytes));
+      const bytes = files.get(index) ?? (await about(param, index, async () => inlineBytes(source.url)));
+      const header = await about(param, index, () => readHeader(bytes));
       count(files.has(index) ? 0 : bytes.length, header.width * header.height);
-      finishers.push(() => named(index, () => this.finish(bytes, header)));
+      finishers.push(() => about(param, index, () => this.finish(bytes, header)));
       await nextSlice();
     }
 

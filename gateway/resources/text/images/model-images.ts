@@ -1,6 +1,7 @@
 import type { ModelFiles } from '../../../../tokenizer/model-files.js';
 import { invalid } from '../../../ground/errors.js';
 import type { Image, ImageSource } from '../../../ground/image.js';
+import type { Loan } from '../../../ground/loan.js';
 import { imageSources, type Message } from '../conversation.js';
 import type { Tokenizer } from '../tokenizer.js';
 import { IMAGE_MODEL_TYPES, imageLayout, mediaTokens } from './image-layouts.js';
@@ -37,9 +38,9 @@ export class ModelImages {
   }
 
   /** `sources` are all of one request's. */
-  async read(sources: ImageSource[], param: string): Promise<Image[]> {
+  async read(sources: ImageSource[], param: string, loan: Loan): Promise<Image[]> {
     if (sources.length === 0) return [];
-    if (this.tokens) return this.reader.read(sources, param);
+    if (this.tokens) return this.reader.read(sources, param, loan);
     throw invalid(
       param,
       `has an image, which this model (${this.options.modelType}) does not take here. Images need a vLLM or SGLang ` +
@@ -48,9 +49,9 @@ export class ModelImages {
   }
 
   /** Reads the messages' images. Each source becomes its image, so every copy of a message has it, such as one to store. */
-  async readIn(messages: Message[]): Promise<Image[]> {
+  async readIn(messages: Message[], loan: Loan): Promise<Image[]> {
     const sources = imageSources(messages);
-    const images = await this.read(sources, 'messages');
+    const images = await this.read(sources, 'messages', loan);
     return sources.map((source, index) => Object.assign(source, images[index]));
   }
 

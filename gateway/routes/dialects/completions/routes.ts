@@ -81,7 +81,7 @@ async function complete(context: DialectContext, path: PromptPath, body: Complet
   // Only trainers ask in these ways.
   if (body.return_meta_info) body.logprobs_mode ??= sglangMode(body);
   if (body.return_tokens_as_token_ids) body.logprobs_mode ??= vllmMode(body);
-  const placed = await placeImageData(model, batch, body.image_data, 'prompt');
+  const placed = await placeImageData(model, batch, body.image_data, 'prompt', reply.request.loan);
   await path.open(model, placed, 'prompt');
   const expanded = placed.map(({ ids }) => ids);
   const prompts = path.resolve(model, expanded, withRoutesByFlag(model, body), {

@@ -49,6 +49,7 @@ export function addMessageRoutes(server: HttpServer, context: DialectContext): v
       const session = sessionOf(request, {})?.id;
       const ids = await context.conversations.promptIds(body.model, toConversation(body, document), {
         session,
+        loan: request.loan,
         addSpecialTokens: body.add_special_tokens,
       });
       return { input_tokens: ids.length };

@@ -38,7 +38,7 @@ export async function storedHistory(
   id: string | undefined,
 ): Promise<History> {
   if (!id) return { place: undefined, messages: [] };
-  const { messages, ...place } = await storedFor(context, request).history(id);
+  const { messages, ...place } = await storedFor(context, request).history(id, request.loan);
   // The turn would join that session without its pins, and even after its end.
   if ((request.params as { session?: string }).session === undefined && !isChainKey(place.key)) {
     throw invalid('previous_response_id', "is part of a session, so send this request to the session's base URL");
@@ -60,6 +60,18 @@ export async function withInput(
   return { place: history.place, messages: [...history.messages, ...added] };
 }
 
+/** The model that would answer a request, which a session's pin may choose, and its name in the reply. */
+export async function answeringModel(
+  context: DialectContext,
+  request: FastifyRequest,
+  body: Pick<ResponseRequest, 'model'>,
+) {
+  const { session } = request.params as { session?: string };
+  const name = (await context.conversations.pinnedModel(session)) ?? body.model;
+  const model = await context.model(name);
+  return { model, name: model.resolveName(name) };
+}
+
 export interface Creation {
   exchange: Exchange;
   options: ResponseOptions;
@@ -75,7 +87,7 @@ export async function createResponse(
   { caller, history, compacts }: { caller: Caller; history: History; compacts?: boolean },
 ): Promise<Creation> {
   const { document } = request;
-  const model = await context.model(body.model, 'always');
+  await context.model(body.model, 'always');
   const session = sessionOf(request, body);
   const { place, messages: thread } = await withInput(context, request, body, history);
   const summarizes = compacts || (Array.isArray(body.input) && body.input.at(-1)?.type === 'compaction_trigger');
@@ -94,7 +106,9 @@ export async function createResponse(
   }
 
   // A character for each token of the context is about a quarter of it.
-  const kept = summarizes ? retained(thread, model.description.maxModelLen) : undefined;
+  const kept = summarizes
+    ? retained(thread, (await answeringModel(context, request, body)).model.description.maxModelLen)
+    : undefined;
   const handedOn = (answer: Message) =>
     kept ? [...kept, summaryMessage(answer.content)] : withAnswer(thread, answer, conversation.ending);
   const options = { echoed: echoedFields(body, document), callables, summarizes };

@@ -57,7 +57,7 @@ export function addScoreRoutes(server: HttpServer, context: DialectContext): voi
     const candidates: (Candidates | undefined)[] = [];
     const sequences = await model.encodeBatch(body.sequences, 'sequences', {});
     for (const [index, { ids, images }] of (
-      await placeImageData(model, sequences, body.image_data, 'sequences')
+      await placeImageData(model, sequences, body.image_data, 'sequences', reply.request.loan)
     ).entries()) {
       // Its start and its candidates count positions.
       if (ids.length !== sequences[index]?.length)

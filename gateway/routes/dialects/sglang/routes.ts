@@ -135,7 +135,7 @@ async function generate(
   });
   const defaults = model.defaultsFor({ rollout: true });
   const postpone = await afterReasoning(model, Boolean(body.require_reasoning));
-  const placed = await placeImageData(model, batch, body.image_data, param);
+  const placed = await placeImageData(model, batch, body.image_data, param, reply.request.loan);
   await path.open(model, placed, param);
   const prompts = placed.flatMap(({ ids, images }, index) => {
     const params = pick('sampling_params', body.sampling_params, index) ?? {};

@@ -50,7 +50,12 @@ export function addSkyrlRoutes(server: HttpServer, context: DialectContext): voi
       const message = 'Structured output and required tool calls cannot be rendered. Use /v1/chat/completions.';
       throw new ApiError('invalid', message);
     }
-    const { ids, images } = await model.promptOf(toConversation(body, document), body, model.roomFor(body));
+    const { ids, images } = await model.promptOf(
+      toConversation(body, document),
+      body,
+      request.loan,
+      model.roomFor(body),
+    );
     const requestId = requestIdOf(request, body);
     const [prompt] = resolvePrompts(model, [ids], body, {
       requestId,

@@ -128,7 +128,7 @@ async function generate(
   const postpone = await afterReasoning(model, body.reasoning_ended === false);
   const { ids, images } = await model.images.placeGiven(
     await model.encodePrompt(body.token_ids, 'token_ids'),
-    await model.images.read(body.content_parts ?? [], 'content_parts'),
+    await model.images.read(body.content_parts ?? [], 'content_parts', reply.request.loan),
     'token_ids',
   );
   await path.open(model, [{ ids, images }], 'token_ids');

@@ -94,6 +94,7 @@ export class Connection {
     const request = this.newRequest(bytes.length);
     const done = () => {
       claim.shrink(0);
+      request.loan.end();
       this.hangUps.delete(hangUp);
       this.usedAt = performance.now();
       this.regulate();
@@ -122,7 +123,8 @@ export class Connection {
   private newRequest(bodyBytes: number): FastifyRequest {
     const { handshake } = this;
     const request = Object.create(handshake, { headers: { value: { ...handshake.headers, ...singleUse } } });
-    return Object.assign(request, { id: randomId(), arrivedAt: performance.now(), bodyBytes });
+    const loan = handshake.server.bodies.intake.loan();
+    return Object.assign(request, { id: randomId(), arrivedAt: performance.now(), bodyBytes, loan });
   }
 
   private enqueue(lane: string | undefined, task: () => Promise<void>): void {
