@@ -11,7 +11,7 @@ import { hasBegun, streamView, type View } from '../../http/delivery.js';
 import type { SocketDialect } from '../../http/sockets/connection.js';
 import { line, type SocketEvents } from '../../http/sockets/socket-events.js';
 import type { DialectContext } from '../context.js';
-import { createResponse, type History, storedHistory, withInput } from './create.js';
+import { answeringModel, createResponse, type History, storedHistory, withInput } from './create.js';
 import { echoedFields, responseRequest } from './request.js';
 import type { Memory } from './unkept-responses.js';
 import { blankResponse, ResponseView } from './view.js';
@@ -110,7 +110,7 @@ export class ResponseSocket implements SocketDialect {
 
   /** The events of a response that samples nothing, and only holds its input for the next. */
   private async prepare(request: FastifyRequest, body: Omit<CreateEvent, 'generate'>, history: History) {
-    const model = (await this.context.model(body.model)).resolveName(body.model);
+    const { name: model } = await answeringModel(this.context, request, body);
     const id = `resp_${request.id}`;
     this.memory.set(body.stream_id, id, await withInput(this.context, request, body, history));
     const facts = { id, model, echoed: echoedFields(body, request.document) };

@@ -121,6 +121,16 @@ t.test('a bad message gets an error, and the socket goes on', async (t) => {
   t.equal((await gateway.call(RESPONSES, { input: 'x', generate: false })).body.error.param, 'generate');
 });
 
+t.test("under a pinned model, a warm-up and a compaction may have the agent's own name for it", async (t) => {
+  const [{ id: model }] = (await gateway.ok('/v1/models')).data;
+  await gateway.ok('/sessions/pinned', { model }, { method: 'PATCH' });
+  const socket = await connect(t, `${gateway.url}/sessions/pinned`);
+  const request = { model: 'gpt-5', input: 'Hi' };
+  t.hasStrict(await socket.create({ ...request, generate: false }), { status: 'completed', model });
+  gateway.say(sample('a'));
+  t.hasStrict(await gateway.ok(`/sessions/pinned${RESPONSES}/compact`, request), { status: 'completed', model });
+});
+
 t.test('a lane is answered in turn, lanes at once, and a hang-up cancels all', async (t) => {
   const socket = await connect(t, `${gateway.url}/sessions/lanes`);
   const calls = hold(gateway);
