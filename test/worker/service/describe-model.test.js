@@ -41,6 +41,17 @@ t.test("a config that leaves the vocabulary's size out has the embedding's", asy
   t.equal((await describe(folder)).vocabSize, 700);
 });
 
+t.test("a null at the top of config.json hides nothing of text_config's", async (t) => {
+  const config = { eos_token_id: 9, num_hidden_layers: 2, num_experts: 4, num_experts_per_tok: 2 };
+  const folder = tinyCheckpoint({ architecture: 'qwen3_5_moe', config, generationConfig: {}, shards: 0 });
+  const file = join(folder, 'config.json');
+  const nulls = Object.fromEntries(Object.keys(config).map((key) => [key, null]));
+  writeFileSync(file, JSON.stringify({ ...JSON.parse(readFileSync(file, 'utf8')), ...nulls }));
+  const { eosTokenIds, routing } = await readModelFacts(folder);
+  t.ok(eosTokenIds.includes(9));
+  t.same(routing, { layers: 2, perToken: 2, experts: 4 });
+});
+
 t.test('the fingerprint covers what a request means, and not the weights, the path or the context', async (t) => {
   const folder = tinyCheckpoint();
   const { fingerprint } = await describe(folder);
