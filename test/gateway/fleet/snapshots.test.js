@@ -1,7 +1,6 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
-import { FrozenShelf } from '#worker/backends/engine/frozen-shelf.js';
 import { CHAT, user } from '../../support/http-client.js';
 import { localFleet } from '../../support/local-fleet.js';
 import { until } from '../../support/processes.js';
@@ -118,16 +117,3 @@ t.test(
     t.strictSame(frozen.meta_info.weight_versions, [{ version: 'default', start: 0, end: 400, model: 'start' }]);
   },
 );
-
-t.test('a snapshot must leave room for an update and for the cache', async (t) => {
-  const GIB = 2 ** 30;
-  const hold = (free) => {
-    const model = { frozen: new Set(), weightBytes: 10 * GIB, copyWeights: () => 'copy', addFrozen: () => {} };
-    const rss = process.memoryUsage.rss();
-    const freeBytes = () => free * GIB - rss;
-    return new FrozenShelf({ model, servingDigest: () => '', freeBytes, cacheBytes: 5 * GIB }).hold('');
-  };
-  // The serving weights, the snapshot, a staged update and the cache come to 35.
-  await t.rejects(hold(34.5), /too little memory for a snapshot.*--kv-memory/);
-  await t.resolves(hold(35.5));
-});

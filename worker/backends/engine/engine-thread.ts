@@ -20,6 +20,7 @@ import { Drafter } from './drafts/drafter.js';
 import { planDrafts } from './drafts/plan-drafts.js';
 import { Engine } from './engine.js';
 import { FrozenShelf } from './frozen-shelf.js';
+import { hostRoom } from './host-room.js';
 import { LocalAdapters } from './local-adapters.js';
 import { type Call, type Commands, type EngineFacts, type Notice, pulseMs, type ThreadData } from './messages.js';
 import { packReport } from './packed-report.js';
@@ -57,7 +58,7 @@ const adapters = new LocalAdapters({
   loader: adapterLoader,
   count: limits?.count ?? 0,
   base: () => base,
-  room: () => frozen.room(),
+  room,
   endThread,
 });
 const { shelf } = adapters;
@@ -76,9 +77,15 @@ const frozen = new FrozenShelf({
   model,
   servingDigest: () => servingDigest,
   load: (folder) => baseLoader.load({ folder }),
-  freeBytes: () => device.freeBytes && device.freeBytes() / (options.workersOnHost ?? 1),
-  cacheBytes: sizes.kvMemory + (drafts?.copyBytes ?? 0),
+  room,
 });
+
+function room(): number {
+  const { weightBytes } = model;
+  const otherBytes = sizes.kvMemory + (drafts?.copyBytes ?? 0) + model.frozen.size * weightBytes + adapters.bytes;
+  const freeBytes = device.freeBytes && device.freeBytes() / (options.workersOnHost ?? 1);
+  return hostRoom({ freeBytes, weightBytes, otherBytes });
+}
 
 async function load(folder: string): Promise<WeightSet> {
   stagedBase = baseFolder(folder);

@@ -15,9 +15,8 @@ export interface ShelfParts {
   model: Pick<Model, 'frozen' | 'copyWeights' | 'addFrozen' | 'changeFrozen' | 'weightBytes'>;
   servingDigest(): string;
   load(folder: string): Promise<WeightSet>;
-  /** This worker's share of the free memory, on a device where taking too much would not fail but kill. */
-  freeBytes(): number | undefined;
-  cacheBytes: number;
+  /** How many bytes of the host's memory a snapshot may take. */
+  room(): number;
 }
 
 export class FrozenShelf {
@@ -56,15 +55,8 @@ export class FrozenShelf {
     throw new Refusal("This worker has no copy of the snapshot's weights.");
   }
 
-  /** The bytes that are free, less those for an update to be staged, and for the cache, whose pages cost nothing until they are used. */
-  room(): number {
-    const { model, freeBytes, cacheBytes } = this.parts;
-    const promised = cacheBytes + (1 + model.frozen.size) * model.weightBytes - process.memoryUsage.rss();
-    return (freeBytes() ?? Infinity) - model.weightBytes - Math.max(promised, 0);
-  }
-
   private expectRoom(): void {
-    const [needed, free] = [this.parts.model.weightBytes, Math.max(this.room(), 0)];
+    const [needed, free] = [this.parts.model.weightBytes, this.parts.room()];
     const mebibytes = (bytes: number) => Math.ceil(bytes / 2 ** 20);
     if (needed > free) throw new OutOfMemory(`It needs ${mebibytes(needed)} MiB, and ${mebibytes(free)} are free.`);
   }

@@ -1,4 +1,5 @@
 // Our engine's adapters: how one is loaded, gets onto the device and leaves it.
+import { inTurns } from '../../ground/in-turns.js';
 import { OutOfMemory } from '../../ground/out-of-memory.js';
 import { asRefusal, internal, Refusal } from '../../ground/refusal.js';
 import type { Model } from '../../model/model.js';
@@ -11,6 +12,8 @@ import type { Seat } from './sequence.js';
 
 export interface LoadedAdapter extends Omit<Seat, 'slot'> {
   lowRank: WeightSet;
+  /** With its merged weights. */
+  bytes: number;
 }
 
 export interface AdapterParts {
@@ -29,10 +32,15 @@ export interface AdapterParts {
 export class LocalAdapters implements AdapterHost {
   readonly shelf: AdapterShelf<LoadedAdapter>;
   readonly count: number;
+  /** What the loaded ones take. */
+  bytes = 0;
 
   constructor(private readonly parts: AdapterParts) {
     this.count = parts.count;
-    this.shelf = new AdapterShelf(this.load.bind(this), this.free.bind(this), parts.count);
+    // Loads that began together would each be promised the same room.
+    const inTurn = inTurns();
+    const load = (digest: string, folder: string) => inTurn(() => this.load(digest, folder));
+    this.shelf = new AdapterShelf(load, this.free.bind(this), parts.count);
   }
 
   pin(digest: string): () => void {
@@ -49,10 +57,10 @@ export class LocalAdapters implements AdapterHost {
   seat(digest: string, held: string[]): Seat | undefined {
     const loaded = this.shelf.peek(digest);
     if (!loaded) return undefined;
-    const { lowRank, ...rest } = loaded;
+    const { lowRank, frozen, invocation } = loaded;
     const busy = held.flatMap((each) => this.shelf.peek(each)?.lowRank ?? []);
     try {
-      return { ...rest, slot: this.parts.model.adapters.take(lowRank, busy) };
+      return { frozen, invocation, slot: this.parts.model.adapters.take(lowRank, busy) };
     } catch (error) {
       return this.parts.endThread(error);
     }
@@ -73,22 +81,26 @@ export class LocalAdapters implements AdapterHost {
     });
     if (!packed) return this.load(digest, folder);
     const { merged, invocation, ...lowRank } = packed;
-    if (!merged) return { lowRank, invocation };
-    const loaded = { lowRank, frozen: `merged ${digest}` };
+    const bytes = lowRank.memory.bytes + (merged?.memory.bytes ?? 0);
+    const frozen = `merged ${digest}`;
     try {
-      model.addMerged(loaded.frozen, merged);
+      if (merged) model.addMerged(frozen, merged);
     } catch (error) {
       loader.free(lowRank);
       if (!(error instanceof OutOfMemory)) throw error;
       throw new Refusal(`The device has no room for the adapter's merged weights. Lower --kv-memory. ${error.message}`);
     }
+    this.bytes += bytes;
+    if (!merged) return { lowRank, bytes, invocation };
+    const loaded = { lowRank, bytes, frozen };
     if (!overtaken()) return loaded;
     this.free(loaded);
     return this.load(digest, folder);
   }
 
-  private free({ lowRank, frozen }: LoadedAdapter): void {
+  private free({ lowRank, bytes, frozen }: LoadedAdapter): void {
     const { model, loader } = this.parts;
+    this.bytes -= bytes;
     model.adapters.vacate(lowRank);
     loader?.free(lowRank);
     if (frozen) model.removeMerged(frozen);
