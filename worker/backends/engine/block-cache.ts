@@ -74,6 +74,12 @@ export class BlockCache {
     return this.pool.available;
   }
 
+  /** How many blocks tables hold. A hybrid's states may run out first, and then it is their share of all blocks. */
+  get used(): number {
+    const { size = 1, available = 1 } = this.states ?? {};
+    return Math.max(this.blocks - this.available, Math.ceil((this.blocks * (size - available)) / size));
+  }
+
   blocksFor(tokens: number): number {
     return Math.ceil(tokens / this.blockSize);
   }

@@ -136,18 +136,14 @@ export class Scheduler {
   }
 
   cacheStatus(): CacheStatus {
-    const { blocks, available, blockSize } = this.cache;
-    const usedTokens = (blocks - available) * blockSize;
-    return { capacityTokens: blocks * blockSize, usedTokens, preemptions: this.preemptions };
+    const { blocks, used, blockSize } = this.cache;
+    return { capacityTokens: blocks * blockSize, usedTokens: used * blockSize, preemptions: this.preemptions };
   }
 
   /** Throws unless the cache's counts are right, and blocks and states are held only if a sequence is running. */
   audit(): void {
     this.cache.audit();
-    const { usedTokens } = this.cacheStatus();
-    const { size = 0, available = 0 } = this.cache.states ?? {};
-    if (this.running.size > 0 || (usedTokens === 0 && available === size)) return;
-    throw new Error(`Nothing runs, but ${usedTokens} tokens and ${size - available} states are held.`);
+    if (this.running.size === 0 && this.cache.used > 0) throw new Error('Nothing runs, but blocks or states are held.');
   }
 
   /** Whether all its tokens but the last are in the cache. */

@@ -111,3 +111,18 @@ t.test('the audit finds a state that is held by nobody', async (t) => {
   client.target.cancel([record.attempt]);
   t.throws(() => client.scheduler.audit(), /state 1 has 0 holders, not 1/);
 });
+
+t.test("the cache's usage is that of its states or of its blocks, whichever are fuller", async (t) => {
+  // Two sequences hold a state and a block of 8 tokens each.
+  for (const [states, usedTokens] of [
+    [4, 400],
+    [200, 16],
+  ]) {
+    const client = hybrid({ blocks: 100, states });
+    const records = [1, 2].map((seed) => client.submit({ promptIds: text(seed, 1), maxTokens: 6 }));
+    await client.until(() => records.every(({ tokenIds }) => tokenIds.length > 0));
+    t.match(client.counters.cache, { capacityTokens: 800, usedTokens });
+    await finish(records);
+    await client.until(() => client.counters.cache.usedTokens === 0);
+  }
+});
