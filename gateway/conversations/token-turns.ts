@@ -69,7 +69,8 @@ export class TokenTurns {
     const running = new RunningRequest(this.store, sessionKey(request.session.id), request.id);
     let path: SessionPath | undefined;
     try {
-      const pins = await running.begin({ follows: false, keyed: request.session.keyed });
+      // IDs do not show whether they hold earlier answers.
+      const pins = await running.begin({ follows: true, keyed: request.session.keyed });
       path = new SessionPath({ pipeline: this.pipeline, store: this.store, tree: this.tree }, request, running, pins);
       return await route(path);
     } catch (error) {

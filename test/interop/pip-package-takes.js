@@ -12,6 +12,7 @@ export function takeCases(t, python, { server, model }) {
       { before: '9000', pin: { default: '9000' }, generate: refused, score: refused },
       { before: 'named', pin: null, generate: refused, score: refused },
     ]);
+    t.equal(await python('overtaken_call', { server, model }), 'later', 'its own push is no error');
   });
 
   t.test('batches of finished groups', async (t) => {

@@ -1,5 +1,6 @@
 """The iterator of batches, the client's version guard, and the example that trains asynchronously."""
 
+import asyncio
 import time
 import zlib
 
@@ -57,6 +58,18 @@ def guarded_calls(server, model):
                     report[method] = failure(error)
             reports.append(report)
     return reports
+
+
+async def overtaken_call(server, model):
+    """The version that answers a request which waited while its own client pushed another label."""
+    weights = loaded(model)
+    async with tokenwire.AsyncClient(**server) as client:
+        await client.push_weights(weights, version="earlier", probe=False)
+        await client.pause()
+        waiting = asyncio.create_task(client.generate([[5]], max_tokens=1))
+        await client.push_weights(weights, version="later", probe=False)
+        await client.resume()
+        return (await waiting)[0].weight_versions[0].version
 
 
 async def async_example(server, model):
