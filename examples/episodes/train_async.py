@@ -6,6 +6,7 @@ import json
 import shlex
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import agent
 import httpx2
@@ -73,6 +74,8 @@ async def train(server, sdk, model, steps, learning_rate, report, reward=score):
     prefix = f"{uuid.uuid4().hex}/"
     room = asyncio.Semaphore(GROUPS * (1 + STEPS_AHEAD))
     trained = []
+    # Always the same thread, since the allocator keeps what a step has freed for the thread that used it.
+    trainer = ThreadPoolExecutor(1)
     first = int(await server.push_adapter(ADAPTER, model))
 
     async def learn():
@@ -80,7 +83,7 @@ async def train(server, sdk, model, steps, learning_rate, report, reward=score):
             for number in range(1, steps + 1):
                 batch = await anext(batches)
                 # On a thread, so that the agents go on.
-                await asyncio.to_thread(step, model, optimizer, batch)
+                await asyncio.wrap_future(trainer.submit(step, model, optimizer, batch))
                 await insist(server.push_adapter, ADAPTER, model, version=first + number)
                 trained.extend(batch.group_names)
                 for _ in range(GROUPS):
