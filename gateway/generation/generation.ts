@@ -144,11 +144,10 @@ export class Generation {
   private prove(prompt: Prompt, update: v1.SequenceUpdate, weightVersion: string): void {
     if (!prompt.guard || !this.unproven.has(prompt) || (update.tokenIds.length === 0 && !update.promptScores)) return;
     const adapter = prompt.settings.lora_path;
-    checkGuard(
-      prompt.guard,
-      adapter ?? this.model.sampler ?? 'default',
-      adapter ? update.adapterVersion : weightVersion,
-    );
+    const { names, sampler } = this.model;
+    const base = { names: sampler ? [sampler] : [...names, 'default'], version: weightVersion };
+    if (adapter) checkGuard(prompt.guard, { names: [adapter], version: update.adapterVersion }, base);
+    else checkGuard(prompt.guard, base);
     // Scores begin again if the weights change, so each part of them is checked. A batch's reply need not wait for all.
     if (update.tokenIds.length > 0) this.unproven.delete(prompt);
     if (!this.proven) this.accept();

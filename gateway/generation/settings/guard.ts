@@ -28,18 +28,25 @@ export function guardOf({ weight_version, min_weight_version }: Guard): Guard | 
   return set.length > 0 ? Object.fromEntries(set) : undefined;
 }
 
-/** `name` is that of the adapter or model whose label is `serving`. */
-export function checkGuard(
-  { weight_version: exact, min_weight_version: given }: Guard,
-  name: string,
-  serving: string,
-): void {
-  const least = typeof given === 'object' ? new Map(Object.entries(given)).get(name) : given;
-  const refuse = (param: keyof Guard, expected: string) => {
-    const message = `Version "${serving}" is serving, and the request expects ${expected}. If the server has restarted, push the weights again.`;
+/** A label that is serving, and the names of its model or adapter. */
+export interface Serving {
+  names: string[];
+  version: string;
+}
+
+/** `base` is the model under an adapter, which only a label for each name can guard. */
+export function checkGuard({ weight_version: exact, min_weight_version: given }: Guard, own: Serving, base?: Serving) {
+  const refuse = (param: keyof Guard, { names, version }: Serving, expected: string) => {
+    const message = `Version "${version}" of "${names[0]}" is serving, and the request expects ${expected}. If the server has restarted, push the weights again.`;
     return new ApiError('conflict', message, param, 'weight_version_mismatch');
   };
-  if (exact !== undefined && String(exact) !== serving) throw refuse('weight_version', `"${exact}"`);
-  if (least !== undefined && !(INTEGER.test(serving) && BigInt(serving) >= BigInt(least)))
-    throw refuse('min_weight_version', `${least} or a later one`);
+  const expectLeast = (serving: Serving | undefined, least: string | number) => {
+    if (!serving || (INTEGER.test(serving.version) && BigInt(serving.version) >= BigInt(least))) return;
+    throw refuse('min_weight_version', serving, `${least} or a later one`);
+  };
+  if (exact !== undefined && String(exact) !== own.version) throw refuse('weight_version', own, `"${exact}"`);
+  if (typeof given === 'object') {
+    const named = (name: string) => [own, base].find((each) => each?.names.includes(name));
+    for (const [name, least] of Object.entries(given)) expectLeast(named(name), least);
+  } else if (given !== undefined) expectLeast(own, given);
 }
