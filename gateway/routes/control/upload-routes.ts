@@ -101,9 +101,14 @@ export function addUploadRoutes(server: HttpServer, models: ServedModels): void 
     },
   };
   server.post(`${UPLOAD}/commit`, { config, errorHandler, schema: commit }, async (request, reply) => {
-    const { body } = request;
+    const { body, modelName } = request;
     const { upload, uploads, served } = find(request);
-    if (!upload) return forward(reply, uploads, JSON.stringify(body));
+    if (!upload) return forward(reply, uploads, JSON.stringify({ ...body, model: modelName }));
+    if (modelName && request.served !== served)
+      throw invalid(
+        'model',
+        `the upload was opened for "${served.name || 'default'}". Name the model when you open it`,
+      );
     const { adapter: name } = upload;
     const abort = body.abort_all_requests;
     if (name && abort) throw invalid('abort_all_requests', 'is not for an adapter');

@@ -10,6 +10,7 @@ import { until } from '../../support/processes.js';
 import { needsRedis, startRedis } from '../../support/redis.js';
 import { byteIds, EOS, saying } from '../../support/scripted-gateway.js';
 import { temporaryFolder, tinyCheckpoint } from '../../support/tiny-checkpoint.js';
+import { sendFolder, UPLOADS } from '../../support/uploads.js';
 
 // The two say the same text, so only their names can keep their turns apart.
 const script = saying([...byteIds('Yes'), EOS]);
@@ -64,6 +65,15 @@ t.test('`model` chooses on every route that runs one, and a mistyped name reache
   t.equal((await ok('/score', { sequences: [[5, 6]], model: 'teacher' })).scores[0].model, 'teacher');
 });
 
+t.test("a guard knows a model by each of its names, and leaves another's label alone", async (t) => {
+  const guarded = async ([model, name]) =>
+    (await call('/generate', { text: 'Hi', model, min_weight_version: { [name]: 1 } })).status;
+  const pairs = ['default', 'teacher'].flatMap((model) =>
+    ['default', 'student', 'teacher'].map((name) => [model, name]),
+  );
+  t.same(await Promise.all(pairs.map(guarded)), [409, 409, 200, 200, 200, 409]);
+});
+
 t.test('each model has its own tokenizer and description', async (t) => {
   for (const [model, folder] of Object.entries(folders)) {
     const expected = (await Tokenizer.fromFile(join(folder, 'tokenizer.json')).encode('Hi there')).getIds();
@@ -111,6 +121,14 @@ t.test('a control call acts on one model, whose checkpoints no other prunes', as
   t.equal(readdirSync(checkpointDir).filter((name) => name.length === 64).length, 2);
   const taken = await call('/load_lora_adapter', { lora_name: 'teacher', lora_path: root });
   t.match(taken, { status: 400, body: { error: { param: 'lora_name' } } });
+});
+
+t.test('an upload is committed to no other model than the commit names', async (t) => {
+  const id = await sendFolder({ ok, call }, tinyCheckpoint({ seed: 6 }));
+  const refused = { status: 400, body: { error: { param: 'model' } } };
+  t.match(await call(`${UPLOADS}/${id}/commit`, { model: 'teacher' }), refused);
+  t.match(await call(`${UPLOADS}/${id}/commit?model=teacher`, {}), refused);
+  t.equal((await ok(`${UPLOADS}/${id}/commit`, { model: 'student' })).weight_version, '4');
 });
 
 t.test("a trajectory is one model's", async (t) => {
