@@ -247,4 +247,4 @@ def _fault(session: dict[str, Any], column: str, needs_reward: bool, allow_ambig
 
 
 def _group_of(session: dict[str, Any]) -> tuple[str, str]:
-    return ("session", session["id"]) if session.get("group") is None else ("group", session["group"])
+    return ("session", session["id"]) if session.get("group") is None else ("group", str(session["group"]))

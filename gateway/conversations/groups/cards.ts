@@ -28,8 +28,8 @@ export const isFinished = ({ closed, reward, lost }: Pick<Card, 'closed' | 'rewa
 
 export const isTaken = ({ leasedUntil }: Card) => leasedUntil > performance.now();
 
-/** The same for the sessions of one group. A session without a group is a group of its own. */
-export const groupKey = ({ group, id }: Pick<Card, 'group' | 'id'>) => JSON.stringify(group ?? [id]);
+/** The same for the sessions of one group, where 7 is "7". A session without a group is a group of its own. */
+export const groupKey = ({ group, id }: Pick<Card, 'group' | 'id'>) => JSON.stringify(group?.toString() ?? [id]);
 
 const LISTS = ['missed', 'versions', ...settingLists(['reward', 'group', 'closed'])];
 

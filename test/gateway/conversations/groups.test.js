@@ -41,7 +41,8 @@ async function cases(t, a, b) {
     await finish('t/short/0', 'short');
     await finish('u/short/1', 'short');
     t.strictSame(await taken(b, { prefix: 't/' }), []);
-    await pair('t/', 7);
+    await finish('t/7/0', 7, 0);
+    await finish('t/7/1', '7');
     await finish('t/old/0', 'old', 0.5);
     const { groups } = await take(b, { prefix: 't/' });
     t.strictSame(names(groups), ['old', 7]);
@@ -158,8 +159,8 @@ async function cases(t, a, b) {
     t.equal(await ids('order=-reward&group=g'), '2/c 1/a 1/b');
     t.strictSame(await Promise.all(['state=open', 'state=finished', 'group=5'].map(ids)), ['1/b', '1/a 2/c', '1/d']);
     t.hasStrict((await b.ok('/groups?prefix=l/')).groups, [
-      { group: 'g', count: 3, finished: 2, min_reward: -1, mean_reward: 0.5, max_reward: 2, staleness: null },
       { group: 5, count: 1, closed: 1, finished: 0, mean_reward: null },
+      { group: 'g', count: 3, finished: 2, min_reward: -1, mean_reward: 0.5, max_reward: 2, staleness: null },
     ]);
     await a.ok(at('l/1/d'), undefined, { method: 'DELETE', headers: { 'content-type': 'text/plain' } });
     const split = (await b.ok('/groups?prefix=l/&by=folder')).groups.map(({ prefix, count }) => [prefix, count]);
