@@ -49,7 +49,9 @@ export class LabelHistory {
     roster.on('state', (previous) => {
       const { state } = roster;
       for (const adapter of ['', ...state.adapters.map(({ name }) => name)]) {
-        if (labelIn(previous, adapter) === labelIn(state, adapter)) continue;
+        const before = labelIn(previous, adapter);
+        // The state itself has a name's first label, so a trainer that takes a new name at each step leaves nothing here.
+        if (before === undefined || before === labelIn(state, adapter)) continue;
         const seen = [previous, state].flatMap((each) => sightingIn(each, adapter));
         // Should the store be down, the next update writes this label as its previous one.
         this.record(adapter, seen).catch(() => {});
