@@ -21,12 +21,14 @@ export class KeptCopies {
   private readonly making = new Map<string, Promise<unknown>>();
   /** When each copy came that has yet to be used, the oldest first. */
   private readonly uncommitted = new Map<string, { shelf: string; at: number }>();
+  /** The copies that were not there at the start. */
+  private readonly made = new Set<string>();
   private readonly timer: NodeJS.Timeout;
   private tidied: Promise<unknown>;
 
   /**
    * A worker that starts again under the same `name` takes its copies over. `needed` says which must stay, and is undefined
-   * while the fleet's state is unknown.
+   * while the fleet's state is unknown, when all that were taken over stay.
    */
   constructor(
     checkpointDir: string,
@@ -94,6 +96,7 @@ export class KeptCopies {
       await fill(scratch);
       await mkdir(dirname(join(this.own, path)), { recursive: true });
       this.uncommitted.set(path, { shelf: set.shelf, at: performance.now() });
+      this.made.add(path);
       await rename(scratch, join(this.own, path));
     } catch (error) {
       const { syscall, code } = error as NodeJS.ErrnoException;
@@ -108,7 +111,7 @@ export class KeptCopies {
     const came = this.uncommitted.get(path)?.at;
     if (came !== undefined && performance.now() - came < UNCOMMITTED.ms) return true;
     this.uncommitted.delete(path);
-    return this.needed()?.some((set) => pathOf(set) === path) ?? true;
+    return this.needed()?.some((set) => pathOf(set) === path) ?? !this.made.has(path);
   }
 
   /** A set is a folder of files, where a shelf is a folder of folders. */
@@ -122,6 +125,7 @@ export class KeptCopies {
   private async remove(path: string): Promise<void> {
     const scratch = this.scratchPath();
     await mkdir(dirname(scratch), { recursive: true });
+    this.made.delete(path);
     await rename(join(this.own, path), scratch);
     await rm(scratch, { recursive: true, force: true });
   }
