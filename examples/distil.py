@@ -1,6 +1,6 @@
 """On-policy distillation: the student writes, and moves towards what the teacher would have written there.
 
-See docs/distillation.md.
+See docs/training.md.
 """
 
 import argparse

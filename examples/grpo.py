@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, sampling through Tokenwire. See docs/grpo.md.
+"""TRL's GRPOTrainer, sampling through Tokenwire. See docs/training.md.
 
 The task is to add two digits within 12 tokens, which the untrained model spends on a preamble.
 """

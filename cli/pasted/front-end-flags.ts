@@ -78,8 +78,8 @@ const unavailable: Rules = {
   'enable-return-hidden-states': toggle(
     refused('Tokenwire does not return those. Turn off what asks for them in the trainer.'),
   ),
-  'logits-processors': anyValues(refused('Load a JavaScript plug-in with --logits-processor (docs/plugins.md).')),
-  'enable-custom-logit-processor': toggle(refused('Load a plug-in with --logits-processor (docs/plugins.md).')),
+  'logits-processors': anyValues(refused('Load a JavaScript plug-in with --logits-processor (docs/sampling.md).')),
+  'enable-custom-logit-processor': toggle(refused('Load a plug-in with --logits-processor (docs/sampling.md).')),
   'tool-parser-plugin reasoning-parser-plugin': anyValue(refused('Choose a built-in parser (docs/tools.md).')),
   'weight-version': only(['default'], 'Post the label to /update_weight_version.'),
   'ssl-keyfile ssl-certfile ssl-ca-certs root-path fastapi-root-path uds middleware allowed-origins': anyValue(

@@ -1,4 +1,4 @@
-"""Trains an adapter on the episodes of agent.py, with group-relative advantages. See docs/grpo.md."""
+"""Trains an adapter on the episodes of agent.py, with group-relative advantages. See docs/training.md."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Trains agent.py without waiting for its episodes, while a gateway and a worker are killed. See docs/async.md."""
+"""Trains agent.py without waiting for its episodes, while a gateway and a worker are killed. See docs/training.md."""
 
 import argparse
 import asyncio

@@ -17,7 +17,7 @@ export interface ProbeResult {
   tolerance: number;
 }
 
-/** The mean gap, in nats, that right weights stay well within. docs/probes.md has the measurements. */
+/** The mean gap, in nats, that right weights stay well within. docs/weights.md has the measurements. */
 const TOLERANCES: Record<string, number> = { float32: 0.001, float16: 0.03, bfloat16: 0.15, int8: 0.2 };
 /** For another engine's quantization, which has not been measured. */
 const OTHER_TOLERANCE = 0.4;

@@ -1,4 +1,4 @@
-"""The figures of docs/probes.md: how far rounding moves a probe on running servers, and how far faults move it."""
+"""The figures of docs/weights.md: how far rounding moves a probe on running servers, and how far faults move it."""
 
 import argparse
 import copy

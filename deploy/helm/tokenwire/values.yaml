@@ -111,7 +111,7 @@ weights:
 
 lora:
   enabled: false
-  # The most that are loaded at once, and the highest rank.
+  # The most that are on the device at once, and the highest rank.
   maxLoras: 8
   maxRank: 64
   # Those to load at start-up, as NAME: PATH on the trainer's volume.

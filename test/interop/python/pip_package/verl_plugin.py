@@ -55,7 +55,7 @@ class _LocalActor:
 
 
 def _config(server, model, *overrides):
-    """verl's default config under the flags of docs/python.md."""
+    """verl's default config under the flags of docs/trainers.md."""
     rollout = "actor_rollout_ref.rollout"
     flags = [
         f"actor_rollout_ref.model.path={model}",
