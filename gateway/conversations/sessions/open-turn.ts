@@ -103,7 +103,7 @@ export async function openTokenTurn(
   const { key, retry, prompt } = request;
   const replay = await replayedTurn(store, key, retry);
   if (replay) return replay;
-  const found = { prompt, ...(await tree.find(key, prompt, model.sampler)) };
+  const found = { prompt, ...(await tree.find(key, prompt, model.lineage)) };
   return placeTurn(store, model, request, found, async () => new Map());
 }
 
@@ -150,7 +150,13 @@ async function placeTurn(
       const items = await heads(exchange.id, added, records, exchange.messages, strays);
       const stored = await toStored(
         exchange,
-        { model: model.names[0], placement, promptIds: added, images: images.length > 0 ? images : undefined },
+        {
+          model: model.names[0],
+          lineage: model.lineage || undefined,
+          placement,
+          promptIds: added,
+          images: images.length > 0 ? images : undefined,
+        },
         strays,
         new NewRoutes(records, routesEnd),
       );
@@ -229,7 +235,7 @@ function unsampledTail({ tokenizer: { vocabulary } }: Model, { resemblance }: Li
 /** A StoredExchange, as JSON. */
 async function toStored(
   { id, route, records, messages }: FinishedExchange,
-  added: Pick<StoredExchange, 'model' | 'placement' | 'promptIds' | 'images'>,
+  added: Pick<StoredExchange, 'model' | 'lineage' | 'placement' | 'promptIds' | 'images'>,
   strays: (number | undefined)[],
   routes: NewRoutes,
 ): Promise<string> {

@@ -31,9 +31,8 @@ export async function findReplay(store: Store, key: string, { body, idempotencyK
 }
 
 /** The stored IDs would be read with another tokenizer, or pass for those of other weights. */
-export function expectSameSampler({ turns }: StoredExchange, { sampler, snapshot }: Model): void {
-  const span = turns[0]?.versions[0];
-  if (!span || (span.model === sampler && (!snapshot || span.version === snapshot.version))) return;
+export function expectSameSampler({ lineage = '' }: StoredExchange, model: Model): void {
+  if (lineage === model.lineage) return;
   throw new ApiError('conflict', "This request was answered before by another model than the session's present one");
 }
 

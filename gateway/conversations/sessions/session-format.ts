@@ -69,6 +69,8 @@ export interface StoredExchange {
   route: string;
   /** The name of the model that answered. Release 0.1.0 did not store it. */
   model?: string;
+  /** That model's `lineage`, unless it is empty. */
+  lineage?: string;
   placement: Placement;
   /** What the prompt has after the parent's last token. */
   promptIds: number[];

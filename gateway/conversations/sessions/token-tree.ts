@@ -11,10 +11,10 @@ const CACHE_BYTES = 64 << 20;
 
 /** An exchange's part of the tree. This runs on a text thread. */
 export function branchOf(json: string) {
-  const { placement, promptIds, images = [], turns } = parseExchange(json);
+  const { lineage = '', placement, promptIds, images = [], turns } = parseExchange(json);
   return {
     parent: placement.parent,
-    sampler: turns[0]?.versions[0]?.model,
+    lineage,
     prompt: Uint32Array.from(promptIds),
     images,
     turns: turns.map(({ tokenIds, columns }) => ({
@@ -48,8 +48,8 @@ export class TokenTree {
     this.onThread = threads.tasksOf<{ branchOf: typeof branchOf }>(new URL(import.meta.url));
   }
 
-  /** Finds the deepest turn of this sampler whose IDs start the prompt. Of equal ones it takes the newest. */
-  async find(key: string, { ids, images }: PlacedPrompt, sampler: string | undefined) {
+  /** Finds the deepest turn of this lineage whose IDs start the prompt. Of equal ones it takes the newest. */
+  async find(key: string, { ids, images }: PlacedPrompt, lineage: string) {
     const has = (run: Uint32Array, start: number) => run.every((id, at) => ids[start + at] === id);
     // Images of one size have the same tokens.
     const shows = (branch: Branch, offset: number) =>
@@ -64,7 +64,7 @@ export class TokenTree {
     for (const exchange of exchanges) {
       const branch = await this.branch(key, exchange);
       const parent = reached.get(branch.parent);
-      if (!parent || branch.sampler !== sampler || !has(branch.prompt, parent.end) || !shows(branch, parent.end))
+      if (!parent || branch.lineage !== lineage || !has(branch.prompt, parent.end) || !shows(branch, parent.end))
         continue;
       const start = parent.end + branch.prompt.length;
       if (ids.length > start) edited.add(parent);

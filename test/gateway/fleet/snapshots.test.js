@@ -101,6 +101,25 @@ t.test('a snapshot samples as its weights did while they served', async (t) => {
   t.match(await call('/snapshots', { name: 'more' }), { status: 501, text: /serves one set of weights/ });
 });
 
+t.test('a snapshot that is made again under its name has none of the old turns', async (t) => {
+  const { ok, update } = await training(t, { tied: true }, {});
+  const turn = async (ids) => {
+    const { output_ids } = await ok('/sessions/s/generate', { ...request('frozen', 2), input_ids: ids });
+    return [...ids, ...output_ids, 5];
+  };
+  await ok('/snapshots', { name: 'frozen' });
+  const old = await turn(await turn([3, 4]));
+  await ok('/snapshots/frozen', undefined, { method: 'DELETE' });
+  await update(2);
+  await ok('/snapshots', { name: 'frozen' });
+  await turn(await turn(old));
+  const { turns } = await ok('/sessions/s');
+  t.strictSame(
+    turns.map(({ parent }) => parent),
+    [null, turns[0].id, null, turns[2].id],
+  );
+});
+
 t.test(
   'its tokens and label stay the same through an update in their midst, on a hybrid mixture in int8',
   async (t) => {
