@@ -1,7 +1,6 @@
 // The one path from a dialect's messages to a stored answer: it opens a turn, runs it and stores it.
 
 import type { Caller } from '../generation/caller.js';
-import { whenAborted } from '../generation/caller.js';
 import type { Model, ModelNamed } from '../generation/model.js';
 import { type Pipeline, resolvePrompts } from '../generation/pipeline.js';
 import type { Prompt } from '../generation/prompt-record.js';
@@ -16,15 +15,10 @@ import { type Conversation, imageSources, type Message } from '../resources/text
 import type { TextThreads } from '../resources/text/threads.js';
 import { type OutputRequest, planOutput } from './assistant/output-plan.js';
 import { Exchange } from './exchange.js';
+import { keepTurn } from './sessions/keep-turn.js';
 import { type OpenTurn, openTurn } from './sessions/open-turn.js';
-import {
-  expectSameSampler,
-  fieldsOfReplay,
-  markUndelivered,
-  type RetryMarks,
-  replayRunner,
-} from './sessions/replay.js';
-import { hungUp, isOutage, RunningRequest } from './sessions/running-request.js';
+import { expectSameSampler, fieldsOfReplay, type RetryMarks, replayRunner } from './sessions/replay.js';
+import { RunningRequest } from './sessions/running-request.js';
 import { sessionKey } from './sessions/session-format.js';
 import { readTurnSettings } from './sessions/session-state.js';
 import { TokenPaths } from './sessions/token-paths.js';
@@ -125,15 +119,18 @@ export class Conversations {
     }
     const generation = this.pipeline.start(caller, model, prompts, replay && replayRunner(replay, turn?.replayRoutes));
     return new Exchange(replay?.id ?? request.id, name, generation, turn?.placement, parser, async (exchange) => {
-      if (generation.state !== 'finished') return running?.end(generation.error ?? hungUp);
-      if (turn || response || !caller.stream) await exchange.parseWhole();
-      await this.keep(key, request, turn, exchange).catch(async (error) => {
-        if (session && isOutage(error)) markUndelivered(this.store, key, session.retry, exchange.id);
-        await running?.end(error);
-        throw error;
-      });
-      if (replay) await running?.end();
-      running?.stop();
+      const parse = async () => {
+        if (turn || response || !caller.stream) await exchange.parseWhole();
+      };
+      const keepResponse = () => this.keepResponse(key, request, turn, exchange);
+      if (session && running) {
+        const commit = () => parse().then(() => this.commit(request, turn, exchange));
+        const ended = { key, id: exchange.id, retry: session.retry, running, generation, replayed: Boolean(replay) };
+        await keepTurn(this.store, { ...ended, commit, afterCommit: keepResponse });
+      } else if (generation.state === 'finished') {
+        await parse();
+        await keepResponse();
+      }
     });
   }
 
@@ -188,27 +185,25 @@ export class Conversations {
     });
   }
 
-  private async keep(key: string, request: ExchangeRequest, turn: OpenTurn | undefined, exchange: Exchange) {
-    const { dialect, session, response } = request;
+  private async commit({ dialect }: ExchangeRequest, turn: OpenTurn | undefined, exchange: Exchange) {
     const { records } = exchange.generation;
     const messages = () => records.map((record) => exchange.whole.message(record));
-    const commit = () => turn?.commit({ id: exchange.id, route: dialect, records, messages: messages() });
-    if (session) {
-      await commit();
-      whenAborted(exchange.generation.caller.signal, () =>
-        markUndelivered(this.store, key, session.retry, exchange.id),
-      );
-    }
+    await turn?.commit({ id: exchange.id, route: dialect, records, messages: messages() });
+  }
+
+  private async keepResponse(key: string, request: ExchangeRequest, turn: OpenTurn | undefined, exchange: Exchange) {
+    const { session, response } = request;
+    const record = exchange.generation.records[0] as TokenRecord;
     if (!response) return;
     exchange.response = response.format(exchange, response.store !== false);
     if (response.store === false) return;
     try {
-      if (!session) await commit();
+      if (!session) await this.commit(request, turn, exchange);
       await this.responses.add(`resp_${exchange.id}`, exchange.response, {
         key,
         turn: exchange.session?.turns[0],
-        messages: response.handedOn(messages()[0] as Message),
-        promptIds: (records[0] as TokenRecord).prompt.ids,
+        messages: response.handedOn(exchange.whole.message(record)),
+        promptIds: record.prompt.ids,
       });
     } catch (error) {
       // Storing is the default, but a request that did not ask for it should not lose its sample to it.

@@ -1,5 +1,5 @@
 // The path from prompts without messages to a generation. Under a session it opens a turn, runs it and stores it.
-import { type Caller, whenAborted } from '../generation/caller.js';
+import type { Caller } from '../generation/caller.js';
 import type { Generation } from '../generation/generation.js';
 import type { Model } from '../generation/model.js';
 import { type Pipeline, type PromptOptions, resolvePrompts } from '../generation/pipeline.js';
@@ -9,15 +9,10 @@ import { invalid } from '../ground/errors.js';
 import type { Store } from '../resources/store/store.js';
 import type { PlacedPrompt } from '../resources/text/images/model-images.js';
 import type { TextThreads } from '../resources/text/threads.js';
+import { keepTurn } from './sessions/keep-turn.js';
 import { type OpenTurn, openTokenTurn } from './sessions/open-turn.js';
-import {
-  expectSameSampler,
-  fieldsOfReplay,
-  markUndelivered,
-  type RetryMarks,
-  replayRunner,
-} from './sessions/replay.js';
-import { hungUp, isOutage, type Pins, RunningRequest } from './sessions/running-request.js';
+import { expectSameSampler, fieldsOfReplay, type RetryMarks, replayRunner } from './sessions/replay.js';
+import { type Pins, RunningRequest } from './sessions/running-request.js';
 import { type Placement, sessionKey, turnId } from './sessions/session-format.js';
 import { TokenTree } from './sessions/token-tree.js';
 import { checkRoom } from './sessions/turn-size.js';
@@ -134,20 +129,14 @@ class SessionPath implements PromptPath {
     };
   }
 
-  private async keep(id: string, { state, error, records, caller }: Generation): Promise<void> {
-    const { running, turn, request } = this;
-    if (state !== 'finished') return running.end(error ?? hungUp);
-    const undelivered = () => markUndelivered(this.deps.store, this.key, request.session.retry, id);
-    try {
+  private keep(id: string, generation: Generation): Promise<void> {
+    const { key, running, turn, request } = this;
+    const { records } = generation;
+    const commit = () => {
       const messages = records.map(({ wholeText }) => ({ role: 'assistant', content: wholeText }));
-      await turn.commit({ id, route: request.dialect, records, messages });
-    } catch (problem) {
-      if (isOutage(problem)) undelivered();
-      await running.end(problem);
-      throw problem;
-    }
-    whenAborted(caller.signal, undelivered);
-    if (turn.replay) await running.end();
-    running.stop();
+      return turn.commit({ id, route: request.dialect, records, messages });
+    };
+    const { retry } = request.session;
+    return keepTurn(this.deps.store, { key, id, retry, running, generation, replayed: Boolean(turn.replay), commit });
   }
 }
