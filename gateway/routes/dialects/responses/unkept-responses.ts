@@ -24,6 +24,16 @@ function bytesOf(messages: Message[]): number {
   return all.reduce((sum, text) => sum + 2 * text.length + 64, 64);
 }
 
+/** A request puts what it fetches in its images' sources, which would grow a history past its counted size. */
+const withOwnSources = ({ place, messages }: History): History => ({
+  place,
+  messages: messages.map((message) =>
+    message.parts
+      ? { ...message, parts: message.parts.map((part) => (typeof part === 'string' ? part : { ...part })) }
+      : message,
+  ),
+});
+
 /** What sockets remember of responses with `store: false`. They share a bound, past which the oldest are forgotten. */
 export class UnkeptResponses {
   private readonly histories: LRUCache<string, History>;
@@ -38,7 +48,10 @@ export class UnkeptResponses {
     const isOwn = (id: string) => lanes.find((each) => each === id) !== undefined;
     let closed = false;
     return {
-      get: (id) => (isOwn(id) ? histories.get(id) : undefined),
+      get(id) {
+        const history = isOwn(id) ? histories.get(id) : undefined;
+        return history && withOwnSources(history);
+      },
       set(lane, id, history) {
         if (closed) return;
         lanes.set(lane ?? '', id);

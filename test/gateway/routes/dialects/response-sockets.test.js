@@ -3,6 +3,7 @@ import { request } from 'node:http';
 import OpenAI from 'openai';
 import { ResponsesWS } from 'openai/resources/responses/ws';
 import t from 'tap';
+import { UnkeptResponses } from '#gateway/routes/dialects/responses/unkept-responses.js';
 import { idsThrough, RESPONSES, user } from '../../../support/http-client.js';
 import { until } from '../../../support/processes.js';
 import { byteIds, EOS, logprobAt, saying, scriptedGateway } from '../../../support/scripted-gateway.js';
@@ -129,6 +130,17 @@ t.test("under a pinned model, a warm-up and a compaction may have the agent's ow
   t.hasStrict(await socket.create({ ...request, generate: false }), { status: 'completed', model });
   gateway.say(sample('a'));
   t.hasStrict(await gateway.ok(`/sessions/pinned${RESPONSES}/compact`, request), { status: 'completed', model });
+});
+
+t.test('an image that is fetched after a warm-up does not grow what is remembered', async (t) => {
+  const memory = new UnkeptResponses(1000).open();
+  const named = () => ({ messages: [{ role: 'user', content: 'Hi', parts: ['Hi', { url: 'http://127.0.0.1/a' }] }] });
+  memory.set('warm', 'first', named());
+  const fetched = memory.get('first');
+  fetched.messages[0].parts[1].url = `data:image/png;base64,${'A'.repeat(1000)}`;
+  memory.set('next', 'second', fetched);
+  t.strictSame(memory.get('first').messages, named().messages);
+  t.equal(memory.get('second'), undefined, 'and counts in the history that has it');
 });
 
 t.test('a lane is answered in turn, lanes at once, and a hang-up cancels all', async (t) => {
