@@ -25,6 +25,7 @@ export function toSubmission(
     promptIds: prompt.ids,
     images: prompt.images?.placed,
     compactPromptIds: prompt.images?.compactIds,
+    mediaTokenIds: prompt.images?.mediaIds,
     priority: prompt.priority,
     cacheSalt: prompt.cacheSalt,
     adapter: settings.lora_path,

@@ -157,6 +157,16 @@ for (const format of ['vllm', 'incremental sglang']) {
       t.same((await ok('/sessions/wrong')).turns, []);
     });
 
+    await t.test('an engine that fails on a sampled image token has that named as the cause', async (t) => {
+      t.teardown(() => Object.assign(engine, { misread: undefined }));
+      engine.misread = (ids) => ids.flatMap((id, at) => (id === PAD && ids[at - 1] === 70 ? [PAD, PAD] : id));
+      const forced = { messages: [user([red.part])], forced_token_ids: [70, PAD, 71], logprobs_mode: 'raw' };
+      const message = `The output has the image token ${PAD} at position 1`;
+      for (const fields of [{ max_tokens: 3, logprobs: true }, { max_tokens: 5 }]) {
+        t.match(await call(CHAT, { ...forced, ...fields }), { status: 500, body: { error: { message } } });
+      }
+    });
+
     await t.test('an update in mid-turn goes on with the images', async (t) => {
       engine.holdAt = 2;
       const sent = engine.requests.length;

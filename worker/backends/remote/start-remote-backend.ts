@@ -8,6 +8,7 @@ import { broadcastCalls } from './broadcast-routes.js';
 import { engineAdapters } from './engine-adapters.js';
 import { EngineClient } from './engine-client.js';
 import { EngineHealth } from './engine-health.js';
+import { namingStrays } from './engine-images.js';
 import { checkRequirements } from './engine-requirements.js';
 import { MOST_PROBE_TOKENS, PROBE_TEXT } from './probe.js';
 import { RemoteBackend } from './remote-backend.js';
@@ -62,7 +63,7 @@ export async function startRemoteBackend(options: RemoteOptions): Promise<Backen
     if (maxModelLen === Infinity) throw new Error('The engine does not state its context. Set --max-model-len.');
     const { adapterLimits, maxNumSeqs = 256, watchMs = 5_000 } = options;
     const backend = new RemoteBackend({
-      engine: { ...options, name, dialect, routing: readRouting(folder) },
+      engine: { ...options, name, dialect: namingStrays(dialect), routing: readRouting(folder) },
       control,
       callInBroadcast: broadcastCalls(client),
       health,

@@ -8,6 +8,8 @@ export interface PromptImages {
   placed: PlacedImage[];
   /** The prompt with one placeholder for each image. */
   compactIds: number[];
+  /** The tokens that only an image or a video may bring. */
+  mediaIds: number[];
 }
 
 /** A policy may sample a filler, but hardly this many in a row. No processor gives an image fewer. */
@@ -73,7 +75,8 @@ export class ImageTokens {
       const cause = param === 'messages' ? ': the chat template does not show images in such a message' : '';
       throw invalid(param, `has ${images.length} images, but the prompt has ${placed.length} ${placeholder}${cause}`);
     }
-    return { ids, images: { placed, compactIds: this.compact(ids, placed, param) } };
+    const mediaIds = [...this.media].filter((id) => id !== undefined);
+    return { ids, images: { placed, compactIds: this.compact(ids, placed, param), mediaIds } };
   }
 
   private async spell(image: Image, index: number, param: string): Promise<number[]> {
