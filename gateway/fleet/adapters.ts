@@ -6,6 +6,7 @@ import { ApiError } from '../ground/errors.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, highestOf, nextLabel, type StateChange } from './desired-state.js';
 import type { Origin } from './intake.js';
+import { inOneFormat } from './one-format.js';
 import { stageEverywhere } from './staging.js';
 import type { ProbeCheck } from './trainer-probe.js';
 import { findAdapterFiles } from './weight-files.js';
@@ -88,7 +89,7 @@ export class Adapters {
     await refresh();
     this.expectEnabled();
     const base = first ? undefined : named(roster.state.adapters, name);
-    const checkpoint = await source.keep(kept, findAdapterFiles);
+    const checkpoint = await source.keep(kept, first ? findAdapterFiles : inOneFormat(findAdapterFiles));
     const { digest } = checkpoint;
     const decide = ({ adapters, unloadedAdapters }: v1.FleetState): StateChange => {
       const old = named(adapters, name);

@@ -7,6 +7,7 @@ import type { Roster } from '../resources/pool/roster.js';
 import { Checkpoints } from './checkpoints.js';
 import { expectNewLabel, nextLabel, type StateChange } from './desired-state.js';
 import type { Intake, Origin } from './intake.js';
+import { inOneFormat } from './one-format.js';
 import type { Supply } from './supply.js';
 import type { TextCheckOptions } from './text-check.js';
 import type { ProbeCheck } from './trainer-probe.js';
@@ -93,7 +94,7 @@ export class WeightUpdater {
     const started = performance.now();
     await deps.refresh();
     const base = roster.state;
-    const checkpoint = await source.keep(checkpoints, findWeightFiles);
+    const checkpoint = await source.keep(checkpoints, inOneFormat(findWeightFiles));
     const { digest } = checkpoint;
     const stage = new WeightStage(roster, deps.supply, digest, probe);
     // True of a repeated call, and of one that ran beside its own repetition.

@@ -1,7 +1,8 @@
 import { mkdirSync, realpathSync, symlinkSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import t from 'tap';
-import { findWeightFiles } from '#gateway/fleet/weight-files.js';
+import { inOneFormat } from '#gateway/fleet/one-format.js';
+import { findAdapterFiles, findWeightFiles } from '#gateway/fleet/weight-files.js';
 import { temporaryFolder } from '../../support/tiny-checkpoint.js';
 
 const top = realpathSync(temporaryFolder());
@@ -66,4 +67,24 @@ t.test('an adapter beside the weights is refused, with its route', async (t) => 
     kind: 'invalid',
     message: /adapter_model.safetensors.*load_lora_adapter/,
   });
+});
+
+t.test("an update with both formats is refused, unless it is a commit in the Hub's cache", async (t) => {
+  const update = (finder, folder, ...names) => {
+    mkdirSync(at(folder), { recursive: true });
+    for (const name of names) writeFileSync(at(`${folder}/${name}`), '');
+    return inOneFormat(finder)(at(folder), [top]);
+  };
+  const both = ['model.safetensors', 'pytorch_model-00001-of-00002.bin'];
+  const refusal = { status: 400, message: /holds two checkpoints/ };
+  await t.rejects(update(findWeightFiles, 'snapshots/both', ...both), refusal);
+  const adapter = ['adapter_config.json', 'adapter_model.safetensors', 'adapter_model.bin'];
+  await t.rejects(update(findAdapterFiles, 'lora', ...adapter), refusal);
+  for (const [folder, ...names] of [
+    [`models--a--b/snapshots/${'a'.repeat(40)}`, ...both],
+    ['trainer', 'model.safetensors', 'training_args.bin', 'pytorch_model_fsdp.bin'],
+    ['torch', 'pytorch_model.bin'],
+  ]) {
+    t.same([...(await update(findWeightFiles, folder, ...names)).files.keys()], [names[0]]);
+  }
 });

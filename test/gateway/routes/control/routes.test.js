@@ -1,5 +1,5 @@
 // The control and information routes as trainers call them, on `tokenwire serve` with two real workers.
-import { copyFileSync, existsSync, readdirSync, rmSync, truncateSync } from 'node:fs';
+import { copyFileSync, existsSync, readdirSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import t from 'tap';
 import { freePort, startGateway, startServe, until } from '../../../support/processes.js';
@@ -79,6 +79,8 @@ t.test('a bad checkpoint leaves the old weights serving', async (t) => {
   rmSync(join(partial, 'model-00002-of-00002.safetensors'));
   const stale = save('stale', { shards: 2 });
   copyFileSync(join(model, 'model.safetensors'), join(stale, 'model.safetensors'));
+  const pickled = save('pickled');
+  writeFileSync(join(pickled, 'pytorch_model.bin'), 'a later step');
   const cases = [
     [truncated, 400, /truncated/],
     [partial, 400, /model-00002-of-00002/],
@@ -87,6 +89,7 @@ t.test('a bad checkpoint leaves the old weights serving', async (t) => {
     [save('deeper', { config: { num_hidden_layers: 3 } }), 400, /layers/],
     [save('retemplated', { chatTemplate: 'other' }), 400, /chat_template.jinja/],
     [stale, 400, /two checkpoints/],
+    [pickled, 400, /two checkpoints: model.safetensors and pytorch_model.bin/],
     [tinyCheckpoint(), 403, /--weights-root/],
   ];
   for (const [model_path, status, message] of cases) {
