@@ -2,14 +2,11 @@
 import { existsSync } from 'node:fs';
 import { readdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve, sep } from 'node:path';
+import { isShard, isWeightFile } from '../../proto/deltas/kept-deltas.js';
 import { isTorchShard, TORCH_ADAPTER, TORCH_INDEX, TORCH_WEIGHTS } from '../../proto/torch/torch-file.js';
 import { TEXT_FILES } from '../../tokenizer/model-files.js';
 import { ApiError } from '../ground/errors.js';
 
-/** A worker needs the index to miss a shard, and the config to notice another model. */
-const COMPANIONS = ['model.safetensors.index.json', 'config.json'];
-
-const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsWith('.');
 const isWithin = (root: string, path: string) => join(path, sep).startsWith(join(root, sep));
 export const badCheckpoint = (message: string) => new ApiError('invalid', message, null, 'bad_checkpoint');
 
@@ -45,7 +42,7 @@ export function findWeightFiles(folder: string, roots: string[]): Promise<Found>
       const advice = 'Load it with /v1/load_lora_adapter, merge it into the weights, or remove it.';
       throw badCheckpoint(`${folder} has an adapter (${adapter}), which an update would skip. ${advice}`);
     }
-    if (names.some(isShard)) return names.filter((name) => isShard(name) || COMPANIONS.includes(name));
+    if (names.some(isShard)) return names.filter(isWeightFile);
     if (!names.some(isTorchShard)) throw badCheckpoint(`${folder} has no .safetensors file, and no ${TORCH_WEIGHTS}.`);
     return names.filter((name) => isTorchShard(name) || name === TORCH_INDEX || name === 'config.json');
   });

@@ -11,7 +11,7 @@ export const deltaSet = (digest: string): KeptSet => ({ shelf: DELTA_SHELF, dige
 
 export const isShard = (name: string) => name.endsWith('.safetensors') && !name.startsWith('.');
 
-/** What a kept set would hold of the folder that a worker started with. */
+/** What a kept set holds of a folder. A worker needs the index to miss a shard, and the config to notice another model. */
 export const isWeightFile = (name: string) => isShard(name) || name === SLIME_INDEX || name === 'config.json';
 
 /** Paths by name. */
