@@ -43,7 +43,7 @@ class Calls(ABC):
         self._headers = key_headers(key)
         self._guard = Guard(guard)
         self.model = model
-        self._samplers: dict[str, str | None] = {}
+        self._cards: dict[str, Any] = {}
 
     @abstractmethod
     async def _send(self, method: str, url: str, **options: Any) -> httpx2.Response: ...
@@ -73,20 +73,26 @@ class Calls(ABC):
 
     async def _sampler(self, model: str | None) -> str | None:
         """The `model` in the spans of this model's tokens. An unknown name raises, where /generate might ignore it."""
-        if model and model not in self._samplers:
-            self._samplers[model] = (await self._card(model))["sampled_as"]
-        return self._samplers[model] if model else None
+        return (await self._chosen(model))[0]
+
+    async def _chosen(self, model: str | None) -> tuple[str | None, str | None]:
+        """Its sampler, and the name again if it is an adapter's."""
+        if not model:
+            return None, None
+        card = self._cards[model] = self._cards.get(model) or await self._card(model)
+        return card["sampled_as"], model if card["parent"] and card["sampled_as"] != model else None
 
     async def _post_guarded(self, path: str, name: str | None, model: str | None, **body: Any) -> Any:
         """Only this client's own push, overtaking the request, is a reason to send it again."""
         model = model or self.model
-        if await self._sampler(model) != await self._sampler(self.model):
+        sampler, adapter = await self._chosen(model)
+        if sampler != await self._sampler(self.model):
             # No push of this client's went there.
             return await self._post(path, model=model, **body)
-        # `model` may name an adapter too.
-        name = name or (model if model in self._guard.labels else None)
+        name = name or adapter
+        guard = functools.partial(self._guard.fields, sampler or "default", name)
         while True:
-            fields = self._guard.fields(name)
+            fields = guard()
             try:
                 return await self._post(path, model=model, **fields, **body)
             except ServerError as error:
@@ -94,7 +100,7 @@ class Calls(ABC):
                     raise
                 while self._guard.is_pushing(name):
                     await self._sleep(0.02)
-                if self._guard.fields(name) == fields:
+                if guard() == fields:
                     raise
 
     async def generate(
@@ -108,6 +114,8 @@ class Calls(ABC):
         **sampling: Any,
     ) -> list[Sample]:
         """Draws `n` samples for each prompt, ordered by prompt. The model's generation_config.json has no say."""
+        model = model or self.model
+        sampler, named = await self._chosen(model)
         results = await self._post_guarded(
             "/generate",
             adapter or sampling.get("lora_path"),
@@ -120,7 +128,13 @@ class Calls(ABC):
             return_logprob=True,
             return_prompt_token_ids=True,
         )
-        return [Sample.from_result(result) for result in results]
+        samples = [Sample.from_result(result) for result in results]
+        # The route may ignore a name that the server has lost since this client looked it up.
+        spans = (span for sample in samples for span in sample.weight_versions if span.end > span.start)
+        if model and any(span.model != sampler or (named and span.adapter != named) for span in spans):
+            self._cards.pop(model, None)
+            raise TokenwireError(f"The server no longer has {model!r}, and other weights answered.")
+        return samples
 
     async def score(
         self,
@@ -302,6 +316,7 @@ class Calls(ABC):
         """Stops serving an adapter. Its running sequences end with `abort`."""
         await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
         self._guard.labels.pop(name, None)
+        self._cards.pop(name, None)
 
     async def create_snapshot(self, name: str) -> str:
         """Keeps the serving weights as a frozen model, which calls choose with `model=name`. Returns their label."""
@@ -310,7 +325,7 @@ class Calls(ABC):
     async def delete_snapshot(self, name: str) -> None:
         """Frees a snapshot. Its running sequences end with `abort`."""
         await self._request("DELETE", f"/snapshots/{quote(name, safe='')}")
-        self._samplers.pop(name, None)
+        self._cards.pop(name, None)
 
     async def pause(self, mode: Literal["recompute", "wait", "abort", "keep", "in_place"] = "recompute") -> None:
         """Holds new requests. By default running ones lose no token, and go on after `resume`."""

@@ -11,20 +11,22 @@ class Guard:
         self.labels: dict[str | None, str] = {}
         self._pushes: list[str | None] = []
 
-    def fields(self, name: str | None) -> dict[str, str]:
-        """Labels that count may go up, as when another process pushes too."""
-        label = self.labels.get(name) if self.enabled else None
-        if label is None:
-            return {}
-        return {"min_weight_version" if _counts(label) else "weight_version": label}
+    def fields(self, model: str, adapter: str | None) -> dict[str, str | dict[str, str]]:
+        """Labels that count may go up, as when another process pushes too. They also guard an adapter's base."""
+        labels = {name: label for name in (None, adapter) if self.enabled and (label := self.labels.get(name))}
+        fields: dict[str, str | dict[str, str]] = {}
+        if least := _least(model, labels):
+            fields["min_weight_version"] = least
+        if adapter in labels and not _counts(labels[adapter]):
+            fields["weight_version"] = labels[adapter]
+        return fields
 
     def for_sessions(self, model: str) -> dict[str, str] | None:
         """The least label by name, since the agent may choose any. A session outlasts pushes, so labels must count."""
-        least = {name or model: label for name, label in list(self.labels.items()) if _counts(label)}
-        return least if least and self.enabled else None
+        return (_least(model, self.labels.copy()) or None) if self.enabled else None
 
-    def is_pushing(self, name: str | None) -> bool:
-        return name in self._pushes
+    def is_pushing(self, adapter: str | None) -> bool:
+        return adapter in self._pushes or None in self._pushes
 
     async def keep(self, name: str | None, push: Awaitable[str]) -> str:
         """Runs a push, and keeps its label."""
@@ -34,6 +36,10 @@ class Guard:
         finally:
             self._pushes.remove(name)
         return label
+
+
+def _least(model: str, labels: dict[str | None, str]) -> dict[str, str]:
+    return {name or model: label for name, label in labels.items() if _counts(label)}
 
 
 def _counts(label: str) -> bool:

@@ -43,18 +43,25 @@ export function distillationCases(t, python, both) {
     sameLogprobs(t, [losses[0]], [first], "the example's loss is transformers' KL");
     t.ok(losses.at(-1) < 0.9 * losses[0], `which falls: ${losses}`);
 
-    const { frozen, deleted, ...report } = await python('several_models', { server, model, large: teacher });
+    const { frozen, deleted, base_behind, ...report } = await python('several_models', {
+      server,
+      model,
+      large: teacher,
+    });
     t.strictSame(report, {
       kept: 'default',
       versions: ['7', '3', 'default'],
       as_before: [false, false, true],
       spans: [null, 'large'],
+      under_adapter: '7',
       batches: [
         [[{ version: '7' }], ['judged']],
         [[{ version: '3', model: 'large' }], ['judged']],
       ],
     });
     t.match([frozen, deleted], [/sampled by 'before'/, /"before" does not exist/]);
+    t.match(base_behind, /Version "6" .* expects 7/);
+    t.match(await python('lost_name', both), /no longer has 'brief'/);
   });
 }
 

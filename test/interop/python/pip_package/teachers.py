@@ -1,6 +1,7 @@
 """A teacher's scores against transformers, and the example that distils."""
 
 import distil
+import httpx2
 import openai
 import torch
 
@@ -65,6 +66,13 @@ def several_models(server, model, large):
     report["as_before"] = [each == before for each in scores]
     report["spans"] = [each.generate([[5]], max_tokens=1)[0].weight_versions[0].model for each in (student, teacher)]
 
+    # Another client's adapter has a lower label than the base, which goes on being guarded under it.
+    tokenwire.Client(server["url"]).push_adapter("other", adapted(model, 4), probe=False)
+    report["under_adapter"] = student.generate([[5]], model="other", max_tokens=1)[0].weight_versions[0].base_version
+    httpx2.post(f"{server['url']}/update_weight_version", json={"new_version": 6})
+    report["base_behind"] = _failure(lambda: student.generate([[5]], adapter="other", max_tokens=1))
+    httpx2.post(f"{server['url']}/update_weight_version", json={"new_version": 7})
+
     for session, names in {"judged": ["default", "large"], "frozen": ["before"]}.items():
         agent = openai.OpenAI(base_url=student.session_url(session), api_key="none")
         for name in names:
@@ -72,12 +80,24 @@ def several_models(server, model, large):
         student.update_session(session, reward=1)
     batches = [each.fetch_batch("judged") for each in (student, teacher)]
     report["batches"] = [[batch.versions, batch.foreign] for batch in batches]
-    for name, call in {
-        "frozen": lambda: student.fetch_batch("frozen"),
-        "deleted": lambda: (student.delete_snapshot("before"), student.generate([[5]], model="before")),
-    }.items():
-        try:
-            call()
-        except tokenwire.TokenwireError as error:
-            report[name] = str(error)
+    report["frozen"] = _failure(lambda: student.fetch_batch("frozen"))
+    student.delete_snapshot("before")
+    report["deleted"] = _failure(lambda: student.generate([[5]], model="before"))
     return report
+
+
+def lost_name(server, model):
+    """A gateway with one model ignores an unknown name on /generate."""
+    owner, reader = tokenwire.Client(**server), tokenwire.Client(**server)
+    owner.push_adapter("brief", adapted(model, 4), probe=False)
+    reader.generate([[5]], model="brief", max_tokens=1)
+    owner.unload_adapter("brief")
+    return _failure(lambda: reader.generate([[5]], model="brief", max_tokens=1))
+
+
+def _failure(call):
+    try:
+        call()
+    except tokenwire.TokenwireError as error:
+        return str(error)
+    return None
