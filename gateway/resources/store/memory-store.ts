@@ -136,13 +136,19 @@ export class MemoryStore implements Store {
 
   async lease(holder: string, stamps: Map<string, string>, ms: number) {
     const now = this.expire();
-    const free = (key: string, record: StoredRecord) =>
-      !record.lost && String(record.stamp) === stamps.get(key) && (record.lease?.until ?? 0) <= now;
-    return this.setLeases([...stamps.keys()], { holder, until: now + ms }, free);
+    for (const [key, stamp] of stamps) {
+      const record = this.records.get(key);
+      if (!record || record.lost || String(record.stamp) !== stamp || (record.lease?.until ?? 0) > now) return false;
+    }
+    this.setLeases([...stamps.keys()], { holder, until: now + ms });
+    return true;
   }
 
   async renew(holder: string, keys: string[], ms: number) {
-    return this.setLeases(keys, { holder, until: this.expire() + ms }, (_, { lease }) => lease?.holder === holder);
+    const now = this.expire();
+    const held = keys.filter((key) => this.records.get(key)?.lease?.holder === holder);
+    this.setLeases(held, { holder, until: now + ms });
+    return held.length === keys.length;
   }
 
   async deleteLeased(holder: string, keys: string[]) {
@@ -200,15 +206,12 @@ export class MemoryStore implements Store {
     };
   }
 
-  private setLeases(keys: string[], lease: StoredRecord['lease'], may: (key: string, record: StoredRecord) => boolean) {
-    const records = keys.map((key) => this.records.get(key));
-    if (!records.every((record, at) => record && may(keys[at] as string, record))) return false;
-    for (const record of records as StoredRecord[]) record.lease = lease;
+  private setLeases(keys: string[], lease: StoredRecord['lease']): void {
     for (const key of keys) {
+      (this.records.get(key) as StoredRecord).lease = lease;
       this.exported.delete(key);
       this.index(key);
     }
-    return true;
   }
 
   private isLost(key: string): boolean {

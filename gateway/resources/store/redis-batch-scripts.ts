@@ -32,21 +32,23 @@ return {cursor, unseen > 0 and redis.call('LRANGE', changes, -unseen, -1) or {}}
 
 /** `given` also has `holder` and `ms`, and for a new lease each record's stamp in `stamps`. Returns 1 or 0. */
 export const LEASE = `${RECORDS}
+local held = {}
 for i = 2, #ARGV do
   local key = ARGV[i]
   local holder, leased = unpack(redis.call('HMGET', key, 'holder', 'leased'))
-  if not given.stamps then
-    if holder ~= given.holder then return 0 end
-  elseif not exists(key) or isLost(key) or tonumber(leased or 0) > now then return 0
-  elseif redis.call('ZSCORE', deadlines, key) ~= given.stamps[i - 1] then return 0 end
+  if given.stamps then
+    if not exists(key) or isLost(key) or tonumber(leased or 0) > now then return 0 end
+    if redis.call('ZSCORE', deadlines, key) ~= given.stamps[i - 1] then return 0 end
+  end
+  if given.stamps or holder == given.holder then held[#held + 1] = key end
 end
 passMaxmemory()
-for i = 2, #ARGV do
-  redis.call('HSET', ARGV[i], 'holder', given.holder, 'leased', now + given.ms)
-  redis.call('ZREM', exported, ARGV[i])
-  noteChange(ARGV[i])
+for _, key in ipairs(held) do
+  redis.call('HSET', key, 'holder', given.holder, 'leased', now + given.ms)
+  redis.call('ZREM', exported, key)
+  noteChange(key)
 end
-return 1
+return #held == #ARGV - 1 and 1 or 0
 `;
 
 /** `given` also has `holder`. Returns nil, or for each record the write's number, which is 0 if there was none. */

@@ -72,7 +72,10 @@ export interface Store {
   changes(cursor: string | undefined): Promise<Changes>;
   /** Leases records, all or none. Each must be intact, have its stamp still, and be under no running lease. */
   lease(holder: string, stamps: Map<string, string>, ms: number): Promise<boolean>;
-  /** Makes leases end in `ms`, all or none. One that has run out is still its holder's until another takes it. */
+  /**
+   * Makes those of the leases that are the holder's end in `ms`, and returns whether all were. One that has run out is
+   * still its holder's until another takes it.
+   */
   renew(holder: string, keys: string[], ms: number): Promise<boolean>;
   /** Deletes records at once, and returns how many there were. Undefined, with none deleted, if one is not the holder's. */
   deleteLeased(holder: string, keys: string[]): Promise<number | undefined>;

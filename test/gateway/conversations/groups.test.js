@@ -76,6 +76,15 @@ async function cases(t, a, b) {
     t.strictSame(await taken(b, { prefix: 'lease/' }), ['g'], 'given back');
   });
 
+  await t.test('a renewal still reaches the other groups when one session is gone', async (t) => {
+    for (const group of ['kept', 'broken']) await pair('renew/', group);
+    const { groups } = await take(a, { prefix: 'renew/' });
+    const all = { lease: groups[0].lease, sessions: groups.flatMap((group) => leaseOf(group).sessions) };
+    await a.ok(at('renew/broken/0'), undefined, { method: 'DELETE' });
+    t.match(await a.call('/trajectories/renew', { ...all, lease_seconds: 0 }), { status: 409, text: /lease_lost/ });
+    t.strictSame(await taken(b, { prefix: 'renew/' }), ['kept']);
+  });
+
   await t.test('a taker that hangs up while it waits holds nothing', async (t) => {
     await pair('gone/', 'g');
     await t.rejects(take(a, { prefix: 'gone/', groups: 2, wait: 60 }, { signal: AbortSignal.timeout(100) }));
