@@ -17,7 +17,10 @@ export function submission({ sampling, ...fields } = {}) {
   };
 }
 
-/** Every unary call as a method that returns a promise, with `health(service)` and `generate()`. `options` are the channel's, but for `contract` and `key`. */
+/**
+ * Every call as a method that returns a promise, with `health(service)` and `generate()`. Any other stream of requests
+ * is sent empty. `options` are the channel's, but for `contract` and `key`.
+ */
 export function workerClient(
   t,
   port,
@@ -31,8 +34,12 @@ export function workerClient(
   const client = new Client(`127.0.0.1:${port}`, channelCredentials, { ...channelOptions, ...options });
   t.teardown(() => client.close());
   const unary = (name) => (request) => promisify(client[name].bind(client))(request ?? {}, metadata);
+  const method = ([name, { requestStream, responseStream }]) => {
+    if (requestStream) return [name, () => client[name](metadata).end().toArray()];
+    return [name, responseStream ? (request) => client[name](request ?? {}, metadata).toArray() : unary(name)];
+  };
   return {
-    ...Object.fromEntries(Object.keys(workerService).map((name) => [name, unary(name)])),
+    ...Object.fromEntries(Object.entries(workerService).map(method)),
     health: async (service = '') => (await unary('check')({ service })).status,
     generate() {
       const stream = recordStream(client.generate(metadata));

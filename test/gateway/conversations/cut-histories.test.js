@@ -9,7 +9,8 @@ const ITEMS_TEMPLATE = HERMES_TEMPLATE.replace(
   '(call.function.arguments | tojson)',
   '(call.function.arguments | items | list | string)',
 );
-const start = (chatTemplate) => scriptedGateway(t, { chatTemplate, describe: { maxModelLen: 4096 } });
+const start = (chatTemplate) =>
+  scriptedGateway(t, { chatTemplate, toolCallParser: 'hermes', describe: { maxModelLen: 4096 } });
 const gateways = await Promise.all([HERMES_TEMPLATE, ITEMS_TEMPLATE].map(start));
 
 t.test('an answer is accepted back on every dialect, wherever it was cut off', async (t) => {

@@ -19,7 +19,7 @@ function decodeStep(t, vocabSize, position, settings) {
   runner.run([], Array(rows).fill({ blocks, start: position, tokens: [1], row }));
   const calls = runs();
   runs.restore();
-  const tensors = calls.flatMap(({ args }) => args.flatMap(Object.values));
+  const tensors = calls.flatMap(({ args }) => args.slice(0, 2).flatMap(Object.values));
   return { runs: calls.length, bytes: tensors.reduce((sum, { data }) => sum + (data.byteLength ?? 0), 0) };
 }
 

@@ -19,8 +19,8 @@ const VLLM = '/inference/v1/generate';
 const ROW = [2, 3];
 const WIDTH = 6;
 const next = tinyCheckpoint({ architecture: 'qwen3_moe', seed: 2 });
-// The first worker's cache holds eleven blocks, so that long outputs preempt each other.
-const small = { kvMemory: 704 * 512, maxModelLen: 512 };
+// The first worker's cache holds eleven blocks, so that long outputs preempt each other. With drafts one could end first.
+const small = { kvMemory: 704 * 512, maxModelLen: 512, disableDrafts: true };
 const fleet = await localFleet(t, tinyCheckpoint({ architecture: 'qwen3_moe' }), [small, {}]);
 const [first] = fleet.workers;
 const gateway = await fleet.gateway({ maxLogprobs: 1024, maxSamplingMask: 40, weightsRoot: [next] });
