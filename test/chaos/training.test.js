@@ -128,7 +128,7 @@ async function rescore(model, rollouts) {
 }
 
 t.test('a training run', { ...scenario, timeout: 0 }, async (t) => {
-  const workerArgs = ['--enable-lora', '--kv-memory', 20 * 64 * 512];
+  const workerArgs = ['--enable-lora', '--kv-memory', 17 * 64 * 512];
   const cluster = await startCluster(t, { workerArgs, redisConfig: ['appendonly yes', 'appendfsync always'] });
   const { url, model, weightsRoot } = cluster;
   /** A control call is safe to repeat, so the trainer repeats it until it succeeds. */

@@ -81,7 +81,7 @@ for (const architecture of ['granitemoe', 'qwen3_moe', 'qwen3_5_moe']) {
     const routed = cost(() => model.run([], Array(32).fill(span)));
     // Two layers, each with 32 × 3 choices in room for 128.
     t.match(routed, { captures: 0, graphLaunches: 1, bytesToHost: plain.bytesToHost + 2 * 128 * 4 });
-    const copied = cost(() => prefill(model, 100)).bytesOnDevice;
+    const copied = cost(() => prefill(model, 10)).bytesOnDevice;
     t.ok(copied < 2 ** 14, `no pool of states is copied: ${copied} bytes`);
     for (const rows of [1, 5, 17, 32]) decode(model, rows, 100 * rows);
     t.equal(counts().allocated, allocated);

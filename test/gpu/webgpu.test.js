@@ -46,8 +46,10 @@ for (const [architecture, dtype, config] of [
     };
 
     await assertClose(await sample(tokens(1, 100), { n: 4, max_tokens: 20 }), judges[0], 'a group');
-    const longer = await sample(tokens(1, 140), { max_tokens: 8 });
-    t.equal(longer.usage.prompt_tokens_details.cached_tokens, 100);
+    // One that had the whole of that prompt would count as a next turn, and the engine would keep room for more.
+    const similar = [...tokens(1, 99), ...tokens(4, 41)];
+    const longer = await sample(similar, { max_tokens: 8 });
+    t.equal(longer.usage.prompt_tokens_details.cached_tokens, 99);
     await assertClose(longer, judges[0], 'a cached prefix');
 
     if (architecture === 'qwen3') {
@@ -62,7 +64,7 @@ for (const [architecture, dtype, config] of [
     });
     const [stale, probe] = await Promise.all(probes);
     t.equal((await client.call('/update_weights', { weight_dir: next, probe: stale })).status, 422);
-    await assertClose(await sample(tokens(1, 140), { max_tokens: 4 }), judges[0], 'after a refused probe');
+    await assertClose(await sample(similar, { max_tokens: 4 }), judges[0], 'after a refused probe');
 
     await client.ok('/snapshots', { name: 'first' });
     await client.ok('/update_weights', { weight_dir: next, probe });

@@ -78,6 +78,7 @@ for (const asynchronous of [false, true]) {
           base_version: null,
           context_version: null,
           base_context_version: null,
+          model: null,
         },
       ],
     }));
