@@ -12,7 +12,9 @@ const QUESTIONS = [
 
 /** Each is a list of groups: a question, and the lengths of its samples. */
 const WORKLOADS = {
-  single: [[QUESTIONS[2], [256]]],
+  'single, arithmetic': [[QUESTIONS[0], [256]]],
+  'single, code': [[QUESTIONS[1], [256]]],
+  'single, prose': [[QUESTIONS[2], [256]]],
   // The sixteen quantiles of a log-normal distribution with a median of 64 and a σ of 1.
   tail: [
     [QUESTIONS[0], [10, 29, 36, 59, 69, 114, 139, 412]],

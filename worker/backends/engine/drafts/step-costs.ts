@@ -1,8 +1,9 @@
 // What drafts cost, as multiples of a step without any. That depends on the device and the model: a dense model's second
 // row is nearly free and a mixture's is not, and a CUDA graph cannot replay a step with drafts. So it is measured.
 //
-// A step of r rows is taken to cost √(1 + (r / ridge)²), and `surcharge` times as much if it has drafts. The two numbers
-// are fitted to pairs of neighbouring steps, so a machine or a context that slows down all steps changes nothing.
+// A step of r rows is taken to cost the larger of 1 and r / ridge, with the corner rounded off, and `surcharge` times as
+// much if it has drafts. The two numbers are fitted to pairs of neighbouring steps, so a machine or a context that slows
+// down all steps changes nothing.
 
 export interface TimedStep {
   /** Its number. */
@@ -30,7 +31,7 @@ const lifetime = 2000;
 const pairsPerFit = 4;
 
 function costOf({ ridge, surcharge }: Fit, { sequences, drafted }: Pick<TimedStep, 'sequences' | 'drafted'>): number {
-  return Math.sqrt(1 + ((sequences + drafted) / ridge) ** 2) * (drafted > 0 ? surcharge : 1);
+  return (1 + ((sequences + drafted) / ridge) ** 4) ** (1 / 4) * (drafted > 0 ? surcharge : 1);
 }
 
 const distance = (a: number, b: number) => Math.abs(Math.log(a / b));
