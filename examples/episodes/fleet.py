@@ -6,6 +6,7 @@ import json
 import random
 import socket
 import tempfile
+import threading
 from dataclasses import dataclass
 
 HOST = "127.0.0.1"
@@ -78,6 +79,9 @@ async def local_fleet(tokenwire, model):
             f"--redis=redis://{HOST}:{redis}",
             "--chat-template=tools",
         )
-        front = await balancer(ports)
-        stack.callback(front.close)
+        # It has a thread of its own, since a push blocks the trainer's event loop.
+        loop = asyncio.new_event_loop()
+        front = await asyncio.to_thread(loop.run_until_complete, balancer(ports))
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        stack.callback(loop.call_soon_threadsafe, front.close)
         yield Fleet(f"http://{HOST}:{front.sockets[0].getsockname()[1]}", workers, gateways)

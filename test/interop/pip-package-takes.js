@@ -54,9 +54,10 @@ export function takeCases(t, python, { server, model }) {
   });
 
   t.test('the example that trains asynchronously', async (t) => {
-    const batches = await python('async_example', { server, model });
+    const command = [process.execPath, 'dist/cli/main.js'];
+    const { batches, left } = await python('async_example', { command, model });
     t.strictSame(batches.flatMap(({ groups }) => groups).sort(), ['0', '1', '2', '3']);
     t.strictSame(batches[0].staleness, [0, 0]);
-    t.strictSame((await http.ok('/sessions')).sessions, []);
+    t.strictSame(left, []);
   });
 }

@@ -7,6 +7,7 @@ import zlib
 import httpx2
 import train
 import train_async
+from fleet import local_fleet
 from openai import AsyncOpenAI
 
 import tokenwire
@@ -72,10 +73,13 @@ async def overtaken_call(server, model):
         return (await waiting)[0].weight_versions[0].version
 
 
-async def async_example(server, model):
+async def async_example(command, model):
     batches = []
-    async with tokenwire.AsyncClient(**server) as client, AsyncOpenAI(base_url=server["url"], api_key="none") as sdk:
-        await client.push_weights(loaded(model))
+    async with (
+        local_fleet(command, model) as fleet,
+        tokenwire.AsyncClient(fleet.url) as client,
+        AsyncOpenAI(base_url=fleet.url, api_key="none") as sdk,
+    ):
         await train_async.train(
             client,
             sdk,
@@ -85,4 +89,4 @@ async def async_example(server, model):
             lambda _, batch: batches.append({"groups": batch.group_names, "staleness": batch.staleness}),
             lambda _, text: zlib.crc32(text.encode()) % 8,
         )
-    return batches
+        return {"batches": batches, "left": await client.list_sessions()}
