@@ -1,13 +1,15 @@
 // Causal attention over a paged cache, with the norm and rotation of queries and keys before it, and a gate after it.
 //
-// A block holds keys as [KV head][channel][BLOCK] and values as [KV head][BLOCK][channel]. A query takes its blocks in
-// order, and keeps a running softmax. Only its position decides the order of its sums, and it never multiplies by a
-// value that it may not see, so nothing else in the step or in the cache reaches its result.
+// A block holds keys as [KV head][BLOCK / LINE][channel][LINE] and values as [KV head][BLOCK][channel]. A query takes
+// its blocks in order, and keeps a running softmax. Only its position decides the order of its sums, and it never
+// multiplies by a value that it may not see, so nothing else in the step or in the cache reaches its result.
 #include "kernel.h"
 #include "vector.h"
 
 // As in kernels.ts.
 #define BLOCK 64
+// The floats in a cache line.
+#define LINE 16
 #define TILE_ROWS 6
 #define TILE_VECTORS (REGISTERS == 32 ? 4 : 2)
 // About how many queries go through the blocks together, so that each block is read once for them all.
@@ -62,45 +64,57 @@ static void write_cache(void *context, size_t task) {
     const Token *token = &job->tokens[index];
     size_t offset = block_offset(job, token, token->position / BLOCK, kv_head), cell = token->position % BLOCK;
     prepare_head(job, key, head_of(job, index, job->heads + kv_head), job->key_gain, token->position);
-    for (size_t at = 0; at < size; at++) job->keys[offset + at * BLOCK + cell] = key[at];
+    float *to = job->keys + offset + cell / LINE * size * LINE + cell % LINE;
+    for (size_t at = 0; at < size; at++) to[at * LINE] = key[at];
     const float *value = head_of(job, index, job->heads + job->kv_heads + kv_head);
     memcpy(job->values + offset + cell * size, value, size * sizeof(float));
   }
 }
 
-// c += a × b, where a is [rows, depth] and b is [depth, width], in the first `columns` or a few more. Meanwhile memory
-// is fetched from `ahead` on: as much as b has, or by a full tile, which shares that with its fellows, `stride` floats
-// for each step in depth.
+// The keys and values that are needed next. Each step of a product fetches `stride` floats of both, since two streams
+// come from memory sooner than one.
 typedef struct {
-  const float *a, *b, *ahead;
+  const float *keys, *values;
+  size_t at, stride;
+} Fetch;
+
+INLINE void fetch_lines(Fetch fetch) {
+  __builtin_prefetch(fetch.keys + fetch.at, 0, 2);
+  __builtin_prefetch(fetch.values + fetch.at, 0, 2);
+}
+
+// c += a × b, where a is [rows, depth] and c is [rows, width], in the first `columns` or a few more. b's rows are
+// `b_pitch` apart, and their lines `line_pitch`.
+typedef struct {
+  const float *a, *b;
   float *c;
-  size_t a_pitch, depth, width, columns, stride;
+  size_t a_pitch, b_pitch, line_pitch, depth, width, columns;
   bool overwrite;
+  Fetch *fetch;
 } Product;
 
 INLINE void multiply_tile(int rows, int vectors, size_t column, const Product *product) {
-  const float *a = product->a, *b = product->b + column, *ahead = product->ahead;
+  size_t width = product->width, pitch = product->a_pitch, b_pitch = product->b_pitch, line_pitch = product->line_pitch;
+  const float *a = product->a, *b = product->b + column / LINE * line_pitch + column % LINE;
   float *c = product->c + column;
-  size_t width = product->width, pitch = product->a_pitch, stride = rows < TILE_ROWS ? width : product->stride;
-  ahead += rows < TILE_ROWS ? column : column / ((size_t)TILE_VECTORS * LANES) * product->depth * stride;
+  Fetch fetch = *product->fetch;
   floats sums[TILE_ROWS][TILE_VECTORS];
   UNROLL for (int row = 0; row < rows; row++) {
     UNROLL for (int at = 0; at < vectors; at++) {
       sums[row][at] = product->overwrite ? splat(0) : load(c + row * width + at * LANES);
     }
   }
-  for (const float *end = a + product->depth; a < end; a++, b += width, ahead += stride) {
+  for (const float *end = a + product->depth; a < end; a++, b += b_pitch, fetch.at += fetch.stride) {
     floats parts[TILE_VECTORS];
-    if (rows == TILE_ROWS) __builtin_prefetch(ahead, 0, 2);
-    UNROLL for (int at = 0; at < vectors; at++) {
-      if (rows < TILE_ROWS && at * LANES % 16 == 0) __builtin_prefetch(ahead + at * LANES, 0, 2);
-      parts[at] = load(b + at * LANES);
-    }
+    fetch_lines(fetch);
+    UNROLL for (int at = 0; at < vectors; at++) parts[at] =
+        load(b + at * LANES / LINE * line_pitch + at * LANES % LINE);
     UNROLL for (int row = 0; row < rows; row++) {
       floats value = splat(a[row * pitch]);
       UNROLL for (int at = 0; at < vectors; at++) sums[row][at] = multiply_add(value, parts[at], sums[row][at]);
     }
   }
+  product->fetch->at = fetch.at;
   UNROLL for (int row = 0; row < rows; row++) {
     UNROLL for (int at = 0; at < vectors; at++) store(c + row * width + at * LANES, sums[row][at]);
   }
@@ -173,33 +187,33 @@ INLINE void hide_unseen(float *scores, View view) {
   }
 }
 
-// Takes queries with the same view through its block. `next` is where the keys that come after these lie. All read the
-// keys before any reads the values, as the first-level cache has no room for both.
-static void attend_block(const Attention *job, View view, size_t next, size_t rows, const float *queries,
+// Takes queries with the same view through its block, while the `next` view is fetched. All read the keys before any
+// reads the values, as the first-level cache has no room for both.
+static void attend_block(const Attention *job, View view, View next, size_t rows, const float *queries,
                          Softmax *softmax, float *summed) {
-  size_t size = job->size, seen = view.to - view.from;
+  size_t size = job->size, seen = view.to - view.from, wide = (size_t)TILE_VECTORS * LANES;
   const float *keys = job->keys + view.offset, *values = job->values + view.offset + view.from * size;
   float scores[rows * BLOCK] __attribute__((aligned(64)));
-  // Full tiles fetch equal shares of what comes next, so that memory works all the time. A step fetches a line at most.
-  size_t stride = least(pieces((size_t)TILE_VECTORS * LANES, pieces(rows, TILE_ROWS)), 16);
-  size_t share = BLOCK * size * stride / ((size_t)TILE_VECTORS * LANES);
-  for (size_t first = 0, fetched = 0; first < rows; first += TILE_ROWS, fetched += share) {
+  // The fetching is spread over all the products' steps, so that memory works all the time.
+  size_t steps = pieces(rows, TILE_ROWS) * (pieces(view.to, wide) * size + pieces(size, wide) * seen);
+  size_t wanted = pieces(next.to, LINE) * LINE * size;
+  Fetch fetch = {job->keys + next.offset, job->values + next.offset, 0, least(pieces(wanted, steps), LINE)};
+  for (size_t first = 0; first < rows; first += TILE_ROWS) {
     size_t count = least(rows - first, TILE_ROWS);
-    const float *ahead = values + (count < TILE_ROWS ? 0 : fetched);
-    float *to = scores + first * BLOCK;
-    multiply(count, &(Product){queries + first * size, keys, ahead, to, size, size, BLOCK, view.to, stride, true});
+    const float *own = queries + first * size;
+    multiply(count, &(Product){own, keys, scores + first * BLOCK, size, LINE, size * LINE, size, BLOCK, view.to, true,
+                               &fetch});
     for (size_t row = first; row < first + count; row++) {
-      float *own = scores + row * BLOCK;
-      if (seen < BLOCK) hide_unseen(own, view);
-      weigh(own, &softmax[row], summed + row * size, size);
+      if (seen < BLOCK) hide_unseen(scores + row * BLOCK, view);
+      weigh(scores + row * BLOCK, &softmax[row], summed + row * size, size);
     }
   }
-  for (size_t first = 0, fetched = 0; first < rows; first += TILE_ROWS, fetched += share) {
-    size_t count = least(rows - first, TILE_ROWS);
+  for (size_t first = 0; first < rows; first += TILE_ROWS) {
     const float *weights = scores + first * BLOCK + view.from;
-    const float *ahead = job->keys + next + (count < TILE_ROWS ? 0 : fetched);
-    multiply(count, &(Product){weights, values, ahead, summed + first * size, BLOCK, seen, size, size, stride, false});
+    multiply(least(rows - first, TILE_ROWS),
+             &(Product){weights, values, summed + first * size, BLOCK, size, LINE, seen, size, size, false, &fetch});
   }
+  for (; fetch.at < wanted; fetch.at += LINE) fetch_lines(fetch);
 }
 
 static void attend(void *context, size_t task) {
@@ -236,8 +250,8 @@ static void attend(void *context, size_t task) {
       // A thread's next task is most often the next team.
       if (next.to == 0 && team + 1 < job->team_count) next = view_of(job, tokens + count, 0, kv_head);
       size_t row = start * group;
-      attend_block(job, view, next.offset, (end - start) * group, queries + row * size, softmax + row,
-                   summed + row * size);
+      if (next.offset == view.offset || next.from >= next.to) next.to = 0;
+      attend_block(job, view, next, (end - start) * group, queries + row * size, softmax + row, summed + row * size);
     }
   }
 

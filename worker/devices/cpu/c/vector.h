@@ -182,9 +182,11 @@ INLINE floats silu(floats x) { return x / (1 + exp_of_minus(x)); }
 // RMS normalization. `to` may be `x`.
 static inline void normalize(float *to, const float *x, const float *gain, size_t width, float epsilon) {
   floats squares[SUM_VECTORS] = {{0}};
-  for (size_t at = 0; at < width; at += LANES) {
-    floats part = load_some(x + at, width - at);
-    squares[at / LANES % SUM_VECTORS] = multiply_add(part, part, squares[at / LANES % SUM_VECTORS]);
+  for (size_t at = 0; at < width;) {
+    UNROLL for (size_t sum = 0; sum < SUM_VECTORS; sum++, at += LANES) {
+      floats part = at < width ? load_some(x + at, width - at) : splat(0);
+      squares[sum] = multiply_add(part, part, squares[sum]);
+    }
   }
   float factor = 1 / __builtin_sqrtf(total(squares) / (float)width + epsilon);
   for (size_t at = 0; at < width; at++) to[at] = x[at] * factor * gain[at];
