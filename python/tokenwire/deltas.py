@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -12,12 +12,10 @@ from safetensors.numpy import save
 
 from . import checkpoints
 from .checkpoints import Checkpoint
+from .connection import Connection
 from .errors import ServerError
 from .last_push import Bytes, LastPush, Named, bytes_of
 from .uploads import upload
-
-if TYPE_CHECKING:
-    from .calls import Calls
 
 # The server has other weights than this client's last, as after a restart or another's push.
 _OTHER_BASE = ("wrong_base", "bad_delta")
@@ -88,7 +86,7 @@ class Deltas:
     def forget(self) -> None:
         self._last.clear()
 
-    async def push(self, calls: "Calls", checkpoint: Checkpoint, commit: Commit) -> str:
+    async def push(self, calls: Connection, checkpoint: Checkpoint, commit: Commit) -> str:
         config = json.dumps(dict(checkpoint.config or {}), default=sorted)
         last = self._last.pop(None, None)
         tensors = checkpoint.tensors

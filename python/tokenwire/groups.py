@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import httpx2
 
+from .connection import Connection
 from .errors import ServerError, TokenwireError
 from .records import LogprobsMode
 
 if TYPE_CHECKING:
     from .batches import Batch
-    from .calls import Calls
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ def _is_passing(error: Exception) -> bool:
 class _Taker:
     """Holds the groups of one batch. Its options are those of `take_batches`."""
 
-    calls: "Calls"
+    calls: Connection
     prefix: str
     _: dataclasses.KW_ONLY
     group_size: int
@@ -163,7 +163,7 @@ class _Taker:
             await self.calls._sleep(_RETRY_SECONDS)
 
 
-async def _renew(calls: "Calls", lease: dict[str, Any], seconds: float) -> None:
+async def _renew(calls: Connection, lease: dict[str, Any], seconds: float) -> None:
     """A failure needs no word here: a lease runs out by itself, and one that was lost shows when it is next used."""
     try:
         await calls._request("POST", "/trajectories/renew", json={**lease, "lease_seconds": seconds}, timeout=10)
@@ -181,7 +181,7 @@ def _keep_leases(taker: _Taker, stopped: threading.Event) -> None:
 
 
 class _Series:
-    def __init__(self, calls: "Calls", prefix: str, options: dict[str, Any]) -> None:
+    def __init__(self, calls: Connection, prefix: str, options: dict[str, Any]) -> None:
         self._taker = _Taker(calls, prefix, **options)
         stopped = threading.Event()
         self._stop = weakref.finalize(self, stopped.set)

@@ -3,15 +3,13 @@
 import hashlib
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import httpx2
 
+from .connection import Connection
 from .errors import ServerError
-
-if TYPE_CHECKING:
-    from .calls import Calls
 
 Files = Iterable[tuple[str, bytes]]
 
@@ -25,7 +23,7 @@ def upload_path(upload: str, last: str = "") -> str:
 
 
 @asynccontextmanager
-async def upload(calls: "Calls", files: Files, lora_name: str | None) -> AsyncIterator[str]:
+async def upload(calls: Connection, files: Files, lora_name: str | None) -> AsyncIterator[str]:
     """Gives the path to commit to. The upload is removed afterwards, whatever has come of it."""
     with calls._blocking_twin() as blocking:
         opened = (await blocking._post("/weights/uploads", lora_name=lora_name))["id"]
@@ -41,13 +39,13 @@ async def upload(calls: "Calls", files: Files, lora_name: str | None) -> AsyncIt
         await _remove(calls, opened)
 
 
-async def _remove(calls: "Calls", upload: str) -> None:
+async def _remove(calls: Connection, upload: str) -> None:
     """Should this fail, the upload expires."""
     with suppress(ServerError, httpx2.TransportError):
         await calls._request("DELETE", upload_path(upload))
 
 
-async def send_files(calls: "Calls", upload: str, files: Files) -> None:
+async def send_files(calls: Connection, upload: str, files: Files) -> None:
     """Blocks on either client, so that no other task can change the weights between two shards."""
     with calls._blocking_twin() as blocking:
         for name, content in files:
@@ -57,7 +55,7 @@ async def send_files(calls: "Calls", upload: str, files: Files) -> None:
             del content
 
 
-async def _put(calls: "Calls", path: str, **options: Any) -> None:
+async def _put(calls: Connection, path: str, **options: Any) -> None:
     for _ in range(_ATTEMPTS - 1):
         try:
             await calls._request("PUT", path, **options)

@@ -9,8 +9,8 @@ import torch
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, AsyncRolloutWorker
 
-from ..calls import key_headers
 from ..client import Client
+from ..connection import key_headers
 from ..errors import ServerError
 
 
