@@ -1,6 +1,7 @@
 import type { v1 } from '../../proto/contract.js';
 import type { Weights } from '../generation/token-record.js';
 import type { Roster } from '../resources/pool/roster.js';
+import { changeRegister } from '../resources/store/change-register.js';
 import type { Store } from '../resources/store/store.js';
 import { registerOf } from './kept-identity.js';
 
@@ -78,12 +79,9 @@ export class LabelHistory {
     return registerOf(this.roster, `labels:${JSON.stringify(adapter)}`);
   }
 
-  private async record(adapter: string, seen: Sighting[]): Promise<void> {
-    const name = this.register(adapter);
-    for (;;) {
-      const stored = await this.store.getRegister(name);
-      const next = JSON.stringify({ format: 1, labels: merged(stored, seen) });
-      if (next === stored || (await this.store.swapRegister(name, stored, next))) return;
-    }
+  private record(adapter: string, seen: Sighting[]): Promise<void> {
+    return changeRegister(this.store, this.register(adapter), (stored) =>
+      JSON.stringify({ format: 1, labels: merged(stored, seen) }),
+    );
   }
 }

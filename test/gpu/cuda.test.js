@@ -310,7 +310,7 @@ t.test('adapters keep all nodes on the GPU and a step at one graph, and a load w
   decode(model, 4);
   const { allocated } = counts();
   const bytes = Object.values(adapter.tensors).reduce((sum, { shape: [rows, width] }) => sum + 2 * rows * width, 0);
-  t.equal(cost(() => model.adapters.set([adapter])).bytesToDevice, bytes);
+  t.equal(cost(() => model.adapters.take(adapter, [])).bytesToDevice, bytes);
   const span = { slot: 1, blocks: [0, 1], start: 299, tokens: [7], row: row() };
   t.match(
     cost(() => model.run([], Array(4).fill(span))),

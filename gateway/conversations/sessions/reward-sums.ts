@@ -1,6 +1,7 @@
 // Rewards summed up by weight version. A taker deletes what it has trained on, so those episodes' sums are kept in one
 // register, `{format: 1, sums}`, and a run's curve outlasts them.
 import type { Weights } from '../../generation/token-record.js';
+import { changeRegister } from '../../resources/store/change-register.js';
 import type { Store } from '../../resources/store/store.js';
 import { readFormat } from './session-format.js';
 
@@ -64,13 +65,10 @@ export function forgetTrained(store: Store, prefix: string): Promise<void> {
 }
 
 /** `change` either adds sums or removes some. */
-async function rewrite(store: Store, change: (sums: RewardSum[]) => RewardSum[]): Promise<void> {
-  for (;;) {
-    const stored = await store.getRegister(REGISTER);
+function rewrite(store: Store, change: (sums: RewardSum[]) => RewardSum[]): Promise<void> {
+  return changeRegister(store, REGISTER, (stored) => {
     const before = parse(stored);
     const after = change(before);
-    if (after.length === before.length) return;
-    if (await store.swapRegister(REGISTER, stored, JSON.stringify({ format: 1, sums: after.slice(-KEPT_SUMS) })))
-      return;
-  }
+    return after.length === before.length ? stored : JSON.stringify({ format: 1, sums: after.slice(-KEPT_SUMS) });
+  });
 }

@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { ApiError } from '../../ground/errors.js';
 import type { Roster } from '../../resources/pool/roster.js';
+import { changeRegister } from '../../resources/store/change-register.js';
 import type { Store } from '../../resources/store/store.js';
 import { registerOf } from '../kept-identity.js';
 import { publisher } from './publishers.js';
@@ -49,13 +50,12 @@ export class RunRecord {
 
   /** `decide` runs again if another gateway has written meanwhile. */
   async change<Next extends Run | undefined>(decide: (run?: Run) => Next): Promise<Next> {
-    for (;;) {
-      const text = await this.store.getRegister(this.register);
-      const run = decide(this.parse(text));
-      const next = JSON.stringify({ format: 1, run });
-      if (next === text || (!run && !text)) return run;
-      if (await this.store.swapRegister(this.register, text, next)) return run;
-    }
+    let run: Next | undefined;
+    await changeRegister(this.store, this.register, (text) => {
+      run = decide(this.parse(text));
+      return run || text ? JSON.stringify({ format: 1, run }) : text;
+    });
+    return run as Next;
   }
 
   /** A run ends with the pool that it began on. */

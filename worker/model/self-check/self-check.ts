@@ -103,7 +103,7 @@ export function selfCheck(
     if (adapters) {
       for (const model of [subject, reference]) {
         loadedAdapters.push(...[3, 8].map((rank) => packAdapter(model.layout, generatedAdapter(config, rank, rank))));
-        model.adapters.set(loadedAdapters.slice(-2));
+        for (const adapter of loadedAdapters.slice(-2)) model.adapters.take(adapter, []);
       }
       mixAdapters(
         trial,

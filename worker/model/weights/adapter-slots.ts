@@ -22,16 +22,6 @@ export class AdapterSlots {
     return this.slots.indexOf(adapter) + 1;
   }
 
-  /** From now on only these have slots. One that has a slot keeps it. They must outlive their stay. */
-  set(adapters: WeightSet[]): void {
-    const fresh = [...new Set(adapters)].filter((adapter) => !this.slotOf(adapter));
-    for (const [index, adapter] of this.slots.entries()) {
-      if (adapter && adapters.includes(adapter)) continue;
-      this.slots[index] = fresh.shift();
-      this.write(index);
-    }
-  }
-
   /** Returns the adapter's slot. If it has none, it gets an empty one, or else that of one that is not `busy`. */
   take(adapter: WeightSet, busy: WeightSet[]): number {
     if (this.slotOf(adapter)) return this.slotOf(adapter);

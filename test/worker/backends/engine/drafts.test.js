@@ -78,7 +78,7 @@ for (const [architecture, proposer] of [
   t.test(`drafts from ${proposer} change no bit of any column on ${architecture}`, async (t) => {
     const { model } = start(t, tinyCheckpoint({ architecture, dtype: 'BF16' }), { adapters: { count: 1, rank: 4 } });
     const { config, routes } = model.program;
-    model.adapters.set([packAdapter(model.layout, generatedAdapter(config, 1, 4))]);
+    model.adapters.take(packAdapter(model.layout, generatedAdapter(config, 1, 4)), []);
     const coarse = architecture === 'llama' && model.planCoarse() ? model : undefined;
     const prepare = ({ grammar, sequences }) =>
       grammar ? Promise.resolve(sequences.map(() => constraintOf(grammar))) : undefined;
