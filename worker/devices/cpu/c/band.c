@@ -72,10 +72,9 @@ void pack_row(void *context, size_t row) {
   size_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
   float *to = job->packed + (first * chunks + row - first) * STEPS;
   // Another core may have been the last to use this memory, so a row's share of the next tile is asked for now.
-  const float *ahead = job->packed + (row + rows) * chunks * STEPS;
+  const float *ahead = tile + 1 < job->tiles ? job->packed + (row + rows) * chunks * STEPS : to;
   for (size_t chunk = 0; chunk < chunks; chunk++, to += rows * STEPS, x += STEPS) {
-    UNROLL for (size_t at = 0; at < STEPS && tile + 1 < job->tiles; at += 16)
-        __builtin_prefetch(ahead + chunk * STEPS + at, 1);
+    UNROLL for (size_t at = 0; at < STEPS; at += 16) __builtin_prefetch(ahead + chunk * STEPS + at, 1);
     UNROLL for (size_t at = 0; at < STEPS; at += LANES) store(to + at, load(x + at));
   }
 }
