@@ -19,10 +19,7 @@ const VLLM = '/inference/v1/generate';
 const ROW = [2, 3];
 const WIDTH = 6;
 const next = tinyCheckpoint({ architecture: 'qwen3_moe', seed: 2 });
-// The first worker's cache holds eleven blocks, so that long outputs preempt each other. With drafts one could end first.
-const small = { kvMemory: 704 * 512, maxModelLen: 512, disableDrafts: true };
-const fleet = await localFleet(t, tinyCheckpoint({ architecture: 'qwen3_moe' }), [small, {}]);
-const [first] = fleet.workers;
+const fleet = await localFleet(t, tinyCheckpoint({ architecture: 'qwen3_moe' }), [{}, {}]);
 const gateway = await fleet.gateway({ maxLogprobs: 1024, maxSamplingMask: 40, weightsRoot: [next] });
 const prompt = tokens(1, 20).map((id) => id + 3);
 const both = { return_sampling_mask: true, return_routed_experts: true };
@@ -319,9 +316,11 @@ t.test('a session has all rows if the pin comes late, or its last turn is aborte
 });
 
 t.test('through preemption, failover and an update, each row is as it was first computed', async (t) => {
+  // Its cache holds eleven blocks, and it has seen no episode to keep room for. With drafts one sample could end first.
+  const tight = await fleet.startWorker({ kvMemory: 704 * 512, maxModelLen: 512, disableDrafts: true });
   const body = { prompt, ...policy, ...both, n: 2, max_tokens: 330, return_token_ids: true };
-  const alone = await (await fleet.gateway({ worker: [first.address], maxSamplingMask: 40 })).ok(COMPLETIONS, body);
-  t.ok(first.backend.counters().cache.preemptions > 0);
+  const alone = await (await fleet.gateway({ worker: [tight.address], maxSamplingMask: 40 })).ok(COMPLETIONS, body);
+  t.ok(tight.backend.counters().cache.preemptions > 0);
   const whole = alone.choices.map(({ token_ids }) => [...prompt, ...token_ids]);
   for (const [at, { routed_experts }] of alone.choices.entries())
     t.strictSame(npyValues(routed_experts), await coldRoutes(whole[at]));
