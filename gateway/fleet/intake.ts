@@ -13,7 +13,7 @@ import { badCheckpoint, type Found, unreadable } from './weight-files.js';
 /** How long a set of shards must have lain still, so that a copy does not fit between two renames. */
 const STILL_MS = 200;
 
-const isShard = (name: string) => name.endsWith('.safetensors') || isTorchFile(name);
+const holdsTensors = (name: string) => name.endsWith('.safetensors') || isTorchFile(name);
 
 /** Chooses the files of a base, or of an adapter, in a folder whose links may not lead out of `roots`. */
 export type Finder = (folder: string, roots: string[]) => Promise<Found>;
@@ -40,8 +40,7 @@ export class Intake {
     return { name: folder, keep: (kept, find) => this.take(kept, folder, () => find(folder, roots)) };
   }
 
-  ofUpload({ id, folder, files }: Upload): WeightSource {
-    const name = `upload-${id}`;
+  ofUpload({ name, folder, files }: Upload): WeightSource {
     const keep = async (kept: Checkpoints, find: Finder) => {
       const found = await find(folder, [folder]);
       await this.text.expectSame(name, found);
@@ -65,7 +64,7 @@ export class Intake {
     const before = await stamps(found, folder);
     await this.text.expectSame(folder, found);
     return kept.keep(await asSafetensors(found.files, folder), folder, async (digests) => {
-      if ([...found.files.keys()].filter(isShard).length > 1) {
+      if ([...found.files.keys()].filter(holdsTensors).length > 1) {
         // A file server's clock may be ahead of ours.
         const lastChange = Math.min(started, Math.max(...Object.values(before).map(({ ctimeMs }) => ctimeMs)));
         await delay(Math.max(0, lastChange + STILL_MS - Date.now()));
@@ -102,10 +101,10 @@ async function stamps({ files }: Found, folder: string) {
 function expectNoLeftover(now: Source, earlier: Source, folder: string): void {
   if (now.folder !== earlier.folder) return;
   const names = Object.keys(now.files);
-  const old = names.find((name) => isShard(name) && isDeepStrictEqual(now.files[name], earlier.files[name]));
+  const old = names.find((name) => holdsTensors(name) && isDeepStrictEqual(now.files[name], earlier.files[name]));
   // An adapter's config holds its scale, where a model's must match the serving one anyway.
   const fresh = names
-    .filter((name) => isShard(name) || name === 'adapter_config.json')
+    .filter((name) => holdsTensors(name) || name === 'adapter_config.json')
     .find((name) => now.files[name]?.digest !== earlier.files[name]?.digest);
   if (!old || !fresh) return;
   throw badCheckpoint(

@@ -52,6 +52,11 @@ export class Upload {
     readonly adapter?: string,
   ) {}
 
+  /** For messages. */
+  get name(): string {
+    return `upload-${this.id}`;
+  }
+
   get committed(): boolean {
     return this.done;
   }

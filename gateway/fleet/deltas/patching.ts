@@ -31,8 +31,7 @@ export class Patching {
   ) {}
 
   /** An upload that is a delta on the serving weights, in slime's format. */
-  ofUpload({ id, folder, files }: Upload, baseVersion: string): WeightSource {
-    const name = `upload-${id}`;
+  ofUpload({ name, folder, files }: Upload, baseVersion: string): WeightSource {
     const keep = async (kept: Checkpoints) => {
       const { checkpointDigest: base, weightVersion: serving } = this.roster.state;
       const whole = 'Send the whole weights.';

@@ -54,7 +54,7 @@ export class PublishedDeltas {
 
   /** The update, if `folder` stands for what was pulled. Once that has served, a real folder of that name comes first. */
   async loadPulled(folder: string, settings: Settings): Promise<string | undefined> {
-    const run = this.roots.length > 0 ? await this.deps.record.read() : undefined;
+    const run = await this.runIfAny();
     if (run?.alias !== resolve(folder) || (run.served?.version === run.target && existsSync(folder))) return undefined;
     return this.load(run, settings);
   }
@@ -81,7 +81,7 @@ export class PublishedDeltas {
 
   /** Whether vLLM's steps of an update are about deltas, and not about a broadcast. */
   async takesSteps(): Promise<boolean> {
-    const run = this.roots.length > 0 ? await this.deps.record.read() : undefined;
+    const run = await this.runIfAny();
     return run !== undefined && run.by !== 'slime';
   }
 
@@ -109,6 +109,11 @@ export class PublishedDeltas {
     const run = await this.deps.record.read();
     if (run?.target === undefined) throw outOfTurn('No version has been named. Call /update_weights first.');
     return this.load(run, settings);
+  }
+
+  /** Without a root no run can have begun, so the store is not asked. */
+  private async runIfAny(): Promise<Run | undefined> {
+    return this.roots.length > 0 ? this.deps.record.read() : undefined;
   }
 
   private async load(run: Run, settings: Settings): Promise<string> {
