@@ -13,8 +13,9 @@ t.test('two replicas take 20 updates under load, and one is killed', async (t) =
   // A grammar cannot move to another engine, so there is none until the kill.
   let kinds = [{}];
   const agent = async (index) => {
-    while (going) {
-      const fields = { prompt: [20 + index, 11, 12], max_tokens: 12, ...kinds[index % kinds.length] };
+    // The prompts change, since six fixed ones would all be routed to one engine in 1 of 64 runs.
+    for (let round = 0; going; round++) {
+      const fields = { prompt: [20 + index, 11 + (round % 200), 12], max_tokens: 12, ...kinds[index % kinds.length] };
       results.push(await fleet.rollout(fields).done);
     }
   };
